@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= 2.13.0
+FBGEMM ?= 1.8.0
+TORCHREC ?= 1.8.0
+BIN := $(VENV)/bin
+STUBS ?= .
+
+.PHONY: setup demo test test-next lint stubs bench chaos
+
+setup: $(VENV)/.ready
+
+# TorchRec goes in without its dependencies: it asks for the CUDA build of FBGEMM, which would
+# overwrite the CPU build and then fail to import without a driver.
+$(VENV)/.ready: requirements/dev.txt pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -r requirements/dev.txt torch==$(TORCH) fbgemm-gpu-cpu==$(FBGEMM)
+	$(BIN)/pip install -q --no-deps torchrec==$(TORCHREC) -e .
+	touch $@
+
+demo: setup
+	$(BIN)/ps-demo
+
+test: setup
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-next:
+	$(MAKE) test VENV=.venv-next TORCH=2.14.1 FBGEMM=1.9.0 TORCHREC=1.9.2 ARGS="-m torchrec $(ARGS)"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+stubs: setup
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(STUBS) --pyi_out=$(STUBS) \
+		proto/ps_core/v1/*.proto proto/ps_server/v1/*.proto
+	$(BIN)/python -m grpc_tools.protoc -Iproto --grpc_python_out=$(STUBS) proto/ps_core/v1/service.proto
+
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: setup
+	$(BIN)/python -m tests.chaos --faults 500 $(ARGS)

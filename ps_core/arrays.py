@@ -1,0 +1,97 @@
+"""Element types, and the way from a caller's NumPy or torch array to ours."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ps_core.errors import InvalidInputError
+
+Array = NDArray[Any]
+Ids = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+DType = np.dtype[Any]
+
+MIN_ID = -(2**63)
+MAX_ID = 2**63 - 1
+NO_IDS: Ids = np.empty(0, np.int64)
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+EMBEDDING_DTYPES = (np.dtype("float32"), np.dtype("float16"), BFLOAT16)
+FLOAT_DTYPES = (*EMBEDDING_DTYPES, np.dtype("float64"))
+DTYPES = (*FLOAT_DTYPES, *map(np.dtype, ("int8", "int16", "int32", "int64", "uint8", "bool")))
+
+
+def as_dtype(dtype: Any) -> DType:
+    """Take a name, a NumPy type or a torch type."""
+    try:
+        found = np.dtype(str(dtype)[6:] if str(dtype).startswith("torch.") else dtype)
+    except (TypeError, ValueError, SyntaxError):
+        found = None
+    if found is None or found not in DTYPES:
+        raise InvalidInputError(
+            f"unsupported dtype {dtype!r}; use one of {', '.join(map(str, DTYPES))}"
+        )
+    return found
+
+
+def as_array(value: Any) -> Array:
+    """View a NumPy array or a CPU tensor, without a copy and without importing torch."""
+    if not hasattr(value, "detach"):
+        try:
+            return np.asarray(value)
+        except ValueError as error:
+            raise InvalidInputError(f"not a rectangular array: {error}") from None
+    if value.device.type != "cpu":
+        raise InvalidInputError(f"the tensor is on {value.device}; call .cpu() on it first")
+    tensor = value.detach()
+    if str(tensor.dtype) == "torch.bfloat16":  # NumPy has no such type, so go by the bits
+        bits: Array = tensor.view(tensor.new_empty(0).short().dtype).numpy()
+        return bits.view(BFLOAT16)
+    return np.asarray(tensor.numpy())
+
+
+def as_ids(value: Any, what: str = "ids") -> Ids:
+    """Take a vector of integers that fit int64."""
+    ids = as_array(value)
+    if ids.ndim != 1:
+        raise InvalidInputError(f"{what} must be one-dimensional, not of shape {ids.shape}")
+    if ids.size and (ids.dtype.kind not in "iu" or (ids.dtype == "u8" and ids.max() > MAX_ID)):
+        raise InvalidInputError(
+            f"{what} must be integers from -2^63 to 2^63-1, but these are {ids.dtype}; "
+            "convert them, or view unsigned hashes as int64"
+        )
+    return np.ascontiguousarray(ids, np.int64)
+
+
+def distinct(ids: Ids) -> Ids:
+    """The ids in ascending order, once each. Several times faster than `np.unique`'s hashing."""
+    ids = np.sort(ids)
+    return ids[np.concatenate(([True], ids[1:] != ids[:-1]))] if len(ids) else ids
+
+
+def last_of_each(ids: Ids) -> Ids:
+    """The position of each id's last occurrence, in ascending order of id."""
+    if not len(ids):
+        return NO_IDS
+    order = np.argsort(ids)
+    ordered = ids[order]
+    starts = np.flatnonzero(np.concatenate(([True], ordered[1:] != ordered[:-1])))
+    return order if len(starts) == len(ids) else np.maximum.reduceat(order, starts)
+
+
+def finite_rows(rows: Array) -> Mask | None:
+    """Which rows hold neither NaN nor infinity, or None if that is all of them."""
+    finite = np.isfinite(rows)
+    return None if finite.all() else np.asarray(finite.all(axis=1))
+
+
+def mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finalizer: a bijection in which each input bit flips half the output bits."""
+    words = words ^ (words >> np.uint64(30))
+    words *= np.uint64(0xBF58476D1CE4E5B9)
+    words ^= words >> np.uint64(27)
+    words *= np.uint64(0x94D049BB133111EB)
+    words ^= words >> np.uint64(31)
+    return words

@@ -1,0 +1,20 @@
+"""The sizes past which a request is refused. docs/operations.md lists them for users."""
+
+MIB = 1 << 20
+
+MESSAGE_BYTES = 64 * MIB
+ROW_BYTES = MIB
+"""Of one row with its optimizer state."""
+DIM = 65_536
+NAME_BYTES = 512
+STATE_FIELDS = 8
+TENSOR_RANK = 32
+COLUMN_SLICES = 256
+IDS_PER_CALL = 1 << 20
+"""On the wire. `Client` and `Writer` split larger calls."""
+TABLES = 65_536
+WORLD_SIZE = 16_384
+SNAPSHOTS = 1024
+
+BATCH_BYTES = 2 * MIB
+"""What both ends aim for in one message: large enough for speed, and under gRPC's default 4 MB."""

@@ -1,0 +1,518 @@
+from ps_core.v1 import data_pb2 as _data_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class CopyReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    COPY_REASON_REQUESTED: _ClassVar[CopyReason]
+    COPY_REASON_LOG_TRIMMED: _ClassVar[CopyReason]
+    COPY_REASON_HISTORY_LOST: _ClassVar[CopyReason]
+    COPY_REASON_TABLE_CREATED: _ClassVar[CopyReason]
+    COPY_REASON_ROLLED_BACK: _ClassVar[CopyReason]
+COPY_REASON_REQUESTED: CopyReason
+COPY_REASON_LOG_TRIMMED: CopyReason
+COPY_REASON_HISTORY_LOST: CopyReason
+COPY_REASON_TABLE_CREATED: CopyReason
+COPY_REASON_ROLLED_BACK: CopyReason
+
+class DescribeFleetRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Shard(_message.Message):
+    __slots__ = ("address", "buckets")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    buckets: int
+    def __init__(self, address: _Optional[str] = ..., buckets: _Optional[int] = ...) -> None: ...
+
+class DescribeFleetResponse(_message.Message):
+    __slots__ = ("shards", "index", "highest_epoch")
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    HIGHEST_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    shards: _containers.RepeatedCompositeFieldContainer[Shard]
+    index: int
+    highest_epoch: int
+    def __init__(self, shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., index: _Optional[int] = ..., highest_epoch: _Optional[int] = ...) -> None: ...
+
+class CreateTableRequest(_message.Message):
+    __slots__ = ("model", "schema")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    schema: _data_pb2.Schema
+    def __init__(self, model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ...) -> None: ...
+
+class ListTablesRequest(_message.Message):
+    __slots__ = ("model", "snapshot")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    snapshot: str
+    def __init__(self, model: _Optional[str] = ..., snapshot: _Optional[str] = ...) -> None: ...
+
+class ListTablesResponse(_message.Message):
+    __slots__ = ("tables",)
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    tables: _containers.RepeatedCompositeFieldContainer[_data_pb2.Table]
+    def __init__(self, tables: _Optional[_Iterable[_Union[_data_pb2.Table, _Mapping]]] = ...) -> None: ...
+
+class DropTableRequest(_message.Message):
+    __slots__ = ("model", "table")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    table: str
+    def __init__(self, model: _Optional[str] = ..., table: _Optional[str] = ...) -> None: ...
+
+class DropTableResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("model", "run", "writer", "rank", "world_size", "epoch", "takeover", "acknowledged", "claims")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    TAKEOVER_FIELD_NUMBER: _ClassVar[int]
+    ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
+    CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    run: str
+    writer: str
+    rank: int
+    world_size: int
+    epoch: int
+    takeover: bool
+    acknowledged: int
+    claims: _containers.RepeatedCompositeFieldContainer[Claim]
+    def __init__(self, model: _Optional[str] = ..., run: _Optional[str] = ..., writer: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., takeover: _Optional[bool] = ..., acknowledged: _Optional[int] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ...) -> None: ...
+
+class Claim(_message.Message):
+    __slots__ = ("schema", "declare", "load", "held")
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    DECLARE_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    schema: _data_pb2.Schema
+    declare: bool
+    load: int
+    held: bool
+    def __init__(self, schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., declare: _Optional[bool] = ..., load: _Optional[int] = ..., held: _Optional[bool] = ...) -> None: ...
+
+class Change(_message.Message):
+    __slots__ = ("table", "rows", "load", "ends_load", "withheld")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    ENDS_LOAD_FIELD_NUMBER: _ClassVar[int]
+    WITHHELD_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    rows: _data_pb2.Rows
+    load: int
+    ends_load: bool
+    withheld: bytes
+    def __init__(self, table: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., load: _Optional[int] = ..., ends_load: _Optional[bool] = ..., withheld: _Optional[bytes] = ...) -> None: ...
+
+class Batch(_message.Message):
+    __slots__ = ("sequence", "changes", "step", "flushed", "close")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    FLUSHED_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    changes: _containers.RepeatedCompositeFieldContainer[Change]
+    step: int
+    flushed: bool
+    close: bool
+    def __init__(self, sequence: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., step: _Optional[int] = ..., flushed: _Optional[bool] = ..., close: _Optional[bool] = ...) -> None: ...
+
+class WriteRequest(_message.Message):
+    __slots__ = ("hello", "batch")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    batch: Batch
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("table", "ids")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    ids: bytes
+    def __init__(self, table: _Optional[str] = ..., ids: _Optional[bytes] = ...) -> None: ...
+
+class Ack(_message.Message):
+    __slots__ = ("sequence", "lost", "sweeping", "progress", "refusals")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    SWEEPING_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    lost: bool
+    sweeping: bool
+    progress: _data_pb2.Progress
+    refusals: _containers.RepeatedCompositeFieldContainer[Refusal]
+    def __init__(self, sequence: _Optional[int] = ..., lost: _Optional[bool] = ..., sweeping: _Optional[bool] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ...) -> None: ...
+
+class SetEmbeddingsRequest(_message.Message):
+    __slots__ = ("hello", "batch")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    batch: Batch
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ...) -> None: ...
+
+class DeleteEmbeddingsRequest(_message.Message):
+    __slots__ = ("hello", "sequence", "table", "ids")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    sequence: int
+    table: str
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., sequence: _Optional[int] = ..., table: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Selection(_message.Message):
+    __slots__ = ("model", "table", "snapshot", "columns", "with_state")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    WITH_STATE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    table: str
+    snapshot: str
+    columns: _data_pb2.Columns
+    with_state: bool
+    def __init__(self, model: _Optional[str] = ..., table: _Optional[str] = ..., snapshot: _Optional[str] = ..., columns: _Optional[_Union[_data_pb2.Columns, _Mapping]] = ..., with_state: _Optional[bool] = ...) -> None: ...
+
+class GetEmbeddingsRequest(_message.Message):
+    __slots__ = ("selection", "ids", "by_raw_id")
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    BY_RAW_ID_FIELD_NUMBER: _ClassVar[int]
+    selection: Selection
+    ids: bytes
+    by_raw_id: bool
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., ids: _Optional[bytes] = ..., by_raw_id: _Optional[bool] = ...) -> None: ...
+
+class GetEmbeddingsResponse(_message.Message):
+    __slots__ = ("table", "rows", "found")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    table: _data_pb2.Table
+    rows: _data_pb2.Rows
+    found: bytes
+    def __init__(self, table: _Optional[_Union[_data_pb2.Table, _Mapping]] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., found: _Optional[bytes] = ...) -> None: ...
+
+class ScanRequest(_message.Message):
+    __slots__ = ("selection", "first", "last", "limit")
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    selection: Selection
+    first: int
+    last: int
+    limit: int
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., first: _Optional[int] = ..., last: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
+
+class ScanResponse(_message.Message):
+    __slots__ = ("table", "rows", "next")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
+    table: _data_pb2.Table
+    rows: _data_pb2.Rows
+    next: int
+    def __init__(self, table: _Optional[_Union[_data_pb2.Table, _Mapping]] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., next: _Optional[int] = ...) -> None: ...
+
+class DigestRequest(_message.Message):
+    __slots__ = ("selection", "starts", "last", "modulus", "remainder", "each_row")
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    MODULUS_FIELD_NUMBER: _ClassVar[int]
+    REMAINDER_FIELD_NUMBER: _ClassVar[int]
+    EACH_ROW_FIELD_NUMBER: _ClassVar[int]
+    selection: Selection
+    starts: bytes
+    last: int
+    modulus: int
+    remainder: int
+    each_row: bool
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., starts: _Optional[bytes] = ..., last: _Optional[int] = ..., modulus: _Optional[int] = ..., remainder: _Optional[int] = ..., each_row: _Optional[bool] = ...) -> None: ...
+
+class DigestResponse(_message.Message):
+    __slots__ = ("hashes", "counts", "ids", "next")
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
+    hashes: bytes
+    counts: bytes
+    ids: bytes
+    next: int
+    def __init__(self, hashes: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., ids: _Optional[bytes] = ..., next: _Optional[int] = ...) -> None: ...
+
+class SubscribeRequest(_message.Message):
+    __slots__ = ("model", "tables", "cursor", "encoding", "copy", "name")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    tables: _containers.RepeatedScalarFieldContainer[str]
+    cursor: bytes
+    encoding: _data_pb2.Encoding
+    copy: bool
+    name: str
+    def __init__(self, model: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., cursor: _Optional[bytes] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., copy: _Optional[bool] = ..., name: _Optional[str] = ...) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ("cursor", "copy_started", "changes", "copy_finished", "table_dropped", "position")
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    COPY_STARTED_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    COPY_FINISHED_FIELD_NUMBER: _ClassVar[int]
+    TABLE_DROPPED_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    cursor: bytes
+    copy_started: CopyStarted
+    changes: Changes
+    copy_finished: CopyFinished
+    table_dropped: TableDropped
+    position: Position
+    def __init__(self, cursor: _Optional[bytes] = ..., copy_started: _Optional[_Union[CopyStarted, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., copy_finished: _Optional[_Union[CopyFinished, _Mapping]] = ..., table_dropped: _Optional[_Union[TableDropped, _Mapping]] = ..., position: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
+
+class CopyStarted(_message.Message):
+    __slots__ = ("table", "reason")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    table: _data_pb2.Table
+    reason: CopyReason
+    def __init__(self, table: _Optional[_Union[_data_pb2.Table, _Mapping]] = ..., reason: _Optional[_Union[CopyReason, str]] = ...) -> None: ...
+
+class Changes(_message.Message):
+    __slots__ = ("entries",)
+    class Entry(_message.Message):
+        __slots__ = ("table", "rows", "encoding")
+        TABLE_FIELD_NUMBER: _ClassVar[int]
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        ENCODING_FIELD_NUMBER: _ClassVar[int]
+        table: str
+        rows: _data_pb2.Rows
+        encoding: _data_pb2.Encoding
+        def __init__(self, table: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ...) -> None: ...
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[Changes.Entry]
+    def __init__(self, entries: _Optional[_Iterable[_Union[Changes.Entry, _Mapping]]] = ...) -> None: ...
+
+class CopyFinished(_message.Message):
+    __slots__ = ("table", "complete")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    complete: bool
+    def __init__(self, table: _Optional[str] = ..., complete: _Optional[bool] = ...) -> None: ...
+
+class TableDropped(_message.Message):
+    __slots__ = ("table",)
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    def __init__(self, table: _Optional[str] = ...) -> None: ...
+
+class Position(_message.Message):
+    __slots__ = ("progress", "loading", "time")
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    LOADING_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    progress: _data_pb2.Progress
+    loading: bool
+    time: float
+    def __init__(self, progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., loading: _Optional[bool] = ..., time: _Optional[float] = ...) -> None: ...
+
+class CreateSnapshotRequest(_message.Message):
+    __slots__ = ("model", "name", "token")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    name: str
+    token: str
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
+
+class Snapshot(_message.Message):
+    __slots__ = ("model", "name", "token", "time", "progress", "tables")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    name: str
+    token: str
+    time: float
+    progress: _data_pb2.Progress
+    tables: int
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., token: _Optional[str] = ..., time: _Optional[float] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., tables: _Optional[int] = ...) -> None: ...
+
+class ListSnapshotsRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class ListSnapshotsResponse(_message.Message):
+    __slots__ = ("snapshots",)
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
+    def __init__(self, snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ...) -> None: ...
+
+class DeleteSnapshotRequest(_message.Message):
+    __slots__ = ("model", "name")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    name: str
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class DeleteSnapshotResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RollbackRequest(_message.Message):
+    __slots__ = ("model", "snapshot", "phase", "epoch")
+    class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        PHASE_WHOLE: _ClassVar[RollbackRequest.Phase]
+        PHASE_PREPARE: _ClassVar[RollbackRequest.Phase]
+        PHASE_APPLY: _ClassVar[RollbackRequest.Phase]
+        PHASE_FINISH: _ClassVar[RollbackRequest.Phase]
+    PHASE_WHOLE: RollbackRequest.Phase
+    PHASE_PREPARE: RollbackRequest.Phase
+    PHASE_APPLY: RollbackRequest.Phase
+    PHASE_FINISH: RollbackRequest.Phase
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    snapshot: str
+    phase: RollbackRequest.Phase
+    epoch: int
+    def __init__(self, model: _Optional[str] = ..., snapshot: _Optional[str] = ..., phase: _Optional[_Union[RollbackRequest.Phase, str]] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class RollbackResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStatsRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class Stats(_message.Message):
+    __slots__ = ("shard", "tables", "writers", "followers", "counters", "gauges", "models")
+    class TableStats(_message.Message):
+        __slots__ = ("model", "table", "rows_written", "rows_deleted", "rows_refused", "rows_read")
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        TABLE_FIELD_NUMBER: _ClassVar[int]
+        ROWS_WRITTEN_FIELD_NUMBER: _ClassVar[int]
+        ROWS_DELETED_FIELD_NUMBER: _ClassVar[int]
+        ROWS_REFUSED_FIELD_NUMBER: _ClassVar[int]
+        ROWS_READ_FIELD_NUMBER: _ClassVar[int]
+        model: str
+        table: _data_pb2.Table
+        rows_written: int
+        rows_deleted: int
+        rows_refused: int
+        rows_read: int
+        def __init__(self, model: _Optional[str] = ..., table: _Optional[_Union[_data_pb2.Table, _Mapping]] = ..., rows_written: _Optional[int] = ..., rows_deleted: _Optional[int] = ..., rows_refused: _Optional[int] = ..., rows_read: _Optional[int] = ...) -> None: ...
+    class WriterStats(_message.Message):
+        __slots__ = ("model", "run", "writer", "rank", "sequence", "step", "idle_seconds")
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        RUN_FIELD_NUMBER: _ClassVar[int]
+        WRITER_FIELD_NUMBER: _ClassVar[int]
+        RANK_FIELD_NUMBER: _ClassVar[int]
+        SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+        STEP_FIELD_NUMBER: _ClassVar[int]
+        IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        model: str
+        run: str
+        writer: str
+        rank: int
+        sequence: int
+        step: int
+        idle_seconds: float
+        def __init__(self, model: _Optional[str] = ..., run: _Optional[str] = ..., writer: _Optional[str] = ..., rank: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., idle_seconds: _Optional[float] = ...) -> None: ...
+    class FollowerStats(_message.Message):
+        __slots__ = ("model", "name", "peer", "encoding", "lag_records", "lag_seconds", "bytes_sent", "copying")
+        MODEL_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        PEER_FIELD_NUMBER: _ClassVar[int]
+        ENCODING_FIELD_NUMBER: _ClassVar[int]
+        LAG_RECORDS_FIELD_NUMBER: _ClassVar[int]
+        LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+        BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
+        COPYING_FIELD_NUMBER: _ClassVar[int]
+        model: str
+        name: str
+        peer: str
+        encoding: _data_pb2.Encoding
+        lag_records: int
+        lag_seconds: float
+        bytes_sent: int
+        copying: bool
+        def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., peer: _Optional[str] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., lag_records: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., bytes_sent: _Optional[int] = ..., copying: _Optional[bool] = ...) -> None: ...
+    class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class GaugesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    WRITERS_FIELD_NUMBER: _ClassVar[int]
+    FOLLOWERS_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    GAUGES_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    shard: int
+    tables: _containers.RepeatedCompositeFieldContainer[Stats.TableStats]
+    writers: _containers.RepeatedCompositeFieldContainer[Stats.WriterStats]
+    followers: _containers.RepeatedCompositeFieldContainer[Stats.FollowerStats]
+    counters: _containers.ScalarMap[str, float]
+    gauges: _containers.ScalarMap[str, float]
+    models: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, shard: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[Stats.TableStats, _Mapping]]] = ..., writers: _Optional[_Iterable[_Union[Stats.WriterStats, _Mapping]]] = ..., followers: _Optional[_Iterable[_Union[Stats.FollowerStats, _Mapping]]] = ..., counters: _Optional[_Mapping[str, float]] = ..., gauges: _Optional[_Mapping[str, float]] = ..., models: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""Stubs generated from `proto/ps_server/v1` by `make stubs`."""
