@@ -1,0 +1,238 @@
+"""Clicks for the demo and the examples: Criteo's files as a stream, or generated look-alikes."""
+
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ps_core.arrays import Array, Ids, mix
+from ps_core.errors import InvalidInputError
+
+DENSE_FEATURES = 13
+SPARSE_FEATURES = 26
+TABLE_ROWS = (
+    45833188, 36746, 17245, 7413, 20243, 3, 7114, 1441, 62, 29275261, 1572176, 345138, 10,
+    2209, 11267, 128, 4, 974, 14, 48937457, 11316796, 40094537, 452104, 12606, 104, 35,
+)  # fmt: skip
+"""The row counts of the reference DLRM's tables."""
+EMPTY_ID = -1
+"""The id of an empty cell. No hex id has this value."""
+
+_NAMES = ("Label", *(f"I{i + 1}" for i in range(13)), *(f"C{i + 1}" for i in range(26)))
+_TORCHREC_NAMES = ("label", *(f"int_{i}" for i in range(13)), *(f"cat_{i}" for i in range(26)))
+_COLUMN_OF = {
+    name.lower(): column for names in (_NAMES, _TORCHREC_NAMES) for column, name in enumerate(names)
+}
+_DELIMITERS = "\t,;"
+_TITLE_LINES = 50
+_LINE_CHARS = 1 << 16
+# Three zeros are left out: 1.000 is one to some writers and a thousand to others.
+_ZERO_FRACTION = r"^([+-]?\d+)[.,](0{1,2}|0{4,})$"
+_CELL_RULES = (
+    (slice(0, 1), r"^[01]$", "0 or 1"),
+    (slice(1, 14), r"^([+-]?\d{1,18})?$", "a whole number without separators, or empty"),
+    (slice(14, 40), r"^[0-9a-fA-F]{0,15}$", "a hex id such as 68fd1e64, or empty"),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Clicks:
+    """A batch of examples."""
+
+    labels: Array
+    """float32 of shape (batch,): 1 for a click."""
+    counts: Ids
+    """Of shape (batch, 13). An empty cell is 0."""
+    ids: Ids
+    """Of shape (26, batch), so that `ids.ravel()` is in the order that a TBE takes."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def dense(self) -> Array:
+        """The counts on a signed logarithmic scale, as float32 input for dense layers."""
+        return np.asarray(np.sign(self.counts) * np.log1p(np.abs(self.counts)), np.float32)
+
+
+def generate_clicks(
+    batch_size: int, *, seed: int = 0, table_rows: Sequence[int] = TABLE_ROWS
+) -> Iterator[Clicks]:
+    """Draw batches for ever. Ids are about Zipf 1.05, scattered over each table's rows.
+
+    Each id has a hidden effect on the odds of a click, which is the same under every seed, so a
+    model can learn from one seed and be judged on another.
+    """
+    random = np.random.default_rng(seed)
+    rows = np.array(table_rows, np.int64)[:, None]
+    tables = np.arange(len(rows), dtype=np.uint64)[:, None] << np.uint64(48)
+    while True:
+        # The inverse of the distribution function of x^-1.05 between 1 and rows + 1.
+        mass = random.random((len(rows), batch_size)) * (1 - (rows + 1.0) ** -0.05)
+        ranks = np.minimum(((1 - mass) ** -20).astype(np.int64), rows)
+        ids = ranks * 2654435761 % rows  # a prime, so this permutes the rows
+        effects = mix(ids.view(np.uint64) + tables + np.uint64(1)) / 2.0**63 - 1
+        counts = random.lognormal(1, 1.5, (batch_size, DENSE_FEATURES)).astype(np.int64)
+        logits = 0.6 * effects.sum(axis=0) + 0.3 * np.log1p(counts[:, 0]) - 1.5
+        labels = random.logistic(size=batch_size) < logits
+        yield Clicks(labels.astype(np.float32), counts, ids)
+
+
+def read_clicks(path: str | PathLike[str], batch_size: int) -> Iterator[Clicks]:
+    """Read a Criteo file once, in order and in bounded memory. The last batch may be short.
+
+    Cells are split by tabs, commas or semicolons: a label, 13 integers and 26 hex ids, after an
+    optional Id. A header may name them in any order, and may have a title above it. The file may
+    be gzipped. Anything else raises `InvalidInputError` with the line and the cause.
+    """
+    if batch_size < 1:
+        raise InvalidInputError(f"batch_size must be at least 1, not {batch_size}")
+    try:
+        with ExitStack() as files:
+            lines = iter(partial(_open_text(Path(path), files).readline, _LINE_CHARS), "")
+            yield from _parse(lines, batch_size)
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InvalidInputError(f"cannot read {str(path)!r}: {cause}") from None
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{str(path)!r}: {error}") from None
+
+
+def _open_text(path: Path, files: ExitStack) -> io.TextIOWrapper:
+    """Go by the first bytes and not by the name, and never seek, so that a pipe works too."""
+    raw = files.enter_context(path.open("rb"))
+    data = (
+        files.enter_context(gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    )
+    encoding = "utf-16" if data.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    # Only a title may hold other than ASCII, so its encoding does not matter.
+    return io.TextIOWrapper(data, encoding, errors="replace")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    width: int
+    positions: Ids
+    """Where in a line the label, the integers and the ids are."""
+    skipped: int
+    """The lines of the title and the header."""
+
+
+def _parse(lines: Iterator[str], batch_size: int) -> Iterator[Clicks]:
+    head = list(islice(lines, _TITLE_LINES))
+    layout = _find_layout(head)
+    reader = csv.reader(
+        chain(head[layout.skipped :], lines), delimiter=layout.delimiter, skipinitialspace=True
+    )
+    parts: list[Ids] = []
+    held = total = 0
+    while True:
+        first_line = layout.skipped + reader.line_num + 1
+        try:
+            records = list(islice(reader, batch_size - held))
+        except csv.Error as error:
+            line = layout.skipped + reader.line_num
+            raise InvalidInputError(f"line {line}: {error}; look for an open quote") from None
+        if records:
+            parts.append(_values(records, first_line, layout))
+            held += len(parts[-1])
+        if held == batch_size or (held and not records):
+            values = np.concatenate(parts)
+            yield Clicks(
+                values[:, 0].astype(np.float32), values[:, 1:14].copy(), values[:, 14:].T.copy()
+            )
+            parts, held, total = [], 0, total + held
+        if not records:
+            break
+    if not total:
+        raise InvalidInputError("it holds no examples")
+
+
+def _split(line: str) -> tuple[str, list[str]]:
+    delimiter = max(_DELIMITERS, key=line.count)
+    return delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _find_layout(head: list[str]) -> _Layout:
+    """Go by the header if there is one, and else by the first line."""
+    filled = [
+        (number, *_split(line))
+        for number, line in enumerate(head, 1)
+        if re.search(r'[^\s,;"]', line)
+    ]
+    if not filled:
+        raise InvalidInputError(f"there is no example in its first {_TITLE_LINES} lines")
+    for number, delimiter, cells in filled:
+        columns = [_COLUMN_OF.get(cell.strip().lower()) for cell in cells]
+        # C1 to C26 are also hex ids, so they do not make a line a header.
+        if sum(column is not None and column < 14 for column in columns) > 1:
+            if wrong := [name for i, name in enumerate(_NAMES) if columns.count(i) != 1]:
+                raise InvalidInputError(
+                    f"line {number}: the header must name {', '.join(wrong[:5])} exactly once"
+                )
+            positions = np.array([columns.index(i) for i in range(len(_NAMES))])
+            return _Layout(delimiter, len(cells), positions, number)
+        if len(cells) >= len(_NAMES) and re.fullmatch(r"\s*[\d.,]+\s*", cells[0]):
+            break  # An example, which must not be skipped as part of a title.
+    number, delimiter, cells = filled[0]
+    if len(cells) not in (len(_NAMES), len(_NAMES) + 1):
+        raise InvalidInputError(
+            f"line {number}: found {len(cells)} cells, and no header (Label, I1 to I13, C1 to C26) "
+            "below; expected a label, 13 integers and 26 hex ids, after an optional Id, "
+            "split by tabs, commas or semicolons"
+        )
+    return _Layout(delimiter, len(cells), np.arange(len(cells))[-len(_NAMES) :], 0)
+
+
+def _values(records: list[list[str]], first_line: int, layout: _Layout) -> Ids:
+    """The 40 numbers of each record that is not blank."""
+    nested = pa.array(records, pa.list_(pa.string()))
+    cells = pc.utf8_trim_whitespace(nested.flatten())
+    edges = nested.offsets.to_numpy()
+    widths = np.diff(edges)
+    chars = np.concatenate(([0], np.cumsum(pc.binary_length(cells).to_numpy())))
+    filled = np.flatnonzero(np.diff(chars[edges]))
+    ragged = filled[widths[filled] != layout.width]
+    # Of several faults, the first in the file is reported.
+    whole = filled[filled < ragged[0]] if len(ragged) else filled
+
+    cells = pc.replace_substring_regex(cells, _ZERO_FRACTION, r"\1")
+    places = edges[whole, None] + layout.positions
+    groups = [cells.take(places[:, columns].ravel()) for columns, _, _ in _CELL_RULES]
+    valid = np.empty(places.shape, bool)
+    for group, (columns, pattern, _) in zip(groups, _CELL_RULES, strict=True):
+        matched = pc.match_substring_regex(group, pattern).to_numpy(zero_copy_only=False)
+        valid[:, columns] = matched.reshape(valid[:, columns].shape)
+    if not valid.all():
+        row, column = np.argwhere(~valid)[0]
+        rule = next(rule for columns, _, rule in _CELL_RULES if column < columns.stop)
+        cell = records[whole[row]][layout.positions[column]]
+        raise InvalidInputError(
+            f"line {first_line + whole[row]}: {_NAMES[column]} is {cell[:40]!r}, but must be {rule}"
+        )
+    if len(ragged):
+        raise InvalidInputError(
+            f"line {first_line + ragged[0]}: found {widths[ragged[0]]} cells where the file "
+            f"began with {layout.width}; mend or remove the line"
+        )
+
+    labels, counts, ids = groups
+    counts = pc.if_else(pc.equal(counts, ""), "0", pc.utf8_ltrim(counts, "+"))
+    ids = pc.if_else(pc.equal(ids, ""), str(EMPTY_ID), pc.binary_join_element_wise("0x", ids, ""))
+    values = np.empty(places.shape, np.int64)
+    for group, (columns, _, _) in zip((labels, counts, ids), _CELL_RULES, strict=True):
+        values[:, columns] = group.cast(pa.int64()).to_numpy().reshape(values[:, columns].shape)
+    return values
