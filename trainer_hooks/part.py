@@ -1,0 +1,137 @@
+"""The extension point: how a module or a TorchRec kernel hands its tables to a stream.
+
+A `Streamable` gets a `Binding`, which says what its tables are called, where this rank's shards
+lie and what time it is. It answers with one `Part` for each shard. Streaming, `verify` and
+`restore` need nothing else.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from ps_client.source import RowSource
+from ps_core.arrays import Ids
+from ps_core.batch import RowBatch
+from ps_core.digest import IdRange
+from ps_core.schema import Columns, Kind, StateField, TableSchema
+from trainer_hooks.clock import StepClock
+from trainer_hooks.options import StreamOptions
+
+
+class Part(RowSource, Protocol):
+    """One rank's part of a table. All ids are global.
+
+    `read` runs on the writer's threads. Inside `with clock.reading() as step`, it sees no
+    half-made update and knows its rows' step.
+    """
+
+    def take_dirty(self) -> Ids:
+        """The ids changed, created or deleted since the last call, in any order.
+
+        The streaming thread calls it beside training. An id counts once a later `read` would see
+        its change. Nothing is taken before the stream starts, nor after it fails.
+        """
+
+    def write(self, batch: RowBatch) -> None:
+        """Set rows of this part's ids and columns, for `restore`. They need not become dirty.
+
+        `batch.state` holds all the schema's state fields, or none. Its arrays may be read-only.
+        """
+
+
+@runtime_checkable
+class DynamicPart(Part, Protocol):
+    """A part whose `schema.num_rows` is None: rows come and go, and any int64 is an id."""
+
+    def clear(self) -> None:
+        """Delete every row. `restore` calls it before its first `write`."""
+
+
+@runtime_checkable
+class CachedPart(Protocol):
+    """A part that has a cache to report in stats and metrics."""
+
+    def cache_counts(self) -> tuple[int, int]:
+        """Hits and misses so far. Any thread may ask."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Where one of a TorchRec kernel's tables lies in the whole table."""
+
+    table: str
+    num_rows: int
+    """Of the whole table, as is `dim`."""
+    dim: int
+    rows: range
+    columns: Columns
+    index: int = 0
+    """This shard's place among the `count` into which the table's rows are divided."""
+    count: int = 1
+
+    @property
+    def block(self) -> IdRange:
+        """Its ids under TorchRec's usual routing: local id `i` is `rows[i]`."""
+        return IdRange(self.rows.start, self.rows.stop - 1)
+
+    @property
+    def round_robin(self) -> IdRange:
+        """Its ids under round-robin routing: local id `i` is `uint64(i) * count + index`."""
+        return IdRange(modulus=self.count, remainder=self.index)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What a stream, or `restore`, tells a module when it asks for the module's parts."""
+
+    clock: StepClock
+    options: StreamOptions
+    cleanup: ExitStack
+    """Unwound when the parts are no longer wanted: `cleanup.callback(handle.remove)`."""
+    watch: bool = True
+    """False for `restore`, which never takes dirty ids. Then add no hooks, and leave alone
+    whatever a running stream was given."""
+    prefix: str = ""
+    """What comes before a table's own name in its name on the server."""
+    shards: tuple[Shard, ...] = ()
+    """For a TorchRec kernel, one for each of `config.embedding_tables`. Otherwise empty."""
+    skipped: frozenset[str] = frozenset()
+    """Tables that are not streamed. Their parts are ignored, so mark nothing for them."""
+
+    def schema(
+        self,
+        table: str,
+        dim: int,
+        dtype: Any,
+        num_rows: int | None = None,
+        *,
+        state: Sequence[StateField] = (),
+        kind: Kind = "embedding",
+        **fields: Any,
+    ) -> TableSchema:
+        """The schema of a whole table, with `state` only if the user asked for optimizer state."""
+        name = self.prefix + table
+        return TableSchema(
+            name,
+            dim,
+            dtype,
+            num_rows,
+            kind=kind,
+            state=tuple(state) if self.options.optimizer_state else (),
+            allow_non_finite=self.options.allows_non_finite(name),
+            **fields,
+        )
+
+
+@runtime_checkable
+class Streamable(Protocol):
+    """An `nn.Module` anywhere in a model, or a TorchRec kernel, that describes its own tables.
+
+    Nothing inside it is searched or streamed otherwise. It calls `binding.clock.backward()` in each
+    backward pass. A module that runs a stream of its own keeps it in an attribute `stream`, where
+    `attach` finds it.
+    """
+
+    def table_parts(self, binding: Binding) -> Sequence[Part]:
+        """This rank's parts. `attach` and `restore` call it on the training thread."""

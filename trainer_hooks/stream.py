@@ -1,0 +1,307 @@
+"""`Stream`: decides when a rank's dirty rows go to the server.
+
+Three kinds of thread meet here. The training thread marks ids in the parts and moves the clock. The
+streaming thread hands those ids to the writer. The writer's threads read the rows and send them.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from types import TracebackType
+from typing import Self
+
+from ps_client import Client
+from ps_client.writer import at_exit
+from ps_core.errors import ConflictError, InvalidInputError, NotReadyError, PSError
+from ps_core.names import check_name
+from trainer_hooks import metrics
+from trainer_hooks.clock import StepClock
+from trainer_hooks.options import StreamOptions
+from trainer_hooks.part import Binding, Part
+from trainer_hooks.ranks import Ranks
+from trainer_hooks.stats import StreamStats
+from trainer_hooks.verify import Verification
+
+_log = logging.getLogger(__name__)
+
+
+class Stream:
+    """Keeps the server's copy of some tables up to date. `attach` makes one.
+
+    It has no thread and no connection until the first training update or `flush`. Call its
+    methods from the training thread, between steps; `stats` may be called from anywhere.
+    """
+
+    def __init__(self, options: StreamOptions | None = None) -> None:
+        """Every rank of `options.group` must do this."""
+        self.options = options = options or StreamOptions()
+        self._ranks = Ranks(options.group)
+        self.run = self._ranks.new_run()
+        self._client = self._connect()
+        self._writer = self._client.writer(
+            self.run,
+            rank=self._ranks.rank,
+            world_size=self._ranks.size,
+            takeover=options.takeover,
+            paced=True,
+        )
+        self._clock = StepClock(counting=options.count_steps)
+        self._clock.before_step = self._before_step
+        self._clock.after_update = self._after_update
+        self._parts: list[Part] = []
+        self._slow_parts: list[Part] = []
+        self._cleanup = ExitStack()
+        self._thread: threading.Thread | None = None
+        self._wake = threading.Event()
+        self._woken_at = 0  # the step; the training thread owns it
+        self._failure: PSError | None = None
+        self.closed = False
+
+        self._sending = threading.RLock()  # taken before the clock; guards the fields below
+        self._reported = 0
+        self._slow_sent = time.monotonic()
+
+        self._cleanup.callback(metrics.publish(self.stats, options.metrics_port))
+
+    @property
+    def step(self) -> int:
+        return self._clock.step
+
+    @property
+    def started(self) -> bool:
+        return self._thread is not None
+
+    @property
+    def parts(self) -> list[Part]:
+        """What this rank sends."""
+        return self._parts + self._slow_parts
+
+    @property
+    def error(self) -> PSError | None:
+        """The error that has ended streaming for good, if any."""
+        return self._failure or self._writer.error
+
+    def binding(self) -> Binding:
+        """What to give a module's `table_parts`, so that its parts can be added here."""
+        return Binding(self._clock, self.options, self._cleanup)
+
+    def add(self, parts: Iterable[Part], *, slow: bool = False) -> None:
+        """Stream these too; if `slow`, only every `dense_interval`, at pauses and at flushes."""
+        if self.started or self.closed:
+            raise InvalidInputError("tables can join a stream only before its first update")
+        (self._slow_parts if slow else self._parts).extend(parts)
+
+    def set_step(self, step: int) -> None:
+        """Say which step has just ended, as on resuming. Give the same on every rank."""
+        self._clock.set_step(step)
+        if self.started:
+            self._after_update()
+        else:
+            self._woken_at = self.step
+
+    def resend(self, parts: Iterable[Part] | None = None) -> None:
+        """Send these parts, or all, in full again, after a change that no hook can see."""
+        if self.started and not self.closed:
+            with self._sending:
+                for part in self.parts if parts is None else parts:
+                    self._writer.resend(part)
+                self._reported = -1  # so that the next send happens even with nothing dirty
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Return once the server has acknowledged all of this rank's changes.
+
+        It is no collective, but the server has the whole model only once every rank has called it.
+        """
+        if self.closed:
+            raise InvalidInputError("this stream is closed; call attach() for a new one")
+        self._start()
+        self._send_all()
+        self._writer.flush(self.options.timeout if timeout is None else timeout)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Flush, unless it never started; give up the tables; remove all hooks. No collective."""
+        if self.closed:
+            return
+        self.closed = True
+        with self._client, self._cleanup:
+            try:
+                if self._thread is not None:
+                    self._clock.settle()
+                    self._wake.set()
+                    self._thread.join()
+                    self._send_all()
+            finally:
+                self._writer.close(self.options.timeout if timeout is None else timeout)
+
+    def verify(self, *, repair: bool = False, timeout: float | None = None) -> Verification:
+        """Compare this rank's rows with the server's. No collective: call it on each rank.
+
+        A running stream is flushed first. With `repair`, the rows that differ are sent again.
+        """
+        if repair or (self.started and not self.closed):
+            self.flush(timeout)
+            self._await_other_loads(self.options.timeout if timeout is None else timeout)
+        result = Verification()
+        with self._connect() as client:
+            for part, ids in result.compare(client, self.parts):
+                if repair:
+                    self._writer.mark(part, ids)
+        if not repair or result.ok:
+            return result
+        self.resend(part for part in self.parts if part.schema.name in result.unmatched)
+        after = self.verify(timeout=timeout)
+        after.repaired = result.differing
+        return after
+
+    def snapshot(self, name: str, timeout: float | None = None) -> int:
+        """Flush, and save the model on the server under `name`. Returns the step.
+
+        A collective: every rank must call it, at the same step.
+        """
+
+        def prepare() -> None:
+            check_name(name, "snapshot")
+            self.flush(timeout)
+
+        def create() -> None:
+            if self._ranks.rank == 0:
+                self.flush(timeout)  # the last rank's load may have begun a sweep: wait it out
+                self._await_other_loads(self.options.timeout if timeout is None else timeout)
+                self._client.create_snapshot(name)
+
+        with self._sending:
+            self._ranks.together(prepare)
+            steps = self._ranks.gather(self.step)
+            if len(set(steps)) > 1:
+                raise ConflictError(
+                    f"the ranks are at steps {steps}, so snapshot {name!r} was not taken; "
+                    "call snapshot() at the same step on all of them"
+                )
+            self._ranks.together(create)
+        return self.step
+
+    def stats(self) -> StreamStats:
+        return StreamStats.of(
+            self._writer.stats(),
+            self.parts,
+            model=self._client.model,
+            run=self.run,
+            rank=self._ranks.rank,
+            step=self.step,
+            failure=self._failure,
+            failed=self.error is not None,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def _connect(self) -> Client:
+        options = self.options
+        return Client(options.address, options.model_name, credentials=options.credentials)
+
+    def _before_step(self) -> None:
+        if self.options.stop_on_error and not self.closed and (error := self.error):
+            raise error
+
+    def _after_update(self) -> None:
+        if self.closed:
+            return
+        self._start()
+        every, step = self.options.every_steps, self._clock.finished
+        if every and step // every != self._woken_at // every:
+            self._woken_at = step
+            self._wake.set()
+
+    def _start(self) -> None:
+        if self.started:
+            return
+        self._thread = threading.Thread(target=self._run, name="ps-stream", daemon=True)
+        self._reported = max(self.step - 1, 0)
+        self._guarded(self._begin_writing)
+        self._thread.start()
+        # Later than the writer's own, so that it runs first and the last rows are marked in time.
+        self._cleanup.callback(at_exit(self._close_at_exit))
+
+    def _begin_writing(self) -> None:
+        for part in self.parts:
+            self._writer.track(part, full_send=self.options.full_send)
+        self._writer.advance(self._reported)
+
+    def _close_at_exit(self) -> None:
+        try:
+            self.close()
+        except PSError as error:
+            _log.error("the process ends with rows that the server lacks: %s", error)
+
+    def _run(self) -> None:
+        seen = -1
+        while self._failure is None:
+            due = self._wake.wait(self.options.interval)
+            self._wake.clear()
+            if self.closed:
+                return
+            paused, seen = not due and seen == self._clock.activity, self._clock.activity
+            if due or paused or self.options.every_steps is None:
+                self._guarded(self._send_due, paused)
+
+    def _guarded(self, action: Callable[..., None], *arguments: object) -> None:
+        """A failure here must not reach training. `flush` and `close` raise it."""
+        try:
+            action(*arguments)
+        except Exception as error:
+            _log.exception("streaming has stopped")
+            self._failure = PSError(f"streaming has stopped: {error!r}")
+            self._failure.__cause__ = error
+
+    def _send_due(self, paused: bool) -> None:
+        with self._sending:
+            step = self._clock.finished  # before the ids are taken, which then cover it
+            slow = paused or time.monotonic() - self._slow_sent >= self.options.dense_interval
+            if self._slow_parts and not paused and self.options.every_steps is None:
+                # This step may be the last, and whoever waits for that wants the dense parameters
+                # too. It is reported at the next send, a pause or a flush.
+                step = max(step - 1, 0)
+            self._send(step, slow=slow)
+
+    def _send_all(self) -> None:
+        self._clock.settle()
+        if self._failure is not None:
+            raise self._failure
+        with self._sending:
+            self._send(self.step, slow=True)
+
+    def _send(self, step: int, *, slow: bool) -> None:
+        if self._reported <= self.step:  # or else `set_step` went back
+            step = max(step, self._reported)
+        changed = step != self._reported
+        for part in self.parts if slow else self._parts:
+            if len(ids := part.take_dirty()):
+                self._writer.mark(part, ids)
+                changed = True
+        if slow:
+            self._slow_sent = time.monotonic()
+        if changed:  # an idle stream must leave a flushed model settled
+            self._writer.advance(step)
+            self._reported = step
+
+    def _await_other_loads(self, timeout: float) -> None:
+        """Until every rank's full send ends, the server keeps an earlier run's rows."""
+        deadline = time.monotonic() + timeout
+        mine = {part.schema.name for part in self.parts}
+        while loading := [t.name for t in self._client.tables() if t.loading and t.name in mine]:
+            if time.monotonic() > deadline:
+                raise NotReadyError(
+                    f"table {loading[0]!r} is still loading after {timeout:g} s; "
+                    "check that every rank has trained or flushed"
+                )
+            time.sleep(0.05)

@@ -1,0 +1,66 @@
+"""Compares a rank's parts with the server's tables, by digests."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ps_client import Client
+from ps_client.compare import differing_ids
+from ps_core.arrays import NO_IDS, Ids, distinct
+from ps_core.schema import TableSchema
+from trainer_hooks.part import Part
+
+NAMED_IDS = 1 << 20
+"""The most ids that a result lists for one table."""
+
+
+@dataclass
+class Verification:
+    """How the server differs from this rank's parts of the tables."""
+
+    differing: dict[str, Ids] = field(default_factory=dict)
+    """By table, the ids of rows that differ, are missing or should not be there."""
+    count: int = 0
+    """How many such rows there are, which may be more than are listed."""
+    unmatched: list[str] = field(default_factory=list)
+    """Tables that the server lacks, or has in another shape."""
+    repaired: dict[str, Ids] = field(default_factory=dict)
+    """What differed before a repair. The other fields describe the state after it."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.count and not self.unmatched
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        lines = [f"{table}: missing, or of another shape" for table in self.unmatched]
+        for table, ids in self.differing.items():
+            more = ", ..." * (len(ids) > 8)
+            lines.append(f"{table}: rows {', '.join(map(str, ids[:8]))}{more} differ")
+        return "\n".join(lines) or "the server equals the trainer"
+
+    def compare(self, client: Client, parts: list[Part]) -> Iterator[tuple[Part, Ids]]:
+        """Record the differences, and give them out piece by piece."""
+        stored = {table.name: table for table in client.tables()}
+        for part in parts:
+            name = part.schema.name
+            if name not in stored or not same_shape(part.schema, stored[name]):
+                if name not in self.unmatched:
+                    self.unmatched.append(name)
+                continue
+            for ids in differing_ids(client, part, state=bool(part.schema.state)):
+                if len(ids):
+                    self.count += len(ids)
+                    listed = np.concatenate((self.differing.get(name, NO_IDS), ids))
+                    self.differing[name] = distinct(listed)[:NAMED_IDS]
+                    yield part, ids
+
+
+def same_shape(mine: TableSchema, stored: TableSchema) -> bool:
+    return all(
+        getattr(mine, name) == getattr(stored, name)
+        for name in ("dim", "dtype", "num_rows", "shape", "raw_ids")
+    )
