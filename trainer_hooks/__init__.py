@@ -1,0 +1,56 @@
+"""The trainer's side: streams a model's tables to ps-server, and restores them from it.
+
+Names load on first use, so importing this package imports neither torch nor TorchRec.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import ps_core  # noqa: F401 - it sets up gRPC for forking, which must come before gRPC's import
+
+if TYPE_CHECKING:
+    from trainer_hooks.attachment import attach as attach
+    from trainer_hooks.installation import install as install
+    from trainer_hooks.part import Binding as Binding
+    from trainer_hooks.part import Part as Part
+    from trainer_hooks.restoration import restore as restore
+    from trainer_hooks.stream import Stream as Stream
+    from trainer_hooks.streamer import RawEmbeddingStreamer as RawEmbeddingStreamer
+
+_EXPORTS = {
+    "attach": "attachment",
+    "install": "installation",
+    "restore": "restoration",
+    "Stream": "stream",
+    "Binding": "part",
+    "Part": "part",
+    "RawEmbeddingStreamer": "streamer",
+}
+
+_CURES = {
+    "torch": "pip install 'raw-embedding-streaming[cpu]', or [cuda]",
+    "fbgemm_gpu": "pip install 'raw-embedding-streaming[cpu]', or [cuda]",
+    "torchrec": "install it as docs/torchrec.md shows",
+}
+
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        module = importlib.import_module(f"{__name__}.{_EXPORTS[name]}")
+    except ModuleNotFoundError as error:
+        if error.name not in _CURES:
+            raise
+        raise ModuleNotFoundError(
+            f"{__name__}.{name} needs {error.name}, which is not installed; {_CURES[error.name]}",
+            name=error.name,
+        ) from None
+    globals()[name] = value = getattr(module, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_EXPORTS})

@@ -27,11 +27,13 @@ class StepClock:
         """Backward passes that have ended, counted on from the last `set_step`."""
         self.activity = 0
         """Rises whenever rows may have changed, and at each flush."""
+        self.flushes = 0
         self.before_step: Callable[[], None] = lambda: None
         """Runs before a pass changes its first row. What it raises, `backward()` raises."""
         self.after_update: Callable[[], None] = lambda: None
         self._counting = counting
         self._in_pass = False
+        self._has_trained = False
         self._awaits_optimizer = False
         self._turn = threading.Condition()
         self._holds: dict[Hashable, int] = {}  # to the thread that took each
@@ -41,13 +43,12 @@ class StepClock:
     def finished(self) -> int:
         """The last step that has made all its changes, those of `optimizer.step()` too."""
         with self._turn:
-            return self.step - (self._awaits_optimizer and self._counting and self.step > 0)
+            unfinished = self._awaits_optimizer and self._counting and not self._in_pass
+            return max(self.step - unfinished, 0)
 
     def set_step(self, step: int) -> None:
-        if not isinstance(step, Integral) or not 0 <= step < MAX_ID:
-            raise InvalidInputError(f"a step is an integer from 0 to 2^63-2, not {step!r}")
         with self._turn:
-            self.step, self._awaits_optimizer = int(step), False
+            self.step, self._awaits_optimizer = check_step(step), False
 
     def backward(self, *, hold: bool = True) -> None:
         """Call from an autograd hook. However many call, the pass counts as one step when it ends.
@@ -67,14 +68,19 @@ class StepClock:
     def _end_pass(self) -> None:
         with self._turn:
             self.step += self._counting
-            self._in_pass = False
+            self._in_pass, self._has_trained = False, True
             self.release(_BACKWARD)
         self.after_update()
 
-    def await_optimizer(self, awaited: bool) -> None:
-        """Say whether a table has a gradient that `optimizer.step()` has yet to apply."""
-        with self._turn:
-            self._awaits_optimizer = awaited
+    def await_optimizer(self) -> None:
+        """Like `backward`, for a table whose gradient `optimizer.step()` has yet to apply."""
+        self.backward(hold=False)
+        self._awaits_optimizer = True
+
+    def optimizer_stepped(self) -> None:
+        self._awaits_optimizer = False
+        if self._has_trained and not self._in_pass:
+            self.after_update()
 
     def hold(self, key: Hashable) -> None:
         """Keep readers out until `release(key)`. Holding a key twice is holding it once."""
@@ -90,10 +96,11 @@ class StepClock:
             self._turn.notify_all()
 
     def settle(self) -> None:
-        """The calling thread is between updates, so drop any hold that an exception left it."""
+        """Begin a flush. Its thread is between updates, so any hold it has is an exception's."""
         with self._turn:
             me = threading.get_ident()
             self._holds = {key: thread for key, thread in self._holds.items() if thread != me}
+            self.flushes += 1
             self.activity += 1
             self._turn.notify_all()
 
@@ -120,6 +127,12 @@ class StepClock:
             with self._turn:
                 self._readers -= 1
                 self._turn.notify_all()
+
+
+def check_step(step: object) -> int:
+    if not isinstance(step, Integral) or not 0 <= int(step) < MAX_ID:
+        raise InvalidInputError(f"a step is an integer from 0 to 2^63-2, not {step!r}")
+    return int(step)
 
 
 def _when_pass_ends(action: Callable[[], None]) -> None:

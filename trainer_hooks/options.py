@@ -3,16 +3,13 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
+from ps_client import Credentials
 from ps_core.errors import InvalidInputError
 from ps_core.names import matches
-
-if TYPE_CHECKING:
-    from ps_client import Credentials
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +18,12 @@ class StreamOptions:
 
     address: str | None = None
     model_name: str | None = None
-    credentials: "Credentials | None" = None
+    credentials: Credentials | None = None
     interval: float = 1.0
     """Seconds between sends. With `every_steps`, the silence that counts as a pause."""
     every_steps: int | None = None
+    dense: bool = True
+    """Whether parameters and buffers that are no tables are included."""
     dense_interval: float = 10.0
     count_steps: bool = True
     """If not, only `set_step` moves the step."""
@@ -37,13 +36,14 @@ class StreamOptions:
     takeover: bool | None = None
     stop_on_error: bool = False
     timeout: float = 60.0
-    """Seconds that a flush, close or process exit waits, unless the call gives its own."""
+    """Seconds that a flush or close waits, unless the call gives its own."""
+    exit_timeout: float = 20.0
     group: "dist.ProcessGroup | None" = None
     """The ranks that stream this model together."""
     metrics_port: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("interval", "timeout"):
+        for name in ("interval", "timeout", "exit_timeout"):
             if not 0 < getattr(self, name) < math.inf:
                 raise InvalidInputError(
                     f"{name} must be a positive number of seconds, not {getattr(self, name)!r}"

@@ -5,7 +5,7 @@ lie and what time it is. It answers with one `Part` for each shard. Streaming, `
 `restore` need nothing else.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -89,6 +89,8 @@ class Binding:
     options: StreamOptions
     cleanup: ExitStack
     """Unwound when the parts are no longer wanted: `cleanup.callback(handle.remove)`."""
+    resend: Callable[[Iterable[Part]], None] = lambda parts: None
+    """Has these parts sent in full again, as after loading a checkpoint into them."""
     watch: bool = True
     """False for `restore`, which never takes dirty ids. Then add no hooks, and leave alone
     whatever a running stream was given."""

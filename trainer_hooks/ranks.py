@@ -41,7 +41,7 @@ class Ranks:
         ]
 
     def together(self, action: Callable[[], _Result]) -> _Result:
-        """Run `action` on each rank. If it fails on one it fails on all, and none is left waiting."""
+        """Run `action` on each rank. If it fails on one it fails on all, so none waits on."""
         try:
             result = action()
         except Exception as error:

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
+from ps_client import WriterStats
 from ps_core.errors import PSError
 from trainer_hooks.part import CachedPart, Part
-
-if TYPE_CHECKING:
-    from ps_client.writer import WriterStats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +44,7 @@ class StreamStats:
 
     @classmethod
     def of(
-        cls, writer: "WriterStats", parts: Iterable[Part], *, failure: PSError | None, **known: Any
+        cls, writer: WriterStats, parts: Iterable[Part], *, failure: PSError | None, **known: Any
     ) -> Self:
         counts = [part.cache_counts() for part in parts if isinstance(part, CachedPart)]
         last_error = failure or writer.last_error

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import Self
 
-from ps_client import Client
+from ps_client import Client, Writer
 from ps_client.writer import at_exit
 from ps_core.errors import ConflictError, InvalidInputError, NotReadyError, PSError
 from ps_core.names import check_name
@@ -52,9 +52,11 @@ class Stream:
         self._clock.after_update = self._after_update
         self._parts: list[Part] = []
         self._slow_parts: list[Part] = []
+        self._reloaded: set[int] = set()  # parts, by identity, to send in full at the start
         self._cleanup = ExitStack()
         self._thread: threading.Thread | None = None
         self._wake = threading.Event()
+        self._unannounced = threading.Event()  # the writer has work that no part will report
         self._woken_at = 0  # the step; the training thread owns it
         self._failure: PSError | None = None
         self.closed = False
@@ -68,6 +70,14 @@ class Stream:
     @property
     def step(self) -> int:
         return self._clock.step
+
+    @property
+    def address(self) -> str:
+        return self._client.address
+
+    @property
+    def model_name(self) -> str:
+        return self._client.model
 
     @property
     def started(self) -> bool:
@@ -85,7 +95,7 @@ class Stream:
 
     def binding(self) -> Binding:
         """What to give a module's `table_parts`, so that its parts can be added here."""
-        return Binding(self._clock, self.options, self._cleanup)
+        return Binding(self._clock, self.options, self._cleanup, self.resend)
 
     def add(self, parts: Iterable[Part], *, slow: bool = False) -> None:
         """Stream these too; if `slow`, only every `dense_interval`, at pauses and at flushes."""
@@ -103,19 +113,29 @@ class Stream:
 
     def resend(self, parts: Iterable[Part] | None = None) -> None:
         """Send these parts, or all, in full again, after a change that no hook can see."""
-        if self.started and not self.closed:
-            with self._sending:
-                for part in self.parts if parts is None else parts:
+        wanted = set(map(id, self.parts if parts is None else parts))
+        if not self.started:
+            self._reloaded |= wanted
+        elif not self.closed:
+            for part in self.parts:
+                if id(part) in wanted:
                     self._writer.resend(part)
-                self._reported = -1  # so that the next send happens even with nothing dirty
+            self._unannounced.set()
+
+    def hand_over(self, write: Callable[[Writer], None], step: int) -> None:
+        """For rows that no part can read again: `write` puts them, and they go out when due."""
+        self._check_open()
+        write(self._writer)
+        self._clock.set_step(step)
+        self._unannounced.set()
+        self._after_update()
 
     def flush(self, timeout: float | None = None) -> None:
         """Return once the server has acknowledged all of this rank's changes.
 
         It is no collective, but the server has the whole model only once every rank has called it.
         """
-        if self.closed:
-            raise InvalidInputError("this stream is closed; call attach() for a new one")
+        self._check_open()
         self._start()
         self._send_all()
         self._writer.flush(self.options.timeout if timeout is None else timeout)
@@ -186,7 +206,7 @@ class Stream:
         return StreamStats.of(
             self._writer.stats(),
             self.parts,
-            model=self._client.model,
+            model=self.model_name,
             run=self.run,
             rank=self._ranks.rank,
             step=self.step,
@@ -203,7 +223,14 @@ class Stream:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.close()
+        if error is None:
+            self.close()
+        else:
+            self._close_and_log()
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise InvalidInputError("this stream is closed; make a new one")
 
     def _connect(self) -> Client:
         options = self.options
@@ -230,28 +257,30 @@ class Stream:
         self._guarded(self._begin_writing)
         self._thread.start()
         # Later than the writer's own, so that it runs first and the last rows are marked in time.
-        self._cleanup.callback(at_exit(self._close_at_exit))
+        self._cleanup.callback(at_exit(self._close_and_log))
 
     def _begin_writing(self) -> None:
         for part in self.parts:
-            self._writer.track(part, full_send=self.options.full_send)
+            self._writer.track(part, full_send=self.options.full_send or id(part) in self._reloaded)
         self._writer.advance(self._reported)
 
-    def _close_at_exit(self) -> None:
+    def _close_and_log(self) -> None:
+        """For when nobody is left to catch an error, or another is on its way up."""
         try:
-            self.close()
+            self.close(self.options.exit_timeout)
         except PSError as error:
-            _log.error("the process ends with rows that the server lacks: %s", error)
+            _log.error("the stream closed with an error: %s", error)
 
     def _run(self) -> None:
-        seen = -1
+        activity = step = -1
         while self._failure is None:
             due = self._wake.wait(self.options.interval)
             self._wake.clear()
             if self.closed:
                 return
-            paused, seen = not due and seen == self._clock.activity, self._clock.activity
-            if due or paused or self.options.every_steps is None:
+            stalled, step = not due and step == self.step, self.step
+            paused, activity = stalled and activity == self._clock.activity, self._clock.activity
+            if due or stalled or self.options.every_steps is None:
                 self._guarded(self._send_due, paused)
 
     def _guarded(self, action: Callable[..., None], *arguments: object) -> None:
@@ -283,7 +312,8 @@ class Stream:
     def _send(self, step: int, *, slow: bool) -> None:
         if self._reported <= self.step:  # or else `set_step` went back
             step = max(step, self._reported)
-        changed = step != self._reported
+        changed = step != self._reported or self._unannounced.is_set()
+        self._unannounced.clear()
         for part in self.parts if slow else self._parts:
             if len(ids := part.take_dirty()):
                 self._writer.mark(part, ids)

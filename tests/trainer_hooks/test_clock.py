@@ -1,0 +1,81 @@
+import threading
+
+import pytest
+import torch
+
+from ps_core.errors import InvalidInputError
+from trainer_hooks.clock import StepClock
+
+
+def loss_that_calls(*hooks):
+    value = torch.ones(1, requires_grad=True)
+    for hook in reversed(hooks):
+        value = value * 2
+        value.grad_fn.register_prehook(lambda _, hook=hook: hook())
+    return value.sum()
+
+
+def start_reader(clock):
+    seen = []
+
+    def read():
+        with clock.reading() as step:
+            seen.append(step)
+
+    thread = threading.Thread(target=read, daemon=True)
+    thread.start()
+    return thread, seen
+
+
+def read_step(clock):
+    thread, seen = start_reader(clock)
+    thread.join(60)
+    return seen[0]
+
+
+def test_a_backward_pass_is_one_step_however_many_hooks_fire():
+    clock = StepClock()
+    for _ in range(3):
+        loss_that_calls(clock.backward, clock.backward, clock.backward).backward()
+    assert clock.step == 3
+
+
+def test_a_reader_that_comes_during_a_pass_sees_its_end():
+    clock, readers = StepClock(), []
+
+    def read_meanwhile():
+        readers.append(start_reader(clock))
+        readers[0][0].join(0.05)
+
+    loss_that_calls(clock.backward, read_meanwhile).backward()
+    thread, seen = readers[0]
+    thread.join(60)
+    assert seen == [1]
+
+
+def test_a_pass_that_fails_lets_readers_in_again():
+    clock = StepClock()
+    with pytest.raises(ZeroDivisionError):
+        loss_that_calls(clock.backward, lambda: 1 / 0).backward()
+    assert read_step(clock) == 1
+
+
+def test_a_flush_drops_the_hold_of_an_optimizer_that_raised():
+    clock = StepClock()
+    clock.hold("optimizer")
+    clock.settle()
+    assert read_step(clock) == 0
+
+
+def test_a_step_is_unfinished_until_the_optimizer_has_applied_it():
+    clock = StepClock()
+    loss_that_calls(clock.await_optimizer).backward()
+    assert (clock.step, clock.finished) == (1, 0)
+    clock.optimizer_stepped()
+    assert clock.finished == 1
+
+
+@pytest.mark.parametrize("step", [-1, 1.5, "3", 2**63])
+def test_a_step_must_be_a_natural_number(step):
+    with pytest.raises(InvalidInputError, match="a step is an integer"):
+        StepClock().set_step(step)

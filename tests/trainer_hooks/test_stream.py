@@ -1,0 +1,252 @@
+"""When a stream sends, what it does about failures, and what it reports. Needs torch alone."""
+
+import threading
+import urllib.request
+
+import numpy as np
+import pytest
+import torch
+from prometheus_client import REGISTRY
+from torch import nn
+
+import trainer_hooks
+from ps_client import Client, errors
+from tests.support.servers import free_port, wait_until
+from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of, stored_state
+
+
+class Model(nn.Module):
+    def __init__(self, rows=20):
+        super().__init__()
+        self.table = nn.Embedding(rows, 4)
+        self.top = nn.Linear(4, 1)
+        self.optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def fit(self, *ids):
+        for one in ids:
+            self.optimizer.zero_grad()
+            self.top(self.table(torch.tensor([one]))).sum().backward()
+            self.optimizer.step()
+
+
+@pytest.fixture
+def to(shared_server, model_name):
+    return {"address": shared_server.address, "model_name": model_name}
+
+
+def test_nothing_starts_before_the_first_update(to, client):
+    model, threads = Model(), set(threading.enumerate())
+    with trainer_hooks.attach(model, **to, interval=0.01) as stream:
+        with torch.no_grad():
+            model.table(torch.tensor([1]))
+        model.load_state_dict(Model().state_dict())
+        torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+        assert set(threading.enumerate()) <= threads
+        assert stream.verify().unmatched == ["table", "top.weight", "top.bias"]
+    assert client.tables() == []
+
+
+def test_the_last_rows_go_out_when_training_pauses(to, client):
+    model = Model()
+    with trainer_hooks.attach(model, **to, interval=0.05, every_steps=1000) as stream:
+        model.fit(1, 2, 3)
+        wait_until(lambda: stream.stats().run_step == 3)
+        assert_server_has(client, model.state_dict())
+
+
+def test_whoever_sees_the_last_step_sees_its_dense_parameters(to, client):
+    model = Model()
+    with trainer_hooks.attach(model, **to, interval=0.05, dense_interval=600) as stream:
+        stream.flush()
+        model.fit(1, 2, 3)
+        wait_until(lambda: client.progress().step == 3)
+        assert_server_has(client, model.state_dict())
+
+
+def test_every_steps_sends_at_those_steps_and_dense_parameters_wait(to, client):
+    model = Model()
+    with trainer_hooks.attach(model, **to, interval=600, dense_interval=600, every_steps=3) as s:
+        s.flush()
+        expected = copy_of(model.state_dict())
+        model.fit(1, 2, 3)
+        wait_until(lambda: s.stats().run_step == 3)
+        expected["table.weight"] = model.table.weight.detach().numpy().copy()
+        model.fit(4, 5)
+        assert_server_has(client, expected)
+        assert s.stats().lag_steps == 2
+
+
+def test_an_idle_stream_leaves_the_model_settled(to, client):
+    model = Model()
+    with trainer_hooks.attach(model, **to, interval=0.01) as stream:
+        model.fit(1)
+        stream.flush()
+        sent = stream.stats().rows_sent
+        threading.Event().wait(0.2)
+        assert client.progress().settled
+        assert stream.stats().rows_sent == sent
+
+
+def test_without_a_full_send_only_changed_rows_are_there(to, client):
+    model = Model()
+    with trainer_hooks.attach(model, **to, full_send=False):
+        model.fit(3, 7)
+    assert np.flatnonzero(client.get("table", range(20)).found).tolist() == [3, 7]
+    with pytest.raises(errors.NotFoundError, match="18 of the 20 rows of 'table'"):
+        trainer_hooks.restore(Model(), **to)
+
+
+def test_the_step_can_be_set_on_resuming(to, client):
+    model = Model()
+    with trainer_hooks.attach(model, **to) as stream:
+        stream.set_step(50)
+        model.fit(1, 2)
+    assert client.progress().step == client.get("table", [2]).steps[0] == 52
+
+
+def test_the_caller_may_count_the_steps(to):
+    model = Model()
+    with trainer_hooks.attach(model, **to, count_steps=False, every_steps=1) as stream:
+        model.fit(1, 2, 3, 4)
+        stream.set_step(1)
+        wait_until(lambda: stream.stats().run_step == 1)
+        assert stream.step == 1
+
+
+def test_attach_returns_the_running_stream_until_it_is_closed(to):
+    model = Model()
+    with trainer_hooks.attach(model, **to) as stream:
+        assert trainer_hooks.attach(model) is trainer_hooks.attach(model.table, **to) is stream
+        with pytest.raises(errors.ConflictError, match="another interval"):
+            trainer_hooks.attach(model, interval=5)
+    with pytest.raises(errors.InvalidInputError, match="closed"):
+        stream.flush()
+    with trainer_hooks.attach(model, **to) as second:
+        assert second.run != stream.run
+
+
+def test_training_goes_on_while_the_server_is_away_and_a_new_disk_is_refilled(server):
+    model = Model()
+    with Client(server.address) as client, trainer_hooks.attach(model, server.address) as stream:
+        stream.flush()
+        server.kill()
+        model.fit(*range(20))
+        with pytest.raises(errors.FlushTimeoutError):
+            stream.flush(timeout=0.2)
+        wait_until(lambda: stream.stats().errors)
+        server.wipe()
+        server.start()
+        stream.flush()
+        assert_server_has(client, model.state_dict())
+
+
+@pytest.mark.parametrize("stop", [False, True])
+def test_a_lasting_error_stops_training_only_on_request(to, client, stop):
+    old, new = Model(), Model()
+    stream = trainer_hooks.attach(old, **to, stop_on_error=stop)
+    stream.flush()
+    with trainer_hooks.attach(new, **to, takeover=True) as successor:
+        successor.flush()
+    old.fit(1)
+    with pytest.raises(errors.FencedError):
+        stream.flush()
+    assert stream.stats().failed
+    if stop:
+        with pytest.raises(errors.FencedError):
+            old.fit(2)
+    else:
+        old.fit(2)
+    with pytest.raises(errors.FencedError):
+        stream.close()
+    old.fit(3)
+    assert_server_has(client, new.state_dict())
+
+
+def test_a_failure_of_the_streaming_thread_is_logged_and_raised(to, caplog):
+    model = Model()
+    model.register_buffer("grows", torch.zeros(2))
+    stream = trainer_hooks.attach(model, **to, interval=0.01)
+    stream.flush()
+    model.grows = torch.zeros(3)
+    model.fit(1)
+    wait_until(lambda: stream.stats().failed)
+    assert "streaming has stopped" in caplog.text
+    with pytest.raises(errors.PSError, match="'grows' changed its shape"):
+        stream.close()
+
+
+def test_rows_with_nan_keep_their_last_good_value_until_they_heal(to, client):
+    model = Model()
+    with trainer_hooks.attach(model, **to) as stream:
+        stream.flush()
+        good = model.table.weight[5].tolist()
+        model.table.weight.data[5, 0] = torch.nan
+        model.table.weight.data[6] = 1
+        for _ in range(2):
+            with pytest.raises(errors.NonFiniteError) as raised:
+                stream.flush()
+            assert raised.value.ids == {"table": [5]}
+        assert client.get("table", [5, 6]).rows.tolist() == [good, [1] * 4]
+        assert stream.stats().rows_refused >= 1
+        model.table.weight.data[5] = 2
+        stream.flush()
+        assert_server_has(client, model.state_dict())
+
+
+def test_buffers_and_tables_that_opt_out_may_hold_nan(to, client):
+    model = Model()
+    model.register_buffer("limit", torch.tensor([torch.inf]))
+    model.table.weight.data[5] = torch.nan
+    with trainer_hooks.attach(model, **to, allow_non_finite=["table"]) as stream:
+        stream.flush()
+    assert_server_has(client, model.state_dict())
+
+
+def test_a_diverged_model_is_restored_from_a_snapshot_while_it_streams(to, client):
+    model = Model()
+    with trainer_hooks.attach(model, **to) as stream:
+        model.fit(1, 2)
+        assert stream.snapshot("good") == 2
+        good = copy_of(model.state_dict())
+        model.top.weight.data.fill_(torch.nan)
+        model.fit(3)
+        with pytest.raises(errors.NonFiniteError):
+            stream.snapshot("bad")
+        assert trainer_hooks.restore(model, **to, snapshot="good") == 2
+        stream.set_step(2)
+        assert_same_bits(model.state_dict(), good)
+    assert_same_bits(stored_state(client), good)
+    assert client.progress().step == 2
+    assert [snapshot.name for snapshot in client.snapshots()] == ["good"]
+
+
+def test_metrics_follow_the_stream(to, model_name):
+    model, port = Model(), free_port()
+    with trainer_hooks.attach(model, **to, metrics_port=port) as stream:
+        model.fit(1, 2)
+        stream.flush()
+        labels = {"model": model_name, "run": stream.run, "rank": "0"}
+        for name, value in [("step", 2), ("run_step", 2), ("lag_steps", 0), ("errors_total", 0)]:
+            assert REGISTRY.get_sample_value(f"ps_trainer_{name}", labels) == value
+        assert REGISTRY.get_sample_value("ps_trainer_rows_sent_total", labels) >= 22
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{port}/metrics") as page:
+            assert f'ps_trainer_lag_seconds{{model="{model_name}"' in page.read().decode()
+    assert REGISTRY.get_sample_value("ps_trainer_step", labels) is None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"interval": 0},
+        {"timeout": float("nan")},
+        {"every_steps": 0.5},
+        {"dense_interval": -1},
+        {"allow_non_finite": True},
+        {"metrics_port": 70_000},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_a_bad_option_is_named(to, options):
+    with pytest.raises(errors.InvalidInputError, match=next(iter(options))):
+        trainer_hooks.attach(Model(), **to, **options)

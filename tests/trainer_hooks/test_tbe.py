@@ -1,0 +1,204 @@
+"""A bare FBGEMM TBE, which needs no TorchRec."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
+
+import trainer_hooks
+from ps_client import errors
+from tests.support.servers import wait_until
+from tests.support.state_dicts import assert_same_bits, stored_tensor
+from trainer_hooks import versions
+from trainer_hooks.installation import uninstall
+
+pytestmark = pytest.mark.torchrec  # so that it runs on each FBGEMM version
+
+
+@pytest.fixture
+def to(shared_server, model_name):
+    return {"address": shared_server.address, "model_name": model_name}
+
+
+def make_tbe(shapes=((20, 4), (9, 8)), **options):
+    specs = [(*shape, EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for shape in shapes]
+    tbe = ops.SplitTableBatchedEmbeddingBagsCodegen(specs, **{"learning_rate": 0.5, **options})
+    tbe.init_embedding_weights_uniform(-1, 1)
+    return tbe
+
+
+def fit(tbe, *features, dtype=torch.int64):
+    indices = torch.tensor(features, dtype=dtype).flatten()
+    tbe(indices, torch.arange(len(indices) + 1)).sum().backward()
+
+
+def assert_exact(client, tbe):
+    stored = {t: stored_tensor(client, table) for t, table in enumerate(client.tables())}
+    assert_same_bits(stored, dict(enumerate(tbe.split_embedding_weights())))
+
+
+@pytest.mark.parametrize("precision", [SparseType.FP32, SparseType.FP16])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_just_the_trained_rows_are_sent_after_the_full_send(to, client, precision, dtype):
+    tbe = make_tbe(weights_precision=precision, feature_table_map=[0, 0, 1])
+    with trainer_hooks.attach(tbe, **to, interval=600) as stream:
+        stream.flush()
+        with torch.no_grad():
+            tbe(torch.tensor([7, 7, 7]), torch.arange(4))
+        fit(tbe, [1, 19], [1, 2], [0, 8], dtype=dtype)
+        stream.flush()
+        assert stream.stats().rows_sent == 29 + 5
+    assert_exact(client, tbe)
+
+
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
+def test_an_id_out_of_bounds_trains_row_zero_and_that_is_sent(to, client, index_type):
+    tbe = make_tbe(embedding_table_index_type=index_type)
+    with trainer_hooks.attach(tbe, **to) as stream:
+        stream.flush()
+        before = tbe.split_embedding_weights()[0][0].clone()
+        fit(tbe, [25], [3])
+        assert not torch.equal(before, tbe.split_embedding_weights()[0][0])
+    assert_exact(client, tbe)
+
+
+def test_several_forwards_before_one_backward_are_one_step(to, client):
+    tbe = make_tbe()
+    with trainer_hooks.attach(tbe, **to) as stream:
+        stream.flush()
+        outputs = [tbe(torch.tensor([i, i]), torch.arange(3)) for i in range(3)]
+        empty = tbe(torch.zeros(0, dtype=torch.int64), torch.zeros(3, dtype=torch.int64))
+        torch.stack([*outputs, empty]).sum().backward()
+    assert client.progress().step == 1
+    assert_exact(client, tbe)
+
+
+def test_the_flag_and_install_stream_a_bare_tbe_under_its_own_names(to, client):
+    trainer_hooks.install(**to)
+    try:
+        placed = ops.RESParams(table_names=["user", "item"], table_offsets=[100, 0])
+        flagged = make_tbe(enable_raw_embedding_streaming=True, res_params=placed)
+        plain = make_tbe()
+        model = torch.nn.ModuleDict({"on": flagged, "off": plain})
+        with torch.inference_mode():
+            flagged(torch.tensor([1, 2]), torch.arange(3))
+        fit(flagged, [1], [2])
+        assert not flagged._forward_pre_hooks
+        with trainer_hooks.attach(model) as stream:
+            assert stream.step == 1
+    finally:
+        uninstall()
+    assert sorted(table.name for table in client.tables()) == ["on.item", "on.user"]
+    user = flagged.split_embedding_weights()[0]
+    assert client.get("user", range(100, 120)).rows.tolist() == user.tolist()
+
+
+def test_a_row_is_never_torn_and_its_state_and_step_are_its_own(to):
+    tbe = make_tbe([(3000, 64)], optimizer=EmbOptimType.EXACT_ADAGRAD)
+    (weights,) = tbe.split_embedding_weights()
+    weights.zero_()
+    history, seen = [0.0], []
+    with trainer_hooks.attach(tbe, **to, every_steps=1, optimizer_state=True) as stream:
+        (part,) = stream.parts
+        read = part.read
+        part.read = lambda ids: seen.append(batch := read(ids)) or batch
+        while len({int(batch.steps[0]) for batch in seen if len(batch)}) < 15:
+            fit(tbe, list(range(3000)))
+            history.append(weights[0, 0].item())
+    for batch in seen:
+        # Every gradient is 1, so Adagrad's sum counts the steps.
+        assert (batch.state["sum"] == batch.steps[:, None]).all()
+        assert (batch.rows == np.float32(history)[batch.steps][:, None]).all()
+
+
+@pytest.mark.parametrize("kind", [EmbOptimType.EXACT_ADAGRAD, EmbOptimType.EXACT_ROWWISE_ADAGRAD])
+def test_a_restored_tbe_goes_on_bit_for_bit(to, kind):
+    first, second = make_tbe(optimizer=kind), make_tbe(optimizer=kind)
+    with trainer_hooks.attach(first, **to, optimizer_state=True):
+        fit(first, [1, 2], [3, 4])
+    assert trainer_hooks.restore(second, **to) == 1
+    for tbe in (first, second):
+        fit(tbe, [2, 5], [3, 3])
+    assert torch.equal(first.weights_host, second.weights_host)
+
+
+def test_one_bad_row_in_a_million_is_found_and_repaired_cheaply(to, client):
+    tbe = make_tbe([(1_000_000, 4)])
+    (weights,) = tbe.split_embedding_weights()
+    with trainer_hooks.attach(tbe, **to, timeout=240) as stream:
+        stream.flush()
+        weights[765_432, 3] = 42  # behind the stream's back
+        before = stream.stats()
+        result = stream.verify(repair=True)
+        assert result.ok
+        assert {name: ids.tolist() for name, ids in result.repaired.items()} == {
+            "table_0": [765_432]
+        }
+        assert stream.stats().rows_sent == before.rows_sent + 1
+        assert stream.stats().bytes_sent - before.bytes_sent < weights.nbytes / 100
+    assert client.get("table_0", [765_432]).rows[0, 3] == 42
+    client.drop_table("table_0")
+
+
+def test_verify_names_the_rows_that_differ(to):
+    tbe = make_tbe()
+    with trainer_hooks.attach(tbe, **to) as stream:
+        stream.flush()
+        tbe.split_embedding_weights()[1][[2, 8]] += 1
+    assert str(stream.verify()) == "table_1: rows 2, 8 differ"
+
+
+def test_a_cache_is_flushed_before_rows_are_read(to, client):
+    """A CPU has no UVM cache, so this one keeps row 1's new value aside until `flush`."""
+    tbe, cached = make_tbe(), {}
+    weights = tbe.split_embedding_weights()[0]
+    empty, tbe.lxu_cache_weights = tbe.lxu_cache_weights, torch.zeros(1, 4)
+    tbe.flush = lambda: [weights[row].copy_(cached.pop(row)) for row in list(cached)]
+    with trainer_hooks.attach(tbe, **to, interval=600) as stream:
+        tbe.lxu_cache_weights = empty
+        stream.flush()
+        old = weights[1].clone()
+        fit(tbe, [1], [1])
+        cached[1], weights[1] = weights[1].clone(), old
+        stream.flush()
+    assert client.get("table_0", [1]).rows.tolist() == [(old - 0.5).tolist()]
+
+
+def test_a_dense_tbe_is_streamed(to, client):
+    tbe = ops.DenseTableBatchedEmbeddingBagsCodegen([(20, 4), (9, 8)], use_cpu=True)
+    with trainer_hooks.attach(tbe, **to, every_steps=1) as stream:
+        stream.flush()
+        fit(tbe, [1], [2])
+        torch.optim.SGD(tbe.parameters(), 0.1).step()
+        wait_until(lambda: stream.stats().run_step == 1)
+        assert_exact(client, tbe)
+
+
+def test_load_state_dict_resends_and_a_deep_copy_does_not_stream(to, client):
+    tbe = make_tbe()
+    with trainer_hooks.attach(tbe, **to) as stream:
+        stream.flush()
+        twin = copy.deepcopy(tbe)
+        fit(twin, [1], [2])
+        assert stream.step == 0
+        tbe.load_state_dict(twin.state_dict())
+    assert_exact(client, twin)
+
+
+def test_an_untested_version_gives_a_warning(to, monkeypatch):
+    monkeypatch.setattr("fbgemm_gpu.__version__", "3.0.1")
+    versions.check_version.cache_clear()
+    with pytest.warns(UserWarning, match="tested with fbgemm_gpu 1.8 and 1.9, not 3.0.1"):
+        trainer_hooks.attach(make_tbe(), **to).close()
+
+
+def test_a_missing_private_attribute_gives_a_clear_error(to):
+    tbe = make_tbe()
+    del tbe.feature_table_map
+    with pytest.raises(errors.PSError, match=r"no attribute 'feature_table_map'.*tested set"):
+        trainer_hooks.attach(tbe, **to)
+    assert not tbe._forward_hooks

@@ -1,0 +1,1 @@
+"""Everything that knows TorchRec from the inside. Importing any module here imports TorchRec."""

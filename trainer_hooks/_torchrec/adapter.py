@@ -1,0 +1,89 @@
+"""`TorchRec`: all that the rest of trainer_hooks asks about TorchRec's modules."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torchrec.distributed.fp_embeddingbag import ShardedFeatureProcessedEmbeddingBagCollection
+from torchrec.distributed.model_parallel import DistributedModelParallel, DMPCollection
+from torchrec.distributed.types import ShardedModule, ShardingEnv2D
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
+
+from ps_core.errors import InvalidInputError
+from trainer_hooks._torchrec import collision, flags, pools, sharded
+from trainer_hooks.inventory import Inventory
+from trainer_hooks.versions import check_version, private
+
+
+class TorchRec:
+    def is_sharded(self, module: nn.Module) -> bool:
+        return isinstance(module, DistributedModelParallel | ShardedModule)
+
+    def unwrap(self, module: nn.Module) -> nn.Module | None:
+        wrapper = isinstance(module, DistributedModelParallel)
+        return private(module, "_dmp_wrapped_module") if wrapper else None
+
+    def group_of(self, module: nn.Module) -> "dist.ProcessGroup | None":
+        return getattr(self._env(module), "process_group", None)
+
+    def has_flag(self, module: nn.Module) -> bool:
+        return isinstance(module, sharded.COLLECTIONS) and flags.Flags.of(module).given
+
+    def check(self, modules: list[nn.Module]) -> None:
+        """Refuse what would stream wrongly, or not at all."""
+        for module in modules:
+            if type(module).__module__.startswith("torchrec."):
+                check_version("torchrec")
+            if isinstance(module, DMPCollection) or isinstance(self._env(module), ShardingEnv2D):
+                raise InvalidInputError(
+                    "2D sharding (DMPCollection) cannot be streamed: its replicas hold different "
+                    "rows between syncs, and a sync changes rows outside the backward pass. "
+                    "Use DistributedModelParallel"
+                )
+        flags.check([flags.Flags.of(m) for m in modules if isinstance(m, sharded.COLLECTIONS)])
+
+    def add(
+        self,
+        inventory: Inventory,
+        module: nn.Module,
+        prefix: str,
+        visit: Callable[[nn.Module, str], None],
+    ) -> bool:
+        """Add a module's parts and return True, or leave it to be walked like any other."""
+        if isinstance(module, sharded.COLLECTIONS):
+            sharded.add_collection(inventory, module, prefix)
+        elif isinstance(module, collision.WRAPPERS):
+            collision.add_wrapper(inventory, module, prefix, visit)
+        elif isinstance(module, pools.POOLS):
+            pools.add_pool(inventory, module, prefix)
+        elif isinstance(module, ShardedFeatureProcessedEmbeddingBagCollection):
+            return False
+        elif isinstance(module, ShardedModule):
+            raise InvalidInputError(
+                f"{prefix[:-1] or 'the model'!r} is a {type(module).__name__}, which cannot be "
+                "streamed; give it a table_parts() method, or attach() a part of the model "
+                "that does not hold it"
+            )
+        else:
+            return False
+        return True
+
+    def plain_optimizers(self, optimizers: Iterable[Any]) -> Iterator[Optimizer]:
+        """The torch optimizers inside TorchRec's wrappers. Fused ones are left out."""
+        for optimizer in optimizers:
+            if isinstance(optimizer, CombinedOptimizer):
+                yield from self.plain_optimizers(inner for _, inner in optimizer.optimizers)
+            elif not isinstance(optimizer, KeyedOptimizer):
+                yield optimizer
+            elif (inner := getattr(optimizer, "_optimizer", None)) is not None:
+                yield from self.plain_optimizers([inner])
+
+    def fused_optimizers(self, model: Any) -> list[Optimizer]:
+        return [model.fused_optimizer] if isinstance(model, DistributedModelParallel) else []
+
+    def _env(self, module: nn.Module) -> Any:
+        if not self.is_sharded(module):
+            return None
+        return getattr(module, "_env", None) or getattr(module, "_sharding_env", None)

@@ -1,0 +1,110 @@
+"""`attach`: gives a model its stream, or finds the one that it has."""
+
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from ps_core.errors import ConflictError, InvalidInputError
+from trainer_hooks import discovery
+from trainer_hooks.inventory import Inventory
+from trainer_hooks.options import StreamOptions
+from trainer_hooks.part import Streamable
+from trainer_hooks.ranks import Ranks
+from trainer_hooks.stream import Stream
+
+defaults: dict[str, Any] = {}
+"""The options given to `install`."""
+attached: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""Models that have had a stream, which `install` must not open again once it is closed."""
+
+
+@dataclass(frozen=True)
+class Attachment:
+    model: nn.Module
+    stream: Stream
+    inventory: Inventory
+
+
+_open: list[Attachment] = []
+
+
+def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stream:
+    """Stream a model's tables and its other tensors, or return the stream that already does.
+
+    If any table has `enable_raw_embedding_streaming`, those without it are left out. Nothing is
+    sent before the first training update or `flush()`. `options` are those of `StreamOptions`.
+
+    For a sharded or DDP model the first call is a collective, which every rank must make.
+    """
+    if not isinstance(model, nn.Module):
+        raise InvalidInputError(f"attach takes a torch.nn.Module, not {type(model).__name__}")
+    if address is not None:
+        options["address"] = address
+    chosen = StreamOptions(**{**defaults, **options})
+    if attachment := attachment_of(model):
+        return _unchanged(attachment.stream, chosen, options)
+    owners = [module for module in discovery.modules_of(model) if _own_stream(module)]
+    if len(set(owners)) > 1:
+        raise ConflictError(
+            f"{len(set(owners))} modules of this model each run a stream of their own; build them "
+            "without enable_raw_embedding_streaming, and attach() streams them together"
+        )
+    if owners and (stream := _own_stream(owners[0])):
+        _unchanged(stream, chosen, options)
+        if not stream.started:
+            _hook(model, stream, without=owners[0])
+        return stream
+    stream = Stream(replace(chosen, group=chosen.group or discovery.group_of(model)))
+    try:
+        _hook(model, stream)
+    except BaseException:
+        stream.close()
+        raise
+    return stream
+
+
+def attachment_of(model: nn.Module) -> Attachment | None:
+    """The open stream of this model, of a model around it, or of one inside it."""
+    if not _open:
+        return None
+    inside = set(discovery.modules_of(model))
+    return next(
+        (a for a in _open if a.model in inside or model in discovery.modules_of(a.model)), None
+    )
+
+
+def streams_of(model: nn.Module) -> list[Stream]:
+    attachment = attachment_of(model)
+    streams = [attachment and attachment.stream, *map(_own_stream, discovery.modules_of(model))]
+    return [stream for stream in dict.fromkeys(streams) if stream]
+
+
+def _own_stream(module: nn.Module) -> Stream | None:
+    stream = getattr(module, "stream", None) if isinstance(module, Streamable) else None
+    return stream if isinstance(stream, Stream) and not stream.closed else None
+
+
+def _hook(model: nn.Module, stream: Stream, without: nn.Module | None = None) -> None:
+    binding, ranks = stream.binding(), Ranks(stream.options.group)
+    inventory = ranks.together(lambda: discovery.find_parts(model, binding, ranks, without=without))
+    stream.add(inventory.tables)
+    stream.add(inventory.dense, slow=True)
+    if not any(ranks.gather(len(stream.parts))):
+        raise InvalidInputError(f"this {type(model).__name__} has nothing to stream")
+    attachment = Attachment(discovery.unwrap(model), stream, inventory)
+    attached.add(attachment.model)
+    _open.append(attachment)
+    binding.cleanup.callback(_open.remove, attachment)
+
+
+def _unchanged(stream: Stream, chosen: StreamOptions, asked: dict[str, Any]) -> Stream:
+    running = replace(stream.options, address=stream.address, model_name=stream.model_name)
+    for name in asked:
+        if getattr(chosen, name) not in (getattr(running, name), getattr(stream.options, name)):
+            raise ConflictError(
+                f"this model already streams, with another {name}; call attach() before the "
+                "first forward pass, or close that stream first"
+            )
+    return stream

@@ -1,0 +1,141 @@
+"""A model's parameters and buffers that are no tables, and their optimizer state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ps_core.batch import RowBatch
+from ps_core.errors import InvalidInputError
+from ps_core.schema import Kind, TableSchema
+from trainer_hooks.inventory import Inventory
+from trainer_hooks.optimizers import Optimized
+from trainer_hooks.part import Binding
+from trainer_hooks.tensor_part import ScannedPart, Tensors
+
+
+class DensePart(ScannedPart):
+    """A tensor of any shape, cut into rows as `TableSchema.for_tensor` describes."""
+
+    def __init__(
+        self,
+        schema: TableSchema,
+        binding: Binding,
+        get: Callable[[], torch.Tensor],
+        put: Callable[[torch.Tensor], None] = lambda tensor: None,
+    ) -> None:
+        """`get` may give a stand-in for a tensor that does not exist; `put` then installs it."""
+        self._get, self._put = get, put
+        self._written: torch.Tensor | None = None
+        super().__init__(schema, binding, lambda _: Tensors(self._rows(schema)))
+
+    def _rows(self, schema: TableSchema) -> torch.Tensor:
+        """A view if the tensor is contiguous and fills its rows, and otherwise a copy."""
+        if self._written is not None:
+            return self._written
+        tensor = self._get().detach()
+        if tuple(tensor.shape) != schema.shape:
+            raise InvalidInputError(
+                f"{schema.name!r} changed its shape from {schema.shape} to {tuple(tensor.shape)}; "
+                "make it a buffer with persistent=False, or attach with dense=False"
+            )
+        flat = tensor.reshape(-1)
+        if padding := -len(flat) % schema.dim:
+            flat = torch.cat((flat, flat.new_zeros(padding)))
+        return flat.view(-1, schema.dim)
+
+    def write(self, batch: RowBatch) -> None:
+        tensor, rows = self._get().detach(), self._rows(self.schema)
+        self._written = rows
+        try:
+            super().write(batch)
+        finally:
+            self._written = None
+        if rows.data_ptr() != tensor.data_ptr():
+            tensor.copy_(rows.view(-1)[: tensor.numel()].view(tensor.shape))
+        self._put(tensor)
+
+
+def add_own_tensors(inventory: Inventory, module: nn.Module, prefix: str) -> None:
+    """Add what `state_dict` holds of the module itself, without its children."""
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            inventory.count_steps(parameter)
+            add_tensor(inventory, module, name, prefix + name, "parameter")
+    for name, buffer in module._buffers.items():
+        if buffer is not None and name not in module._non_persistent_buffers_set:
+            add_tensor(inventory, module, name, prefix + name, "buffer")
+
+
+def add_tensor(inventory: Inventory, module: nn.Module, name: str, key: str, kind: Kind) -> None:
+    if not inventory.binding.options.dense:
+        return
+    tensor = getattr(module, name)
+    check_plain(tensor, key, "attach with dense=False to stream the tables alone")
+    schema = _schema(inventory, key, tensor, kind=kind, state_key=key)
+    if inventory.replicated and inventory.binding.watch:
+        return
+    part = DensePart(schema, inventory.binding, lambda: getattr(module, name))
+    inventory.add(part, dense=True, replica=inventory.replicated)
+    if found := inventory.optimizers.find(tensor):
+        optimized, _ = found
+        state = optimized.probe(tensor.shape)
+        add_optimizer_state(inventory, optimized, key, state, replica=inventory.replicated)
+
+
+def add_optimizer_state(
+    inventory: Inventory, optimized: Optimized, key: str, like: dict[str, Any], *, replica: bool
+) -> None:
+    """Add a table `KEY.optimizer.NAME` for each value in `like`."""
+
+    def add(name: str, value: Any) -> None:
+        is_tensor = isinstance(value, torch.Tensor)
+        if not is_tensor and not isinstance(value, int | float):
+            raise InvalidInputError(
+                f"the optimizer keeps a {type(value).__name__} as {name!r} of {key!r}, and only "
+                "tensors and numbers can be streamed; leave it out of `optimizers`"
+            )
+        sample = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        zero, shape = sample.new_zeros(()), sample.shape
+
+        def get() -> torch.Tensor:
+            value = optimized.get(name)
+            if value is None:
+                return zero.new_zeros(shape)
+            return torch.as_tensor(value, dtype=zero.dtype)
+
+        def put(tensor: torch.Tensor) -> None:
+            optimized.set(name, tensor if is_tensor else tensor.item())
+
+        schema = _schema(inventory, f"{key}.optimizer.{name}", sample, kind="optimizer")
+        inventory.add(DensePart(schema, inventory.binding, get, put), dense=True, replica=replica)
+
+    for name, value in like.items():
+        add(name, value)
+    if not inventory.binding.watch:
+        inventory.after_restore.append(lambda _: optimized.forget_if_blank())
+
+
+def check_plain(tensor: torch.Tensor, key: str, cure: str) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise InvalidInputError(
+            f"{key!r} is a lazy parameter with no shape yet; run a forward pass, then attach"
+        )
+    if type(tensor).__name__ in ("DTensor", "ShardedTensor") or tensor.layout != torch.strided:
+        raise InvalidInputError(
+            f"{key!r} is a {type(tensor).__name__} with layout {tensor.layout}, which cannot be "
+            f"streamed; {cure}"
+        )
+
+
+def _schema(inventory: Inventory, name: str, tensor: torch.Tensor, **fields: Any) -> TableSchema:
+    allowed = inventory.binding.options.allows_non_finite(name)
+    try:
+        return TableSchema.for_tensor(
+            name, tensor.shape, tensor.dtype, allow_non_finite=allowed, **fields
+        )
+    except InvalidInputError as error:
+        raise InvalidInputError(
+            f"{name!r} cannot be streamed ({error}); attach with dense=False to leave it out"
+        ) from None

@@ -1,0 +1,97 @@
+"""`Inventory`: the parts found in a model, and what those who find them share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ps_core.arrays import Array
+from ps_core.schema import StateField, TableSchema
+from trainer_hooks.hooks import wrap
+from trainer_hooks.optimizers import OptimizerIndex
+from trainer_hooks.part import Binding, Part, Shard
+from trainer_hooks.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where an embedding tensor belongs on the server."""
+
+    name: str
+    state_key: str
+    shard: Shard
+    replica: bool = False
+    """Another rank sends these same rows."""
+
+
+@dataclass
+class Inventory:
+    binding: Binding
+    ranks: Ranks
+    optimizers: OptimizerIndex
+    flagged_only: bool
+    """Some table has the flag, so those that could have it and do not are left out."""
+
+    tables: list[Part] = field(default_factory=list)
+    dense: list[Part] = field(default_factory=list)
+    replicas: list[Part] = field(default_factory=list)
+    """Restored here, but sent by another rank."""
+
+    raw_ids: dict[str, torch.Tensor] = field(default_factory=dict)
+    """For managed-collision tables, by name: the raw id in each of this rank's slots."""
+    step_listeners: list[Callable[[Optimizer], None]] = field(default_factory=list)
+    restore_checks: list[Callable[[Callable[[str], Array]], str | None]] = field(
+        default_factory=list
+    )
+    """Each may read stored tensors by name, and says why this model cannot take them."""
+    after_restore: list[Callable[[int], None]] = field(default_factory=list)
+    """Each gets the restored step."""
+
+    @property
+    def replicated(self) -> bool:
+        """Whether what every rank holds alike is another rank's to send."""
+        return self.ranks.rank > 0
+
+    def add(self, part: Part, *, dense: bool = False, replica: bool = False) -> None:
+        (self.replicas if replica else self.dense if dense else self.tables).append(part)
+
+    def schema(self, target: Target, dtype: Any, state: Sequence[StateField]) -> TableSchema:
+        return self.binding.schema(
+            target.name,
+            target.shard.dim,
+            dtype,
+            target.shard.num_rows,
+            state=state,
+            state_key=target.state_key,
+            raw_ids=target.name in self.raw_ids,
+        )
+
+    def resend_after(self, owner: object, method: str, parts: Sequence[Part]) -> None:
+        """That method overwrites these parts."""
+
+        def around(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            try:
+                with self.binding.clock.changing():
+                    return call(*arguments, **keywords)
+            finally:
+                self.binding.resend(parts)
+
+        if self.binding.watch and parts:
+            wrap(owner, method, around, self.binding.cleanup)
+
+    def resend_after_load(self, module: nn.Module, parts: Sequence[Part]) -> None:
+        """`module` itself holds the tensors of these parts."""
+        # Not a load_state_dict hook, which DistributedModelParallel runs for only some modules.
+        self.resend_after(module, "_load_from_state_dict", parts)
+
+    def count_steps(self, parameter: torch.Tensor, *, table: bool = False) -> None:
+        """A pass that reaches this parameter is a step, even on a rank with no fused table."""
+        clock = self.binding.clock
+        if self.binding.watch and parameter.requires_grad and parameter.is_leaf:
+            handle = parameter.register_post_accumulate_grad_hook(
+                lambda _: clock.await_optimizer() if table else clock.backward(hold=False)
+            )
+            self.binding.cleanup.callback(handle.remove)

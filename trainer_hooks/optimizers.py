@@ -1,0 +1,107 @@
+"""What `optimizer.step()` does to a model: when it runs, and which state it keeps."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ps_core.errors import InvalidInputError
+from trainer_hooks.part import Binding
+
+
+def watch_steps(binding: Binding, listeners: list[Callable[[Optimizer], None]]) -> None:
+    """Hold the clock through every optimizer's step, and tell the listeners before letting go."""
+    clock, process = binding.clock, os.getpid()  # a forked child has the hooks, but no stream
+
+    def before(optimizer: Optimizer, *_: object) -> None:
+        if os.getpid() == process:
+            clock.hold(id(optimizer))
+
+    def after(optimizer: Optimizer, *_: object) -> None:
+        if os.getpid() == process:
+            for listener in listeners:
+                listener(optimizer)
+            clock.release(id(optimizer))
+            clock.optimizer_stepped()
+
+    binding.cleanup.callback(register_optimizer_step_pre_hook(before).remove)
+    binding.cleanup.callback(register_optimizer_step_post_hook(after).remove)
+
+
+@dataclass(frozen=True, eq=False)
+class Optimized:
+    """A parameter with the optimizer that steps it."""
+
+    optimizer: Optimizer
+    group: dict[str, Any]
+    parameter: torch.Tensor
+
+    def probe(self, shape: Iterable[int]) -> dict[str, Any]:
+        """The state that a parameter of this shape has after a step.
+
+        Optimizers make their state at the first step, but a table's schema is needed before it.
+        """
+        kind = type(self.optimizer)
+        accepted = inspect.signature(kind).parameters
+        settings = {key: value for key, value in self.group.items() if key != "params"}
+        dummy = self.parameter.new_zeros(tuple(shape)).as_subclass(torch.Tensor).requires_grad_()
+        gradient = torch.ones_like(dummy)
+        dummy.grad = gradient.to_sparse(1) if issubclass(kind, torch.optim.SparseAdam) else gradient
+        try:
+            twin = kind([dummy], **{key: settings[key] for key in settings if key in accepted})
+            twin.param_groups[0].update(settings)
+            twin.step()
+        except Exception as error:
+            raise InvalidInputError(
+                f"cannot tell which state {kind.__name__} keeps, since a trial step failed with "
+                f"{error!r}; leave it out of `optimizers`"
+            ) from error
+        return {name: value for name, value in twin.state[dummy].items() if value is not None}
+
+    def get(self, name: str) -> Any:
+        """None if the optimizer has not made it yet."""
+        value = self.optimizer.state.get(self.parameter, {}).get(name)
+        return value.to_dense() if isinstance(value, torch.Tensor) else value
+
+    def set(self, name: str, value: Any) -> None:
+        self.optimizer.state[self.parameter][name] = value
+
+    def forget_if_blank(self) -> None:
+        """State that did not exist is stored as zeros. Let the optimizer make its own again."""
+        values = self.optimizer.state.get(self.parameter, {}).values()
+        blank = not any(torch.as_tensor(value).any() for value in values if value is not None)
+        if blank and not isinstance(self.optimizer, torch.optim.Adagrad):  # which makes it once
+            self.optimizer.state.pop(self.parameter, None)
+
+
+class OptimizerIndex:
+    """Finds the parameter in which a tensor lies. TorchRec's tables are views into larger ones."""
+
+    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
+        self._by_storage: dict[int, list[Optimized]] = {}
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if parameter.numel():
+                        entry = Optimized(optimizer, group, parameter)
+                        self._by_storage.setdefault(_storage(parameter), []).append(entry)
+
+    def find(self, tensor: torch.Tensor) -> tuple[Optimized, int] | None:
+        """The parameter, and how many of its values come before `tensor`."""
+        for entry in self._by_storage.get(_storage(tensor), ()) if self._by_storage else ():
+            offset = int(tensor.storage_offset() - entry.parameter.storage_offset())
+            if 0 <= offset <= entry.parameter.numel() - tensor.numel():
+                return entry, offset
+        return None
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
