@@ -71,6 +71,13 @@ def distinct(ids: Ids) -> Ids:
     return ids[np.concatenate(([True], ids[1:] != ids[:-1]))] if len(ids) else ids
 
 
+def is_among(ids: Ids, ascending: Ids) -> Mask:
+    """`np.isin`, at a cost that hardly depends on the size of the sorted array."""
+    if not len(ascending):
+        return np.zeros(len(ids), bool)
+    return np.asarray(ascending.take(np.searchsorted(ascending, ids), mode="clip") == ids)
+
+
 def last_of_each(ids: Ids) -> Ids:
     """The position of each id's last occurrence, in ascending order of id."""
     if not len(ids):

@@ -1,6 +1,6 @@
 """`RowBatch`, the one type that carries rows from the trainer to a follower."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -87,6 +87,29 @@ class RowBatch:
             {name: values[index] for name, values in self.state.items()},
             None if self.raw_ids is None else self.raw_ids[index],
             deleted,
+            self.column,
+        )
+
+    def pieces(self, size: int) -> Iterator["RowBatch"]:
+        """Views of about `size` bytes or less, to be applied in order. None if it is empty."""
+        total = self.nbytes
+        if total <= size:
+            yield from [self] if total else []
+            return
+        step = max(size * len(self) // max(total - self.deleted.nbytes, 1), 1)
+        for start in range(0, len(self), step):
+            yield self.take(slice(start, start + step))
+        for start in range(0, len(self.deleted), size // 8):
+            yield self.take(slice(0), self.deleted[start : start + size // 8])
+
+    def copy(self) -> "RowBatch":
+        return RowBatch(
+            self.ids.copy(),
+            self.rows.copy(),
+            self.steps.copy(),
+            {name: values.copy() for name, values in self.state.items()},
+            None if self.raw_ids is None else self.raw_ids.copy(),
+            self.deleted.copy(),
             self.column,
         )
 

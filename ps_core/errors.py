@@ -52,10 +52,6 @@ class FencedError(PSError):
     status = "FAILED_PRECONDITION"
 
 
-class StaleEpochError(FencedError):
-    """A later run has claimed the table. A writer that holds nothing yet may pick a new epoch."""
-
-
 class NotReadyError(PSError):
     """The model is loading, still changing, or in the middle of a rollback."""
 

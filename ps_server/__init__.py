@@ -1,0 +1,3 @@
+"""The `ps-server` daemon. It has no public Python API: its surface is its flags and the proto."""
+
+import ps_core  # noqa: F401 - sets gRPC's environment, which must come before its import

@@ -274,36 +274,50 @@ class DigestResponse(_message.Message):
     def __init__(self, hashes: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., ids: _Optional[bytes] = ..., next: _Optional[int] = ...) -> None: ...
 
 class SubscribeRequest(_message.Message):
-    __slots__ = ("model", "tables", "cursor", "encoding", "copy", "name")
+    __slots__ = ("model", "tables", "cursor", "encoding", "copy", "name", "changes_only")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     COPY_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_ONLY_FIELD_NUMBER: _ClassVar[int]
     model: str
     tables: _containers.RepeatedScalarFieldContainer[str]
     cursor: bytes
     encoding: _data_pb2.Encoding
     copy: bool
     name: str
-    def __init__(self, model: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., cursor: _Optional[bytes] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., copy: _Optional[bool] = ..., name: _Optional[str] = ...) -> None: ...
+    changes_only: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., cursor: _Optional[bytes] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., copy: _Optional[bool] = ..., name: _Optional[str] = ..., changes_only: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("cursor", "copy_started", "changes", "copy_finished", "table_dropped", "position")
+    __slots__ = ("cursor", "copy_started", "changes", "copy_finished", "table_dropped", "position", "resynced")
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     COPY_STARTED_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     COPY_FINISHED_FIELD_NUMBER: _ClassVar[int]
     TABLE_DROPPED_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
+    RESYNCED_FIELD_NUMBER: _ClassVar[int]
     cursor: bytes
     copy_started: CopyStarted
     changes: Changes
     copy_finished: CopyFinished
     table_dropped: TableDropped
     position: Position
-    def __init__(self, cursor: _Optional[bytes] = ..., copy_started: _Optional[_Union[CopyStarted, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., copy_finished: _Optional[_Union[CopyFinished, _Mapping]] = ..., table_dropped: _Optional[_Union[TableDropped, _Mapping]] = ..., position: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
+    resynced: Resynced
+    def __init__(self, cursor: _Optional[bytes] = ..., copy_started: _Optional[_Union[CopyStarted, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., copy_finished: _Optional[_Union[CopyFinished, _Mapping]] = ..., table_dropped: _Optional[_Union[TableDropped, _Mapping]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., resynced: _Optional[_Union[Resynced, _Mapping]] = ...) -> None: ...
+
+class Resynced(_message.Message):
+    __slots__ = ("tables", "reason", "complete")
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    tables: _containers.RepeatedScalarFieldContainer[str]
+    reason: CopyReason
+    complete: bool
+    def __init__(self, tables: _Optional[_Iterable[str]] = ..., reason: _Optional[_Union[CopyReason, str]] = ..., complete: _Optional[bool] = ...) -> None: ...
 
 class CopyStarted(_message.Message):
     __slots__ = ("table", "reason")

@@ -1,0 +1,288 @@
+"""`Client`: one model on a ps-server, or on a fleet of them."""
+
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ps_client import snapshots
+from ps_client.connection import Connection, resolve_address
+from ps_client.credentials import Credentials, channel_credentials
+from ps_client.reading import Lookup, Reader
+from ps_client.sending.desk import Bounds
+from ps_client.snapshots import SnapshotInfo
+from ps_client.stats import ShardStats, decode_stats
+from ps_client.subscription import Subscription
+from ps_client.writer import Writer
+from ps_core import limits, names, wire
+from ps_core.arrays import MAX_ID, MIN_ID, as_ids
+from ps_core.batch import RowBatch
+from ps_core.digest import IdRange
+from ps_core.errors import InvalidInputError, UnavailableError
+from ps_core.placement import Placement
+from ps_core.quantize import Encoding
+from ps_core.schema import Columns, Progress, TableInfo, TableSchema
+from ps_core.v1 import data_pb2
+from ps_core.v1 import service_pb2 as rpc
+
+_HOUR = 3600.0
+
+
+class Client:
+    """Thread-safe. It connects at its first call, and retries for `timeout` while a shard is away.
+
+    Reads take any unique dotted suffix of a table's name, and with `snapshot` read that snapshot.
+    Writes and destructive calls take the exact name.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        model: str | None = None,
+        *,
+        credentials: Credentials | None = None,
+        timeout: float = 30.0,
+    ) -> None:
+        """`address` is any one shard's, or several with commas between."""
+        if not 0 < timeout <= 1e6:
+            raise InvalidInputError(f"timeout must be a positive number of seconds, not {timeout}")
+        self.address = resolve_address(address)
+        if model is None:
+            model = os.environ.get("PS_MODEL") or names.DEFAULT_MODEL
+        self.model = names.check_name(model, "model")
+        credentials = credentials or Credentials.from_env()
+        channel_credentials(credentials)  # so that a missing file is reported now
+        self._connection = Connection(self.address, self.model, credentials, timeout)
+        self._reader = Reader(self._connection)
+        self._schemas: dict[str, TableSchema] = {}
+        self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Also ends this client's subscriptions. Its writers live on until they are closed."""
+        for subscription in list(self._subscriptions):
+            subscription.close()
+        self._connection.close()
+
+    # Tables
+
+    def create_table(
+        self,
+        name: str,
+        dim: int,
+        dtype: Any = "float32",
+        num_rows: int | None = None,
+        **options: Any,
+    ) -> TableInfo:
+        """Create a table unless it exists alike, or raise its `num_rows`. None allows any id.
+
+        `options` are the other fields of `TableSchema`.
+        """
+        schema = wire.encode_schema(TableSchema(name, dim, dtype, num_rows, **options))
+        request = rpc.CreateTableRequest(model=self.model, schema=schema)
+        table = wire.decode_table(*self._connection.ask_all("CreateTable", request))
+        self._schemas[name] = table.schema
+        return table
+
+    def tables(self, *, snapshot: str | None = None) -> list[TableInfo]:
+        """In order of name. A table that some shard lacks counts as loading."""
+        request = rpc.ListTablesRequest(model=self.model, snapshot=snapshot)
+        answers = self._connection.ask_all("ListTables", request)
+        by_name: dict[str, list[data_pb2.Table]] = {}
+        for answer in answers:
+            for table in answer.tables:
+                by_name.setdefault(table.schema.name, []).append(table)
+        for parts in by_name.values():
+            parts += [data_pb2.Table(loading=True)] * (len(answers) - len(parts))
+        return [wire.decode_table(*by_name[name]) for name in sorted(by_name)]
+
+    def table(self, name: str, *, snapshot: str | None = None) -> TableInfo:
+        tables = {table.name: table for table in self.tables(snapshot=snapshot)}
+        return tables[names.resolve(name, tables, self.model)]
+
+    def drop_table(self, name: str) -> None:
+        """Delete a table and its rows. A writer that holds it fails."""
+        request = rpc.DropTableRequest(model=self.model, table=names.check_name(name, "table"))
+        self._connection.remove_from_all("DropTable", request)
+        self._schemas.pop(name, None)
+
+    def progress(self, tables: Iterable[str] | None = None) -> Progress:
+        """Of the newest run among these tables, or among all."""
+        found = {table.name: table.progress for table in self.tables()}
+        wanted = found if tables is None else [names.resolve(n, found, self.model) for n in tables]
+        return Progress.of_tables(found[name] for name in wanted)
+
+    # Reading
+
+    def get(
+        self,
+        table: str,
+        ids: Any,
+        *,
+        columns: Columns | None = None,
+        state: bool = False,
+        by_raw_id: bool = False,
+        snapshot: str | None = None,
+    ) -> Lookup:
+        """Look up any number of ids. With `by_raw_id`, the result's `ids` are the rows' own."""
+        selection = self._selection(table, columns, state, snapshot)
+        return self._reader.get(selection, as_ids(ids), by_raw_id)
+
+    def scan(
+        self,
+        table: str,
+        *,
+        first: int | None = None,
+        last: int | None = None,
+        columns: Columns | None = None,
+        state: bool = False,
+        snapshot: str | None = None,
+    ) -> Iterator[RowBatch]:
+        """All rows from id `first` to `last`, inclusive and ascending, in batches of bounded size."""
+        scope = _id_range(first, last)
+        selection = self._selection(table, columns, state, snapshot)
+        return self._reader.scan(selection, scope.first, scope.last)
+
+    def count(
+        self,
+        table: str,
+        *,
+        first: int | None = None,
+        last: int | None = None,
+        snapshot: str | None = None,
+    ) -> int:
+        """How many rows `scan` would give. The servers read them all to tell."""
+        scope = _id_range(first, last)
+        selection = self._selection(table, None, False, snapshot)
+        return int(self._reader.digests(selection, np.array([scope.first]), scope)[1][0])
+
+    def subscribe(
+        self,
+        tables: Iterable[str] | None = None,
+        cursor: str | None = None,
+        *,
+        encoding: Encoding = "exact",
+        copy: bool = False,
+        changes_only: Iterable[str] = (),
+        name: str = "",
+    ) -> Subscription:
+        """Follow tables: a full copy unless `cursor` can resume, and then every change.
+
+        `copy` asks for a full copy even so. Of tables in `changes_only`, copies hold no rows. `name`
+        shows in the server's stats.
+        """
+        wanted = _table_names(() if tables is None else tables)
+        if tables is not None and not wanted:
+            raise InvalidInputError("name at least one table, or pass None for all")
+        request = rpc.SubscribeRequest(
+            model=self.model,
+            tables=wanted,
+            encoding=wire.encode_encoding(encoding),
+            copy=copy,
+            changes_only=_table_names(changes_only),
+            name=name,
+        )
+        subscription = Subscription(self._connection, request, cursor)
+        self._subscriptions.add(subscription)
+        return subscription
+
+    def placement(self) -> Placement:
+        """Its `bucket_of(ids)` and `shard_of(ids)` say where rows live."""
+        return self._connection.fleet.placement
+
+    def stats(self) -> list[ShardStats]:
+        answers = self._connection.ask_all("GetStats", rpc.GetStatsRequest(model=self.model))
+        shards = self._connection.fleet.shards
+        return [decode_stats(a, shard.address) for a, shard in zip(answers, shards, strict=True)]
+
+    # Writing
+
+    def writer(
+        self,
+        run: str | None = None,
+        *,
+        rank: int = 0,
+        world_size: int = 1,
+        takeover: bool | None = None,
+        paced: bool = False,
+        memory_limit: int = 256 * limits.MIB,
+        spill_limit: int = 16 * 1024 * limits.MIB,
+        spill_dir: str | Path | None = None,
+        dirty_limit: int = 1 << 24,
+    ) -> Writer:
+        """A writer for one rank of a run, or with `run=None` for a new run of its own.
+
+        It waits for tables that another run holds, unless `takeover` or PS_TAKEOVER=1 fences that run.
+        If `paced`, it sends only on `advance` and `flush`. Rows that wait take up to `memory_limit`
+        bytes and then `spill_limit` in `spill_dir`. Past `dirty_limit` marked ids, tables are sent whole.
+        """
+        if min(memory_limit, spill_limit, dirty_limit) < 0:
+            raise InvalidInputError("memory_limit, spill_limit and dirty_limit cannot be negative")
+        bounds = Bounds(memory_limit, spill_limit, spill_dir, dirty_limit)
+        return Writer(
+            self._connection, self._schema, run, rank, world_size, takeover, paced, bounds
+        )
+
+    # Snapshots
+
+    def create_snapshot(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
+        """Keep all that the servers have acknowledged. Refused while a table is loading."""
+        return snapshots.create_snapshot(
+            self._connection, names.check_name(name, "snapshot"), timeout
+        )
+
+    def snapshots(self) -> list[SnapshotInfo]:
+        """Oldest first."""
+        return snapshots.list_snapshots(self._connection)
+
+    def delete_snapshot(self, name: str) -> None:
+        snapshots.delete_snapshot(self._connection, names.check_name(name, "snapshot"))
+
+    def rollback(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
+        """Replace the model with a snapshot and fence its runs. If cut short, call it again."""
+        return snapshots.roll_back(self._connection, name, timeout)
+
+    def _selection(
+        self, table: str, columns: Columns | None, state: bool, snapshot: str | None
+    ) -> rpc.Selection:
+        if columns is not None and not 0 <= columns[0] < columns[1] <= limits.DIM:
+            raise InvalidInputError(f"columns are (start, stop) within a row, not {columns}")
+        return rpc.Selection(
+            model=self.model,
+            table=names.check_name(table, "table"),
+            snapshot=None if snapshot is None else names.check_name(snapshot, "snapshot"),
+            columns=columns and data_pb2.Columns(start=columns[0], stop=columns[1]),
+            with_state=state,
+        )
+
+    def _schema(self, name: str) -> TableSchema:
+        """For a writer: the server's schema or, while it is away, the last that we saw."""
+        known = self._schemas.get(names.check_name(name, "table"))
+        request = rpc.GetEmbeddingsRequest(selection=self._selection(name, None, False, None))
+        try:
+            timeout = 0.25 if known else self._connection.timeout
+            answer = self._connection.ask_any("GetEmbeddings", request, timeout)
+        except UnavailableError:
+            if known is None:
+                raise
+            return known
+        schema = wire.decode_schema(answer.table.schema)
+        self._schemas[names.resolve(name, [schema.name], self.model, exact=True)] = schema
+        return schema
+
+
+def _table_names(tables: Iterable[str]) -> list[str]:
+    return [names.check_name(n, "table") for n in ([tables] if isinstance(tables, str) else tables)]
+
+
+def _id_range(first: int | None, last: int | None) -> IdRange:
+    bounds = [MIN_ID if first is None else first, MAX_ID if last is None else last]
+    return IdRange(*as_ids(bounds, "first and last").tolist())

@@ -1,0 +1,262 @@
+"""Reaching a fleet: addresses, channels, retries, and gRPC's errors turned into ours."""
+
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import grpc
+
+from ps_client.credentials import Credentials, channel_credentials
+from ps_core import errors, limits, wire
+from ps_core.errors import InvalidInputError, PSError, UnavailableError
+from ps_core.placement import Placement
+from ps_core.v1 import service_pb2 as rpc
+from ps_core.v1.service_pb2_grpc import TrainingParameterServerServiceStub
+
+_Result = TypeVar("_Result")
+_Item = TypeVar("_Item")
+
+DEFAULT_PORT = 50051
+
+_CHANNEL_OPTIONS: list[tuple[str, Any]] = [
+    ("grpc.max_receive_message_length", limits.MESSAGE_BYTES + limits.MIB),
+    ("grpc.enable_http_proxy", 0),
+    # We retry, knowing what is safe. gRPC would keep copies of what a stream has sent.
+    ("grpc.enable_retries", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    # So that a new channel means a new connection, not a share in one that has gone silent.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_BY_STATUS: dict[grpc.StatusCode, type[PSError]] = {
+    grpc.StatusCode.UNAVAILABLE: UnavailableError,
+    grpc.StatusCode.DEADLINE_EXCEEDED: UnavailableError,
+    grpc.StatusCode.CANCELLED: UnavailableError,
+    # Without our trailer, these come from the transport: a connection that broke mid-frame.
+    grpc.StatusCode.INTERNAL: UnavailableError,
+    grpc.StatusCode.UNKNOWN: UnavailableError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.ExhaustedError,
+}
+
+_grpc_process: int | None = None
+
+
+def resolve_address(address: str | None) -> str:
+    """The argument, else PS_ADDRESS, else LOCAL_RES_PORT on loopback, else the default port."""
+    port = os.environ.get("LOCAL_RES_PORT") or DEFAULT_PORT
+    address = address or os.environ.get("PS_ADDRESS") or f"127.0.0.1:{port}"
+    for seed in str(address).split(","):
+        host, _, number = seed.strip().rpartition(":")
+        fits = number.isascii() and number.isdigit() and len(number) < 6 and 0 < int(number) < 65536
+        if not host or not fits or "/" in host or not host.isprintable():
+            raise InvalidInputError(f"the address {seed!r} is not HOST:PORT, like 127.0.0.1:50051")
+    return address
+
+
+def backoff() -> Iterator[float]:
+    """Pauses that grow to a second, jittered so that ranks do not retry in step."""
+    pause = 0.02
+    while True:
+        yield pause * random.uniform(0.7, 1)
+        pause = min(pause * 2, 1)
+
+
+def _check_not_forked() -> None:
+    global _grpc_process
+    _grpc_process = _grpc_process or os.getpid()
+    if _grpc_process != os.getpid():
+        raise PSError(
+            "gRPC does not work in a process forked from one that used it; "
+            "start this process with the spawn or forkserver method"
+        )
+
+
+class Endpoint:
+    """A channel to one server."""
+
+    def __init__(self, address: str, credentials: Credentials, label: str | None = None) -> None:
+        _check_not_forked()
+        self.address = address
+        self._credentials = credentials
+        self._label = label
+        self.metadata: tuple[tuple[str, str], ...] = ((wire.SHARD_KEY, label),) if label else ()
+        if credentials.token:
+            self.metadata += (("authorization", f"Bearer {credentials.token}"),)
+        options = list(_CHANNEL_OPTIONS)
+        if credentials.server_name:
+            options.append(("grpc.ssl_target_name_override", credentials.server_name))
+        if tls := channel_credentials(credentials):
+            self._channel = grpc.secure_channel(address, tls, options)
+        else:
+            self._channel = grpc.insecure_channel(address, options)
+        self.stub: Any = TrainingParameterServerServiceStub(self._channel)  # type: ignore[no-untyped-call]
+
+    @property
+    def name(self) -> str:
+        if self._label in (None, "0/1"):
+            return f"ps-server at {self.address}"
+        return f"shard {str(self._label).partition('/')[0]} at {self.address}"
+
+    def reconnected(self) -> "Endpoint":
+        """The same server by a new connection, which the caller must close."""
+        return Endpoint(self.address, self._credentials, self._label)
+
+    def attempt(self, method: str, request: Any, timeout: float) -> Any:
+        _check_not_forked()
+        try:
+            return getattr(self.stub, method)(request, timeout=timeout, metadata=self.metadata)
+        except grpc.RpcError as error:
+            raise self.translate(error) from None
+
+    def call(self, method: str, request: Any, timeout: float, patience: float | None = None) -> Any:
+        """Retry while the server is away, for `timeout`. `patience` is for a call that takes long."""
+        return retrying(lambda left: self.attempt(method, request, patience or left), timeout)
+
+    def translate(self, error: grpc.RpcError) -> PSError:
+        sent = dict(error.trailing_metadata() or ()).get(wire.ERROR_KEY)  # type: ignore[arg-type,var-annotated]
+        kind = (
+            getattr(errors, str(sent), PSError) if sent else _BY_STATUS.get(error.code(), PSError)
+        )
+        details = " ".join(str(error.details()).split())
+        if not isinstance(kind, type) or not issubclass(kind, PSError):
+            kind = PSError
+        if not sent and kind is UnavailableError:
+            return kind(
+                f"cannot reach {self.name} ({details.rpartition('last error: ')[2]}); "
+                "check that it runs there, and that both ends agree on TLS"
+            )
+        lone = sent and self._label in (None, "0/1")
+        return kind(details if lone else f"{self.name}: {details}")
+
+    def close(self) -> None:
+        if _grpc_process == os.getpid():
+            self._channel.close()
+
+
+def retrying(attempt: Callable[[float], _Result], timeout: float) -> _Result:
+    """Call `attempt` with the time left, until the server is there or the time is up."""
+    deadline, pauses = time.monotonic() + timeout, backoff()
+    while True:
+        try:
+            return attempt(max(deadline - time.monotonic(), 0.1))
+        except UnavailableError:
+            pause = next(pauses)
+            if time.monotonic() + pause >= deadline:
+                raise
+            time.sleep(pause)
+
+
+class Fleet:
+    """The shards that one answer to DescribeFleet named. Thread-safe."""
+
+    def __init__(self, address: str, credentials: Credentials, timeout: float) -> None:
+        """Ask each of the comma-separated addresses in turn, once."""
+        seeds = [seed.strip() for seed in address.split(",")]
+        for left, seed in enumerate(seeds, 1 - len(seeds)):
+            endpoint = Endpoint(seed, credentials)
+            try:
+                answer = endpoint.attempt(
+                    "DescribeFleet", rpc.DescribeFleetRequest(), timeout / len(seeds)
+                )
+                break
+            except UnavailableError:
+                if not left:
+                    raise
+            finally:
+                endpoint.close()
+        count = len(answer.shards)
+        self.placement = Placement(tuple(shard.buckets for shard in answer.shards))
+        self.highest_epoch: int = answer.highest_epoch
+        self.shards = [
+            Endpoint(shard.address or seed, credentials, f"{index}/{count}")
+            for index, shard in enumerate(answer.shards)
+        ]
+        self._pool = ThreadPoolExecutor(min(4 * count, 64), "ps-client")
+
+    def each(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+        """Do the work side by side. All of it has ended before the first error is raised."""
+        items = list(items)
+        if len(items) == 1:
+            return [work(items[0])]
+        futures = [self._pool.submit(work, item) for item in items]
+        for future in futures:
+            future.exception()
+        return [future.result() for future in futures]
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False)
+        for shard in self.shards:
+            shard.close()
+
+
+class Connection:
+    """What a `Client` knows of its server. The fleet is looked up at the first call."""
+
+    def __init__(self, address: str, model: str, credentials: Credentials, timeout: float) -> None:
+        self.address = address
+        self.model = model
+        self.credentials = credentials
+        self.timeout = timeout
+        self._lock = threading.Lock()
+        self._fleet: Fleet | None = None
+        self._closed = False
+
+    def discover(self, timeout: float) -> Fleet:
+        """One attempt at a fleet of the caller's own, to outlive this connection if need be."""
+        return Fleet(self.address, self.credentials, timeout)
+
+    @property
+    def fleet(self) -> Fleet:
+        if self._closed:
+            raise PSError("the client is closed; make a new one")
+        if self._fleet is None:
+            found = retrying(self.discover, self.timeout)
+            with self._lock:
+                self._fleet = self._fleet or found
+            if self._fleet is not found:
+                found.close()
+        return self._fleet
+
+    def ask_all(self, method: str, request: Any, patience: float | None = None) -> list[Any]:
+        fleet = self.fleet
+        return fleet.each(lambda s: s.call(method, request, self.timeout, patience), fleet.shards)
+
+    def ask_any(self, method: str, request: Any, timeout: float) -> Any:
+        """The answer of the first shard that can be reached."""
+
+        def attempt(left: float) -> Any:
+            *others, last = self.fleet.shards
+            for shard in others:
+                try:
+                    return shard.attempt(method, request, left / len(others) / 2)
+                except UnavailableError:
+                    continue
+            return last.attempt(method, request, left)
+
+        return retrying(attempt, timeout)
+
+    def remove_from_all(self, method: str, request: Any) -> None:
+        """Delete something wherever it is, which may be on only some shards after a failure."""
+
+        def remove(shard: Endpoint) -> PSError | None:
+            try:
+                shard.call(method, request, self.timeout)
+            except errors.NotFoundError as error:
+                return error
+            return None
+
+        missing = self.fleet.each(remove, self.fleet.shards)
+        if all(missing) and missing[0]:
+            raise missing[0]
+
+    def close(self) -> None:
+        self._closed = True
+        if self._fleet:
+            self._fleet.close()

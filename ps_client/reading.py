@@ -1,0 +1,184 @@
+"""Reads across a fleet: split by shard and size on the way out, put in order on the way back."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ps_client.connection import Connection, Endpoint
+from ps_core import limits, wire
+from ps_core.arrays import MAX_ID, NO_IDS, Array, Ids, Mask
+from ps_core.batch import RowBatch
+from ps_core.digest import Hashes, IdRange
+from ps_core.errors import NotReadyError
+from ps_core.schema import NO_RAW_ID, TableInfo
+from ps_core.v1 import data_pb2
+from ps_core.v1 import service_pb2 as rpc
+
+_GET_BYTES = 4 * limits.MIB
+_FIRST_GET_IDS = 16
+"""Few enough for a table of any width."""
+_KNOWN_TABLES = 4096
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Lookup(RowBatch):
+    """The answer to `Client.get`, in the order asked. A missing row is zeros, with step -1."""
+
+    found: Mask
+    table: TableInfo
+
+
+class Reader:
+    """Thread-safe."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._ids_per_call: dict[tuple[str, str], int] = {}
+
+    def get(self, selection: rpc.Selection, ids: Ids, by_raw_id: bool) -> Lookup:
+        fleet = self._connection.fleet
+        everyone = np.arange(len(ids))
+        shares = [everyone] * len(fleet.shards) if by_raw_id else fleet.placement.split(ids)
+        jobs = [(shard, everyone[share]) for shard, share in zip(fleet.shards, shares, strict=True)]
+        jobs = [job for job in jobs if len(job[1])] or jobs[:1]
+        answers = fleet.each(lambda job: list(self._get(selection, ids, by_raw_id, *job)), jobs)
+        table = wire.decode_table(*(calls[-1][0] for calls in answers))
+        for calls in answers:
+            _check_unchanged(calls[0][0], calls[-1][0])
+        parts = [call[1:] for calls in answers for call in calls]
+        positions, first = parts[0]
+        if len(parts) == 1 and len(positions) == len(ids):
+            first = replace(first, rows=first.rows.copy())
+            return Lookup(**vars(first), found=np.ones(len(ids), bool), table=table)
+
+        def blank(like: Array, value: int = 0) -> Array:
+            return np.full((len(ids), *like.shape[1:]), value, like.dtype)
+
+        result = Lookup(
+            ids.copy(),
+            blank(first.rows),
+            blank(first.steps, -1),
+            {name: blank(values) for name, values in first.state.items()},
+            blank(NO_IDS, NO_RAW_ID) if table.raw_ids else None,
+            column=first.column,
+            found=np.zeros(len(ids), bool),
+            table=table,
+        )
+        for positions, batch in parts:
+            if by_raw_id:  # an id that has just moved may be on two shards for a moment
+                newer = batch.steps > result.steps[positions]
+                positions, batch = positions[newer], batch.take(newer)
+            result.found[positions] = True
+            result.ids[positions], result.rows[positions] = batch.ids, batch.rows
+            result.steps[positions] = batch.steps
+            for name, values in batch.state.items():
+                result.state[name][positions] = values
+            if result.raw_ids is not None and batch.raw_ids is not None:
+                result.raw_ids[positions] = batch.raw_ids
+        return result
+
+    def _get(
+        self, selection: rpc.Selection, ids: Ids, by_raw_id: bool, shard: Endpoint, positions: Ids
+    ) -> Iterator[tuple[data_pb2.Table, Ids, RowBatch]]:
+        key = (selection.table, selection.snapshot)
+        while True:
+            count = self._ids_per_call.pop(key, _FIRST_GET_IDS)  # forgotten if the call fails
+            asked, positions = positions[:count], positions[count:]
+            request = rpc.GetEmbeddingsRequest(
+                selection=selection, ids=ids[asked].tobytes(), by_raw_id=by_raw_id
+            )
+            answer = shard.call("GetEmbeddings", request, self._connection.timeout)
+            if len(self._ids_per_call) >= _KNOWN_TABLES:
+                self._ids_per_call.clear()
+            row_bytes = wire.decode_schema(answer.table.schema).row_bytes
+            self._ids_per_call[key] = _GET_BYTES // row_bytes
+            yield (
+                answer.table,
+                asked[np.frombuffer(answer.found, bool)],
+                wire.decode_rows(answer.rows),
+            )
+            if not len(positions):
+                return
+
+    def scan(self, selection: rpc.Selection, first: int, last: int) -> Iterator[RowBatch]:
+        """Merge the shards' pages, holding one of each."""
+        streams = [self._pages(s, selection, first, last) for s in self._connection.fleet.shards]
+        held = {stream: page for stream in streams if (page := next(stream, None)) is not None}
+        while held:
+            # Every id up to the lowest end of a page has now been seen.
+            bound = min(page.ids[-1] for page in held.values())
+            parts = []
+            for stream, page in list(held.items()):
+                cut = int(np.searchsorted(page.ids, bound, side="right"))
+                parts.append(page.take(slice(cut)))
+                held[stream] = page.take(slice(cut, None))
+            merged = RowBatch.concat(parts)
+            yield merged.take(np.argsort(merged.ids, kind="stable"))
+            for stream in [stream for stream, page in held.items() if not len(page)]:
+                if (page := next(stream, None)) is None:
+                    del held[stream]
+                else:
+                    held[stream] = page
+
+    def _pages(
+        self, shard: Endpoint, selection: rpc.Selection, first: int, last: int
+    ) -> Iterator[RowBatch]:
+        table = None
+        while True:
+            request = rpc.ScanRequest(selection=selection, first=first, last=last)
+            answer = shard.call("Scan", request, self._connection.timeout)
+            _check_unchanged(table or answer.table, answer.table)
+            table = data_pb2.Table(id=answer.table.id)
+            if len(batch := wire.decode_rows(answer.rows)):
+                yield batch
+            if not answer.HasField("next"):
+                return
+            first = answer.next
+
+    def digests(self, selection: rpc.Selection, starts: Ids, scope: IdRange) -> tuple[Hashes, Ids]:
+        """The digest and row count of each range. The last range ends with `scope`."""
+        sums, counts = np.zeros(len(starts), np.uint64), np.zeros(len(starts), np.int64)
+        for skipped, answer in self._digest_calls(selection, starts, scope, each_row=False):
+            sums[skipped:] += np.frombuffer(answer.hashes, np.uint64)
+            counts[skipped:] += np.frombuffer(answer.counts, np.int64)
+        return sums, counts
+
+    def row_hashes(self, selection: rpc.Selection, scope: IdRange) -> Iterator[tuple[Ids, Hashes]]:
+        """The id and hash of each row, in pieces and in no order."""
+        starts = np.array([scope.first], np.int64)
+        for _, answer in self._digest_calls(selection, starts, scope, each_row=True):
+            yield np.frombuffer(answer.ids, np.int64), np.frombuffer(answer.hashes, np.uint64)
+
+    def _digest_calls(
+        self, selection: rpc.Selection, starts: Ids, scope: IdRange, *, each_row: bool
+    ) -> Iterator[tuple[int, rpc.DigestResponse]]:
+        """Each answer, after the number of ranges that its call had left behind."""
+
+        def ask(job: tuple[Endpoint, int]) -> tuple[int, rpc.DigestResponse]:
+            shard, first = job
+            skipped = int(np.searchsorted(starts, first, side="right")) - 1
+            request = rpc.DigestRequest(
+                selection=selection,
+                starts=np.append(np.int64(first), starts[skipped + 1 :]).tobytes(),
+                last=min(scope.last, MAX_ID),
+                modulus=scope.modulus,
+                remainder=scope.remainder,
+                each_row=each_row,
+            )
+            return skipped, shard.call("Digest", request, self._connection.timeout)
+
+        fleet = self._connection.fleet
+        jobs = [(shard, int(starts[0])) for shard in fleet.shards]
+        while jobs:
+            answers = fleet.each(ask, jobs)
+            yield from answers
+            pairs = zip(jobs, answers, strict=True)
+            jobs = [(shard, a.next) for (shard, _), (_, a) in pairs if a.HasField("next")]
+
+
+def _check_unchanged(before: data_pb2.Table, after: data_pb2.Table) -> None:
+    if before.id != after.id:
+        raise NotReadyError(
+            f"table {after.schema.name!r} was re-created or rolled back during the read; read again"
+        )

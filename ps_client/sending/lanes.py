@@ -1,0 +1,74 @@
+"""The tables that a writer holds, and the lanes in which their changes travel."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ps_client.source import RowSource
+from ps_core.arrays import NO_IDS, Ids, distinct, finite_rows, last_of_each
+from ps_core.batch import RowBatch
+from ps_core.errors import InvalidInputError
+from ps_core.schema import Columns, TableSchema
+
+_MAX_REFUSED = 1 << 20
+
+
+@dataclass(eq=False)
+class HeldTable:
+    schema: TableSchema
+    declared: bool
+    """The schema is ours to impose, not one that we read from the server."""
+    lanes: list["Lane"] = field(default_factory=list)
+    granted: bool = False
+    """By some shard."""
+
+    @property
+    def sources(self) -> list["Lane"]:
+        return [lane for lane in self.lanes if lane.source]
+
+    def lane_for(self, columns: Columns) -> "Lane":
+        """The lane for rows that are handed over. Lanes never overlap, so they need no order."""
+        for lane in self.lanes:
+            if lane.columns == columns and not lane.source:
+                return lane
+            if lane.source or (lane.columns[0] < columns[1] and columns[0] < lane.columns[1]):
+                raise InvalidInputError(
+                    f"this writer already sends columns {lane.columns} of {self.schema.name!r}"
+                    f"{' from a source' if lane.source else ''}; keep to one way of slicing it"
+                )
+        self.lanes.append(Lane(self, columns))
+        return self.lanes[-1]
+
+
+@dataclass(eq=False)
+class Lane:
+    """Some columns of a table: either read from a source, or handed over row by row."""
+
+    table: HeldTable
+    columns: Columns
+    source: RowSource | None = None
+    refused: Ids = field(default_factory=lambda: NO_IDS)
+    """Ids whose newest values were not finite."""
+    overflowed: bool = False
+    """There were too many of those to remember, so they can never be known to be mended."""
+
+    def note_refusals(self, sent: RowBatch, withheld: Ids) -> None:
+        if len(self.refused):
+            mended = np.isin(self.refused, np.concatenate((sent.ids, sent.deleted)))
+            self.refused = self.refused[~mended]
+        if len(withheld):
+            refused = distinct(np.concatenate((self.refused, withheld)))
+            self.overflowed |= len(refused) > _MAX_REFUSED
+            self.refused = refused[:_MAX_REFUSED]
+
+
+def screen(schema: TableSchema, batch: RowBatch) -> tuple[RowBatch, Ids]:
+    """The finite rows, and the ids whose last row is not.
+
+    The server checks too. But here, a bad row cannot overwrite a good one that is still waiting.
+    """
+    finite = finite_rows(batch.rows) if schema.refuses_non_finite else None
+    if finite is None:
+        return batch, NO_IDS
+    last = last_of_each(batch.ids)
+    return batch.take(finite, batch.deleted), batch.ids[last[~finite[last]]]

@@ -1,0 +1,133 @@
+"""What waits for one shard. The writer's lock guards an outbox until a link takes it whole."""
+
+import time
+from collections import defaultdict, deque
+from pathlib import Path
+
+import numpy as np
+
+from ps_client.sending.lanes import HeldTable, Lane
+from ps_client.sending.spill import Spill
+from ps_core import limits
+from ps_core.arrays import NO_IDS, Ids, distinct
+from ps_core.batch import RowBatch
+
+_CHUNK_OVERHEAD = 1024
+"""What the Python objects of one chunk take, so that a flood of tiny calls is bounded too."""
+_MAX_WITHHELD = 1 << 16
+
+
+class IdBacklog:
+    """Dirty ids. Repeats are removed whenever the backlog has doubled, at a constant cost an id."""
+
+    def __init__(self) -> None:
+        self._chunks: list[Ids] = []
+        self._settled = 0
+        self.count = 0
+
+    def add(self, ids: Ids) -> None:
+        self._chunks.append(ids)
+        self.count += len(ids)
+        if self.count > 2 * self._settled + 4096 or len(self._chunks) > 1024:
+            self.compact()
+
+    def compact(self) -> None:
+        self._chunks = [self.ids()]
+        self.count = self._settled = len(self._chunks[0])
+
+    def ids(self) -> Ids:
+        return distinct(np.concatenate((NO_IDS, *self._chunks)))
+
+
+class RowBacklog:
+    """Rows of which we hold the only copy, oldest first."""
+
+    def __init__(self) -> None:
+        self.chunks: deque[RowBatch] = deque()
+        self.nbytes = 0
+        self.count = 0
+        self._settled = 0
+
+    def add(self, batch: RowBatch) -> None:
+        self.chunks.append(batch)
+        self._tally(batch, 1)
+
+    def drop_oldest(self) -> None:
+        self._tally(self.chunks.popleft(), -1)
+
+    def compact(self) -> None:
+        """Keep only each id's newest row, if enough has come since last time to be worth it."""
+        if self.nbytes > 2 * self._settled and len(self.chunks) > 1:
+            merged = RowBatch.coalesce(self.chunks)
+            self.chunks.clear()
+            self.nbytes = self.count = 0
+            for piece in merged.pieces(limits.BATCH_BYTES):
+                self.add(piece.copy())  # so that each is freed as it is spilled
+            self._settled = self.nbytes
+
+    def _tally(self, batch: RowBatch, sign: int) -> None:
+        self.nbytes += sign * (batch.nbytes + _CHUNK_OVERHEAD)
+        self.count += sign * (len(batch) + len(batch.deleted))
+
+
+class Outbox:
+    def __init__(self) -> None:
+        self.dirty: defaultdict[Lane, IdBacklog] = defaultdict(IdBacklog)
+        self.rows: defaultdict[Lane, RowBacklog] = defaultdict(RowBacklog)
+        self.spill: Spill | None = None
+        """Older than `rows`."""
+        self.withheld: dict[Lane, Ids] = {}
+        self.since: float | None = None
+        """When the oldest change came."""
+        self.dirty_count = 0
+        self.memory = 0
+
+    @property
+    def count(self) -> int:
+        in_memory = sum(backlog.count for backlog in self.rows.values())
+        return self.dirty_count + in_memory + (self.spill.rows if self.spill else 0)
+
+    @property
+    def spilled(self) -> int:
+        return self.spill.nbytes if self.spill else 0
+
+    def add_dirty(self, lane: Lane, ids: Ids) -> None:
+        self.since = self.since or time.monotonic()
+        backlog = self.dirty[lane]
+        self.dirty_count -= backlog.count
+        backlog.add(ids)
+        self.dirty_count += backlog.count
+
+    def compact_dirty(self) -> None:
+        for backlog in self.dirty.values():
+            backlog.compact()
+        self.dirty_count = sum(backlog.count for backlog in self.dirty.values())
+
+    def drop_dirty(self, table: HeldTable) -> None:
+        self.since = self.since or time.monotonic()
+        for lane in table.lanes:
+            self.dirty_count -= self.dirty.pop(lane, IdBacklog()).count
+
+    def add_rows(self, lane: Lane, batch: RowBatch, withheld: Ids) -> None:
+        self.since = self.since or time.monotonic()
+        if len(withheld):
+            known = self.withheld.get(lane, NO_IDS)
+            self.withheld[lane] = np.concatenate((known, withheld))[:_MAX_WITHHELD]
+        if len(batch) or len(batch.deleted):
+            self.rows[lane].add(batch)
+            self.memory += batch.nbytes + _CHUNK_OVERHEAD
+
+    def compact_rows(self) -> None:
+        for backlog in self.rows.values():
+            backlog.compact()
+        self.memory = sum(backlog.nbytes for backlog in self.rows.values())
+
+    def spill_some(self, folder: str | Path | None) -> None:
+        """Move the oldest rows of the largest lane to the disk. A failure loses nothing."""
+        lane, backlog = max(self.rows.items(), key=lambda item: item[1].nbytes)
+        self.spill = self.spill or Spill(folder)
+        for piece in backlog.chunks[0].pieces(limits.BATCH_BYTES):
+            self.spill.add(lane, piece)
+        self.memory -= backlog.nbytes
+        backlog.drop_oldest()
+        self.memory += backlog.nbytes

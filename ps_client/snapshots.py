@@ -1,0 +1,80 @@
+"""Snapshots and rollbacks across a fleet, whose shards each keep their own part."""
+
+import contextlib
+import time
+import uuid
+from dataclasses import dataclass
+
+from ps_client.connection import Connection
+from ps_core import wire
+from ps_core.errors import ConflictError, NotFoundError, NotReadyError, PSError
+from ps_core.schema import Progress
+from ps_core.v1 import service_pb2 as rpc
+
+
+@dataclass(frozen=True)
+class SnapshotInfo:
+    name: str
+    time: float
+    """Seconds since 1970."""
+    progress: Progress
+    """`progress.settled` says whether it is at one step of all ranks."""
+    tables: int
+    complete: bool
+    """Every shard has its part."""
+
+
+def _merge(parts: list[rpc.Snapshot], shards: int) -> SnapshotInfo:
+    complete = len(parts) == shards and len({part.token for part in parts}) == 1
+    progress = Progress.of_shards(wire.decode_progress(part.progress) for part in parts)
+    first = parts[0]
+    return SnapshotInfo(first.name, first.time, progress, first.tables, complete)
+
+
+def list_snapshots(connection: Connection) -> list[SnapshotInfo]:
+    answers = connection.ask_all("ListSnapshots", rpc.ListSnapshotsRequest(model=connection.model))
+    by_name: dict[str, list[rpc.Snapshot]] = {}
+    for answer in answers:
+        for part in answer.snapshots:
+            by_name.setdefault(part.name, []).append(part)
+    merged = (_merge(parts, len(answers)) for parts in by_name.values())
+    return sorted(merged, key=lambda snapshot: snapshot.time)
+
+
+def create_snapshot(connection: Connection, name: str, patience: float) -> SnapshotInfo:
+    if any(snapshot.name == name for snapshot in list_snapshots(connection)):
+        raise ConflictError(f"snapshot {name!r} exists; delete it or use a new name")
+    request = rpc.CreateSnapshotRequest(model=connection.model, name=name, token=uuid.uuid4().hex)
+    try:
+        parts = connection.ask_all("CreateSnapshot", request, patience)
+    except NotReadyError:
+        # Leave no part behind. If that fails too, the listing shows the snapshot as incomplete.
+        with contextlib.suppress(PSError):
+            delete_snapshot(connection, name)
+        raise
+    return _merge(parts, len(parts))
+
+
+def delete_snapshot(connection: Connection, name: str) -> None:
+    request = rpc.DeleteSnapshotRequest(model=connection.model, name=name)
+    connection.remove_from_all("DeleteSnapshot", request)
+
+
+def roll_back(connection: Connection, name: str, patience: float) -> SnapshotInfo:
+    snapshots = {snapshot.name: snapshot for snapshot in list_snapshots(connection)}
+    if name not in snapshots:
+        known = ", ".join(map(repr, list(snapshots)[-5:])) or "none"
+        raise NotFoundError(f"model {connection.model!r} has no snapshot {name!r}; it has {known}")
+    if not snapshots[name].complete:
+        raise NotFoundError(f"snapshot {name!r} is missing on some shards; use another")
+    shards = connection.ask_all("DescribeFleet", rpc.DescribeFleetRequest())
+    epoch = max(time.time_ns() // 1000, *(shard.highest_epoch + 1 for shard in shards))
+    phases = (
+        ["PHASE_WHOLE"] if len(shards) == 1 else ["PHASE_PREPARE", "PHASE_APPLY", "PHASE_FINISH"]
+    )
+    for phase in phases:
+        request = rpc.RollbackRequest(
+            model=connection.model, snapshot=name, phase=phase, epoch=epoch
+        )
+        connection.ask_all("Rollback", request, patience)
+    return snapshots[name]

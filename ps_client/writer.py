@@ -1,0 +1,385 @@
+"""`Writer`: hands changes to a fleet, exactly once and in order, without ever waiting for it."""
+
+import logging
+import multiprocessing.util
+import os
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from ps_client.connection import Connection
+from ps_client.credentials import env_flag
+from ps_client.sending.desk import Bounds, Desk
+from ps_client.sending.lanes import HeldTable, Lane, screen
+from ps_client.sending.sender import Sender, WriterStats, collect_stats
+from ps_client.source import RowSource
+from ps_core import limits, names
+from ps_core.arrays import MAX_ID, Array, Ids, as_array, as_ids
+from ps_core.batch import RowBatch
+from ps_core.errors import InvalidInputError, NonFiniteError, PSError
+from ps_core.schema import NO_RAW_ID, Columns, TableSchema
+from ps_core.v1 import service_pb2 as rpc
+
+__all__ = ["Writer", "WriterStats", "at_exit"]
+
+logger = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 20.0
+_RELEASE_SECONDS = 5.0
+_AHEAD_BYTES = 16 * limits.MIB
+"""Enough to keep the links busy. More is only worth holding while they cannot send."""
+
+
+def at_exit(callback: Callable[[], None]) -> Callable[[], None]:
+    """Run `callback` when this process exits normally, newest first. The result cancels that.
+
+    Unlike `atexit`, this works in a `multiprocessing` child, and never fires in a forked one.
+    """
+    return multiprocessing.util.Finalize(None, callback, exitpriority=100).cancel
+
+
+class Writer:
+    """Made by `Client.writer`. Thread-safe.
+
+    It does nothing until its first change or flush. Then it claims its tables for its run, and sends
+    from threads of its own. No method needs other ranks to call it, but a run's progress, and the end
+    of a full send, wait for all ranks.
+    """
+
+    def __init__(
+        self,
+        connection: Connection,
+        look_up: Callable[[str], TableSchema],
+        run: str | None,
+        rank: int,
+        world_size: int,
+        takeover: bool | None,
+        paced: bool,
+        bounds: Bounds,
+    ) -> None:
+        if not 0 <= rank < world_size <= limits.WORLD_SIZE:
+            raise InvalidInputError(
+                f"rank {rank} must be from 0 to world_size - 1, and world_size {world_size} at "
+                f"most {limits.WORLD_SIZE}"
+            )
+        if run is None and world_size > 1:
+            raise InvalidInputError(
+                "the ranks of a run must share its id; pass the same run= to all"
+            )
+        self.run = uuid.uuid4().hex[:16] if run is None else names.check_name(run, "run")
+        self._identity = rpc.Hello(
+            model=connection.model,
+            run=self.run,
+            writer=uuid.uuid4().hex,
+            rank=rank,
+            world_size=world_size,
+            takeover=bool(takeover) or env_flag("PS_TAKEOVER"),
+        )
+        self._connection = connection
+        self._look_up = look_up
+        self._paced = paced
+        self._desk = Desk(bounds)
+        self._sources: dict[int, Lane] = {}
+        self._step: int | None = None
+        self._sender: Sender | None = None
+        self._cancel_exit: Callable[[], None] = lambda: None
+        self._closed = False
+        self._process = os.getpid()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._close_and_log(_RELEASE_SECONDS)
+
+    # Rows that the caller hands over
+
+    def declare(self, schema: TableSchema, *, replace: bool = False) -> None:
+        """Write a table under this schema, creating it if need be, without asking the server now.
+
+        With `replace`, the table is loading until `end_replace`, and then keeps only what was put.
+        """
+        with self._desk.lock:
+            self._check_open()
+            table = self._declared(schema)
+            if replace:
+                if table.lanes:
+                    raise InvalidInputError(f"replace {schema.name!r} before writing to it")
+                self._desk.load(table)
+
+    def end_replace(self, table: str) -> None:
+        """All rows of a table that was declared with `replace` have been put."""
+        with self._desk.lock:
+            self._check_open()
+            name = names.resolve(table, self._desk.tables, self._connection.model, exact=True)
+            for tray in self._desk.trays:
+                tray.to_end[self._desk.tables[name]] = None
+            self._changed()
+
+    def put(
+        self,
+        table: str,
+        ids: Any,
+        rows: Any,
+        step: Any = None,
+        *,
+        column: int | None = None,
+        state: Mapping[str, Any] | None = None,
+        raw_ids: Any = None,
+        wait: bool = False,
+    ) -> None:
+        """Set rows; of repeated ids, the last wins. The arrays are copied, and free on return.
+
+        `step` is one number, one for each id, or None for the last given. With `column`, the rows are
+        a slice that starts there. What does not fit in memory spills to disk, and past that bound the
+        call is refused whole. A bulk load can `wait` for the server instead, up to the client's timeout.
+        """
+        ids = as_ids(ids)
+        schema = self._schema(table, ids)
+        given = _as_rows(rows, schema, len(ids))
+        if column is None and given.ndim == 2 and given.shape[1] != schema.dim:
+            raise InvalidInputError(
+                f"table {table!r} has rows of width {schema.dim}, not {given.shape[1]}"
+            )
+        one_step = step is None or np.ndim(step) == 0
+        step = self._checked_step(step) if one_step else as_ids(step, "steps")
+        batch = RowBatch(
+            ids,
+            given,
+            np.full(len(ids), step, np.int64) if one_step else step,
+            {name: as_array(values) for name, values in (state or {}).items()},
+            None if raw_ids is None else as_ids(raw_ids, "raw ids"),
+            column=column or 0,
+        )
+        self._accept([(schema, batch)], step if one_step else None, wait)
+
+    def delete(
+        self, table: str, ids: Any, step: int | None = None, *, columns: Columns | None = None
+    ) -> None:
+        """Delete rows, or these columns of them. An id that is not there is no error."""
+        ids = as_ids(ids)
+        schema = self._schema(table, ids)
+        batch = replace(RowBatch.empty(schema, columns), deleted=ids)
+        self._accept([(schema, batch)], self._checked_step(step), wait=False)
+
+    def put_many(self, batches: Iterable[tuple[str, RowBatch]], *, wait: bool = False) -> None:
+        """Like `put` and `delete` for several tables, but taking all of the batches or none."""
+        found = [(self._schema(name, batch.ids), batch) for name, batch in batches]
+        self._accept(found, None, wait)
+
+    # Rows that the writer reads for itself
+
+    def track(self, source: RowSource, *, full_send: bool = True) -> None:
+        """Stream a part of a table, from its whole contents on unless `full_send` is off."""
+        with self._desk.lock:
+            self._check_open()
+            table = self._declared(source.schema)
+            if len(table.sources) < len(table.lanes):
+                raise InvalidInputError(f"rows of {source.schema.name!r} were put; do not track it")
+            lane = Lane(table, source.schema.check_columns(source.columns), source)
+            table.lanes.append(lane)
+            self._sources[id(source)] = lane
+            if full_send:
+                self._desk.load(table)
+
+    def mark(self, source: RowSource, ids: Any) -> None:
+        """These rows of a tracked source have changed or gone. They are read when they are sent."""
+        ids = as_ids(ids)
+        with self._desk.lock:
+            if len(ids) and not self._desk.stopped:
+                self._desk.add_dirty(self._sources[id(source)], ids)
+                self._changed()
+
+    def resend(self, source: RowSource) -> None:
+        """Send all of this writer's part of a source's table again, and remove what it lacks."""
+        with self._desk.lock:
+            self._desk.load(self._sources[id(source)].table)
+            self._desk.quiet = False
+
+    # Progress
+
+    def advance(self, step: int) -> None:
+        """Every change up to `step` has been put or marked. Send them, and then report the step."""
+        step = self._checked_step(step)
+        with self._desk.lock:
+            if not self._desk.stopped:
+                self._desk.quiet &= step == self._desk.step
+                self._step = self._desk.step = step
+                self._start()
+                self._desk.wake()
+
+    def flush(self, timeout: float | None = 60) -> None:
+        """Return once the servers have acknowledged all changes so far, or raise the reason."""
+        desk = self._desk
+        with desk.lock:
+            self._check_open()
+            desk.step, desk.quiet = self._step or 0, True
+            self._start().flush(timeout)
+            self._check_open()
+            if desk.loss:
+                raise desk.loss
+            self._check_finite()
+
+    def close(self, timeout: float | None = 60) -> None:
+        """Flush and give up the lease. Whatever this raises, the writer is closed."""
+        desk = self._desk
+        if self._closed or os.getpid() != self._process:
+            return
+        try:
+            if self._sender:
+                self.flush(timeout)
+        finally:
+            self._cancel_exit()
+            with desk.lock:
+                self._closed = True
+                if self._sender:
+                    self._sender.release(min(_RELEASE_SECONDS, timeout or _RELEASE_SECONDS))
+                desk.stopped = True
+                desk.lock.notify_all()
+            if self._sender:
+                self._sender.thread.join(_RELEASE_SECONDS)
+            for tray in desk.trays:
+                tray.outbox.spill = None
+
+    @property
+    def error(self) -> PSError | None:
+        """A failure that retrying cannot mend. `flush` and `close` raise it."""
+        return self._desk.fatal or self._desk.loss
+
+    def stats(self) -> WriterStats:
+        with self._desk.lock:
+            return self._sender.stats() if self._sender else collect_stats(self._desk, [])
+
+    def _close_and_log(self, timeout: float) -> None:
+        try:
+            self.close(timeout)
+        except PSError as error:
+            logger.error("the writer closed with an error: %s", error)
+
+    def _checked_step(self, step: Any) -> int:
+        if step is None:
+            return self._step or 0
+        if not hasattr(step, "__index__") or not 0 <= step <= MAX_ID:
+            raise InvalidInputError(f"a step is an integer from 0 to 2^63-1, not {step!r}")
+        return int(step)
+
+    def _schema(self, name: str, ids: Ids) -> TableSchema:
+        table = self._desk.tables.get(name)
+        if table is None:
+            return self._look_up(name)
+        known = table.schema
+        if (
+            not table.declared
+            and known.num_rows is not None
+            and ids.max(initial=0) >= known.num_rows
+        ):
+            grown = self._look_up(name)
+            table.schema = replace(known, num_rows=grown.num_rows, shape=grown.shape)
+        return table.schema
+
+    def _accept(self, given: list[tuple[TableSchema, RowBatch]], step: Any, wait: bool) -> None:
+        screened = []
+        for schema, batch in given:
+            batch.check(schema)
+            screened.append((schema, *screen(schema, _with_defaults(schema, batch))))
+        desk = self._desk
+        with desk.lock:
+            self._check_open()
+            if wait:
+                ahead = min(_AHEAD_BYTES, desk.bounds.memory // 4)
+                desk.lock.wait_for(
+                    lambda: desk.stopped or desk.memory <= ahead, self._connection.timeout
+                )
+                self._check_open()
+            desk.make_room(sum(batch.nbytes for _, batch, _ in screened))
+            for schema, _, _ in screened:
+                if schema.name not in desk.tables:
+                    desk.claim(HeldTable(schema, declared=False))
+            lanes = [desk.tables[schema.name].lane_for(b.columns) for schema, b, _ in screened]
+            for lane, (_, batch, withheld) in zip(lanes, screened, strict=True):
+                desk.add_rows(lane, batch, withheld)
+            if step is not None:
+                if not self._paced and self._step is not None and step > self._step:
+                    desk.step = self._step  # a new step has begun, so the one before is whole
+                self._step = step
+            self._changed()
+
+    # The rest needs the desk's lock.
+
+    def _declared(self, schema: TableSchema) -> HeldTable:
+        table = self._desk.tables.get(schema.name) or HeldTable(schema, declared=True)
+        if (
+            table.lanes
+            and replace(table.schema, num_rows=schema.num_rows, shape=schema.shape) != schema
+        ):
+            raise InvalidInputError(f"this writer already has {schema.name!r} with another schema")
+        table.schema, table.declared = schema, True
+        self._desk.claim(table)
+        return table
+
+    def _changed(self) -> None:
+        self._desk.quiet = False
+        self._start()
+        if not self._paced or self._desk.memory > _AHEAD_BYTES:
+            self._desk.wake()
+
+    def _start(self) -> Sender:
+        if self._sender is None:
+            self._sender = Sender(self._desk, self._connection, self._identity)
+            self._cancel_exit = at_exit(lambda: self._close_and_log(_EXIT_SECONDS))
+        return self._sender
+
+    def _check_open(self) -> None:
+        if os.getpid() != self._process:
+            raise PSError("a writer cannot be used in a forked process; make one there")
+        if self._desk.fatal:
+            raise self._desk.fatal.with_traceback(None)
+        if self._closed:
+            raise PSError("the writer is closed; make a new one")
+
+    def _check_finite(self) -> None:
+        refused: dict[str, list[int]] = {}
+        for name, table in self._desk.tables.items():
+            for lane in table.lanes:
+                if len(lane.refused) or lane.overflowed:
+                    refused[name] = sorted({*refused.get(name, ()), *lane.refused[:1000].tolist()})
+        if refused:
+            where = "; ".join(
+                f"table {name!r}, ids {', '.join(map(str, ids[:8]))}{', ...' * (len(ids) > 8)}"
+                for name, ids in list(refused.items())[:5]
+            )
+            raise NonFiniteError(
+                f"rows hold NaN or infinity, so the server keeps their last good values ({where}); "
+                "write finite values, or give the table allow_non_finite=True",
+                refused,
+            )
+
+
+def _as_rows(rows: Any, schema: TableSchema, count: int) -> Array:
+    """Arrays keep their type, so that nothing is rounded unasked. Lists take the table's."""
+    array = as_array(rows)
+    if isinstance(rows, list | tuple) and np.can_cast(array.dtype, np.float64):
+        array = array.astype(schema.dtype)
+    return array.reshape(0, schema.dim) if array.shape == (0,) == (count,) else array
+
+
+def _with_defaults(schema: TableSchema, batch: RowBatch) -> RowBatch:
+    """Give the batch every array that its table has, so that batches can be joined."""
+    if schema.state and not batch.state:
+        shape = batch.rows.shape
+        batch = replace(
+            batch, state={f.name: np.zeros(f.shape(*shape), f.dtype) for f in schema.state}
+        )
+    if schema.raw_ids and batch.raw_ids is None:
+        batch = replace(batch, raw_ids=np.full(len(batch), NO_RAW_ID))
+    return batch

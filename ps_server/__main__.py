@@ -1,0 +1,3 @@
+from ps_server.cli import main
+
+main()

@@ -1,0 +1,91 @@
+"""From a batch's changes to whole records.
+
+Whole rows are stored without reading anything. A column slice is merged into its row here, so that
+the log, the hot rows, RocksDB and followers only ever deal in whole records.
+"""
+
+import numpy as np
+
+from ps_core.arrays import NO_IDS, Ids, last_of_each
+from ps_core.batch import RowBatch
+from ps_core.schema import NO_RAW_ID, Columns
+from ps_server.store.catalog import StoredTable
+from ps_server.store.records import MISSING, Block, Records, Space
+from ps_server.store.store import Store
+
+
+class RowEdits:
+    """Collects the blocks of one commit, under the store's `writing` lock."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.blocks: list[Block] = []
+
+    def put(self, table: StoredTable, batch: RowBatch, stamp: int) -> None:
+        layout = table.rows.layout
+        if not len(batch):
+            return
+        if batch.columns != layout.columns or layout.raw_ids:
+            batch = batch.take(last_of_each(batch.ids))
+            records = self._read(table.rows, batch.ids)
+            self._unindex(table, batch.ids, records)
+        else:
+            records = np.empty((len(batch), layout.size), np.uint8)
+        layout.fill(records, batch, stamp)
+        self.blocks.append(Block(table.id, batch.ids, records, NO_IDS))
+        self._index(table, batch.ids, records)
+
+    def delete(self, table: StoredTable, ids: Ids, columns: Columns) -> None:
+        layout = table.rows.layout
+        if not len(ids):
+            return
+        if columns == layout.columns and not layout.raw_ids:
+            self.blocks.append(Block.deleting(table.id, ids))
+            return
+        records = self._read(table.rows, ids)
+        self._unindex(table, ids, records)
+        # Followers see the row go. Its other slices are put back, unseen until it is whole again.
+        self.blocks.append(Block.deleting(table.id, ids))
+        left = layout.clear(records, columns)
+        self.blocks.append(Block(table.id, ids[left], records[left], NO_IDS))
+
+    def restamp(self, table: StoredTable, ids: Ids, stamp: int) -> None:
+        """Count the stored rows of these ids as sent, so that the end of a load keeps them."""
+        records = self._read(table.rows, ids)
+        fields = table.rows.layout.fields(records)
+        fields["stamp"] = stamp
+        stored = (fields["steps"] != MISSING).any(axis=1)
+        self.blocks.append(Block(table.id, ids[stored], records[stored], NO_IDS))
+
+    def _index(self, table: StoredTable, ids: Ids, records: Records) -> None:
+        if table.rows.layout.raw_ids:
+            raw_ids = table.rows.layout.fields(records)["raw_id"]
+            mapped = raw_ids != NO_RAW_ID
+            entries = RowBatch(raw_ids[mapped], ids[mapped, None], np.zeros(mapped.sum(), np.int64))
+            index = table.raw_index
+            records = index.layout.blank(len(entries))
+            index.layout.fill(records, entries, stamp=0)
+            self.blocks.append(Block(index.id, entries.ids, records, NO_IDS))
+
+    def _unindex(self, table: StoredTable, ids: Ids, records: Records) -> None:
+        """Drop the raw ids that these rows had, but for those that have moved to other rows."""
+        if table.rows.layout.raw_ids:
+            raw_ids = np.ascontiguousarray(table.rows.layout.fields(records)["raw_id"])
+            index = table.raw_index
+            entries = index.layout.fields(self._read(index, raw_ids))
+            ours = (entries["steps"][:, 0] != MISSING) & (entries["row"][:, 0] == ids)
+            self.blocks.append(Block.deleting(index.id, raw_ids[ours]))
+
+    def _read(self, space: Space, ids: Ids) -> Records:
+        """Records as they will be once the blocks so far are stored."""
+        records = self._store.lookup(space, ids)
+        for block in self.blocks:
+            if block.space != space.id:
+                continue
+            if len(block.ids):
+                order = last_of_each(block.ids)
+                nearest = order[np.searchsorted(block.ids[order], ids).clip(max=len(order) - 1)]
+                hit = block.ids[nearest] == ids
+                records[hit] = block.records[nearest[hit]]
+            records[np.isin(ids, block.deleted)] = space.layout.blank(1)
+        return records

@@ -1,0 +1,67 @@
+"""A commit: catalog entries and blocks of rows that make one log record, and so are atomic."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ps_core.arrays import Array
+from ps_server.store.records import Block
+from ps_server.v1 import store_pb2
+
+_INDEX_BYTES = 48
+"""What an id costs in the index of the hot rows, on average."""
+
+
+@dataclass
+class Commit:
+    removed: store_pb2.Entries = field(default_factory=store_pb2.Entries)
+    stored: store_pb2.Entries = field(default_factory=store_pb2.Entries)
+    blocks: list[Block] = field(default_factory=list)
+
+    @property
+    def cost(self) -> int:
+        """No less than what it takes in the log, nor in memory."""
+        rows = sum(
+            block.records.nbytes + _INDEX_BYTES * (len(block.ids) + len(block.deleted))
+            for block in self.blocks
+        )
+        return rows + self.removed.ByteSize() + self.stored.ByteSize() + 64
+
+    def encode(self) -> list[bytes | memoryview]:
+        """The payload of its log record, in pieces so that the rows need not be copied."""
+        head = store_pb2.Commit(removed=self.removed, stored=self.stored)
+        arrays: list[Array] = []
+        for block in self.blocks:
+            rows, size = block.records.shape
+            head.blocks.add(
+                space=block.space, rows=rows, record_size=size, deleted=len(block.deleted)
+            )
+            arrays += (block.ids, block.records, block.deleted)
+        encoded = head.SerializeToString()
+        views = (np.ascontiguousarray(array).data.cast("B") for array in arrays if array.size)
+        return [len(encoded).to_bytes(4, "little") + encoded, *views]
+
+    @staticmethod
+    def decode(payload: bytes) -> "Commit":
+        """Read a payload that has passed its checksum. The blocks are views of it."""
+        offset = 4 + int.from_bytes(payload[:4], "little")
+        head = store_pb2.Commit.FromString(payload[4:offset])
+
+        def take(count: int, dtype: type) -> Array:
+            nonlocal offset
+            array: Array = np.frombuffer(payload, dtype, count, offset)
+            offset += array.nbytes
+            return array
+
+        blocks = [
+            Block(
+                block.space,
+                take(block.rows, np.int64),
+                take(block.rows * block.record_size, np.uint8).reshape(
+                    block.rows, block.record_size
+                ),
+                take(block.deleted, np.int64),
+            )
+            for block in head.blocks
+        ]
+        return Commit(head.removed, head.stored, blocks)

@@ -1,0 +1,105 @@
+"""The data directory: its format, identity, placement and lock."""
+
+import fcntl
+import json
+import os
+import uuid
+from pathlib import Path
+
+from ps_core.errors import ConflictError, CorruptionError, InvalidInputError
+from ps_core.placement import Placement
+
+FORMAT = 1
+_PRODUCT = "raw-embedding-streaming ps-server"
+_MARKER = "store.json"
+_DRAFT = "store.json.new"
+
+
+def sync_path(path: Path) -> None:
+    """Force a file, or the names in a directory, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class DataDirectory:
+    """Opening one touches nothing unless it is empty or ours, and locks it until `close`."""
+
+    def __init__(self, path: Path, placement: Placement, shard: int) -> None:
+        self.path = path
+        self.log = path / "log"
+        self.rows = path / "rows"
+        self.snapshots = path / "snapshots"
+        self.scratch = path / "scratch"
+        self._lock = -1
+        try:
+            self._take()
+            self.identity = self._identify({"shard": shard, "buckets": list(placement.buckets)})
+            for folder in (self.log, self.snapshots, self.scratch):
+                folder.mkdir(exist_ok=True)
+            sync_path(path)
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, OSError):
+                raise
+            raise InvalidInputError(
+                f"cannot write to the data directory {str(path)!r}: {error.strerror}; "
+                "mend that or choose another --data-dir"
+            ) from None
+
+    def close(self) -> None:
+        if self._lock >= 0:
+            os.close(self._lock)
+            self._lock = -1
+
+    def _take(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConflictError(
+                f"the data directory {str(self.path)!r} is in use by another ps-server; "
+                "stop that one or choose another --data-dir"
+            ) from None
+        if not os.access(self.path, os.W_OK):
+            raise PermissionError(0, "it is read-only")
+
+    def _identify(self, placement: dict[str, object]) -> uuid.UUID:
+        where = f"the data directory {str(self.path)!r}"
+        marker = self.path / _MARKER
+        # A fresh volume has lost+found, and a first start that was killed may have left a draft.
+        if not {entry.name for entry in self.path.iterdir()} - {"lost+found", _DRAFT}:
+            identity = str(uuid.uuid4())
+            fresh = {"product": _PRODUCT, "format": FORMAT, "identity": identity, **placement}
+            (self.path / _DRAFT).write_text(json.dumps(fresh, indent=2) + "\n")
+            sync_path(self.path / _DRAFT)
+            (self.path / _DRAFT).rename(marker)
+        try:
+            stored = json.loads(marker.read_bytes()) if marker.exists() else {}
+            if stored.get("product") != _PRODUCT:
+                raise ConflictError(
+                    f"{where} is not empty and was not made by ps-server; choose an empty one"
+                )
+            if stored["format"] > FORMAT:
+                raise ConflictError(
+                    f"{where} has the newer format {stored['format']}, and this ps-server reads "
+                    f"up to {FORMAT}; upgrade it"
+                )
+            if any(stored[key] != value for key, value in placement.items()):
+                raise ConflictError(
+                    f"{where} holds shard {stored['shard']} of a placement with buckets "
+                    f"{stored['buckets']}, not shard {placement['shard']} of "
+                    f"{placement['buckets']}; start it as before, and use `ps-inspect copy` to "
+                    "move a model to another fleet"
+                )
+            return uuid.UUID(stored["identity"])
+        except ConflictError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise CorruptionError(
+                f"{where} has a {_MARKER} that is damaged or not ps-server's; "
+                "restore it from a backup, or choose an empty directory"
+            ) from None

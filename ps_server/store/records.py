@@ -1,0 +1,183 @@
+"""A row as it is stored: the same bytes in the log, in the hot rows and in RocksDB.
+
+A record is its layout's number, its writer's stamp, a step for each column slice, the raw id, the
+values and the optimizer state. Records are handled in bulk, as the rows of a uint8 matrix.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ps_core import wire
+from ps_core.arrays import MIN_ID, NO_IDS, Array, DType, Ids, Mask
+from ps_core.batch import RowBatch
+from ps_core.errors import UnavailableError
+from ps_core.schema import NO_RAW_ID, Columns
+from ps_server.v1 import store_pb2
+
+Records = NDArray[np.uint8]
+
+MISSING = MIN_ID
+"""The step of a slice that has not been written. Being the lowest, it survives a `min`."""
+
+
+def gather(buffer: Records, offsets: Ids, size: int) -> Records:
+    """The `size` bytes at each offset of a flat buffer."""
+    if not len(offsets):
+        return np.empty((0, size), np.uint8)
+    windows: Array = np.ndarray((len(buffer) - size + 1,), f"V{size}", buffer, strides=(1,))
+    return windows[offsets].view(np.uint8).reshape(-1, size)
+
+
+class Layout:
+    """One arrangement of a table's records."""
+
+    def __init__(self, number: int, dtype: DType, message: store_pb2.Layout) -> None:
+        self.number = number
+        self.cuts = np.array(message.cuts)
+        self.state = tuple(map(wire.decode_field, message.state))
+        self.raw_ids = message.raw_ids
+        dim, slices = message.cuts[-1], len(message.cuts) - 1
+        self.columns = (0, dim)
+        members: list[Any] = [("layout", "<u4"), ("stamp", "<u4"), ("steps", "<i8", (slices,))]
+        if self.raw_ids:
+            members.append(("raw_id", "<i8"))
+        members.append(("row", dtype, (dim,)))
+        for field in self.state:
+            members.append(
+                (f"state.{field.name}", field.dtype, (slices if field.per_row else dim,))
+            )
+        self._struct = np.dtype(members)
+        self.size = self._struct.itemsize
+
+    def fields(self, records: Records) -> Array:
+        """A view by member name."""
+        return records.view(self._struct)[:, 0]
+
+    def blank(self, count: int) -> Records:
+        """Records of which no slice is there."""
+        records = np.zeros((count, self.size), np.uint8)
+        fields = self.fields(records)
+        fields["layout"], fields["steps"] = self.number, MISSING
+        if self.raw_ids:
+            fields["raw_id"] = NO_RAW_ID
+        return records
+
+    def fill(self, records: Records, batch: RowBatch, stamp: int) -> None:
+        """Write the batch's columns, which begin and end at cuts, into one record for each row."""
+        fields, columns, slices = self.fields(records), batch.columns, self._slices(batch.columns)
+        fields["layout"], fields["stamp"] = self.number, stamp
+        fields["steps"][:, slices] = batch.steps[:, None]
+        fields["row"][:, slice(*columns)] = batch.rows
+        if self.raw_ids:
+            fields["raw_id"] = NO_RAW_ID if batch.raw_ids is None else batch.raw_ids
+        for field in self.state:
+            values = batch.state[field.name].reshape(len(batch), -1) if batch.state else 0
+            fields[f"state.{field.name}"][:, slices if field.per_row else slice(*columns)] = values
+
+    def clear(self, records: Records, columns: Columns) -> Mask:
+        """Mark these columns missing, and tell which records still have others."""
+        steps = self.fields(records)["steps"]
+        steps[:, self._slices(columns)] = MISSING
+        return np.asarray((steps != MISSING).any(axis=1))
+
+    def complete(self, records: Records, columns: Columns) -> Mask:
+        steps = self.fields(records)["steps"][:, self._slices(columns)]
+        return np.asarray(steps.min(axis=1) != MISSING)
+
+    def to_batch(
+        self, ids: Ids, records: Records, columns: Columns, *, with_state: bool = False
+    ) -> RowBatch:
+        """The records that have all of `columns`. The batch's arrays are views where they can be."""
+        complete = self.complete(records, columns)
+        if not complete.all():
+            ids, records = ids[complete], records[complete]
+        fields = self.fields(records)
+        state = {}
+        for field in self.state if with_state else ():
+            values = fields[f"state.{field.name}"]
+            state[field.name] = (
+                self._mean(values, columns) if field.per_row else values[:, slice(*columns)]
+            )
+        return RowBatch(
+            ids,
+            fields["row"][:, slice(*columns)],
+            fields["steps"][:, self._slices(columns)].min(axis=1),
+            state,
+            np.ascontiguousarray(fields["raw_id"]) if self.raw_ids else None,
+            column=columns[0],
+        )
+
+    def adopt(self, records: Records, older: "Layout") -> Records:
+        """Rewrite records of an older layout, whose cuts are among ours."""
+        adopted = self.blank(len(records))
+        old, new = older.fields(records), self.fields(adopted)
+        parents = np.searchsorted(older.cuts, self.cuts[:-1], side="right") - 1
+        new["stamp"], new["row"], new["steps"] = old["stamp"], old["row"], old["steps"][:, parents]
+        if self.raw_ids and older.raw_ids:
+            new["raw_id"] = old["raw_id"]
+        for field in set(self.state) & set(older.state):
+            values = old[f"state.{field.name}"]
+            new[f"state.{field.name}"] = values[:, parents] if field.per_row else values
+        return adopted
+
+    def _slices(self, columns: Columns) -> slice:
+        """The slices that overlap these columns."""
+        if columns == self.columns:
+            return slice(None)
+        first = np.searchsorted(self.cuts, columns[0], side="right") - 1
+        return slice(first, np.searchsorted(self.cuts, columns[1]))
+
+    def _mean(self, values: Array, columns: Columns) -> Array:
+        """Per-row state over some columns. Row-wise Adagrad's is a mean, so weigh it by width."""
+        slices = self._slices(columns)
+        values = values[:, slices]
+        widths = np.diff(self.cuts.clip(*columns))[slices]
+        mean = np.average(values.astype(np.float64), axis=1, weights=widths).astype(values.dtype)
+        return np.where((values == values[:, :1]).all(axis=1), values[:, 0], mean)
+
+
+@dataclass(frozen=True)
+class Space:
+    """A range of keys and the layouts of its records: a table's rows, or its raw-id index."""
+
+    id: int
+    layouts: Sequence[Layout]
+
+    @property
+    def layout(self) -> Layout:
+        return self.layouts[-1]
+
+    def decode(self, buffer: Records, offsets: Ids) -> Records:
+        """Copy out the records that start at `offsets`, all in the newest layout."""
+        numbers = gather(buffer, offsets, 4).view("<u4")[:, 0]
+        if (numbers == self.layout.number).all():
+            return gather(buffer, offsets, self.layout.size)
+        if numbers.max() > self.layout.number:
+            raise UnavailableError("the table's layout changed during the read; try again")
+        records = np.empty((len(offsets), self.layout.size), np.uint8)
+        for number in np.unique(numbers):
+            older, chosen = self.layouts[number], numbers == number
+            records[chosen] = self.layout.adopt(gather(buffer, offsets[chosen], older.size), older)
+        return records
+
+    def decode_values(self, values: Sequence[bytes]) -> Records:
+        sizes = np.fromiter(map(len, values), np.int64, len(values))
+        return self.decode(np.frombuffer(b"".join(values), np.uint8), np.cumsum(sizes) - sizes)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Records to store in one space, and then ids to delete from it."""
+
+    space: int
+    ids: Ids
+    records: Records
+    deleted: Ids
+
+    @staticmethod
+    def deleting(space: int, ids: Ids) -> "Block":
+        return Block(space, NO_IDS, np.empty((0, 0), np.uint8), ids)

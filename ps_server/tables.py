@@ -1,0 +1,105 @@
+"""Creating, changing and dropping tables: which schemas agree, and when a layout is added."""
+
+import secrets
+from collections.abc import Iterable
+from dataclasses import fields, replace
+
+from ps_core import limits, wire
+from ps_core.errors import ConflictError, InvalidInputError
+from ps_core.schema import TableSchema
+from ps_server.store.catalog import StoredTable, edited
+from ps_server.store.commit import Commit
+from ps_server.store.store import Store
+from ps_server.v1 import store_pb2 as pb
+
+
+def new_table_id() -> int:
+    """Random, so that no crash can make two tables share a key space."""
+    return (secrets.randbits(62) + 1) << 1
+
+
+def new_table(store: Store, model: str, schema: TableSchema, pending: int = 0) -> pb.Table:
+    """An entry for the next commit, which already holds `pending` new tables."""
+    if len(store.catalog.tables) + pending >= limits.TABLES:
+        raise InvalidInputError(f"a server holds at most {limits.TABLES} tables; drop some")
+    entry = pb.Table(
+        id=new_table_id(),
+        model=model,
+        schema=wire.encode_schema(schema),
+        created=store.position + 1,
+    )
+    return with_cuts(entry, (0, schema.dim))
+
+
+def with_cuts(entry: pb.Table, cuts: Iterable[int]) -> pb.Table:
+    """The entry, with a further layout unless its last has these cuts and suits its schema."""
+    known = entry.layouts[-1].cuts if entry.layouts else ()
+    layout = pb.Layout(
+        cuts=sorted({*known, *cuts}), state=entry.schema.state, raw_ids=entry.schema.raw_ids
+    )
+    if entry.layouts and layout == entry.layouts[-1]:
+        return entry
+    if len(layout.cuts) > limits.COLUMN_SLICES + 1:
+        raise InvalidInputError(
+            f"table {entry.schema.name!r} would have over {limits.COLUMN_SLICES} column slices; "
+            "use wider slices, or drop the table to forget those of earlier runs"
+        )
+    entry = edited(entry)
+    entry.layouts.append(layout)
+    return entry
+
+
+def check_same_rows(table: StoredTable, schema: TableSchema) -> None:
+    have = table.schema
+    if (have.dim, have.dtype) != (schema.dim, schema.dtype):
+        raise _conflict(table, f"{have.dim} x {have.dtype}", f"{schema.dim} x {schema.dtype}")
+
+
+def redeclared(table: StoredTable, schema: TableSchema) -> pb.Table:
+    """The table's entry under a new schema, which must fit the rows that it may have."""
+    check_same_rows(table, schema)
+    have, want = table.schema.num_rows, schema.num_rows
+    if want is not None and (table.entry.written if have is None else want < have):
+        raise _conflict(table, f"num_rows={have}", f"num_rows={want}; it can only grow")
+    entry = edited(table.entry)
+    entry.schema.CopyFrom(wire.encode_schema(schema))
+    return with_cuts(entry, ())
+
+
+def create_table(store: Store, model: str, schema: TableSchema) -> StoredTable:
+    with store.writing:
+        store.catalog.check_whole(model)
+        table = store.catalog.tables_of(model).get(schema.name)
+        if table is None:
+            entry = new_table(store, model, schema)
+        else:
+            entry = redeclared(table, _merged(table, schema))
+        if table is None or entry != table.entry:
+            store.commit(Commit(stored=pb.Entries(tables=[entry])))
+        return store.catalog.tables[entry.id]
+
+
+def _merged(table: StoredTable, schema: TableSchema) -> TableSchema:
+    """What is left at its default says nothing, so a script may re-create a trainer's table."""
+    check_same_rows(table, schema)
+    have, default = table.schema, TableSchema(schema.name, schema.dim, schema.dtype)
+    for name in {field.name for field in fields(schema)} - {"num_rows", "shape"}:
+        if getattr(schema, name) not in (getattr(default, name), getattr(have, name)):
+            raise _conflict(table, f"{name}={getattr(have, name)!r}", repr(getattr(schema, name)))
+    if schema.num_rows in (None, have.num_rows):
+        return have
+    return replace(have, num_rows=schema.num_rows, shape=schema.shape)
+
+
+def drop_table(store: Store, model: str, name: str) -> None:
+    """The next write-back frees its rows."""
+    with store.writing:
+        table = store.catalog.find(model, name, exact=True)
+        store.commit(Commit(removed=pb.Entries(tables=[table.entry])))
+
+
+def _conflict(table: StoredTable, have: str, want: str) -> ConflictError:
+    return ConflictError(
+        f"table {table.name!r} of model {table.entry.model!r} exists with {have}, not {want}; "
+        "drop it first, or use another table or model name"
+    )

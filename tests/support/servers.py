@@ -1,0 +1,110 @@
+"""Real ps-server processes on loopback, for tests and benchmarks."""
+
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+_ports = iter(range(10**9))
+
+
+def free_port():
+    """A free port below the ephemeral range, so that no client takes it while its server is down."""
+    while True:
+        port = 10_000 + (os.getpid() * 397 + next(_ports)) % 20_000
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            return port
+
+
+def wait_until(predicate, timeout=60):
+    """Return the predicate's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := predicate()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s: {predicate}"
+        time.sleep(0.02)
+    return value
+
+
+class ServerProcess:
+    """It keeps its port and data directory across restarts. Its stderr goes to `log_path`."""
+
+    def __init__(self, data_dir, *flags, port=None, launcher=("-m", "ps_server")):
+        self.data_dir = Path(data_dir)
+        self.log_path = self.data_dir.with_name(self.data_dir.name + ".stderr")
+        self.flags = [str(flag) for flag in flags]
+        self.port = port or free_port()
+        self.address = f"127.0.0.1:{self.port}"
+        self.launcher = launcher
+        self.process = None
+
+    @property
+    def command(self):
+        own = ["--port", str(self.port), "--data-dir", str(self.data_dir)]
+        return [sys.executable, *self.launcher, *own, *self.flags]
+
+    @property
+    def running(self):
+        return self.process is not None and self.process.poll() is None
+
+    def launch(self):
+        assert not self.running
+        with self.log_path.open("ab") as log:
+            self.process = subprocess.Popen(self.command, stdout=subprocess.PIPE, stderr=log)
+
+    def wait_ready(self):
+        with self.process.stdout as stdout:
+            assert select.select([stdout], [], [], 120)[0], "the server did not start"
+            line = stdout.readline().decode()
+        assert line == f"listening on {self.address}\n", self.log_path.read_text()[-2000:]
+        return self
+
+    def start(self):
+        self.launch()
+        return self.wait_ready()
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+            self.process.stdout.close()
+
+    def stop(self):
+        """SIGTERM. Returns the exit status."""
+        self.process.terminate()
+        return self.process.wait(60)
+
+    def wipe(self):
+        """Kill it and delete its data, as if the disk were replaced."""
+        self.kill()
+        shutil.rmtree(self.data_dir)
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+
+def make_fleet(folder, capacities, *flags):
+    """Shards that know each other, not yet started."""
+    ports = [free_port() for _ in capacities]
+    fleet = ",".join(f"127.0.0.1:{p}={c}" for p, c in zip(ports, capacities, strict=True))
+    return [
+        ServerProcess(folder / f"shard-{port}", "--fleet", fleet, "--shard", i, *flags, port=port)
+        for i, port in enumerate(ports)
+    ]
+
+
+def start_all(servers):
+    for server in servers:
+        server.launch()
+    return [server.wait_ready() for server in servers]
