@@ -9,11 +9,24 @@ from typing import TYPE_CHECKING, Any
 import ps_core  # noqa: F401 - it sets up gRPC for forking, which must come before gRPC's import
 
 if TYPE_CHECKING:
+    from trainer_hooks._torchrec.custom_sharders import kernel_plan as kernel_plan
+    from trainer_hooks._torchrec.custom_sharders import kernel_sharders as kernel_sharders
+    from trainer_hooks.allocations import attribute_allocations as attribute_allocations
     from trainer_hooks.attachment import attach as attach
     from trainer_hooks.installation import install as install
+    from trainer_hooks.kernels import Kernel as Kernel
+    from trainer_hooks.kernels import KernelSpec as KernelSpec
+    from trainer_hooks.kernels import register_kernel as register_kernel
+    from trainer_hooks.memory import memory_report as memory_report
     from trainer_hooks.part import Binding as Binding
     from trainer_hooks.part import Part as Part
     from trainer_hooks.restoration import restore as restore
+    from trainer_hooks.ssd.bags import SSDEmbeddingBags as SSDEmbeddingBags
+    from trainer_hooks.ssd.checkpoint import load_tables as load_tables
+    from trainer_hooks.ssd.checkpoint import save_tables as save_tables
+    from trainer_hooks.ssd.kvdb import EmbeddingKVDB as EmbeddingKVDB
+    from trainer_hooks.ssd.modules import ssd_modules as ssd_modules
+    from trainer_hooks.ssd.table import SSDTable as SSDTable
     from trainer_hooks.stream import Stream as Stream
     from trainer_hooks.streamer import RawEmbeddingStreamer as RawEmbeddingStreamer
 
@@ -25,6 +38,19 @@ _EXPORTS = {
     "Binding": "part",
     "Part": "part",
     "RawEmbeddingStreamer": "streamer",
+    "EmbeddingKVDB": "ssd.kvdb",
+    "SSDEmbeddingBags": "ssd.bags",
+    "SSDTable": "ssd.table",
+    "ssd_modules": "ssd.modules",
+    "save_tables": "ssd.checkpoint",
+    "load_tables": "ssd.checkpoint",
+    "Kernel": "kernels",
+    "KernelSpec": "kernels",
+    "register_kernel": "kernels",
+    "kernel_sharders": "_torchrec.custom_sharders",
+    "kernel_plan": "_torchrec.custom_sharders",
+    "memory_report": "memory",
+    "attribute_allocations": "allocations",
 }
 
 _CURES = {

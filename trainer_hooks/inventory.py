@@ -90,7 +90,8 @@ class Inventory:
     def count_steps(self, parameter: torch.Tensor, *, table: bool = False) -> None:
         """A pass that reaches this parameter is a step, even on a rank with no fused table."""
         clock = self.binding.clock
-        if self.binding.watch and parameter.requires_grad and parameter.is_leaf:
+        trains = not nn.parameter.is_lazy(parameter) and parameter.requires_grad
+        if self.binding.watch and trains and parameter.is_leaf:
             handle = parameter.register_post_accumulate_grad_hook(
                 lambda _: clock.await_optimizer() if table else clock.backward(hold=False)
             )

@@ -21,7 +21,15 @@ import pytest
 
 # Importing TorchRec takes many seconds. The fork server does it once, and ranks are forked from it.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torchrec", "torchrec.distributed", "pytest"])
+_context.set_forkserver_preload(
+    [
+        "pytest",
+        "torch._dynamo",  # which the first optimizer would import
+        "torch.distributed.checkpoint",
+        "trainer_hooks._torchrec.adapter",
+        "trainer_hooks.restoration",
+    ]
+)
 
 
 class RankError(AssertionError):

@@ -81,6 +81,15 @@ def test_only_rows_that_changed_are_sent_again(to):
         assert stream.stats().rows_sent == 1002
 
 
+def test_attaching_during_inference_does_not_spoil_later_training(to, client):
+    model = nn.Embedding(30, 4)
+    with torch.inference_mode():
+        stream = trainer_hooks.attach(model, **to)
+    with stream:
+        fit(model, optim.SGD(model.parameters()), range(2))
+    assert_server_has(client, model.state_dict())
+
+
 def test_a_row_that_returns_to_its_old_value_is_not_left_stale(to, client):
     model = nn.Embedding(4, 4)
     with trainer_hooks.attach(model, **to, interval=600) as stream:

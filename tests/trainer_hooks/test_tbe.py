@@ -84,7 +84,7 @@ def test_the_flag_and_install_stream_a_bare_tbe_under_its_own_names(to, client):
         flagged = make_tbe(enable_raw_embedding_streaming=True, res_params=placed)
         plain = make_tbe()
         model = torch.nn.ModuleDict({"on": flagged, "off": plain})
-        with torch.inference_mode():
+        with torch.no_grad():
             flagged(torch.tensor([1, 2]), torch.arange(3))
         fit(flagged, [1], [2])
         assert not flagged._forward_pre_hooks

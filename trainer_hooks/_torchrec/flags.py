@@ -14,7 +14,7 @@ _LIST = "res_enabled_tables"
 
 @dataclass(frozen=True)
 class Flags:
-    """Read from the plan and not from this rank's kernels, so it is the same on all ranks."""
+    """Read from all ranks' shards and not from this rank's kernels, so all ranks agree."""
 
     tables: frozenset[str]
     enabled: frozenset[str]
@@ -28,10 +28,15 @@ class Flags:
         shardings = getattr(collection, "_embedding_shardings", None)
         if shardings is None:
             shardings = private(collection, "_sharding_type_to_sharding").values()
-        tables, enabled, listed, given = set(), set(), set(), False
-        for info in (i for sharding in shardings for i in private(sharding, "_sharding_infos")):
-            name, params = info.embedding_config.name, info.fused_params or {}
-            tables.add(name)
+        enabled, listed, given = set(), set(), False
+        everywhere = {
+            table.name: table.fused_params or {}
+            for sharding in shardings
+            for groups in private(sharding, "_grouped_embedding_configs_per_rank")
+            for group in groups
+            for table in group.embedding_tables
+        }
+        for name, params in everywhere.items():
             key_value = collection.module_sharding_plan[name].key_value_params
             if params.get(_FLAG) or getattr(key_value, _FLAG, None):
                 given = True
@@ -39,7 +44,7 @@ class Flags:
                 listed.update(names)
                 if not names or name in names:
                     enabled.add(name)
-        return Flags(frozenset(tables), frozenset(enabled), frozenset(listed), given)
+        return Flags(frozenset(everywhere), frozenset(enabled), frozenset(listed), given)
 
 
 def check(collections: list[Flags]) -> None:
