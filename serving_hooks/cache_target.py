@@ -1,0 +1,108 @@
+"""`CacheTarget`: joins a `RowCache` to the server, by the subscription and by fetching misses."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from ps_core.arrays import EMBEDDING_DTYPES, Array, Ids
+from ps_core.batch import RowBatch
+from ps_core.errors import ConflictError, NotReadyError, PSError, UnavailableError
+from ps_core.placement import Placement
+from ps_core.quantize import Encoding, encode_rows, fused_width
+from ps_core.schema import TableSchema
+from serving_hooks.fetcher import Fetcher
+from serving_hooks.row_cache import RowCache
+from serving_hooks.targets import Target, Write
+
+
+class CacheTarget(Target):
+    """Any thread calls `lookup`. The cache has its own lock, so updates here need no gate."""
+
+    encoding: Encoding = "int8"
+
+    def __init__(
+        self, table: str | None, dim: int, capacity: int, timeout: float, strict: bool
+    ) -> None:
+        self.name, self.named = table or "", table is not None
+        self.timeout = timeout
+        self.fetcher: Fetcher | None = None
+        """Set while a replica follows."""
+        self._dim, self._strict = dim, strict
+        self._cache = RowCache(capacity, fused_width(dim, "int8"))
+        self._table: tuple[TableSchema, Placement] | None = None
+        self._lock = threading.Lock()  # for the counts
+        self._counts: Counter[str] = Counter()
+
+    def counts(self) -> Counter[str]:
+        with self._lock:
+            return self._counts + Counter(cache_rows=len(self._cache))
+
+    def difference(self, schema: TableSchema) -> str | None:
+        if schema.dim != self._dim:
+            return f"its rows are {self._dim} wide in the model and {schema.dim} on the server"
+        if schema.dtype not in EMBEDDING_DTYPES:
+            return f"its rows are {schema.dtype}, which cannot be quantized"
+        return None
+
+    def start_copy(self, schema: TableSchema, shard: int, placement: Placement) -> None:
+        if self._table and self._table[0].raw_ids != schema.raw_ids:
+            raise ConflictError(
+                f"table {schema.name!r} has changed whether it has raw ids; build the model again"
+            )
+        self._cache.start_copy(shard)
+        self._table = schema, placement
+
+    def prepare(self, batch: RowBatch, encoding: Encoding, shard: int) -> list[Write]:
+        rows = encode_rows(batch.rows, "int8") if encoding == "exact" else batch.rows
+        self._cache.apply(batch, rows)
+        return []
+
+    def finish_copy(self, shard: int, complete: bool) -> Iterator[list[Write]]:
+        if complete:
+            self._cache.finish_copy(shard)
+        return iter(())
+
+    def lookup(self, keys: Ids) -> Array:
+        """The int8 rows of distinct keys."""
+        rows, lacking = self._cache.read(keys)
+        misses = np.flatnonzero(lacking)
+        answered = 0
+        try:
+            if len(misses):
+                answered = self._fetch(keys, misses, rows)
+        except PSError:  # the fetcher has reported it
+            if self._strict:
+                raise
+        finally:
+            with self._lock:
+                self._counts["cache_hits"] += len(keys) - len(misses)
+                self._counts["cache_misses"] += len(misses)
+                self._counts["cache_unanswered"] += len(misses) - answered
+        return rows
+
+    def _fetch(self, keys: Ids, misses: Ids, rows: Array) -> int:
+        """Fill in the rows at positions `misses`, and return how many of them are now known."""
+        fetcher, table = self.fetcher, self._table
+        if fetcher is None or table is None:
+            raise NotReadyError(
+                f"the cache of {self.name!r} has no server to ask; call serving_hooks.follow on "
+                "its model, then wait_until_ready"
+            )
+        schema, placement = table
+        asked = misses
+        if schema.num_rows is not None and not schema.raw_ids:
+            # An id outside the table has no row, and the server would refuse the whole call.
+            asked = misses[(keys[misses] >= 0) & (keys[misses] < schema.num_rows)]
+        reachable = fetcher.reachable(schema, placement, keys[asked])
+        if self._strict and not reachable.all():
+            raise UnavailableError(f"a shard of table {schema.name!r} is not answering; check it")
+        if len(asked := asked[reachable]):
+            with self._cache.fetching() as fetch:
+                got = fetcher.get(schema, placement, keys[asked], self.timeout)
+                if problem := self.difference(got.table):
+                    raise ConflictError(f"table {schema.name!r} has changed, and now {problem}")
+                fused, row_ids = encode_rows(got.rows, "int8"), got.ids if schema.raw_ids else None
+                rows[asked] = self._cache.fill(fetch, keys[asked], fused, got.found, row_ids)
+        return len(misses) - int((~reachable).sum())

@@ -1,0 +1,193 @@
+"""Inference modules for tables too large to hold: they look up raw ids through an int8 cache."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import fbgemm_gpu  # noqa: F401 - registers torch.ops.fbgemm
+import numpy as np
+import torch
+from torch import nn
+
+from ps_core import limits
+from ps_core.errors import InvalidInputError
+from ps_core.quantize import SCALE_BIAS_BYTES
+from serving_hooks.cache_target import CacheTarget
+
+Mode = Literal["sum", "mean"] | None
+
+# FBGEMM's PoolingMode.SUM and MEAN, EmbeddingLocation.HOST, and SparseType.INT8 and FP32.
+_POOLING = {"sum": 0, "mean": 1}
+_HOST, _INT8, _FP32 = 3, 2, 0
+
+
+class CachedEmbeddingBag(nn.Module):
+    """Like `nn.EmbeddingBag`, for any int64 id. Put it in a model, and `follow` that model.
+
+    It holds up to `capacity` recently used rows as int8 in host memory, and fetches the others. An
+    id that has no row gives zeros. A managed-collision table is looked up by raw id.
+
+    Args:
+        table: The server's table, or a dotted suffix of its name. By default, this module's path
+            in the model.
+        mode: How a bag's rows are pooled. With None, the result has a row for each id.
+        timeout: Seconds to wait for the server on a miss.
+        strict: Raise if the server does not answer. By default such ids are counted, and give
+            their last known row, or zeros.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        capacity: int,
+        *,
+        table: str | None = None,
+        mode: Mode = "sum",
+        timeout: float = 1.0,
+        strict: bool = False,
+    ) -> None:
+        super().__init__()
+        if not (isinstance(dim, int) and 0 < dim <= limits.DIM):
+            raise InvalidInputError(f"dim must be from 1 to {limits.DIM}, not {dim!r}")
+        if not (isinstance(capacity, int) and capacity > 0 and timeout > 0):
+            raise InvalidInputError(
+                f"capacity must be a whole number of rows above 0 and timeout above 0, not "
+                f"{capacity!r} and {timeout!r}"
+            )
+        if mode not in (*_POOLING, None):
+            raise InvalidInputError(f"mode must be 'sum', 'mean' or None, not {mode!r}")
+        self.dim, self.capacity, self.mode = dim, capacity, mode
+        self._target = CacheTarget(table, dim, capacity, timeout, strict)
+
+    def forward(
+        self,
+        ids: torch.Tensor,
+        offsets: torch.Tensor | None = None,
+        per_sample_weights: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Bags are the rows of a matrix of ids, or begin at `offsets` in a vector of them."""
+        bounds = self._bounds(ids, offsets, per_sample_weights)
+        keys, positions = np.unique(ids.cpu().numpy().astype(np.int64), return_inverse=True)
+        if not len(keys) or len(bounds) == 1:
+            pooled = torch.zeros(len(bounds) - 1, self.dim)
+        else:
+            # A TBE keeps scale and bias first. Its own kernel pools, so that the result is that of
+            # a quantized model bit for bit.
+            rows = np.roll(self._target.lookup(keys), SCALE_BIAS_BYTES, axis=1)
+            weights = per_sample_weights
+            pooled = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function(
+                dev_weights=torch.from_numpy(rows.reshape(-1)),
+                uvm_weights=torch.empty(0, dtype=torch.uint8),
+                weights_placements=torch.tensor([_HOST], dtype=torch.int32),
+                weights_offsets=torch.zeros(1, dtype=torch.int64),
+                weights_tys=torch.tensor([_INT8], dtype=torch.uint8),
+                D_offsets=torch.tensor([0, self.dim], dtype=torch.int32),
+                total_D=self.dim,
+                max_int2_D=0,
+                max_int4_D=0,
+                max_int8_D=self.dim,
+                max_float16_D=0,
+                max_float32_D=0,
+                indices=torch.from_numpy(positions.reshape(-1)),
+                offsets=bounds,
+                pooling_mode=_POOLING[self.mode or "sum"],
+                indice_weights=None if weights is None else _on_host(weights, torch.float32),
+                output_dtype=_FP32,
+                row_alignment=1,
+            )
+        return (pooled if self.mode else pooled.view(*ids.shape, self.dim)).to(ids.device)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, capacity={self.capacity}, mode={self.mode!r}"
+
+    def _bounds(
+        self, ids: torch.Tensor, offsets: torch.Tensor | None, weights: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Where each bag begins, and where the last one ends."""
+        if any(t is not None and t.dtype not in (torch.int32, torch.int64) for t in (ids, offsets)):
+            raise InvalidInputError("ids and offsets must be int64 or int32 tensors")
+        if weights is not None and weights.shape != ids.shape:
+            raise InvalidInputError(
+                f"per_sample_weights must have the shape of ids, {tuple(ids.shape)}, "
+                f"not {tuple(weights.shape)}"
+            )
+        if offsets is None and self.mode is None:
+            return torch.arange(ids.numel() + 1)
+        if offsets is None and ids.dim() == 2:
+            return torch.arange(len(ids) + 1) * ids.shape[1]
+        if self.mode is None or offsets is None or ids.dim() != 1 or offsets.dim() != 1:
+            raise InvalidInputError(
+                "give a matrix of ids, or a vector of ids with a vector of offsets; "
+                "with mode=None, give ids alone"
+            )
+        bounds = torch.cat((_on_host(offsets, torch.int64), torch.tensor([len(ids)])))
+        if bounds[0] != 0 or (bounds.diff() < 0).any():
+            raise InvalidInputError(f"offsets must begin at 0, never fall, and not pass {len(ids)}")
+        return bounds
+
+
+class CachedEmbeddingBagCollection(nn.Module):
+    """Takes the place of a TorchRec `EmbeddingBagCollection`, with a cache for each table.
+
+    Args:
+        tables: The trainer's `EmbeddingBagConfig`s. Their `num_embeddings` is not used.
+        capacity: Rows to cache of each table, or a number for each table's name.
+        options: `timeout` and `strict`, as for `CachedEmbeddingBag`.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Any],
+        capacity: int | Mapping[str, int],
+        *,
+        is_weighted: bool = False,
+        **options: Any,
+    ) -> None:
+        from torchrec.modules.embedding_modules import get_embedding_names_by_table
+
+        super().__init__()
+        if isinstance(capacity, Mapping) and set(capacity) != {table.name for table in tables}:
+            raise InvalidInputError(
+                f"give a capacity for each of {[table.name for table in tables]}, "
+                f"not for {list(capacity)}"
+            )
+        self._tables = list(tables)
+        self._is_weighted = is_weighted
+        self._keys = [key for keys in get_embedding_names_by_table(self._tables) for key in keys]
+        self.embedding_bags = nn.ModuleDict()
+        for table in tables:
+            rows = capacity[table.name] if isinstance(capacity, Mapping) else capacity
+            self.embedding_bags[table.name] = CachedEmbeddingBag(
+                table.embedding_dim, rows, mode=table.pooling.name.lower(), **options
+            )
+
+    def forward(self, features: Any) -> Any:
+        """From a `KeyedJaggedTensor` to a `KeyedTensor`."""
+        from torchrec import KeyedTensor
+
+        by_feature = features.to_dict()
+        pooled = []
+        for table in self._tables:
+            for feature in (by_feature[name] for name in table.feature_names):
+                weights = feature.weights() if self._is_weighted else None
+                bag = self.embedding_bags[table.name]
+                pooled.append(bag(feature.values(), feature.offsets()[:-1], weights))
+        return KeyedTensor(self._keys, [part.shape[1] for part in pooled], torch.cat(pooled, dim=1))
+
+    def embedding_bag_configs(self) -> list[Any]:
+        return self._tables
+
+    def is_weighted(self) -> bool:
+        return self._is_weighted
+
+
+def target_of(module: CachedEmbeddingBag, path: str) -> CacheTarget:
+    target = module._target
+    if not target.named:
+        if not path:
+            raise InvalidInputError("a CachedEmbeddingBag that is in no model needs table=NAME")
+        target.name = path
+    return target
+
+
+def _on_host(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.detach().to("cpu", dtype).reshape(-1).contiguous()

@@ -1,0 +1,170 @@
+"""All that `serving_hooks` knows of TorchRec's insides. Tests cover each attribute named here."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import torch
+from torch import nn
+
+from ps_core.errors import InvalidInputError, PSError
+from ps_core.quantize import SCALE_BIAS_BYTES, Encoding, fused_width
+from serving_hooks.targets import Piece, TableTarget
+
+_TESTED = ("1.8", "1.9")
+_ENCODINGS: dict[str, Encoding] = {
+    "FP32": "exact",
+    "FP16": "float16",
+    "INT8": "int8",
+    "INT4": "int4",
+}
+
+_QUANTIZED = "torchrec.quant.embedding_modules"
+_BAGS = (
+    f"{_QUANTIZED}.EmbeddingBagCollection",
+    "torchrec.distributed.quant_embeddingbag.ShardedQuantEmbeddingBagCollection",
+)
+_SEQUENCES = (
+    f"{_QUANTIZED}.EmbeddingCollection",
+    "torchrec.distributed.quant_embedding.ShardedQuantEmbeddingCollection",
+)
+_MANAGED_COLLISION = (
+    "torchrec.modules.mc_modules.ManagedCollisionModule",
+    "torchrec.distributed.mc_modules.ShardedManagedCollisionCollection",
+    "torchrec.distributed.mc_modules.ShardedQuantManagedCollisionCollection",
+)
+
+
+def unwrap(module: nn.Module) -> nn.Module | None:
+    """What a wrapper holds, if it adds nothing to state_dict keys."""
+    if _is(module, "torchrec.distributed.model_parallel.DistributedModelParallel"):
+        inner: nn.Module = _get(module, "module")
+        return inner
+    return None
+
+
+def reading_methods(module: nn.Module) -> list[str]:
+    """The methods other than `forward` by which a prediction reads this module."""
+    if _is(module, "torchrec.modules.object_pool.ObjectPool"):
+        return ["lookup"]
+    if _is(module, "torchrec.distributed.types.ShardedModule"):
+        return ["compute"]
+    return []
+
+
+def tables_of(module: nn.Module, prefix: str) -> tuple[list[TableTarget], tuple[str, ...]]:
+    """The tables that the state_dict does not show as they are, and the prefixes of their keys."""
+    if _is(module, *_MANAGED_COLLISION):
+        raise InvalidInputError(
+            f"{prefix[:-1]!r} manages collisions, and a replica cannot keep its id map in step "
+            "with its rows; serve these tables by raw id with a CachedEmbeddingBag"
+        )
+    if _is(module, *_BAGS, *_SEQUENCES):
+        _warn_if_untested()
+        bags = _is(module, *_BAGS)
+        tables = prefix + ("embedding_bags." if bags else "embeddings.")
+        configs = _get(module, "embedding_bag_configs" if bags else "embedding_configs")()
+        # Its private buffers say how it is sharded, and the trainer has none like them.
+        return _quantized_tables(module, tables, configs), (tables, prefix + "tbes.", prefix + "_")
+    if _is(module, "torchrec.distributed.tensor_pool.ShardedInferenceTensorPool"):
+        _warn_if_untested()
+        return [_pool(module, prefix + "_pool")], (prefix,)
+    return [], ()
+
+
+def _pool(module: Any, name: str) -> TableTarget:
+    pieces, first_row = [], 0
+    for local in _get(module, "_local_shard_pools"):
+        shard = _get(local, "_shard")
+        pieces.append(Piece(shard, first_row))
+        first_row += len(shard)
+    return TableTarget(name, (module.pool_size, module.dim), module.dtype, pieces)
+
+
+def _quantized_tables(module: nn.Module, prefix: str, configs: list[Any]) -> list[TableTarget]:
+    shards: dict[str, list[tuple[Any, ...]]] = {config.name: [] for config in configs}
+    for tbe, offsets in _tbes(module):
+        specs = _get(tbe, "embedding_specs")
+        if any(spec[4].name == "MANAGED_CACHING" for spec in specs):
+            raise InvalidInputError(
+                f"table {prefix + specs[0][0]!r} is behind a UVM cache, which would go on serving "
+                "old rows; plan it with the quant or quant_uvm kernel"
+            )
+        views = _get(tbe, "split_embedding_weights")()
+        for spec, view, offset in zip(specs, views, offsets, strict=True):
+            shards[spec[0]].append((*view, *offset))
+    return [_quantized_table(prefix + c.name, c, shards[c.name]) for c in configs]
+
+
+def _tbes(module: nn.Module) -> Iterator[tuple[Any, list[list[int]]]]:
+    """Each TBE, with the row and column at which each of its tables begins."""
+    if _is(module, "torchrec.distributed.types.ShardedModule"):
+        for tbe, group in _get(module, "tbes_configs")().items():
+            tables = _get(group, "embedding_tables")
+            yield tbe, [_get(table, "local_metadata").shard_offsets for table in tables]
+    else:
+        for tbe in _get(module, "_emb_modules"):
+            yield tbe, [[0, 0] for _ in _get(tbe, "embedding_specs")]
+
+
+def _quantized_table(name: str, config: Any, shards: list[tuple[Any, ...]]) -> TableTarget:
+    encoding = _ENCODINGS.get(config.data_type.name)
+    if encoding is None:
+        raise InvalidInputError(
+            f"table {name!r} is {config.data_type.name}; quantize it to one of "
+            + ", ".join(_ENCODINGS)
+        )
+    if _get(config, "use_virtual_table") or _get(config, "num_embeddings_post_pruning"):
+        raise InvalidInputError(
+            f"table {name!r} is pruned or virtual, so its rows are not at their ids; "
+            "serve it with a CachedEmbeddingBag"
+        )
+    pieces = []
+    for codes, scale_bias, row, column in shards:
+        if scale_bias is None:
+            dtype = torch.float32 if encoding == "exact" else torch.float16
+            pieces.append(Piece(codes.view(dtype), row, column))
+        else:
+            # The TBE keeps scale and bias first, and in each column shard; the wire has them last.
+            tail = fused_width(config.embedding_dim, encoding) - SCALE_BIAS_BYTES
+            pieces.append(Piece(codes, row, column // 2 if encoding == "int4" else column))
+            pieces.append(Piece(scale_bias, row, tail))
+    shape = (config.num_embeddings, config.embedding_dim)
+    return TableTarget(name, shape, torch.float32, pieces, encoding)
+
+
+def _is(module: nn.Module, *classes: str) -> bool:
+    """`isinstance` without an import: no model holds a class whose file was never loaded."""
+    paths = (path.rpartition(".") for path in classes)
+    return any(
+        file in sys.modules and isinstance(module, _get(sys.modules[file], name))
+        for file, _, name in paths
+    )
+
+
+def _get(owner: object, attribute: str) -> Any:
+    try:
+        return getattr(owner, attribute)
+    except AttributeError:
+        name = getattr(owner, "__name__", type(owner).__name__)
+        raise PSError(
+            f"{name} has no {attribute!r} in TorchRec {_version()}, and serving_hooks needs it; "
+            f"install TorchRec {' or '.join(_TESTED)}"
+        ) from None
+
+
+def _version() -> str:
+    try:
+        return version("torchrec")
+    except PackageNotFoundError:
+        return "of unknown version"
+
+
+def _warn_if_untested() -> None:
+    if ".".join(_version().split(".")[:2]) not in _TESTED:
+        warnings.warn(
+            f"serving_hooks is tested with TorchRec {' and '.join(_TESTED)}, not {_version()}",
+            stacklevel=1,
+        )

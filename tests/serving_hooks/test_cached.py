@@ -1,0 +1,222 @@
+"""Lookups by raw id through the bounded cache, against TorchRec's own quantized modules."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
+
+import serving_hooks
+from ps_client import Client, errors
+from ps_core.schema import NO_RAW_ID
+from serving_hooks import CachedEmbeddingBag, CachedEmbeddingBagCollection
+from tests.support import inference
+from tests.support.followers import SMALL_LOG, out_of_reach, overrun_the_log
+from tests.support.servers import wait_until
+
+pytestmark = pytest.mark.torchrec
+
+DIM = 8
+EDGES = [-(2**63), -1, 0, 5, 2**31, 2**32 + 5, 2**63 - 1]
+
+
+def follow(model, client):
+    return serving_hooks.follow(model, client.address, model_name=client.model)
+
+
+def put(writer, ids, values, step, **options):
+    """Rows that are one small whole number throughout, which int8 keeps exactly."""
+    rows = np.repeat(np.array(values, np.float32)[:, None], DIM, axis=1)
+    writer.put("words", ids, rows, step, **options)
+    writer.flush()
+
+
+def look_up(bag, ids):
+    rows = bag(torch.tensor(ids))
+    assert (rows == rows[:, :1]).all()
+    return rows[:, 0].tolist()
+
+
+def words(capacity=100, **options):
+    return CachedEmbeddingBag(DIM, capacity, table="words", mode=None, **options)
+
+
+@pytest.fixture
+def writer(client):
+    client.create_table("words", DIM)
+    with client.writer() as writer:
+        yield writer
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_pooling_raw_ids_equals_a_quantized_collection_bit_for_bit(client, weighted):
+    tables = [
+        EmbeddingBagConfig(50, 16, "sums", feature_names=["a", "b"]),
+        EmbeddingBagConfig(50, 12, "means", feature_names=["c", "a"], pooling=PoolingType.MEAN),
+    ][: 1 if weighted else 2]
+    source = nn.ModuleDict({"sparse": EmbeddingBagCollection(tables, weighted)})
+    raw = torch.randint(-(2**63), 2**63 - 1, (50,))
+    with client.writer() as writer:
+        for key, weight in source.state_dict().items():
+            client.create_table(key.removesuffix(".weight"), weight.shape[1])
+            writer.put(key.removesuffix(".weight"), raw, weight, 1)
+    cached = CachedEmbeddingBagCollection(tables, capacity=10, is_weighted=weighted)
+    reference = inference.quantized(source)["sparse"]
+
+    with follow(nn.ModuleDict({"sparse": cached}), client) as replica:
+        replica.wait_for_step(1)
+        for size in (1, 2, 30, 2):
+            lengths = torch.randint(4, (3 * size,))
+            ids, weights = torch.randint(50, (lengths.sum(),)), torch.rand(lengths.sum())
+            got = cached(KeyedJaggedTensor(["a", "b", "c"], raw[ids], weights, lengths))
+            expected = reference(KeyedJaggedTensor(["a", "b", "c"], ids, weights, lengths))
+            assert got.keys() == expected.keys()
+            assert torch.equal(got.values(), expected.values())
+        assert 0 < replica.stats().cache_rows <= 10 * len(tables)
+
+
+def test_a_dlrm_with_cached_tables_follows_dense_parameters_too(client):
+    state = inference.dlrm().state_dict()
+    model = inference.dlrm(collection=CachedEmbeddingBagCollection(inference.configs(), 100))
+    with client.writer() as writer:
+        inference.publish(writer, state, 1)
+        with follow(model, client) as replica:
+            for step in (2, 3):
+                inference.change_rows(writer, state, step, count=200, deletes=2)
+                replica.wait_for_step(step)
+                expected = inference.outputs(inference.freshly_quantized(state))
+                assert torch.equal(inference.outputs(model), expected)
+
+
+def test_changes_creations_and_deletes_reach_the_cache_without_a_fetch(client, writer):
+    bag = words()
+    put(writer, EDGES[1:], [1, 2, 3, 4, 5, 6], 1)
+    with follow(bag, client) as replica:
+        replica.wait_for_step(1)
+        assert replica.stats().rows_applied == 0, "it took a full copy, only to discard it"
+        assert look_up(bag, EDGES) == [0, 1, 2, 3, 4, 5, 6]
+        writer.delete("words", [5], 2)
+        put(writer, [EDGES[0], EDGES[-1], 77], [7, 8, 9], 2)
+        replica.wait_for_step(2)
+        assert look_up(bag, EDGES) == [7, 1, 2, 0, 4, 5, 8]
+        stats = replica.stats()
+    assert (stats.cache_misses, stats.cache_hits, stats.cache_rows) == (7, 7, 7)
+
+
+def test_an_id_outside_a_bounded_table_is_zeros(client):
+    client.create_table("words", DIM, num_rows=3)
+    bag = words(strict=True)
+    with client.writer() as writer, follow(bag, client) as replica:
+        put(writer, [2], [4], 1)
+        replica.wait_for_step(1)
+        assert look_up(bag, [-1, 2, 3]) + look_up(bag, [99]) == [0, 4, 0, 0]
+
+
+def test_a_managed_collision_table_is_read_by_raw_id_and_forgets_evicted_ids(client):
+    client.create_table("words", DIM, num_rows=4, raw_ids=True)
+    bag = words()
+    with client.writer() as writer, follow(bag, client) as replica:
+        put(writer, [0, 1, 2], [1, 2, 3], 1, raw_ids=[700, -800, 900])
+        replica.wait_for_step(1)
+        assert look_up(bag, [700, -800, 900, 1000, 0]) == [1, 2, 3, 0, 0]
+        put(writer, [0, 1, 2, 3], [4, 5, 6, 7], 2, raw_ids=[1000, -800, NO_RAW_ID, 900])
+        replica.wait_for_step(2)
+        assert look_up(bag, [700, -800, 900, 1000, NO_RAW_ID]) == [0, 5, 7, 4, 0]
+
+
+def test_many_threads_churn_a_small_cache_during_updates_and_end_fresh(client, writer):
+    bag, ids = words(capacity=40), np.arange(100) << 33
+    put(writer, ids, [1] * 100, 1)
+
+    def churn(seed):
+        rng = np.random.default_rng(seed)
+        while replica.step < 40 and not replica.error:
+            assert min(look_up(bag, rng.choice(ids, 10))) >= 1
+
+    with follow(bag, client) as replica, ThreadPoolExecutor(3) as threads:
+        replica.wait_for_step(1)
+        churning = threads.map(churn, range(3))
+        for step in range(2, 41):
+            put(writer, ids, [step] * 100, step)
+        list(churning)
+        assert look_up(bag, ids) == [40] * 100
+
+
+def test_it_serves_what_it_has_through_an_outage_and_an_empty_replacement(server):
+    lenient, strict = words(timeout=0.5), words(timeout=0.5, strict=True)
+    with Client(server.address) as client, client.writer() as writer:
+        client.create_table("words", DIM)
+        put(writer, [1, 2], [1, 2], 1)
+    with serving_hooks.follow(nn.ModuleList([lenient, strict]), server.address) as replica:
+        replica.wait_for_step(1)
+        wait_until(lambda: look_up(lenient, [1]) == [1])
+        server.kill()
+        assert look_up(lenient, [1, 2]) == [1, 0]
+        with pytest.raises(errors.UnavailableError):
+            look_up(strict, [2])
+        assert replica.stats().cache_unanswered >= 2
+
+        server.wipe()
+        server.start()
+        with Client(server.address) as client, client.writer() as writer:
+            client.create_table("words", DIM)
+            put(writer, [3], [3], 2)
+        replica.wait_for_step(2, timeout=60)
+        wait_until(lambda: look_up(lenient, [1, 3]) == [1, 3])
+
+
+def test_a_cache_that_was_away_past_the_log_forgets_deleted_ids(start_server):
+    server = start_server(*SMALL_LOG)
+    bag = words(timeout=30)
+    with Client(server.address) as client, client.writer() as writer:
+        client.create_table("words", DIM)
+        put(writer, [1, 2, 3], [1, 2, 3], 1)
+    with serving_hooks.follow(bag, server.address) as replica:
+        replica.wait_for_step(1)
+        assert look_up(bag, [1, 2, 3]) == [1, 2, 3]
+        with out_of_reach(server) as client, client.writer() as writer:
+            writer.delete("words", [1], 2)
+            put(writer, [2], [9], 2)
+            overrun_the_log(client)
+        replica.wait_for_step(2, timeout=60)
+        assert replica.stats().table_copies == 2
+        assert look_up(bag, [1, 2, 3]) == [0, 9, 3]
+
+
+def test_a_dead_shard_does_not_stop_misses_on_the_others(start_fleet):
+    fleet = start_fleet([1, 1])
+    bag, ids = words(timeout=0.5), np.arange(20)
+    with Client(fleet[0].address) as client, client.writer() as writer:
+        client.create_table("words", DIM)
+        put(writer, ids, [1] * 20, 1)
+        alive = client.placement().shard_of(ids) == 0
+    with serving_hooks.follow(bag, fleet[0].address) as replica:
+        replica.wait_for_step(1)
+        fleet[1].kill()
+        wait_until(lambda: look_up(bag, ids) == alive.tolist())
+
+
+def test_a_wrong_width_is_refused_at_the_start(client, writer):
+    with pytest.raises(errors.ConflictError, match="4 wide in the model and 8 on the server"):
+        follow(CachedEmbeddingBag(4, 10, table="words"), client)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([[1.0, 2.0], [0]], "int64"),
+        ([[1, 2]], "vector of offsets"),
+        ([[1, 2], [0, 3]], "not pass 2"),
+        ([[1, 2], [0], [1.0]], "shape of ids"),
+    ],
+)
+def test_bad_bags_are_refused(arguments, message):
+    with pytest.raises(errors.InvalidInputError, match=message):
+        CachedEmbeddingBag(DIM, 10)(*map(torch.tensor, arguments))
+
+
+def test_a_strict_cache_that_follows_nothing_says_so():
+    with pytest.raises(errors.NotReadyError, match=r"call serving_hooks\.follow"):
+        words(strict=True)(torch.tensor([1]))

@@ -1,0 +1,203 @@
+"""A replica that is slow, killed or away, a server that is down or replaced, and a bad update."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import serving_hooks
+import trainer_hooks
+from ps_client import Client, errors
+from tests.support.followers import SMALL_LOG, out_of_reach, overrun_the_log
+from tests.support.inference import (
+    DIM,
+    change_rows,
+    dlrm,
+    every_row,
+    freshly_quantized,
+    outputs,
+    publish,
+    sharded,
+    table_name,
+)
+from tests.support.servers import wait_until
+
+pytestmark = pytest.mark.torchrec
+
+
+def agrees(model, state):
+    return torch.equal(outputs(model), outputs(freshly_quantized(state)))
+
+
+def test_it_serves_while_the_server_is_down_and_then_catches_up_without_a_copy(server):
+    state, model = dlrm().state_dict(), sharded()
+    with Client(server.address) as client, client.writer() as writer:
+        publish(writer, state, 1)
+        with serving_hooks.follow(model, server.address) as replica:
+            replica.wait_for_step(1)
+            copies = replica.stats().table_copies
+            server.kill()
+            wait_until(lambda: not replica.stats().connected and replica.stats().errors)
+            assert replica.ready
+            assert agrees(model, state)
+            server.start()
+            change_rows(writer, state, 2, deletes=2)
+            replica.wait_for_step(2, timeout=60)
+            assert agrees(model, state)
+            assert replica.stats().table_copies == copies
+
+
+def test_it_may_start_while_the_server_is_down(server):
+    source, model = nn.Linear(2, 2), nn.Linear(2, 2)
+    server.kill()
+    with serving_hooks.follow(model, server.address) as replica:
+        with pytest.raises(TimeoutError, match=server.address):
+            replica.wait_until_ready(0.01)
+        server.start()
+        with Client(server.address) as client, client.writer() as writer:
+            publish(writer, source.state_dict(), 1)
+        replica.wait_until_ready(60)
+    assert torch.equal(model.weight, source.weight)
+
+
+def test_a_slow_replica_holds_up_no_writer_and_ends_exact(client):
+    state, model = dlrm().state_dict(), sharded()
+    with client.writer() as writer:
+        publish(writer, state, 1)
+        with serving_hooks.follow(model, client.address, model_name=client.model) as replica:
+            replica.wait_for_step(1)
+            with replica.paused():
+                for step in range(2, 60):
+                    change_rows(writer, state, step, count=200, deletes=1)
+                assert replica.step == 1
+            replica.wait_for_step(59)
+    assert agrees(model, state)
+
+
+def test_a_replica_that_was_away_past_the_log_drops_the_rows_deleted_meanwhile(start_server):
+    server = start_server(*SMALL_LOG)
+    state, model = dlrm().state_dict(), sharded(sharding="row_wise")
+    with Client(server.address) as client, client.writer() as writer:
+        publish(writer, state, 1)
+    with serving_hooks.follow(model, server.address) as replica:
+        replica.wait_for_step(1)
+        with out_of_reach(server) as client, client.writer() as writer:
+            change_rows(writer, state, 2, deletes=3)
+            overrun_the_log(client)
+        replica.wait_for_step(2, timeout=60)
+        stats = replica.stats()
+    assert (stats.table_copies, stats.rows_deleted) == (2 * len(state), 0)
+    assert agrees(model, state)
+
+
+_REPLICA = """
+import sys, torch, serving_hooks
+from safetensors.torch import load_file, save_file
+address, model_name, path = sys.argv[1:]
+model = torch.nn.ModuleDict({"words": torch.nn.Embedding(100, 4)})
+model.load_state_dict(load_file(path))
+serving_hooks.follow(model, address, model_name=model_name).wait_for_step(1, timeout=120)
+save_file(model.state_dict(), path + ".out")
+print("serving", flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_killed_replica_restarts_from_an_old_checkpoint_and_drops_deleted_rows(client, tmp_path):
+    path, rows = tmp_path / "checkpoint", torch.rand(100, 4)
+    save_file({"words.weight": torch.ones(100, 4)}, path)
+    client.create_table("words", 4, num_rows=100)
+    with client.writer() as writer:
+        writer.put("words", np.arange(100), rows, 1)
+        writer.flush()
+        command = [sys.executable, "-c", _REPLICA, client.address, client.model, path]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            try:
+                assert process.stdout.readline() == b"serving\n"
+            finally:
+                process.kill()
+        rows[:10], rows[10:20] = 0, 5
+        writer.delete("words", np.arange(10), 2)
+        writer.put("words", np.arange(10, 20), rows[10:20], 2)
+
+    model = nn.ModuleDict({"words": nn.Embedding(100, 4)})
+    model.load_state_dict(load_file(f"{path}.out"))
+    assert model["words"].weight.all()
+    with serving_hooks.follow(model, client.address, model_name=client.model) as replica:
+        replica.wait_for_step(2)
+    assert torch.equal(model["words"].weight, rows)
+
+
+def test_an_empty_replacement_server_never_empties_a_replica(server):
+    source, model = dlrm(), sharded()
+    with Client(server.address) as client, client.writer() as writer:
+        publish(writer, source.state_dict(), 1)
+        schemas = [table.schema for table in client.tables()]
+    with serving_hooks.follow(model, server.address) as replica:
+        replica.wait_for_step(1)
+        server.wipe()
+        server.start()
+        # The worst case: the tables exist again, and all but one of their rows are missing.
+        with Client(server.address) as client, client.writer() as writer:
+            for schema in schemas:
+                writer.declare(schema)
+                writer.delete(schema.name, [], 2)
+            source.state_dict()[table_name("user") + ".weight"][0] = 3
+            writer.put(table_name("user"), [0], np.full((1, DIM), 3, np.float32), 2)
+        replica.wait_for_step(2, timeout=60)
+        assert agrees(model, source.state_dict())
+
+        source = dlrm()
+        with trainer_hooks.attach(source, server.address) as stream:
+            stream.flush()
+        wait_until(lambda: agrees(model, source.state_dict()))
+
+
+def test_nan_never_reaches_a_replica_and_a_rollback_restores_it(client):
+    source, model = dlrm(), sharded()
+    optimizer = torch.optim.SGD(source.parameters(), lr=0.1)
+
+    def train(factor):
+        optimizer.zero_grad()
+        dense, sparse = every_row()
+        (source(dense, sparse).sum() + factor * source.sparse_arch(sparse).sum()).backward()
+        optimizer.step()
+
+    stream = trainer_hooks.attach(source, client.address, model_name=client.model)
+    train(1.0)
+    stream.snapshot("good")
+    good = {key: value.clone() for key, value in source.state_dict().items()}
+    with serving_hooks.follow(model, client.address, model_name=client.model) as replica:
+        train(50.0)
+        stream.flush()
+        replica.wait_for_step(2)
+        assert agrees(model, source.state_dict())
+        assert not agrees(model, good)
+
+        train(float("nan"))
+        with pytest.raises(errors.NonFiniteError):
+            stream.flush()
+        assert outputs(model).isfinite().all()
+
+        client.rollback("good")
+        replica.wait_for_step(1)
+        assert (replica.step, replica.stats().run) == (1, "snapshot:good")
+        assert agrees(model, good)
+    with pytest.raises((errors.FencedError, errors.NonFiniteError)):
+        stream.close()
+
+
+def test_a_copy_from_one_shard_leaves_the_rows_of_the_others(start_fleet):
+    fleet = start_fleet([1, 2], *SMALL_LOG)
+    state, model = dlrm().state_dict(), sharded()
+    with Client(fleet[0].address) as client, client.writer() as writer:
+        publish(writer, state, 1)
+        change_rows(writer, state, 2, deletes=3)
+        with serving_hooks.follow(model, fleet[1].address) as replica:
+            replica.wait_for_step(2)
+            assert replica.stats().table_copies == 2 * len(state)
+    assert agrees(model, state)
