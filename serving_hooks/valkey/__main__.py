@@ -1,0 +1,3 @@
+from serving_hooks.valkey import main
+
+main()

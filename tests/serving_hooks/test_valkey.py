@@ -1,0 +1,270 @@
+"""`ps-valkey` as a process without torch, between a real server and a real cluster or node."""
+
+import os
+import signal
+import urllib.request
+
+import numpy as np
+import pytest
+
+from ps_client import Client, TableSchema
+from ps_core.quantize import encode_rows
+from serving_hooks.valkey.seen import SeenIds
+from tests.support.followers import SMALL_LOG, overrun_the_log
+from tests.support.servers import free_port, wait_until
+from tests.support.valkey import Cluster, FollowerProcess, Node, Reader
+
+EDGES = [-(2**63), -1, 0, 5, 2**31, 2**32 + 5, 2**63 - 1]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def node(tmp_path):
+    node = Node(tmp_path, password="s3cret-word")
+    (tmp_path / "password").write_text("s3cret-word\n")
+    node.flags = ["--url", node.url, "--password-file", tmp_path / "password"]
+    yield node
+    node.kill()
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def start(client, *flags, **options):
+        flags = ["--address", client.address, "--model", client.model, "--partitions", 13, *flags]
+        started.append(FollowerProcess(tmp_path / f"{len(started)}.log", *flags, **options))
+        return started[-1]
+
+    yield start
+    for follower in started:
+        follower.kill()
+        print(follower.output)
+
+
+class Table:
+    """A table on the server, and a plain dict of what it should hold."""
+
+    def __init__(self, client, name="user", dim=6):
+        self.client, self.name, self.dim = client, name, dim
+        self.rows, self.step = {}, 0
+        self._rng = np.random.default_rng(0)
+        client.create_table(name, dim)
+
+    def change(self, put=(), delete=()):
+        self.step += 1
+        put, delete = np.array(put, np.int64), np.array(delete, np.int64)
+        rows = self._rng.standard_normal((len(put), self.dim), np.float32)
+        with self.client.writer() as writer:
+            writer.put(self.name, put, rows, self.step)
+            writer.delete(self.name, delete, self.step)
+        self.rows |= dict(zip(put.tolist(), rows, strict=True))
+        for row_id in delete.tolist():
+            self.rows.pop(row_id, None)
+
+    def expected(self, encoding="exact"):
+        return {i: encode_rows(row[None], encoding).tobytes() for i, row in self.rows.items()}
+
+    def check(self, reader, encoding="exact"):
+        """The status must not claim a step before its rows are there."""
+        wait_until(lambda: reader.meta("status").get("step") == self.step)
+        assert reader.rows(self.name) == self.expected(encoding)
+
+
+@pytest.mark.parametrize("encoding", ["exact", "int8"])
+def test_a_cluster_gets_the_copy_then_changes_and_deletes(client, cluster, start, encoding):
+    table, reader = Table(client, "odd {name}: é"), Reader(cluster.client, client.model)
+    table.change(put=[*EDGES, *range(100, 400)])
+    follower = start(client, "--url", cluster.url, "--encoding", encoding)
+    table.check(reader, encoding)
+    table.change(put=range(300, 500), delete=[-1, 2**63 - 1, 350])
+    table.check(reader, encoding)
+    assert reader.tables()[table.name]["encoding"] == encoding
+    assert all(primary.client.keys(f"*:{client.model}:rows:*") for primary, _ in cluster.pairs)
+    client.drop_table(table.name)
+    wait_until(lambda: not reader.tables())
+    assert not reader.rows(table.name)
+    assert follower.stop() == 0
+
+
+def test_one_node_gets_chosen_tables_of_every_kind_and_reports_metrics(client, node, start):
+    bias = TableSchema.for_tensor("net.bias", [3], "int64", kind="buffer")
+    client.create_table("net.slots", 4, num_rows=9, raw_ids=True)
+    client.create_table("ignored", 4)
+    row = np.array([[0, 1, 2, 15]], np.float32)
+    with client.writer() as writer:
+        writer.declare(bias)
+        writer.put("net.bias", [0], np.array([[1, 2, 3]]), 1)
+        writer.put("net.slots", [8], row, 1, raw_ids=[-2])
+        writer.put("ignored", [1], row, 1)
+    port, reader = free_port(), Reader(node.client, "a b")
+    flags = ["--table", "bias", "--table", "slots", "--namespace", "a b", "--metrics-port", port]
+    start(client, *node.flags, *flags, env={"PS_VALKEY_ENCODING": "int4"})
+    wait_until(lambda: reader.meta("status").get("ready"))
+
+    assert reader.rows("net.bias") == {0: np.array([1, 2, 3]).tobytes()}
+    scale_bias = np.array([1, 0], np.float16).tobytes()
+    assert reader.rows("net.slots") == {8: b"\x10\xf2" + scale_bias + np.int64(-2).tobytes()}
+    assert {name: (t["encoding"], t["shape"]) for name, t in reader.tables().items()} == {
+        "net.bias": ("exact", [3]),
+        "net.slots": ("int4", None),
+    }
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    metrics = opener.open(f"http://127.0.0.1:{port}/metrics").read().decode()
+    labels = f'{{model="{client.model}",name="valkey-a b"}}'
+    for name, value in {"rows_applied_total": 2, "step": 1, "recoveries_total": 0}.items():
+        assert f"ps_valkey_{name}{labels} {value}.0" in metrics
+
+
+def test_after_its_own_crash_it_resumes_without_a_copy(client, cluster, start):
+    table, reader = Table(client), Reader(cluster.client, client.model)
+    table.change(put=range(500))
+    follower = start(client, "--url", cluster.url)
+    table.check(reader)
+    wait_until(
+        lambda: all(cluster.client.hget(reader.key(p, "state"), "selection") for p in range(13))
+    )
+    table.change(put=range(250, 600))
+    follower.kill()
+    table.change(put=[1, 2], delete=range(100, 300))
+    # A copy would mend this row. Resuming does not touch it.
+    cluster.client.hset(reader.key(0, "rows:user"), "0", "marker")
+    follower.start()
+    wait_until(lambda: reader.meta("status").get("step") == table.step)
+    assert reader.rows("user") == table.expected() | {0: b"marker"}
+
+
+def test_away_past_the_log_it_drops_deleted_rows_and_dropped_tables(start_fleet, cluster, start):
+    fleet = start_fleet([1, 2], *SMALL_LOG)
+    with Client(fleet[0].address, "away") as client:
+        Table(client, "old").change(put=range(20))
+        table, reader = Table(client), Reader(cluster.client, "away")
+        table.change(put=range(500))
+        follower = start(client, "--url", cluster.url)
+        table.check(reader)
+        assert follower.stop() == 0
+        client.drop_table("old")
+        table.change(put=[1, 900], delete=range(100, 300))
+        overrun_the_log(client)
+        follower.start()
+        table.check(reader)
+    assert (list(reader.tables()), reader.rows("old")) == (["user"], {})
+
+
+def test_an_empty_replacement_server_never_empties_valkey(server, node, start):
+    reader = Reader(node.client, "default")
+    with Client(server.address) as client:
+        table = Table(client)
+        table.change(put=range(50))
+        follower = start(client, *node.flags)
+        table.check(reader)
+        assert follower.stop() == 0
+    server.wipe()
+    server.start()
+    node.client.delete(reader.key(3, "state"))  # so that it has to ask for a full copy
+    with Client(server.address) as table.client:
+        table.client.create_table("user", table.dim)
+        table.change(put=[7])
+        follower.start()
+        table.check(reader)
+
+
+def test_a_node_that_restarts_empty_is_filled_again_though_nothing_changes(client, node, start):
+    table, reader = Table(client), Reader(node.client, client.model)
+    table.change(put=range(200))
+    start(client, *node.flags)
+    table.check(reader)
+    node.kill()
+    node.start()
+    wait_until(lambda: reader.rows("user") == table.expected())
+
+
+def test_a_second_follower_takes_over_and_another_layout_is_refused(client, node, start):
+    table, reader = Table(client), Reader(node.client, client.model)
+    table.change(put=range(20))
+    first = start(client, *node.flags)
+    table.check(reader)
+    other = start(client, *node.flags, "--encoding", "int8")
+    assert other.process.wait(60) == 1
+    assert "--encoding exact --partitions 13" in other.output
+    start(client, *node.flags)
+    assert first.process.wait(60) == 1
+    assert "a newer ps-valkey now writes" in first.output
+    table.change(put=[3], delete=[4])
+    table.check(reader)
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("redis://:wrong-word@127.0.0.1:{}", "Valkey refused access"),
+        ("http://:wrong-word@127.0.0.1:{}", "a Valkey URL is redis://"),
+    ],
+)
+def test_a_bad_url_or_password_is_one_line_that_hides_the_password(
+    client, node, start, url, message
+):
+    follower = start(client, env={"PS_VALKEY_URL": url.format(node.port)})
+    assert follower.process.wait(60) == 1
+    (line,) = follower.output.splitlines()
+    assert message in line
+    assert "wrong-word" not in line
+
+
+def test_a_newer_format_is_refused_untouched(client, node, start):
+    key = Reader(node.client, client.model).key(0, "meta")
+    node.client.hset(key, "layout", '{"format": 2}')
+    follower = start(client, *node.flags)
+    assert follower.process.wait(60) == 1
+    assert "has format 2" in follower.output
+    assert node.client.keys() == [key.encode()]
+
+
+@pytest.mark.parametrize("count", [0, 100, 100_000])
+def test_seen_ids_are_found_in_memory_and_on_disk(count):
+    ids = np.random.default_rng(0).integers(-(2**62), 2**62, count) * 2
+    seen = SeenIds()
+    for part in np.array_split(ids, 7):
+        seen.add(part)
+    assert seen.holds(ids).all()
+    assert not seen.holds(np.append(ids + 1, 2**63 - 1)).any()
+    seen.close()
+
+
+def test_it_is_exact_again_after_a_failover_loses_the_last_writes(client, cluster, start):
+    """This one comes last, since it leaves the cluster without one of its nodes."""
+    table, reader = Table(client), Reader(cluster.client, client.model)
+    table.change(put=range(300))
+    primary, replica = cluster.pairs[1]
+    follower = start(client, "--url", primary.url)
+    table.check(reader)
+    wait_until(
+        lambda: all(cluster.client.hget(reader.key(p, "state"), "selection") for p in range(13))
+    )
+    offset = primary.client.info("replication")["master_repl_offset"]
+    wait_until(lambda: replica.client.info("replication")["slave_repl_offset"] >= offset)
+
+    # Cut replication for good, so that the next writes are acknowledged and then lost.
+    replica.client.config_set("masterauth", "wrong")
+    replica.client.config_set("masteruser", "nobody")
+    primary.client.client_kill_filter(_type="replica")
+    table.change(put=range(200, 400), delete=range(100))
+    table.check(reader)
+    os.kill(follower.process.pid, signal.SIGSTOP)
+    primary.kill()
+    wait_until(lambda: replica.role == "master")
+    alive = [node for node in cluster.nodes if node is not primary]
+    wait_until(lambda: all(b"cluster_state:ok" in node.cluster("INFO") for node in alive))
+    reader = Reader(cluster.connect(), client.model)
+    assert reader.rows("user") != table.expected()
+
+    os.kill(follower.process.pid, signal.SIGCONT)
+    wait_until(lambda: reader.rows("user") == table.expected())
+    assert "has lost writes" in follower.output
+    assert follower.output.count("taking a full copy") == 1
