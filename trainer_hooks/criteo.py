@@ -12,6 +12,7 @@ from functools import partial
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +46,7 @@ _CELL_RULES = (
     (slice(1, 14), r"^([+-]?\d{1,18})?$", "a whole number without separators, or empty"),
     (slice(14, 40), r"^[0-9a-fA-F]{0,15}$", "a hex id such as 68fd1e64, or empty"),
 )
+_EXPONENT = r"^[+-]?\d([.,]\d+)?[eE][+-]\d\d$"
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +131,7 @@ class _Layout:
     """Where in a line the label, the integers and the ids are."""
     skipped: int
     """The lines of the title and the header."""
+    id_position: int | None
 
 
 def _parse(lines: Iterator[str], batch_size: int) -> Iterator[Clicks]:
@@ -184,7 +187,9 @@ def _find_layout(head: list[str]) -> _Layout:
                     f"line {number}: the header must name {', '.join(wrong[:5])} exactly once"
                 )
             positions = np.array([columns.index(i) for i in range(len(_NAMES))])
-            return _Layout(delimiter, len(cells), positions, number)
+            names = [cell.strip().lower() for cell in cells]
+            id_position = names.index("id") if "id" in names else None
+            return _Layout(delimiter, len(cells), positions, number, id_position)
         if len(cells) >= len(_NAMES) and re.fullmatch(r"\s*[\d.,]+\s*", cells[0]):
             break  # An example, which must not be skipped as part of a title.
     number, delimiter, cells = filled[0]
@@ -194,7 +199,13 @@ def _find_layout(head: list[str]) -> _Layout:
             "below; expected a label, 13 integers and 26 hex ids, after an optional Id, "
             "split by tabs, commas or semicolons"
         )
-    return _Layout(delimiter, len(cells), np.arange(len(cells))[-len(_NAMES) :], 0)
+    # A 41st cell is an Id, unless the line ends with a delimiter and has C1 where I13 would be.
+    trails = not cells[-1].strip() and any(
+        re.search("[a-f]", "".join(row[14:15]).lower()) and len(row[14].strip()) == 8
+        for _, _, row in filled
+    )
+    has_id = len(cells) > len(_NAMES) and not trails
+    return _Layout(delimiter, len(cells), np.arange(len(_NAMES)) + has_id, 0, 0 if has_id else None)
 
 
 def _values(records: list[list[str]], first_line: int, layout: _Layout) -> Ids:
@@ -212,6 +223,14 @@ def _values(records: list[list[str]], first_line: int, layout: _Layout) -> Ids:
     cells = pc.replace_substring_regex(cells, _ZERO_FRACTION, r"\1")
     places = edges[whole, None] + layout.positions
     groups = [cells.take(places[:, columns].ravel()) for columns, _, _ in _CELL_RULES]
+    groups[:2] = map(_without_exponents, groups[:2])
+    if layout.id_position is not None:  # unused, but a row of totals has a word there
+        names = cells.take(edges[whole] + layout.id_position)
+        if (row := pc.index(pc.match_substring_regex(names, r"^\D+$"), True).as_py()) >= 0:
+            raise InvalidInputError(
+                f"line {first_line + whole[row]}: Id is {names[row].as_py()[:40]!r}, "
+                "so this is no example; remove the line"
+            )
     valid = np.empty(places.shape, bool)
     for group, (columns, pattern, _) in zip(groups, _CELL_RULES, strict=True):
         matched = pc.match_substring_regex(group, pattern).to_numpy(zero_copy_only=False)
@@ -236,3 +255,14 @@ def _values(records: list[list[str]], first_line: int, layout: _Layout) -> Ids:
     for group, (columns, _, _) in zip((labels, counts, ids), _CELL_RULES, strict=True):
         values[:, columns] = group.cast(pa.int64()).to_numpy().reshape(values[:, columns].shape)
     return values
+
+
+def _without_exponents(cells: Any) -> Any:
+    """Write 2.6E+02 as 260. A fraction stays one, and is refused later."""
+    scientific = pc.match_substring_regex(cells, _EXPONENT)
+    if not pc.any(scientific).as_py():
+        return cells
+    numbers = pc.replace_substring(pc.if_else(scientific, cells, "0"), ",", ".").cast(pa.float64())
+    whole = pc.and_(pc.equal(numbers, pc.floor(numbers)), pc.less(pc.abs(numbers), 2.0**53))
+    written = pc.if_else(whole, numbers, 0.0).cast(pa.int64()).cast(pa.string())
+    return pc.if_else(pc.and_(scientific, whole), written, cells)

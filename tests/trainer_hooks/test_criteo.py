@@ -153,3 +153,14 @@ def test_generated_clicks_can_be_learned_from_their_ids():
 def test_a_generated_step_touches_as_many_rows_as_the_reference_workload():
     for batch in islice(generate_clicks(2048), 2):
         assert 16_000 < sum(len(np.unique(ids)) for ids in batch.ids) < 20_000
+
+
+def test_exponents_and_a_trailing_delimiter_change_nothing(path):
+    path.write_text(GOOD.replace("260", "2.6E+02") + "\t\n")
+    assert read_all(path) == [by_hand(GOOD.split("\t"))]
+
+
+def test_a_row_of_totals_is_refused(path):
+    path.write_text("\t".join(["Id", *HEADER]) + f"\n7\t{GOOD}\nTotal\t{GOOD}\n")
+    with pytest.raises(InvalidInputError, match="line 3: Id is 'Total'"):
+        read_all(path)

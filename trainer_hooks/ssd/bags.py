@@ -1,0 +1,302 @@
+"""`SSDEmbeddingBags`: tables of any int64 ids, trained by a fused TBE that caches a KV-DB."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from ps_core.arrays import MAX_ID, MIN_ID, as_ids, distinct
+from ps_core.batch import RowBatch
+from ps_core.digest import IdRange
+from ps_core.errors import InvalidInputError
+from ps_core.names import resolve
+from trainer_hooks.part import Binding
+from trainer_hooks.ssd.cache import Lease, RowCache
+from trainer_hooks.ssd.kvdb import StoredRows
+from trainer_hooks.ssd.outbox import Outbox, pop_stream_options
+from trainer_hooks.ssd.part import SSDPart
+from trainer_hooks.ssd.store import BLOCK_CACHE_BYTES, Holding, Store, close_at_exit
+from trainer_hooks.ssd.table import SSDTable
+from trainer_hooks.ssd.tbe import build_tbe, schema_of, slot_tensors, to_batch
+from trainer_hooks.stream import Stream
+
+
+class SSDEmbeddingBags(torch.nn.Module):
+    """Called like FBGEMM's TBE. docs/dynamic-tables.md describes the arguments.
+
+    It has no parameters and nothing in its `state_dict`: `save_tables` saves its rows. Use it from
+    the training thread. None of its methods is a collective.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[SSDTable],
+        directory: str | PathLike[str],
+        *,
+        feature_table_map: Sequence[int] | None = None,
+        optimizer: Any = "sgd",
+        pooling_mode: Any = "sum",
+        weights_precision: Any = "float32",
+        seed: int = 0,
+        expire_every: int = 100,
+        shard: tuple[int, int] = (0, 1),
+        device: str | torch.device = "cpu",
+        block_cache_bytes: int = BLOCK_CACHE_BYTES,
+        enable_raw_embedding_streaming: bool = False,
+        **options: Any,
+    ) -> None:
+        """Other `options` are those of `attach`, for the stream, or else FBGEMM's, for the TBE."""
+        super().__init__()
+        stream_options = pop_stream_options(options)
+        self.tables = tuple(tables)
+        self._numbers = {table.name: number for number, table in enumerate(self.tables)}
+        features = range(len(tables)) if feature_table_map is None else feature_table_map
+        self._feature_tables = as_ids(features, "feature_table_map")
+        self._check_arguments(expire_every, shard)
+        self._expire_every = expire_every
+        self._device = torch.device(device)
+        tbe = build_tbe(
+            self.tables,
+            shard[1],
+            self._device,
+            optimizer=optimizer,
+            pooling_mode=pooling_mode,
+            weights_precision=weights_precision,
+            feature_table_map=self._feature_tables.tolist(),
+            **options,
+        )
+        # As a submodule, the cache would turn up in `state_dict`, optimizers and DDP.
+        self._tbe: Any
+        object.__setattr__(self, "_tbe", tbe)
+        tensors = slot_tensors(tbe)
+        self._schemas = [schema_of(*pair) for pair in zip(self.tables, tensors, strict=True)]
+        self._watcher: tuple[Binding, list[SSDPart]] | None = None
+        self._lacks_rows = False
+        self.stream: Stream | None = None
+        """With the flag on: for `stats`, `verify` and the like."""
+
+        owned = IdRange(modulus=shard[1], remainder=shard[0])
+        holdings = [Holding(schema, owned) for schema in self._schemas]
+        with ExitStack() as undo:
+            # No log: a crash loses the cache, and what is left is of no use without that.
+            store = Store(
+                directory, holdings, log_writes=False, block_cache_bytes=block_cache_bytes
+            )
+            undo.callback(store.close)
+            self._cache = RowCache(self.tables, tensors, store, owned, seed)
+            if enable_raw_embedding_streaming:
+                self.stream = Stream(stream_options)
+                self.stream.add(self.table_parts(self.stream.binding()))
+            self._resume_at(store.step)
+            undo.pop_all()
+        self._cancel_exit = close_at_exit(self.close)
+
+    def _check_arguments(self, expire_every: int, shard: tuple[int, int]) -> None:
+        if not self.tables or len(self._numbers) < len(self.tables):
+            raise InvalidInputError("give at least one table, and each a name of its own")
+        features = self._feature_tables
+        if distinct(features).tolist() != list(range(len(self.tables))) or any(
+            np.diff(features) < 0
+        ):
+            raise InvalidInputError(
+                "feature_table_map must name each table's number at least once, in ascending order"
+            )
+        if expire_every < 1:
+            raise InvalidInputError(f"expire_every must be at least 1, not {expire_every}")
+        if not 0 <= shard[0] < shard[1]:
+            raise InvalidInputError(f"shard must be (index, count), index below count, not {shard}")
+
+    @property
+    def step(self) -> int:
+        """The backward passes that these tables have had, over all runs."""
+        return self._cache.clock.step
+
+    def forward(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor,
+        per_sample_weights: torch.Tensor | None = None,
+        feature_requires_grad: torch.Tensor | None = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+    ) -> torch.Tensor:
+        """Under `no_grad` nothing is created or counted, and an unknown id has its initial row."""
+        if torch.is_inference_mode_enabled():  # in which FBGEMM's CPU kernels do not run
+            with torch.inference_mode(False), torch.no_grad():
+                weights = None if per_sample_weights is None else per_sample_weights.clone()
+                sizes = batch_size_per_feature_per_rank
+                return self.forward(indices, offsets.clone(), weights, None, sizes)
+        batch = to_batch(indices, offsets, self._feature_tables, batch_size_per_feature_per_rank)
+        if per_sample_weights is not None and per_sample_weights.shape != indices.shape:
+            raise InvalidInputError(
+                f"{len(indices)} indices need as many per_sample_weights, "
+                f"not a tensor of shape {tuple(per_sample_weights.shape)}"
+            )
+        training = torch.is_grad_enabled()
+        if training:
+            self._before_training()
+        lease = self._cache.acquire(batch, self.step + 1 if training else None)
+        self._resend_overflowed()
+        output: torch.Tensor = self._tbe(
+            torch.from_numpy(lease.slots).to(self._device),
+            offsets,
+            per_sample_weights,
+            feature_requires_grad,
+            batch_size_per_feature_per_rank,
+        )
+        if output.grad_fn is not None:
+            # Only these hooks hold the lease, so a graph that is dropped frees its slots too.
+            output.grad_fn.register_prehook(lambda _: self._before_update(lease))
+            output.grad_fn.register_hook(lambda *_: self._cache.release(lease))
+        return output
+
+    def prefetch(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor,
+        forward_stream: object = None,
+        batch_size_per_feature_per_rank: list[list[int]] | None = None,
+    ) -> None:
+        """Start reading a coming batch's rows from disk, and return. It changes no result."""
+        sizes = batch_size_per_feature_per_rank
+        self._cache.prefetch(to_batch(indices, offsets, self._feature_tables, sizes))
+
+    def set_learning_rate(self, learning_rate: float) -> None:
+        self._tbe.set_learning_rate(learning_rate)
+
+    def get(self, table: str, ids: Any) -> StoredRows:
+        """Copy rows and their optimizer state, creating none."""
+        ids, number = as_ids(ids), self._number(table)
+        records, found = self._reader(number).records(ids)[:2]
+        state = {f.name: records[f"state.{f.name}"].copy() for f in self._schemas[number].state}
+        return StoredRows(records["row"].copy(), found, state)
+
+    def scan(self, table: str) -> Iterator[RowBatch]:
+        """All of a table's rows here, with their optimizer state, by ascending id."""
+        number = self._number(table)
+        part, page, first = self._reader(number), self._cache.store.rows[number].page_rows, MIN_ID
+        while first <= MAX_ID and len(ids := part.ids_from(first, page)):
+            yield part.read(ids)
+            first = int(ids[-1]) + 1
+
+    def count(self, table: str) -> int:
+        """How many rows a table has here."""
+        return self._cache.count(self._number(table))
+
+    def expire(self) -> int:
+        """Delete the rows that are overdue now, as training does every `expire_every` steps."""
+        self._expired_at = self.step
+        tables = [number for number, table in enumerate(self.tables) if table.expires]
+        expired = sum(self._cache.expire(number) for number in tables)
+        self._resend_overflowed()
+        return expired
+
+    def reset(self) -> None:
+        """Delete every row, here and through a running stream on the server."""
+        with self._cache.replacing():
+            pass
+        self._replaced(0)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Update the directory and mark it as consistent. With the flag, flush the stream too."""
+        self._cache.commit()
+        if self.stream is not None:
+            self.stream.flush(timeout)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Flush and release the directory. A stream from `attach` must be closed before this."""
+        if self._cache.closed:
+            return
+        self._cancel_exit()
+        try:
+            if self.stream is not None:
+                self.stream.close(timeout)
+        finally:
+            self._cache.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def table_parts(self, binding: Binding) -> list[SSDPart]:
+        """For `attach` and `restore`."""
+        parts = [
+            SSDPart(
+                self._cache,
+                number,
+                binding.schema(schema.name, schema.dim, schema.dtype, state=schema.state),
+                binding.clock,
+            )
+            for number, schema in enumerate(self._schemas)
+        ]
+        if binding.watch:
+            if self._watcher is not None:
+                raise InvalidInputError("these tables already have a stream; close that one first")
+            self._watcher = binding, parts
+            self._cache.outboxes = {
+                number: Outbox()
+                for number, table in enumerate(self.tables)
+                if table.name not in binding.skipped
+            }
+            binding.cleanup.callback(self._unwatch)
+        return parts
+
+    def extra_repr(self) -> str:
+        return f"{len(self.tables)} tables in {self._cache.store}"
+
+    def _unwatch(self) -> None:
+        with self._cache.lock:
+            self._watcher, self._cache.outboxes = None, {}
+
+    def _number(self, table: str) -> int:
+        directory = str(self._cache.store.directory)
+        return self._numbers[resolve(table, self._numbers, directory, exact=True)]
+
+    def _reader(self, number: int) -> SSDPart:
+        return SSDPart(self._cache, number, self._schemas[number], self._cache.clock)
+
+    def _before_training(self) -> None:
+        if self._lacks_rows:
+            self._lacks_rows = False
+            if not self._cache.clearings:
+                warnings.warn(
+                    "a state_dict was loaded, but it holds no rows of SSD-backed tables, and "
+                    "these are empty; trainer_hooks.load_tables() loads their rows",
+                    stacklevel=2,
+                )
+        if self.step // self._expire_every != self._expired_at // self._expire_every:
+            self.expire()
+
+    def _before_update(self, lease: Lease) -> None:
+        if watcher := self._watcher:
+            watcher[0].clock.backward()
+        self._cache.begin_update(lease)
+
+    def _resend_overflowed(self) -> None:
+        if watcher := self._watcher:
+            binding, parts = watcher
+            outboxes = self._cache.outboxes.items()
+            if overflowed := [parts[number] for number, box in outboxes if box.take_overflow()]:
+                binding.resend(overflowed)
+
+    def _resume_at(self, step: int) -> None:
+        self._cache.clock.set_step(step)
+        self._expired_at = max(step - 1, 0)  # as the run that stopped here would have gone on
+        if self.stream is not None and not self.stream.closed:
+            self.stream.set_step(step)
+
+    def _replaced(self, step: int) -> None:
+        """All rows are others now, as of `step`."""
+        if watcher := self._watcher:
+            binding, parts = watcher
+            binding.resend([parts[number] for number in self._cache.outboxes])
+        self._resume_at(step)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._lacks_rows = self.step == 0
+        super()._load_from_state_dict(*args, **kwargs)

@@ -1,0 +1,347 @@
+"""`RowCache`: moves rows between a TBE's tensors and the store.
+
+A row's current value is in its slot if it has one, and otherwise in the store. The training thread
+makes every change. A stream's threads only read.
+
+Lock order: a stream's clock, then `disk`, then `lock`.
+"""
+
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ps_core.arrays import NO_IDS, Array, Ids, Mask, distinct
+from ps_core.digest import IdRange
+from ps_core.errors import CorruptionError, InvalidInputError
+from ps_core.id_map import ABSENT
+from trainer_hooks.clock import StepClock
+from trainer_hooks.device import Device, as_tensor
+from trainer_hooks.ssd import life
+from trainer_hooks.ssd.outbox import Outbox
+from trainer_hooks.ssd.prefetch import Fetch, Prefetcher
+from trainer_hooks.ssd.shelf import NOT_FILED, filed_under, opaque
+from trainer_hooks.ssd.slots import Batch, Slots
+from trainer_hooks.ssd.store import Store
+from trainer_hooks.ssd.table import SSDTable
+
+
+@dataclass(eq=False)
+class Lease:
+    """The slots of one lookup. No row leaves them until it is released or dropped."""
+
+    slots: Ids
+    places: Ids
+    generation: int
+
+
+class RowCache:
+    """Tables are known by their numbers. `tensors` has each one's slots, by field of its record."""
+
+    def __init__(
+        self,
+        tables: Sequence[SSDTable],
+        tensors: Sequence[dict[str, torch.Tensor]],
+        store: Store,
+        owned: IdRange,
+        seed: int,
+    ) -> None:
+        self.tables, self.tensors, self.store, self.owned = tables, tensors, store, owned
+        self._seed = seed
+        self._device = Device(tensors[0]["row"].device)
+        self.slots = Slots([len(fields["row"]) for fields in tensors])
+        self.lock = threading.RLock()
+        """Guards the slots, and all writes to the store."""
+        self.disk = threading.RLock()
+        """Held by a stream while it reads the store, so that the store is not closed under it."""
+        self.outboxes: dict[int, Outbox] = {}
+        """For the tables that a stream watches: changed ids that are in no slot."""
+        self.lookups = np.zeros(len(tables), np.int64)
+        self.misses = np.zeros(len(tables), np.int64)
+        self.clock = StepClock()
+        """Ages the rows. Unlike a stream's step, which a caller may set, it is saved with them."""
+        self.closed = False
+        self.clearings = 0
+        self.suspects: dict[int, str] = {}
+        """Tables that may not be used until they are replaced, and why."""
+        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self._generation = 0  # rises whenever a slot may get another row
+        self._prefetcher = Prefetcher(self._fetch)
+        if store.crashed:
+            self.distrust("was left by a crash, so its rows are of different steps")
+        for table in range(len(tables)):
+            if table not in self.suspects:
+                self._keep_track(table)
+
+    def distrust(self, reason: str) -> None:
+        self.suspects = dict.fromkeys(range(len(self.tables)), reason)
+        self.clock.set_step(0)
+
+    @contextmanager
+    def usable(self) -> Iterator[None]:
+        with self.lock:
+            self.check_open()
+            for reason in self.suspects.values():
+                raise CorruptionError(
+                    f"the KV-DB in {self.store} {reason}; call trainer_hooks.load_tables() or "
+                    "restore() first, or reset() to start from empty tables"
+                )
+            yield
+
+    def acquire(self, batch: Batch, step: int | None) -> Lease:
+        """Give each id a slot that holds its row. Without a `step` to train, create nothing."""
+        seen = None if step is None else (step, time.time())
+        with self.usable():
+            self._device.follow()
+            if seen:
+                self.store.begin_changes()
+            fetch = self._prefetcher.claim(batch.ids)
+            slots = self.slots.find(batch)
+            places, misses = self.slots.hold(batch, slots, seen)
+            np.add.at(self.lookups, batch.tables, np.diff(batch.edges))
+            if misses:
+                places = np.concatenate([places, *self._fill(batch, slots, places, seen, fetch)])
+            lease = Lease(slots, places, self._generation)
+            self._leases.add(lease)
+            return lease
+
+    def begin_update(self, lease: Lease) -> None:
+        with self.usable():
+            if lease not in self._leases and lease.generation != self._generation:
+                raise InvalidInputError(
+                    "a second backward pass came after a lookup that may have evicted this "
+                    "output's rows; run both passes before the next lookup"
+                )
+            self.store.begin_changes()
+            self.slots.mark_updated(lease.places)
+        self.clock.backward(hold=False)
+
+    def release(self, lease: Lease) -> None:
+        with self.lock:
+            self._leases.discard(lease)
+
+    def prefetch(self, batch: Batch) -> None:
+        with self.usable():
+            missing = batch.positions_by_table(self.slots.find(batch) == ABSENT)
+            if missing:
+                ids = {table: distinct(batch.ids[at]) for table, at in missing.items()}
+                self._prefetcher.start(batch.ids, ids)
+
+    def peek(self, table: int, ids: Ids) -> tuple[Array, Mask]:
+        """The records of those ids that are in slots, and zeros for the others."""
+        with self.usable():
+            slots = self.slots.maps[table].get(ids)
+            cached = slots != ABSENT
+            records = np.zeros(len(ids), self.store.rows[table].dtype)
+            opaque(records)[cached] = opaque(self._gather(table, slots[cached]))
+            return records, cached
+
+    def unfiled_ids(self, table: int) -> Ids:
+        """The rows that the store has never had."""
+        with self.usable():
+            records = self.slots.records[table]
+            return np.asarray(records["id"][records["live"] & (records["filed"] == NOT_FILED)])
+
+    def count(self, table: int) -> int:
+        with self.usable():
+            return (self.store.rows[table].count or 0) + len(self.unfiled_ids(table))
+
+    def take_unsent(self, table: int) -> Ids:
+        with self.lock:
+            slots = np.flatnonzero(self.slots.unsent[table])
+            self.slots.unsent[table][slots] = False
+            departed = self.outboxes[table].take() if table in self.outboxes else NO_IDS
+            return np.concatenate((self.slots.records[table]["id"][slots], departed))
+
+    def write_back(self, table: int) -> None:
+        """Bring the store up to date. The rows stay in their slots."""
+        with self.usable():
+            dirty = np.flatnonzero(self.slots.records[table]["dirty"])
+            page = self.store.rows[table].page_rows
+            for start in range(0, len(dirty), page):
+                self._store(table, dirty[start : start + page])
+
+    def expire(self, table: int) -> int:
+        """Delete the rows, and forget the sightings, that are overdue. Gives the number of rows."""
+        self.write_back(table)  # so that the store's index speaks for every row
+        rows, sightings = self.store.rows[table], self.store.sightings[table]
+        rule, shards, expired = self.tables[table], self.owned.modulus, 0
+        step, now = self.clock.step, time.time()
+        with self.usable():
+            for ages in life.overdue(rule, rows, shards, step, now):
+                ids = ages["id"].copy()
+                rows.delete(ids, ages["seen_step"])
+                self._drop(table, ids)
+                self._post(table, ids)
+                expired += len(ids)
+            for ages in life.overdue(rule, sightings, shards, step, now):
+                sightings.delete(ages["id"].copy(), ages["seen_step"])
+        return expired
+
+    def overwrite(self, table: int, ids: Ids, records: Array) -> None:
+        """Set the rows of distinct ids, wherever they are now."""
+        with self.lock:
+            self.check_open()
+            shelf = self.store.rows[table]
+            shelf.put(ids, records, filed_under(*shelf.get(ids)))
+            self._drop(table, ids)
+
+    def clear(self, table: int) -> None:
+        """Empty a table, after which it is trusted again."""
+        with self.lock:
+            self.check_open()
+            self.clearings += 1
+            self.store.rows[table].clear()
+            self.store.sightings[table].clear()
+            self._keep_track(table)
+            self._prefetcher.forget()
+            self.slots.vacate(table, np.flatnonzero(self.slots.records[table]["live"]))
+            self.suspects.pop(table, None)
+
+    @contextmanager
+    def replacing(self) -> Iterator[None]:
+        """Empty all tables, for the caller to fill their shelves. No reader sees them half full."""
+        with self.lock:
+            try:
+                for table in range(len(self.tables)):
+                    self.clear(table)
+                yield
+            except BaseException:
+                self.distrust("holds part of a checkpoint, whose loading failed")
+                raise
+
+    def commit(self) -> None:
+        with self.usable():
+            for table in range(len(self.tables)):
+                self.write_back(table)
+            self.store.step = self.clock.step
+            self.store.commit()
+
+    def close(self) -> None:
+        with self.disk, self.lock:
+            self._prefetcher.close()
+            try:
+                if not self.suspects:
+                    self.commit()
+            finally:
+                self.closed = True
+                self.store.close()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise InvalidInputError(f"the tables in {self.store} are closed")
+
+    def _keep_track(self, table: int) -> None:
+        for shelf in (self.store.rows[table], self.store.sightings[table]):
+            shelf.keep_track(indexed=self.tables[table].expires)
+
+    def _fill(
+        self, batch: Batch, slots: Ids, held: Ids, seen: tuple[int, float] | None, fetch: Fetch
+    ) -> Iterator[Ids]:
+        """Replace each ABSENT in `slots`, and give the places that this takes."""
+        positions = batch.positions_by_table(slots == ABSENT)
+        missing = {
+            table: np.unique(batch.ids[at], return_inverse=True, return_counts=True)
+            for table, at in positions.items()
+        }
+        waiting = [self.slots.hold_too(lease.places) for lease in self._leases]
+        own = self.slots.count_by_table(held)
+        others = self.slots.count_by_table(np.concatenate([NO_IDS, *waiting]))
+        for table, (ids, _, _) in missing.items():
+            self._check_fit(table, ids, own[table] + len(ids), others[table])
+        self._generation += 1
+        for table, (ids, inverse, occurrences) in missing.items():
+            taken = self._load(table, ids, occurrences, seen, fetch)
+            slots[positions[table]] = taken[inverse]
+            self.misses[table] += len(inverse)
+            yield taken + self.slots.starts[table]
+
+    def _check_fit(self, table: int, ids: Ids, own: int, others: int) -> None:
+        name, shards = self.tables[table].name, self.owned.modulus
+        if shards > 1 and not (mine := self.owned.holds(ids)).all():
+            raise InvalidInputError(
+                f"id {ids[~mine][0]} of table {name!r} belongs to another of its {shards} shards; "
+                "send each id to shard uint64(id) % shards"
+            )
+        if own + others > len(self.slots.records[table]):
+            waiting = f", and lookups that await their backward pass hold {others} more" * bool(
+                others
+            )
+            raise InvalidInputError(
+                f"the cache of table {name!r} is too small: this batch has {own} distinct ids"
+                f"{' on one shard' * (shards > 1)}{waiting}; raise cache_rows from "
+                f"{self.tables[table].cache_rows} to at least {(own + others) * shards}"
+            )
+
+    def _load(
+        self, table: int, ids: Ids, occurrences: Ids, seen: tuple[int, float] | None, fetch: Fetch
+    ) -> Ids:
+        # All that can fail comes first, and leaves every row where it was.
+        records, stored = fetch(table, ids)
+        slots = self.slots.choose(table, len(ids))
+        self._store(table, slots[self.slots.records[table]["dirty"][slots]])
+        filed, exists = filed_under(records, stored), stored.copy()
+        if seen:
+            records["seen_step"], records["seen_time"] = seen
+            new = ~stored
+            exists[new] = life.admit(
+                self.tables[table], self.store.sightings[table], ids[new], occurrences[new], seen
+            )
+
+        self._post(table, self.slots.vacate(table, slots))
+        index = self._device.upload(slots)
+        for name, tensor in self.tensors[table].items():
+            # Through `data`, or autograd would object that an earlier lookup saved this tensor.
+            tensor.data.index_copy_(0, index, as_tensor(records[name]).to(tensor.device))
+        columns = (slots, ids, records["seen_step"], records["seen_time"], filed)
+        self.slots.occupy(table, *(column[exists] for column in columns))
+        # An id without a row borrows a slot for this lookup. Its update, if any, is thrown away.
+        self.slots.offer(table, slots[~exists])
+        if seen:
+            self.slots.mark_updated(slots + self.slots.starts[table])
+        return slots
+
+    def _fetch(self, table: int, ids: Ids) -> tuple[Array, Mask]:
+        """Ids that have no row get their initial values. The prefetch thread calls this too."""
+        records, stored = self.store.rows[table].get(ids)
+        records["row"][~stored] = self.tables[table].initial_rows(ids[~stored], self._seed)
+        return records, stored
+
+    def _gather(self, table: int, slots: Ids) -> Array:
+        records = np.empty(len(slots), self.store.rows[table].dtype)
+        for name in ("seen_step", "seen_time"):
+            records[name] = self.slots.records[table][name][slots]
+        with self._device.in_order():
+            index = self._device.upload(slots)
+            gathered = [tensor.index_select(0, index) for tensor in self.tensors[table].values()]
+        for name, values in zip(self.tensors[table], self._device.download(gathered), strict=True):
+            records[name] = values
+        return records
+
+    def _store(self, table: int, slots: Ids) -> None:
+        if not len(slots):
+            return
+        state = self.slots.records[table]
+        slots = slots[np.argsort(state["id"][slots])]  # RocksDB inserts faster in order
+        ids, records = state["id"][slots], self._gather(table, slots)
+        self.store.rows[table].put(ids, records, state["filed"][slots])
+        state["filed"][slots], state["dirty"][slots] = records["seen_step"], False
+        self._prefetcher.note_written(table, ids)
+
+    def _drop(self, table: int, ids: Ids) -> None:
+        """Forget all copies of these rows, which have changed in the store."""
+        if len(ids):
+            self._prefetcher.forget()
+            slots = self.slots.maps[table].get(ids)
+            slots = slots[slots != ABSENT]
+            self._post(table, self.slots.vacate(table, slots))
+            self.slots.offer(table, slots)
+
+    def _post(self, table: int, ids: Ids) -> None:
+        if table in self.outboxes:
+            self.outboxes[table].add(ids)

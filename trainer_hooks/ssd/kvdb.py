@@ -1,0 +1,313 @@
+"""`EmbeddingKVDB`: rows and their optimizer state in RocksDB, for callers with their own cache."""
+
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from numbers import Integral
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+
+from ps_core.arrays import Array, Ids, Mask, as_array, as_dtype, as_ids
+from ps_core.batch import RowBatch
+from ps_core.digest import IdRange
+from ps_core.errors import CorruptionError, InvalidInputError
+from ps_core.names import resolve
+from ps_core.schema import Columns, StateField, TableSchema
+from trainer_hooks.linear_index import LinearIndex, Segment
+from trainer_hooks.ssd.outbox import Outbox, pop_stream_options
+from trainer_hooks.ssd.shelf import Shelf, to_batch, to_records
+from trainer_hooks.ssd.store import BLOCK_CACHE_BYTES, Holding, Store, close_at_exit
+from trainer_hooks.stream import Stream
+
+
+@dataclass(frozen=True, eq=False)
+class StoredRows:
+    """In the order asked. Where `found` is false, and past a narrow table's width, all is zero."""
+
+    rows: Array
+    found: Mask
+    state: dict[str, Array]
+
+
+class EmbeddingKVDB:
+    """Keyed by table and global id. Thread-safe. docs/dynamic-tables.md describes the arguments.
+
+    `get`, `set` and `delete` take a TBE's linear indices, of which -1 is padding, or with `table`
+    that table's global ids. Where a table has several column shards here, `column` picks one.
+    """
+
+    def __init__(
+        self,
+        directory: str | PathLike[str],
+        table_names: Sequence[str],
+        table_offsets: Sequence[int] | None = None,
+        table_sizes: Sequence[int] | None = None,
+        *,
+        table_dims: int | Sequence[int],
+        table_shapes: Sequence[tuple[int, int]] | None = None,
+        column_offsets: Sequence[int] | None = None,
+        dtype: Any = "float32",
+        state: Sequence[StateField] = (),
+        accept_crashed: bool = False,
+        block_cache_bytes: int = BLOCK_CACHE_BYTES,
+        enable_raw_embedding_streaming: bool = False,
+        **options: Any,
+    ) -> None:
+        stream_options = pop_stream_options(options)
+        if options:
+            raise TypeError(f"EmbeddingKVDB takes no argument {next(iter(options))!r}")
+        if stream_options.group is not None and table_shapes is None:
+            raise InvalidInputError("ranks that share tables need table_shapes, to divide the ids")
+        zeros = [0] * len(table_names)
+        dims: Any = [table_dims] * len(zeros) if isinstance(table_dims, Integral) else table_dims
+        self._index = LinearIndex(
+            table_names,
+            zeros if table_offsets is None else table_offsets,
+            zeros if table_sizes is None else table_sizes,
+            table_dims=dims,
+            table_shapes=table_shapes,
+            column_offsets=column_offsets,
+        )
+        self._dtype, self._state = as_dtype(dtype), tuple(state)
+        self._width = int(max(dims))
+        holdings = [self._holding(segment) for segment in self._index.segments]
+        self._lock = threading.RLock()  # guards the store and the outboxes
+        self._closed = False
+        self.stream: Stream | None = None
+        """With the flag on: for `stats`, `verify` and the like."""
+        with ExitStack() as undo:
+            self._store = Store(
+                directory, holdings, log_writes=True, block_cache_bytes=block_cache_bytes
+            )
+            undo.callback(self._store.close)
+            if self._store.crashed and not accept_crashed:
+                raise CorruptionError(
+                    f"the KV-DB in {self._store} was not closed, so its rows may be of different "
+                    "moments; delete it, or pass accept_crashed=True to take them as they are"
+                )
+            if enable_raw_embedding_streaming:
+                self.stream = Stream(replace(stream_options, count_steps=False))
+                undo.callback(self.stream.close)
+            segments = zip(self._index.segments, holdings, self._store.rows, strict=True)
+            self._tables = {
+                segment: _Table(self, holding, shelf, self._whole(segment))
+                for segment, holding, shelf in segments
+            }
+            if self.stream is not None:
+                self.stream.add(self._tables.values())
+                self.stream.set_step(self._store.step)
+            undo.pop_all()
+        self._cancel_exit = close_at_exit(self.close)
+
+    def get(self, ids: Any, *, table: str | None = None, column: int | None = None) -> StoredRows:
+        ids = as_ids(ids)
+        width, pieces = self._split(ids, table, column)
+        state = {f.name: np.zeros(f.shape(len(ids), width), f.dtype) for f in self._state}
+        got = StoredRows(np.zeros((len(ids), width), self._dtype), np.zeros(len(ids), bool), state)
+        with self._open():
+            for part, positions, global_ids in pieces:
+                records, got.found[positions] = part.shelf.get(global_ids)
+                got.rows[positions, : part.dim] = records["row"]
+                for name, values in state.items():
+                    _narrow(values, part.dim)[positions] = records[f"state.{name}"]
+        return got
+
+    def set(
+        self,
+        ids: Any,
+        rows: Any,
+        state: Mapping[str, Any] | None = None,
+        *,
+        table: str | None = None,
+        column: int | None = None,
+        step: int | None = None,
+    ) -> None:
+        """Replace rows whole: without `state`, theirs is zero. Of repeated ids, the last wins.
+
+        By linear index, rows may be wider than their table. `step` becomes the stream's step.
+        """
+        ids, rows = as_ids(ids), as_array(rows)
+        state = {name: as_array(values) for name, values in (state or {}).items()}
+        width, pieces = self._split(ids, table, column)
+        self._check(len(ids), rows, state, width, padded=table is None)
+        with self._changing(step):
+            for part, positions, global_ids in pieces:
+                batch = RowBatch(
+                    global_ids,
+                    rows[positions, : part.dim],
+                    global_ids,  # stands in for steps, which are not stored
+                    {name: _narrow(values, part.dim)[positions] for name, values in state.items()},
+                )
+                part.write(batch)
+
+    def delete(
+        self,
+        ids: Any,
+        *,
+        table: str | None = None,
+        column: int | None = None,
+        step: int | None = None,
+    ) -> None:
+        _, pieces = self._split(as_ids(ids), table, column)
+        with self._changing(step):
+            for part, _, global_ids in pieces:
+                part.shelf.delete(global_ids, None)
+                part.changed(global_ids)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Mark the directory as consistent, and wait until the server has acknowledged it all."""
+        with self._open():
+            self._store.commit()
+        if self.stream is not None:
+            self.stream.flush(timeout)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Flush and release the directory, even if the server cannot be reached."""
+        if self._closed:
+            return
+        self._cancel_exit()
+        try:
+            if self.stream is not None:
+                self.stream.close(timeout)
+        finally:
+            with self._lock, ExitStack() as finish:
+                self._closed = True
+                finish.callback(self._store.close)
+                self._store.commit()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise InvalidInputError(f"the KV-DB in {self._store} is closed")
+            yield
+
+    @contextmanager
+    def _changing(self, step: int | None) -> Iterator[None]:
+        if step is not None and not (isinstance(step, Integral) and 0 <= step < 2**63 - 1):
+            raise InvalidInputError(f"a step is an integer from 0 to 2^63-2, not {step!r}")
+        with self._open():
+            self._store.begin_changes()
+            self._store.step = self._store.step if step is None else int(step)
+            yield
+            overflowed = [part for part in self._tables.values() if part.outbox.take_overflow()]
+        if self.stream is not None:
+            self.stream.set_step(self._store.step)
+            clock = self.stream.binding().clock
+            with clock.changing():  # so that this does not look like a pause
+                clock.after_update()
+            if overflowed:
+                self.stream.resend(overflowed)
+
+    def _holding(self, segment: Segment) -> Holding:
+        """A table's only shard holds any id, unless `table_shapes` bounds it."""
+        columns = [other.column for other in self._index.by_name[segment.name]]
+        bounded = segment.shape is not None or columns.count(segment.column) > 1
+        return Holding(
+            TableSchema(segment.name, segment.dim or 0, self._dtype, state=self._state),
+            IdRange(segment.offset, segment.offset + segment.size - 1) if bounded else IdRange(),
+            segment.column or 0,
+        )
+
+    def _whole(self, segment: Segment) -> TableSchema:
+        """The table as the server knows it."""
+        shards = self._index.by_name[segment.name]
+        rows, dim = segment.shape or (None, max((s.column or 0) + (s.dim or 0) for s in shards))
+        describe = TableSchema if self.stream is None else self.stream.binding().schema
+        return describe(segment.name, dim, self._dtype, rows, state=self._state)
+
+    def _split(
+        self, ids: Ids, table: str | None, column: int | None
+    ) -> tuple[int, list[tuple["_Table", Ids, Ids]]]:
+        """The width of a row, and for each shard that occurs its positions and global ids."""
+        if table is None:
+            pieces = self._index.split(ids)
+            return self._width, [(self._tables[segment], *rest) for segment, *rest in pieces]  # type: ignore[misc]
+        name = resolve(table, self._index.by_name, str(self._store.directory), exact=True)
+        parts = [self._tables[segment] for segment in self._index.by_name[name]]
+        chosen = [part for part in parts if column in (None, part.columns[0])]
+        if len({part.columns for part in chosen}) != 1:
+            starts = sorted({part.columns[0] for part in parts})
+            raise InvalidInputError(
+                f"table {name!r} has shards at columns {starts}; give one as column"
+            )
+        held = [part.id_range.holds(ids) for part in chosen]
+        if len(stray := ids[~np.any(held, axis=0)]):
+            raise InvalidInputError(
+                f"id {stray[0]} is outside this KV-DB's shard of table {name!r}; "
+                "check table_offsets and table_sizes"
+            )
+        found = zip(chosen, held, strict=True)
+        return chosen[0].dim, [(part, np.flatnonzero(mask), ids[mask]) for part, mask in found]
+
+    def _check(
+        self, count: int, rows: Array, state: dict[str, Array], width: int, *, padded: bool
+    ) -> None:
+        if padded and rows.ndim == 2:
+            width = max(width, rows.shape[1])
+        given = {"rows": rows} | {f"state {name!r}": values for name, values in state.items()}
+        wanted: dict[str, Any] = {"rows": (self._dtype, (count, width))}
+        if state:
+            wanted |= {f"state {f.name!r}": (f.dtype, f.shape(count, width)) for f in self._state}
+        if given.keys() != wanted.keys():
+            names = [f.name for f in self._state]
+            raise InvalidInputError(f"state must hold all of {names} or none, not {list(state)}")
+        for what, values in given.items():
+            dtype, shape = wanted[what]
+            if (values.dtype, values.shape) != (dtype, shape):
+                raise InvalidInputError(
+                    f"{what} must be {dtype} of shape {shape}, "
+                    f"not {values.dtype} of shape {values.shape}"
+                )
+
+
+def _narrow(state: Array, dim: int) -> Array:
+    return state if state.ndim == 1 else state[:, :dim]
+
+
+class _Table:
+    """One shard in the KV-DB, and its `Part` for the stream."""
+
+    def __init__(
+        self, kvdb: EmbeddingKVDB, holding: Holding, shelf: Shelf, whole: TableSchema
+    ) -> None:
+        self._kvdb = kvdb
+        self.schema = whole
+        self.dim = holding.schema.dim
+        self.columns: Columns = (holding.column, holding.column + self.dim)
+        self.id_range = holding.ids
+        self.shelf = shelf
+        self.outbox = Outbox()
+
+    def changed(self, ids: Ids) -> None:
+        if self._kvdb.stream is not None:
+            self.outbox.add(ids)
+
+    def write(self, batch: RowBatch) -> None:
+        records = to_records(batch, self.shelf.dtype)
+        records["seen_step"], records["seen_time"] = self._kvdb._store.step, time.time()
+        self.shelf.put(batch.ids, records, None)
+        self.changed(batch.ids)
+
+    def take_dirty(self) -> Ids:
+        with self._kvdb._lock:
+            return self.outbox.take()
+
+    def ids_from(self, first: int, limit: int) -> Ids:
+        with self._kvdb._open():
+            return self.shelf.ids_from(first, limit)
+
+    def read(self, ids: Ids) -> RowBatch:
+        with self._kvdb._open():
+            batch = to_batch(ids, *self.shelf.get(ids), self.schema, self._kvdb._store.step)
+        return replace(batch, column=self.columns[0])
