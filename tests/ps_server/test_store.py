@@ -1,0 +1,100 @@
+"""The store as a state machine, against a dictionary."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from ps_core.arrays import MAX_ID, MIN_ID
+from ps_core.batch import RowBatch
+from ps_core.placement import Placement
+from ps_core.schema import TableSchema
+from ps_server import tables
+from ps_server.edits import RowEdits
+from ps_server.store.catalog import StoredTable
+from ps_server.store.commit import Commit
+from ps_server.store.directory import DataDirectory
+from ps_server.store.store import Store, StoreOptions
+
+DIM = 4
+IDS = [MIN_ID, -1, *range(8), MAX_ID]
+some_ids = st.lists(st.sampled_from(IDS), max_size=6).map(lambda ids: np.array(ids, np.int64))
+columns = st.sampled_from([(0, 4), (0, 4), (0, 2), (2, 4), (0, 3), (3, 4)])
+
+
+class StoreMachine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.cells = {}
+        """By id and column, the step that wrote it, which is also its value."""
+        self.step = 0
+        self.open()
+        self.table_id = tables.create_table(self.store, "m", TableSchema("t", DIM)).id
+
+    def open(self):
+        self.directory = DataDirectory(self.folder, Placement(), 0)
+        self.store = Store(self.directory, StoreOptions(cache_bytes=8192, log_bytes=8192))
+
+    def close(self):
+        self.store.close()
+        self.directory.close()
+
+    def teardown(self):
+        self.close()
+        shutil.rmtree(self.folder)
+
+    @rule(changes=st.lists(st.tuples(some_ids, some_ids, columns), min_size=1, max_size=3))
+    def commit(self, changes):
+        cuts = [cut for *_, span in changes for cut in span]
+        table = StoredTable(tables.with_cuts(self.store.catalog.tables[self.table_id].entry, cuts))
+        edits = RowEdits(self.store)
+        for ids, deleted, (start, stop) in changes:
+            self.step += 1
+            rows = np.full((len(ids), stop - start), self.step, np.float32)
+            edits.put(table, RowBatch(ids, rows, np.full(len(ids), self.step), column=start), 1)
+            edits.delete(table, deleted, (start, stop))
+            for column in range(start, stop):
+                self.cells |= {(i, column): self.step for i in ids.tolist()}
+                self.cells |= {(i, column): None for i in deleted.tolist()}
+        commit = Commit(blocks=edits.blocks)
+        commit.stored.tables.append(table.entry)
+        with self.store.writing:
+            self.store.commit(commit)
+
+    @rule()
+    def write_back(self):
+        self.store.write_back_all()
+
+    @rule()
+    def restart(self):
+        self.close()
+        self.open()
+
+    def whole_rows(self, ids, records):
+        layout = self.store.catalog.tables[self.table_id].rows.layout
+        batch = layout.to_batch(ids, records, layout.columns)
+        assert batch.steps.tolist() == batch.rows.min(axis=1).tolist()
+        return list(zip(batch.ids.tolist(), batch.rows.tolist(), strict=True))
+
+    @invariant()
+    def lookups_and_pages_agree_with_the_dictionary(self):
+        rows = [(i, [self.cells.get((i, column)) for column in range(DIM)]) for i in IDS]
+        expected = [(i, row) for i, row in rows if None not in row]
+        space = self.store.catalog.tables[self.table_id].rows
+        assert self.whole_rows(np.array(IDS), self.store.lookup(space, np.array(IDS))) == expected
+        scanned, first = [], MIN_ID
+        while first is not None:
+            page = self.store.page(space, first, MAX_ID, 3)
+            assert len(page.ids) <= 3
+            scanned += self.whole_rows(page.ids, page.records)
+            first = page.next
+        assert scanned == expected
+
+
+TestStore = StoreMachine.TestCase
+TestStore.settings = settings(max_examples=12, stateful_step_count=25)

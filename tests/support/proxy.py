@@ -1,0 +1,88 @@
+"""A TCP proxy on loopback that can cut, stall or silently drop what passes through it."""
+
+import contextlib
+import socket
+import threading
+
+from tests.support.servers import free_port
+
+
+class Proxy:
+    def __init__(self, target_port, port=None):
+        self._target = ("127.0.0.1", target_port)
+        self._listener = socket.create_server(("127.0.0.1", port or free_port()))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._lock = threading.Lock()
+        self._sockets = set()
+        self._deaf = set()
+        self._flowing = threading.Event()
+        self._flowing.set()
+        self._upstream = set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client, _ = self._listener.accept()
+                try:
+                    server = socket.create_connection(self._target)
+                except OSError:
+                    client.close()
+                    continue
+                with self._lock:
+                    self._sockets |= {client, server}
+                    self._upstream.add(server)
+                for source, sink in ((client, server), (server, client)):
+                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._pump, args=(source, sink), daemon=True).start()
+
+    def _pump(self, source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                self._flowing.wait()
+                if source not in self._deaf:
+                    sink.sendall(data)
+        if source not in self._deaf:
+            with contextlib.suppress(OSError):
+                sink.shutdown(socket.SHUT_RDWR)
+        with self._lock:
+            for group in (self._sockets, self._upstream, self._deaf):
+                group.discard(source)
+        source.close()
+
+    def cut(self):
+        """Close every open connection."""
+        with self._lock:
+            for each in self._sockets:
+                with contextlib.suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
+
+    def stall(self):
+        """Hold all data back until `resume`."""
+        self._flowing.clear()
+
+    def resume(self):
+        self._flowing.set()
+
+    def drop_replies(self):
+        """On the open connections, the server still hears but is never heard again."""
+        with self._lock:
+            self._deaf |= self._upstream
+
+    def drop_all(self):
+        """The open connections go silent both ways, and neither end is told."""
+        with self._lock:
+            self._deaf |= self._sockets
+
+    def close(self):
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self.resume()
+        self.cut()
