@@ -146,7 +146,7 @@ class Client:
         state: bool = False,
         snapshot: str | None = None,
     ) -> Iterator[RowBatch]:
-        """All rows from id `first` to `last`, inclusive and ascending, in batches of bounded size."""
+        """All rows from id `first` to `last`, inclusive and ascending, in bounded batches."""
         scope = _id_range(first, last)
         selection = self._selection(table, columns, state, snapshot)
         return self._reader.scan(selection, scope.first, scope.last)
@@ -176,8 +176,8 @@ class Client:
     ) -> Subscription:
         """Follow tables: a full copy unless `cursor` can resume, and then every change.
 
-        `copy` asks for a full copy even so. Of tables in `changes_only`, copies hold no rows. `name`
-        shows in the server's stats.
+        `copy` asks for a full copy even so. Of tables in `changes_only`, copies hold no rows.
+        `name` shows in the server's stats.
         """
         wanted = _table_names(() if tables is None else tables)
         if tables is not None and not wanted:
@@ -220,9 +220,10 @@ class Client:
     ) -> Writer:
         """A writer for one rank of a run, or with `run=None` for a new run of its own.
 
-        It waits for tables that another run holds, unless `takeover` or PS_TAKEOVER=1 fences that run.
-        If `paced`, it sends only on `advance` and `flush`. Rows that wait take up to `memory_limit`
-        bytes and then `spill_limit` in `spill_dir`. Past `dirty_limit` marked ids, tables are sent whole.
+        It waits for tables that another run holds, unless `takeover` or PS_TAKEOVER=1 fences that
+        run. If `paced`, it sends only on `advance` and `flush`. Rows that wait take up to
+        `memory_limit` bytes, and then `spill_limit` in `spill_dir`. Past `dirty_limit` marked ids,
+        tables are sent whole.
         """
         if min(memory_limit, spill_limit, dirty_limit) < 0:
             raise InvalidInputError("memory_limit, spill_limit and dirty_limit cannot be negative")

@@ -21,8 +21,8 @@ def differing_ids(
 ) -> Iterator[Ids]:
     """Yield the ids in the source's range whose rows differ, or that only one side has.
 
-    Equal tables cost 24 bytes for each 256 rows, and a range that differs 16 bytes a row. Neither side
-    should change meanwhile.
+    Equal tables cost 24 bytes for each 256 rows, and a range that differs 16 bytes a row. Neither
+    side should change meanwhile.
     """
     selection = client._selection(source.schema.name, source.columns, state, snapshot)
     whole = source.id_range

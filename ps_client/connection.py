@@ -116,11 +116,12 @@ class Endpoint:
             raise self.translate(error) from None
 
     def call(self, method: str, request: Any, timeout: float, patience: float | None = None) -> Any:
-        """Retry while the server is away, for `timeout`. `patience` is for a call that takes long."""
+        """Retry while the server is away, for `timeout`. `patience` is for a long call."""
         return retrying(lambda left: self.attempt(method, request, patience or left), timeout)
 
     def translate(self, error: grpc.RpcError) -> PSError:
-        sent = dict(error.trailing_metadata() or ()).get(wire.ERROR_KEY)  # type: ignore[arg-type,var-annotated]
+        trailers: Any = error.trailing_metadata()
+        sent = dict(trailers or ()).get(wire.ERROR_KEY)
         kind = (
             getattr(errors, str(sent), PSError) if sent else _BY_STATUS.get(error.code(), PSError)
         )

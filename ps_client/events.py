@@ -49,7 +49,7 @@ class CopyFinished:
     shard: int
     complete: bool
     """Drop the shard's rows that have not come since `CopyStarted`. False if the shard has lost the
-    subscriber's history and no trainer has loaded the table since; another copy follows when one has."""
+    subscriber's history and no trainer has loaded the table since; if one does, a copy follows."""
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def _parse_cursor(cursor: str | None) -> list[bytes]:
 
 
 class Subscription:
-    """Made by `Client.subscribe`. Iterate over it or `poll` it from one thread; `close` from any."""
+    """Made by `Client.subscribe`. Iterate or `poll` from one thread; `close` from any."""
 
     def __init__(
         self, connection: Connection, request: rpc.SubscribeRequest, cursor: str | None

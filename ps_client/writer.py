@@ -6,7 +6,6 @@ import os
 import uuid
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
@@ -46,9 +45,9 @@ def at_exit(callback: Callable[[], None]) -> Callable[[], None]:
 class Writer:
     """Made by `Client.writer`. Thread-safe.
 
-    It does nothing until its first change or flush. Then it claims its tables for its run, and sends
-    from threads of its own. No method needs other ranks to call it, but a run's progress, and the end
-    of a full send, wait for all ranks.
+    It does nothing until its first change or flush. Then it claims its tables for its run, and
+    sends from threads of its own. No method needs other ranks to call it, but a run's progress, and
+    the end of a full send, wait for all ranks.
     """
 
     def __init__(
@@ -140,9 +139,10 @@ class Writer:
     ) -> None:
         """Set rows; of repeated ids, the last wins. The arrays are copied, and free on return.
 
-        `step` is one number, one for each id, or None for the last given. With `column`, the rows are
-        a slice that starts there. What does not fit in memory spills to disk, and past that bound the
-        call is refused whole. A bulk load can `wait` for the server instead, up to the client's timeout.
+        `step` is one number, one for each id, or None for the last given. With `column`, the rows
+        are a slice that starts there. What does not fit in memory spills to disk, and past that
+        bound the call is refused whole. A bulk load can `wait` for the server instead, up to the
+        client's timeout.
         """
         ids = as_ids(ids)
         schema = self._schema(table, ids)

@@ -3,7 +3,7 @@
 import os
 
 # gRPC's fork handlers wait for calls to end, and a write stream never does, so a DataLoader that
-# forks its workers could hang in them. Forked children do not use our channels and need no handlers.
+# forks its workers could hang in them. Forked children never use our channels and need no handlers.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 # gRPC's own log would repeat, on stderr, failures that we report as errors.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")

@@ -20,7 +20,8 @@ NO_IDS: Ids = np.empty(0, np.int64)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 EMBEDDING_DTYPES = (np.dtype("float32"), np.dtype("float16"), BFLOAT16)
 FLOAT_DTYPES = (*EMBEDDING_DTYPES, np.dtype("float64"))
-DTYPES = (*FLOAT_DTYPES, *map(np.dtype, ("int8", "int16", "int32", "int64", "uint8", "bool")))
+_OTHERS = ("int8", "int16", "int32", "int64", "uint8", "bool")
+DTYPES: tuple[DType, ...] = (*FLOAT_DTYPES, *(np.dtype(name) for name in _OTHERS))
 
 
 def as_dtype(dtype: Any) -> DType:

@@ -30,7 +30,8 @@ def row_keys(space: int, ids: Ids) -> list[bytes]:
 
 
 def ids_of(keys: Sequence[bytes]) -> Ids:
-    return (np.frombuffer(b"".join(keys), ">u8")[1::2] ^ _SIGN).view(np.int64)
+    flipped: Array = np.frombuffer(b"".join(keys), ">u8")[1::2] ^ _SIGN
+    return flipped.view(np.int64)
 
 
 def split_bytes(array: Array) -> list[bytes]:

@@ -87,7 +87,7 @@ class TableSchema:
 
     @classmethod
     def for_tensor(cls, name: str, shape: Iterable[int], dtype: Any, **options: Any) -> Self:
-        """Describe a tensor of any rank: a row for each first index, or else flat runs of values."""
+        """Describe a tensor of any rank: a row for each first index, or flat runs of values."""
         shape = tuple(shape)
         size = math.prod(shape)
         if len(shape) > 1 and size and size // shape[0] <= limits.DIM:

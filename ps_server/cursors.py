@@ -17,7 +17,7 @@ class Cursor:
     """Of the record at `position`."""
     position: int
     scope: int
-    """A hash of the model and tables, since a cursor says nothing of those that were not asked for."""
+    """A hash of the model and tables, since a cursor says nothing of any others."""
     copying: bool
     """A copy was unfinished, and must start again."""
     foreign: bool

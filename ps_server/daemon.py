@@ -43,7 +43,7 @@ def stop_signal() -> threading.Event:
 def _grpc_server(calls: int, connections: int, *guards: Guard) -> grpc.Server:
     return grpc.server(
         ThreadPoolExecutor(calls, "call"),  # threads are made as they are needed
-        interceptors=guards,
+        interceptors=[*guards],
         maximum_concurrent_rpcs=calls,
         options=[
             ("grpc.so_reuseport", 0),  # or a taken port would be shared silently

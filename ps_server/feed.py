@@ -1,8 +1,8 @@
 """Subscriptions: the change log, with full copies woven in.
 
 Each subscriber reads the log files by itself, on its own thread, so writers never wait for one and
-nothing queues up on its behalf. In each turn it fixes a position, sends the log up to there, and then
-either a page of a copy as of that position or, if no copy is under way, the position itself.
+nothing queues up on its behalf. In each turn it fixes a position, sends the log up to there, and
+then either a page of a copy as of that position or, if none is under way, the position itself.
 """
 
 import logging

@@ -24,7 +24,7 @@ class Fleet:
                 int(address.rsplit(":", 1)[1])
             except (ValueError, IndexError):
                 raise InvalidInputError(
-                    f"--fleet takes HOST:PORT or HOST:PORT=CAPACITY with commas between, not {part!r}"
+                    f"--fleet takes HOST:PORT[=CAPACITY] with commas between, not {part!r}"
                 ) from None
             addresses.append(address)
         if len(set(addresses)) < len(addresses):
@@ -44,6 +44,6 @@ class Fleet:
             shards = self.placement.shard_of(ids)
             if (foreign := shards != self.index).any():
                 raise WrongShardError(
-                    f"id {ids[foreign][0]} belongs to shard {shards[foreign][0]}, and this is shard "
+                    f"id {ids[foreign][0]} belongs to shard {shards[foreign][0]}, not to shard "
                     f"{self.index}; route by DescribeFleet, and give all shards the same --fleet"
                 )

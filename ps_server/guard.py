@@ -1,4 +1,4 @@
-"""What every call passes through: the token's role, the shard asked for, and the way errors leave."""
+"""What every call passes through: the token's role, the shard asked for, and how errors leave."""
 
 import logging
 import time

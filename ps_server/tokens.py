@@ -19,7 +19,7 @@ class Role(IntEnum):
 
 class Tokens:
     def __init__(self, text: str, source: str) -> None:
-        """Read `ROLE:TOKEN` entries, one a line or with commas between. `#` starts a comment line."""
+        """Read `ROLE:TOKEN` entries, one a line or with commas between. `#` starts a comment."""
         self._roles: list[tuple[bytes, Role]] = []
         for number, line in enumerate(text.lstrip("\ufeff").splitlines(), 1):
             if line.lstrip().startswith("#"):

@@ -139,8 +139,8 @@ class Desk:
         if excess > 0 and sum(outbox.spilled for outbox in outboxes) + excess > self.bounds.spill:
             raise BacklogFullError(
                 f"the backlog is at its bounds of {format_size(self.bounds.memory)} in memory and "
-                f"{format_size(self.bounds.spill)} on disk, so this call was refused whole; try it "
-                f"again once the server is back, or raise spill_limit (last error: {self.last_error})"
+                f"{format_size(self.bounds.spill)} on disk, so this call was refused whole; try "
+                f"it again once the server is back, or raise spill_limit ({self.last_error})"
             )
         while self.memory and self.memory + incoming > room:
             max(outboxes, key=lambda outbox: outbox.memory).spill_some(self.bounds.spill_dir)
@@ -157,7 +157,7 @@ class Desk:
             tray.outbox.add_rows(lane, batch.take(rows, batch.deleted[deleted]), withheld[bad])
 
     def spread(self, placement: Placement) -> Outbox | None:
-        """Make a tray for each shard. Returns what waited so far, of which each must send its part."""
+        """Make a tray for each shard. Returns what waited so far; each must send its part."""
         if len(placement) == 1:
             return None
         early = self.trays[0]

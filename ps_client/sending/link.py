@@ -119,9 +119,10 @@ class Link:
         with desk.lock:
             desk.errors += 1
             if lost := sorted(self.rounds.handed_over):
+                tables = ", ".join(map(repr, lost[:5]))
                 desk.last_error = desk.loss = DataLostError(
-                    f"{self._shard.name} has lost acknowledged rows of {', '.join(map(repr, lost[:5]))}"
-                    ", and this writer kept no copy; write them again with a new writer"
+                    f"{self._shard.name} has lost acknowledged rows of {tables}, "
+                    "and this writer kept no copy; write them again with a new writer"
                 )
                 logger.error("%s", desk.loss)
             self._acknowledged = self._delivered_ticket = self.flushed_ticket = 0

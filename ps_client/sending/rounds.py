@@ -68,7 +68,7 @@ class Rounds:
         self._round: _Round | None = None
         self._concluded: tuple[int | None, int] | None = None
         self.loads: dict[HeldTable, int] = {}
-        """The number of the last load of each table that this shard has been, or will be, told of."""
+        """For each table claimed on this shard, the number of its last load."""
         self._cursors: dict[Lane, int] = {}
         """For each source that is being sent in full, the first id yet to go."""
         self._load_since: float | None = None

@@ -1,8 +1,8 @@
 """Rows on the SSD: RocksDB, one key a row.
 
-Nothing goes through RocksDB's own log or memtable. A write-back is one sorted file, holding rows and
-the catalog, which is ingested atomically. RocksDB thus always holds the exact state after some log
-record, each byte is written once before compaction, and no write stall can freeze the process.
+Nothing goes through RocksDB's own log or memtable. A write-back is one sorted file, holding rows
+and the catalog, which is ingested atomically. RocksDB thus always holds the exact state after some
+log record, each byte is written once before compaction, and no write stall can freeze the process.
 """
 
 import contextlib

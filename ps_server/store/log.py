@@ -200,7 +200,7 @@ class ChangeLog:
         sync_path(self._folder)
 
     def trim(self, written_back: int) -> None:
-        """Delete old segments down to the retention, but none with a record after `written_back`."""
+        """Delete old segments down to the retention, but no record after `written_back`."""
         excess = self.size - self._retention
         while excess > 0:
             with self._lock:

@@ -91,7 +91,7 @@ class Layout:
     def to_batch(
         self, ids: Ids, records: Records, columns: Columns, *, with_state: bool = False
     ) -> RowBatch:
-        """The records that have all of `columns`. The batch's arrays are views where they can be."""
+        """The records that have all of `columns`. The batch's arrays may be views."""
         complete = self.complete(records, columns)
         if not complete.all():
             ids, records = ids[complete], records[complete]

@@ -14,7 +14,7 @@ _ports = iter(range(10**9))
 
 
 def free_port():
-    """A free port below the ephemeral range, so that no client takes it while its server is down."""
+    """A free port below the ephemeral range, so no client takes it while its server is down."""
     while True:
         port = 10_000 + (os.getpid() * 397 + next(_ports)) % 20_000
         with socket.socket() as probe:
