@@ -143,7 +143,7 @@ def test_lookups_without_grad_create_nothing(open_bags, mode):
 
 def test_a_batch_that_cannot_fit_names_the_size_needed_and_changes_nothing(open_bags):
     bags = open_bags(SSDTable("roomy", 4, 100), ONE)
-    with pytest.raises(InvalidInputError, match="'user' is too small.* from 8 to at least 11"):
+    with pytest.raises(InvalidInputError, match=r"'user' is too small.* from 8 to at least 11"):
         bags(torch.arange(22), torch.arange(23))
     assert contents(bags) == {"roomy": {}, "user": {}}
 
@@ -151,7 +151,7 @@ def test_a_batch_that_cannot_fit_names_the_size_needed_and_changes_nothing(open_
 def test_rows_stay_in_their_slots_until_the_update_or_until_the_output_is_dropped(open_bags):
     bags = open_bags(ONE)
     waiting = bags(torch.arange(6), torch.arange(7))
-    with pytest.raises(InvalidInputError, match="backward pass hold 5 more.*at least 9"):
+    with pytest.raises(InvalidInputError, match=r"backward pass hold 5 more.*at least 9"):
         touch(bags, [5, 10, 11, 12])
     del waiting
     touch(bags, [5, 10, 11, 12])

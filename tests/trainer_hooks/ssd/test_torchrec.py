@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torchrec
-from torchrec.distributed import sharding_plan
+from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import ParameterConstraints, Topology
+from torchrec.distributed.types import ShardingPlan
 
 import trainer_hooks
 from ps_core.errors import ConflictError, CorruptionError, InvalidInputError, NotFoundError
@@ -28,7 +29,7 @@ one_rank, two_ranks, three_ranks = pool_fixture(1), pool_fixture(2), pool_fixtur
 
 FEATURES = {"user": ["u0", "u1"], "item": ["i"], "plain": ["p"]}
 DYNAMIC = ("user", "item")
-FUSED = {"optimizer": OPTIMIZERS["rowwise_adagrad"], "learning_rate": 0.1}
+FUSED = {"optimizer": OPTIMIZERS["rowwise_adagrad"], "learning_rate": 0.125}
 PLAIN_ROWS = torch.linspace(-1, 1, len(VOCABULARY) * 8).view(-1, 8)
 CPU = torch.device("cpu")
 
@@ -69,7 +70,7 @@ def shard(kernels, kind="row_wise", pooling="sum", fused=FUSED, model=None):
     sharders = trainer_hooks.kernel_sharders(kernels, fused_params=dict(fused))
     constraints = {name: ParameterConstraints(sharding_types=[kind]) for name in FEATURES}
     plan = trainer_hooks.kernel_plan(model, sharders, constraints=constraints)
-    sharded = torchrec.distributed.DistributedModelParallel(model, None, CPU, plan, sharders)
+    sharded = DistributedModelParallel(model, None, CPU, plan, sharders)
     sharded.load_state_dict({f"{model.prefix}plain.weight": PLAIN_ROWS}, strict=False)
     return sharded
 
@@ -117,16 +118,18 @@ def _train_beside_stock_torchrec(folder, kind, pooling, address, name):
         fused_params=dict(FUSED)
     )
     how = {
-        "table_wise": sharding_plan.table_wise(0, compute_kernel="fused"),
-        "row_wise": sharding_plan.row_wise(compute_kernel="fused"),
-        "table_row_wise": sharding_plan.table_row_wise(0, compute_kernel="fused"),
+        "table_wise": sharding_plan.table_wise(0),
+        "row_wise": sharding_plan.row_wise(),
+        "table_row_wise": sharding_plan.table_row_wise(0),
     }
     plan = sharding_plan.construct_module_sharding_plan(
         stock.sparse, dict.fromkeys(FEATURES, how[kind]), sharder, device_type="cpu"
     )
-    plan = torchrec.distributed.ShardingPlan({"sparse": plan})
+    for placed in plan.values():
+        placed.compute_kernel = "fused"
+    plan = ShardingPlan({"sparse": plan})
     prefix = stock.prefix
-    stock = torchrec.distributed.DistributedModelParallel(stock, None, CPU, plan, [sharder])
+    stock = DistributedModelParallel(stock, None, CPU, plan, [sharder])
     start = {f"{prefix}plain.weight": PLAIN_ROWS}
     for table in DYNAMIC:
         rows = SSDTable(table, 8, 1, init_range=(-1, 1)).initial_rows(np.tile(VOCABULARY, world))
@@ -281,7 +284,7 @@ def test_a_kernel_from_outside_the_package_trains_and_streams(two_ranks, tmp_pat
     got = client.get("item", ids)
     assert client.count("item") == len(ids)
     # TorchRec divides gradients by the world size.
-    assert np.allclose(got.rows, 3.0 - 0.1 / 2 * counts[:, None], atol=1e-5)
+    assert np.allclose(got.rows, 3.0 - 0.125 / 2 * counts[:, None], atol=1e-5)
     assert client.count("user")
 
 
