@@ -42,7 +42,7 @@ def encode_rows(rows: Array, encoding: Encoding) -> Array:
     with np.errstate(all="ignore"):
         if encoding == "float16":
             return rows.astype(np.float16, copy=False)
-        return _quantize(np.require(rows, np.float32, "CA"), encoding)
+        return _quantize(np.require(rows, np.float32, ["C", "A"]), encoding)
 
 
 def decode_rows(rows: Array, encoding: Encoding, dim: int) -> Array:

@@ -3,6 +3,8 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -29,11 +31,16 @@ class CacheTarget(Target):
         self.timeout = timeout
         self.fetcher: Fetcher | None = None
         """Set while a replica follows."""
-        self._dim, self._strict = dim, strict
+        self._dim, self._capacity, self._strict = dim, capacity, strict
         self._cache = RowCache(capacity, fused_width(dim, "int8"))
         self._table: tuple[TableSchema, Placement] | None = None
         self._lock = threading.Lock()  # for the counts
         self._counts: Counter[str] = Counter()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a model starts with an empty cache, and follows nothing."""
+        table = self.name if self.named else None
+        return CacheTarget, (table, self._dim, self._capacity, self.timeout, self._strict)
 
     def counts(self) -> Counter[str]:
         with self._lock:
@@ -51,6 +58,7 @@ class CacheTarget(Target):
             raise ConflictError(
                 f"table {schema.name!r} has changed whether it has raw ids; build the model again"
             )
+        _compile_loops()
         self._cache.start_copy(shard)
         self._table = schema, placement
 
@@ -106,3 +114,12 @@ class CacheTarget(Target):
                 fused, row_ids = encode_rows(got.rows, "int8"), got.ids if schema.raw_ids else None
                 rows[asked] = self._cache.fill(fetch, keys[asked], fused, got.found, row_ids)
         return len(misses) - int((~reachable).sum())
+
+
+@cache
+def _compile_loops() -> None:
+    """Numba compiles at the first call, which would otherwise be a prediction's."""
+    rows = encode_rows(np.zeros((1, 1), np.float32), "int8")
+    scratch, keys = RowCache(1, rows.shape[1]), np.zeros(1, np.int64)
+    with scratch.fetching() as fetch:
+        scratch.fill(fetch, keys, rows, np.ones(1, bool), row_ids=keys)

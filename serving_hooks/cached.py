@@ -131,6 +131,8 @@ class CachedEmbeddingBagCollection(nn.Module):
     Args:
         tables: The trainer's `EmbeddingBagConfig`s. Their `num_embeddings` is not used.
         capacity: Rows to cache of each table, or a number for each table's name.
+        path: Where the trainer has the collection, or a dotted suffix of that, if not where this
+            model has it.
         options: `timeout` and `strict`, as for `CachedEmbeddingBag`.
     """
 
@@ -140,6 +142,7 @@ class CachedEmbeddingBagCollection(nn.Module):
         capacity: int | Mapping[str, int],
         *,
         is_weighted: bool = False,
+        path: str | None = None,
         **options: Any,
     ) -> None:
         from torchrec.modules.embedding_modules import get_embedding_names_by_table
@@ -156,8 +159,9 @@ class CachedEmbeddingBagCollection(nn.Module):
         self.embedding_bags = nn.ModuleDict()
         for table in tables:
             rows = capacity[table.name] if isinstance(capacity, Mapping) else capacity
+            name = f"{path}.embedding_bags.{table.name}" if path else None
             self.embedding_bags[table.name] = CachedEmbeddingBag(
-                table.embedding_dim, rows, mode=table.pooling.name.lower(), **options
+                table.embedding_dim, rows, table=name, mode=table.pooling.name.lower(), **options
             )
 
     def forward(self, features: Any) -> Any:

@@ -143,7 +143,7 @@ class Replica:
     def wait_for_step(self, step: int, timeout: float = 30) -> None:
         """Wait until the model has `step` of the server's latest run, or of a later one.
 
-        If that run has flushed at `step`, this includes all that the flush sent. Raises as
+        If that run has flushed at `step`, this includes what its first flush there sent. Raises as
         `wait_until_ready` does.
         """
         deadline = time.monotonic() + timeout
@@ -257,7 +257,13 @@ class Replica:
             case CopyStarted(table=table, shard=shard):
                 assert subscription.placement is not None
                 for target in found.targets.get(table.name, ()):
-                    if problem := target.difference(table):
+                    problem = target.difference(table)
+                    if table.kind == "embedding" and found.encoding not in (
+                        "exact",
+                        target.encoding,
+                    ):
+                        problem = f"it is an embedding table, and would come as {found.encoding}"
+                    if problem:
                         raise ConflictError(
                             f"table {table.name!r} has changed, and now {problem}; "
                             "build the model as the trainer does and follow again"

@@ -25,7 +25,7 @@ def connect(urls: Sequence[str], password_file: Path | None = None) -> Any:
         "socket_connect_timeout": _TIMEOUT_SECONDS,
         "protocol": 2,
     }
-    if password_file:  # read at each connection, so that a new password needs no restart
+    if password_file:
         try:
             options["password"] = password_file.read_text().strip()
         except (OSError, UnicodeError) as error:

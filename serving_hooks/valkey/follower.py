@@ -1,5 +1,6 @@
 """`ValkeyFollower`: applies a subscription to a `Mirror`, and starts over when writes are lost."""
 
+import itertools
 import json
 import logging
 import time
@@ -76,8 +77,7 @@ class ValkeyFollower:
             self._standing.end(error)
             raise
         finally:
-            if self._mirror.valkey is not None:
-                self._mirror.valkey.close()
+            self._use(None)
 
     def _follow(self, resumption: Resumption) -> None:
         _log.info("taking a full copy" if resumption.copy else "resuming from the saved cursor")
@@ -206,16 +206,23 @@ class ValkeyFollower:
 
     def _insist(self, call: Callable[[], _Result]) -> _Result:
         """Repeat a call until Valkey takes it. Meanwhile the server keeps our place in its log."""
-        while True:
+        for attempt in itertools.count():
             try:
-                if self._mirror.valkey is None:
-                    self._mirror.valkey = self._connect()
+                # By turns: the old client knows nodes that the URLs do not name, and a new one
+                # finds a cluster whose addresses have all changed.
+                if self._mirror.valkey is None or attempt % 2:
+                    self._use(self._connect())
                 return call()
             except DENIED_ERRORS as error:
                 raise denied(error) from None
             except VALKEY_ERRORS as error:
                 self._standing.count_error(f"Valkey: {str(error)[:300]}; trying again")
-                # The client is kept: it reconnects, and knows more nodes than the URLs name.
             if self._stopping:
-                raise _StoppedError
+                break
             time.sleep(_RETRY_SECONDS)
+        raise _StoppedError
+
+    def _use(self, valkey: Any) -> None:
+        old, self._mirror.valkey = self._mirror.valkey, valkey
+        if old is not None:
+            old.close()

@@ -1,5 +1,6 @@
 """Lookups by raw id through the bounded cache, against TorchRec's own quantized modules."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,13 +8,19 @@ import pytest
 import torch
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+from torchrec.modules.mc_modules import (
+    LFU_EvictionPolicy,
+    ManagedCollisionCollection,
+    MCHManagedCollisionModule,
+)
 
 import serving_hooks
+import trainer_hooks
 from ps_client import Client, errors
 from ps_core.schema import NO_RAW_ID
 from serving_hooks import CachedEmbeddingBag, CachedEmbeddingBagCollection
 from tests.support import inference
-from tests.support.followers import SMALL_LOG, out_of_reach, overrun_the_log
 from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.torchrec
@@ -167,35 +174,52 @@ def test_it_serves_what_it_has_through_an_outage_and_an_empty_replacement(server
         wait_until(lambda: look_up(lenient, [1, 3]) == [1, 3])
 
 
-def test_a_cache_that_was_away_past_the_log_forgets_deleted_ids(start_server):
-    server = start_server(*SMALL_LOG)
-    bag = words(timeout=30)
-    with Client(server.address) as client, client.writer() as writer:
+def test_a_frozen_shard_does_not_stop_misses_on_the_others(shared_fleet, model_name):
+    bag, ids, address = words(timeout=0.5), np.arange(40), shared_fleet[0].address
+    with Client(address, model_name) as client, client.writer() as writer:
         client.create_table("words", DIM)
-        put(writer, [1, 2, 3], [1, 2, 3], 1)
-    with serving_hooks.follow(bag, server.address) as replica:
+        put(writer, ids, [1] * 40, 1)
+        alive = client.placement().shard_of(ids) != 1
+    with serving_hooks.follow(bag, address, model_name=model_name) as replica:
         replica.wait_for_step(1)
-        assert look_up(bag, [1, 2, 3]) == [1, 2, 3]
-        with out_of_reach(server) as client, client.writer() as writer:
-            writer.delete("words", [1], 2)
-            put(writer, [2], [9], 2)
-            overrun_the_log(client)
-        replica.wait_for_step(2, timeout=60)
-        assert replica.stats().table_copies == 2
-        assert look_up(bag, [1, 2, 3]) == [0, 9, 3]
+        shared_fleet[1].pause()
+        try:
+            wait_until(lambda: look_up(bag, ids) == alive.tolist())
+        finally:
+            shared_fleet[1].resume()
+        wait_until(lambda: look_up(bag, ids) == [1] * 40)
 
 
-def test_a_dead_shard_does_not_stop_misses_on_the_others(start_fleet):
-    fleet = start_fleet([1, 1])
-    bag, ids = words(timeout=0.5), np.arange(20)
-    with Client(fleet[0].address) as client, client.writer() as writer:
-        client.create_table("words", DIM)
-        put(writer, ids, [1] * 20, 1)
-        alive = client.placement().shard_of(ids) == 0
-    with serving_hooks.follow(bag, fleet[0].address) as replica:
+def test_a_trainers_managed_collision_collection_is_served_by_raw_id(client):
+    tables = [EmbeddingBagConfig(16, DIM, "words", feature_names=["text"])]
+    remap = {"words": MCHManagedCollisionModule(16, inference.CPU, LFU_EvictionPolicy(), 1)}
+    bags = EmbeddingBagCollection(tables)
+    trained = ManagedCollisionEmbeddingBagCollection(
+        bags, ManagedCollisionCollection(remap, tables)
+    )
+    text = KeyedJaggedTensor(
+        ["text"], torch.tensor([2**40, 7, 2**50]), lengths=torch.tensor([2, 1])
+    )
+    with trainer_hooks.attach(trained, client.address, model_name=client.model) as stream:
+        for _ in range(2):
+            trained(text)[0].values().sum().backward()
+            torch.optim.SGD(trained.parameters(), lr=0.1).step()
+        stream.flush()
+    cached = CachedEmbeddingBagCollection(tables, 10, path="_embedding_module")
+    with follow(cached, client) as replica:
+        replica.wait_until_ready()
+        slots = trained.eval()._managed_collision_collection(text)
+        assert len(set(slots.values().tolist())) == 3
+        expected = inference.quantized(nn.Sequential(bags))(slots)
+        assert torch.equal(cached(text).values(), expected.values())
+
+
+def test_a_copy_of_a_model_has_an_empty_cache_of_its_own(client, writer):
+    bag = words()
+    put(writer, [1], [1], 1)
+    with follow(bag, client) as replica:
         replica.wait_for_step(1)
-        fleet[1].kill()
-        wait_until(lambda: look_up(bag, ids) == alive.tolist())
+        assert (look_up(bag, [1]), look_up(copy.deepcopy(bag), [1])) == ([1], [0])
 
 
 def test_a_wrong_width_is_refused_at_the_start(client, writer):

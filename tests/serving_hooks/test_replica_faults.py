@@ -16,11 +16,13 @@ from tests.support.followers import SMALL_LOG, out_of_reach, overrun_the_log
 from tests.support.inference import (
     DIM,
     change_rows,
+    configs,
     dlrm,
     every_row,
     freshly_quantized,
     outputs,
     publish,
+    quantized,
     sharded,
     table_name,
 )
@@ -34,34 +36,25 @@ def agrees(model, state):
 
 
 def test_it_serves_while_the_server_is_down_and_then_catches_up_without_a_copy(server):
-    state, model = dlrm().state_dict(), sharded()
+    state, model, late_model = dlrm().state_dict(), sharded(), quantized(dlrm())
     with Client(server.address) as client, client.writer() as writer:
         publish(writer, state, 1)
         with serving_hooks.follow(model, server.address) as replica:
             replica.wait_for_step(1)
-            copies = replica.stats().table_copies
             server.kill()
             wait_until(lambda: not replica.stats().connected and replica.stats().errors)
             assert replica.ready
             assert agrees(model, state)
-            server.start()
-            change_rows(writer, state, 2, deletes=2)
-            replica.wait_for_step(2, timeout=60)
-            assert agrees(model, state)
-            assert replica.stats().table_copies == copies
-
-
-def test_it_may_start_while_the_server_is_down(server):
-    source, model = nn.Linear(2, 2), nn.Linear(2, 2)
-    server.kill()
-    with serving_hooks.follow(model, server.address) as replica:
-        with pytest.raises(TimeoutError, match=server.address):
-            replica.wait_until_ready(0.01)
-        server.start()
-        with Client(server.address) as client, client.writer() as writer:
-            publish(writer, source.state_dict(), 1)
-        replica.wait_until_ready(60)
-    assert torch.equal(model.weight, source.weight)
+            with serving_hooks.follow(late_model, server.address) as started_meanwhile:
+                with pytest.raises(TimeoutError, match=f"cannot reach .*{server.address}"):
+                    started_meanwhile.wait_until_ready(0.01)
+                server.start()
+                change_rows(writer, state, 2, deletes=2)
+                replica.wait_for_step(2, timeout=60)
+                started_meanwhile.wait_for_step(2, timeout=60)
+            assert replica.stats().table_copies == len(state)
+    assert agrees(model, state)
+    assert agrees(late_model, state)
 
 
 def test_a_slow_replica_holds_up_no_writer_and_ends_exact(client):
@@ -78,20 +71,28 @@ def test_a_slow_replica_holds_up_no_writer_and_ends_exact(client):
     assert agrees(model, state)
 
 
-def test_a_replica_that_was_away_past_the_log_drops_the_rows_deleted_meanwhile(start_server):
+def test_replicas_that_were_away_past_the_log_drop_the_rows_deleted_meanwhile(start_server):
     server = start_server(*SMALL_LOG)
     state, model = dlrm().state_dict(), sharded(sharding="row_wise")
+    cached = dlrm(collection=serving_hooks.CachedEmbeddingBagCollection(configs(), 999, timeout=30))
     with Client(server.address) as client, client.writer() as writer:
         publish(writer, state, 1)
-    with serving_hooks.follow(model, server.address) as replica:
+    with (
+        serving_hooks.follow(model, server.address) as replica,
+        serving_hooks.follow(cached, server.address) as cache,
+    ):
+        cache.wait_for_step(1)
         replica.wait_for_step(1)
+        assert agrees(cached, state)
         with out_of_reach(server) as client, client.writer() as writer:
             change_rows(writer, state, 2, deletes=3)
             overrun_the_log(client)
-        replica.wait_for_step(2, timeout=60)
-        stats = replica.stats()
-    assert (stats.table_copies, stats.rows_deleted) == (2 * len(state), 0)
-    assert agrees(model, state)
+        for follower in (replica, cache):
+            follower.wait_for_step(2, timeout=60)
+            stats = follower.stats()
+            assert (stats.table_copies, stats.rows_deleted) == (2 * len(state), 0)
+        assert agrees(model, state)
+        assert agrees(cached, state)
 
 
 _REPLICA = """
@@ -191,13 +192,12 @@ def test_nan_never_reaches_a_replica_and_a_rollback_restores_it(client):
         stream.close()
 
 
-def test_a_copy_from_one_shard_leaves_the_rows_of_the_others(start_fleet):
-    fleet = start_fleet([1, 2], *SMALL_LOG)
-    state, model = dlrm().state_dict(), sharded()
-    with Client(fleet[0].address) as client, client.writer() as writer:
+def test_each_shards_copy_drops_only_that_shards_missing_rows(shared_fleet, model_name):
+    state, model, address = dlrm().state_dict(), quantized(dlrm()), shared_fleet[1].address
+    with Client(address, model_name) as client, client.writer() as writer:
         publish(writer, state, 1)
         change_rows(writer, state, 2, deletes=3)
-        with serving_hooks.follow(model, fleet[1].address) as replica:
-            replica.wait_for_step(2)
-            assert replica.stats().table_copies == 2 * len(state)
+    with serving_hooks.follow(model, address, model_name=model_name) as replica:
+        replica.wait_for_step(2)
+        assert replica.stats().table_copies == 3 * len(state)
     assert agrees(model, state)

@@ -10,11 +10,13 @@ import pytest
 from ps_client import Client, TableSchema
 from ps_core.quantize import encode_rows
 from serving_hooks.valkey.seen import SeenIds
+from tests.support.certificates import Secrets
 from tests.support.followers import SMALL_LOG, overrun_the_log
 from tests.support.servers import free_port, wait_until
 from tests.support.valkey import Cluster, FollowerProcess, Node, Reader
 
 EDGES = [-(2**63), -1, 0, 5, 2**31, 2**32 + 5, 2**63 - 1]
+RIGHTS = "+eval +hget +hmget +hset +hdel +hkeys +hlen +unlink +info +command +cluster|slots +asking"
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +83,12 @@ class Table:
 def test_a_cluster_gets_the_copy_then_changes_and_deletes(client, cluster, start, encoding):
     table, reader = Table(client, "odd {name}: é"), Reader(cluster.client, client.model)
     table.change(put=[*EDGES, *range(100, 400)])
-    follower = start(client, "--url", cluster.url, "--encoding", encoding)
+    for node in cluster.nodes:  # with no more rights than docs/serving.md asks for
+        node.client.execute_command(
+            "ACL", "SETUSER", "feeder", "on", ">word", "~ps:*", *RIGHTS.split()
+        )
+    url = cluster.url.replace("//", "//feeder:word@")
+    follower = start(client, "--url", url, "--encoding", encoding)
     table.check(reader, encoding)
     table.change(put=range(300, 500), delete=[-1, 2**63 - 1, 350])
     table.check(reader, encoding)
@@ -183,6 +190,20 @@ def test_a_node_that_restarts_empty_is_filled_again_though_nothing_changes(clien
     node.kill()
     node.start()
     wait_until(lambda: reader.rows("user") == table.expected())
+
+
+def test_it_reaches_valkey_over_tls_by_a_spare_url(client, start, tmp_path, request):
+    folder, port = Secrets(tmp_path / "secrets").folder, free_port()
+    files = ["--tls-cert-file", folder / "server.pem", "--tls-key-file", folder / "server.key"]
+    node = Node(tmp_path, "--tls-port", str(port), "--tls-auth-clients", "no", *files)
+    request.addfinalizer(node.kill)
+    dead = Node(tmp_path)
+    dead.kill()
+    table = Table(client)
+    table.change(put=EDGES)
+    secure = f"rediss://127.0.0.1:{port}?ssl_ca_certs={folder / 'ca.pem'}"
+    start(client, "--url", dead.url, "--url", secure)
+    table.check(Reader(node.client, client.model))
 
 
 def test_a_second_follower_takes_over_and_another_layout_is_refused(client, node, start):
