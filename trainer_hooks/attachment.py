@@ -77,7 +77,8 @@ def attachment_of(model: nn.Module) -> Attachment | None:
 
 def streams_of(model: nn.Module) -> list[Stream]:
     attachment = attachment_of(model)
-    streams = [attachment and attachment.stream, *map(_own_stream, discovery.modules_of(model))]
+    own = map(_own_stream, discovery.modules_of(model))
+    streams = [attachment.stream if attachment else None, *own]
     return [stream for stream in dict.fromkeys(streams) if stream]
 
 

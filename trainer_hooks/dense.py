@@ -27,34 +27,28 @@ class DensePart(ScannedPart):
     ) -> None:
         """`get` may give a stand-in for a tensor that does not exist; `put` then installs it."""
         self._get, self._put = get, put
-        self._written: torch.Tensor | None = None
-        super().__init__(schema, binding, lambda _: Tensors(self._rows(schema)))
-
-    def _rows(self, schema: TableSchema) -> torch.Tensor:
-        """A view if the tensor is contiguous and fills its rows, and otherwise a copy."""
-        if self._written is not None:
-            return self._written
-        tensor = self._get().detach()
-        if tuple(tensor.shape) != schema.shape:
-            raise InvalidInputError(
-                f"{schema.name!r} changed its shape from {schema.shape} to {tuple(tensor.shape)}; "
-                "make it a buffer with persistent=False, or attach with dense=False"
-            )
-        flat = tensor.reshape(-1)
-        if padding := -len(flat) % schema.dim:
-            flat = torch.cat((flat, flat.new_zeros(padding)))
-        return flat.view(-1, schema.dim)
+        super().__init__(schema, binding, lambda _: Tensors(_as_rows(get().detach(), schema)))
 
     def write(self, batch: RowBatch) -> None:
-        tensor, rows = self._get().detach(), self._rows(self.schema)
-        self._written = rows
-        try:
-            super().write(batch)
-        finally:
-            self._written = None
+        tensor = self._get().detach()
+        rows = _as_rows(tensor, self.schema)
+        self._store(batch, Tensors(rows))
         if rows.data_ptr() != tensor.data_ptr():
             tensor.copy_(rows.view(-1)[: tensor.numel()].view(tensor.shape))
         self._put(tensor)
+
+
+def _as_rows(tensor: torch.Tensor, schema: TableSchema) -> torch.Tensor:
+    """A view if the tensor is contiguous and fills its rows, and otherwise a copy."""
+    if tuple(tensor.shape) != schema.shape:
+        raise InvalidInputError(
+            f"{schema.name!r} changed its shape from {schema.shape} to {tuple(tensor.shape)}; "
+            "make it a buffer with persistent=False, or attach with dense=False"
+        )
+    flat = tensor.reshape(-1)
+    if padding := -len(flat) % schema.dim:
+        flat = torch.cat((flat, flat.new_zeros(padding)))
+    return flat.view(-1, schema.dim)
 
 
 def add_own_tensors(inventory: Inventory, module: nn.Module, prefix: str) -> None:

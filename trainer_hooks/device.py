@@ -6,13 +6,17 @@ The training thread never waits for the device here.
 """
 
 import functools
+from collections import deque
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
 
-from ps_core.arrays import BFLOAT16, NO_IDS, Array, Ids, as_array
+from ps_core.arrays import BFLOAT16, NO_IDS, Array, Ids, as_array, distinct
+
+_DEFERRED_IDS = 1 << 22
+"""The most ids, 32 MiB of them, that a TBE on the CPU leaves for the streaming thread to mark."""
 
 
 class Device:
@@ -76,16 +80,39 @@ class DirtyRows:
         self._device = device
         self._mask = torch.zeros(int(self.starts[-1]), dtype=torch.bool, device=device.device)
         self._marked = False
+        self._deferred: deque[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = deque()
+        self._ids_deferred = 0  # ever; training's
+        self._ids_drained = 0  # ever; the streaming thread's
         self._taken: dict[int, Ids] = {}  # the streaming thread's: found, but not yet asked for
-
-    @property
-    def size(self) -> int:
-        return len(self._mask)
 
     def mark(self, linear: torch.Tensor) -> None:
         """Takes int64 indices, which must be in range."""
         self._mask.index_fill_(0, linear, True)
         self._marked = True
+
+    def mark_features(
+        self, indices: torch.Tensor, bounds: torch.Tensor, starts: torch.Tensor
+    ) -> None:
+        """Mark `indices[bounds[f]:bounds[f + 1]] + starts[f]` for each feature `f`."""
+        if not len(indices) or not len(self._mask):
+            return
+        waiting = self._ids_deferred - self._ids_drained
+        if self._mask.is_cpu and waiting + _weight(indices) <= _DEFERRED_IDS:
+            # A copy takes much less time than marking, which misses the cache for each id.
+            self._ids_deferred += _weight(indices)
+            self._deferred.append((indices.clone(), bounds.clone(), starts))
+        else:
+            self.mark(self._linearize(indices, bounds, starts))
+
+    def _linearize(
+        self, indices: torch.Tensor, bounds: torch.Tensor, starts: torch.Tensor
+    ) -> torch.Tensor:
+        # Indices outside the bounds count to the nearest feature, since finding out whether there
+        # are any would make the host wait. At worst an unchanged row is sent.
+        inner = bounds[1:-1].long()
+        counts = inner.diff(prepend=inner.new_zeros(1), append=inner.new_full((1,), len(indices)))
+        linear = starts.repeat_interleave(counts, output_size=len(indices))
+        return linear.add_(indices).clamp_(0, len(self._mask) - 1)
 
     def take(self, table: int = 0) -> Ids:
         """Clear and return a table's marked rows. One search serves each table once."""
@@ -98,6 +125,12 @@ class DirtyRows:
         return self._taken.pop(table)
 
     def _take_all(self) -> Ids:
+        steps = [self._deferred.popleft() for _ in range(len(self._deferred))]
+        self._ids_drained += sum(_weight(indices) for indices, _, _ in steps)
+        if len(steps) == 1 and not self._marked:  # sorting one step beats searching all rows
+            return distinct(self._linearize(*steps[0]).numpy())
+        for step in steps:
+            self.mark(self._linearize(*step))
         if not self._marked:
             return NO_IDS
         self._marked = False
@@ -112,15 +145,6 @@ class DirtyRows:
         return self._device.download([index])[0]
 
 
-def linearize(
-    indices: torch.Tensor, bounds: torch.Tensor, starts: torch.Tensor, total: int
-) -> torch.Tensor:
-    """Add `starts[f]` to `indices[bounds[f]:bounds[f + 1]]`, and keep the result below `total`.
-
-    Indices outside the bounds count to the nearest feature, since finding out whether there are
-    any would make the host wait. At worst an unchanged row is sent.
-    """
-    inner = bounds[1:-1].long()
-    counts = inner.diff(prepend=inner.new_zeros(1), append=inner.new_full((1,), len(indices)))
-    linear = starts.repeat_interleave(counts, output_size=len(indices))
-    return linear.add_(indices).clamp_(0, total - 1)
+def _weight(indices: torch.Tensor) -> int:
+    """Even a tiny batch takes some memory to hold."""
+    return max(len(indices), 1024)

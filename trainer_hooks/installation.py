@@ -1,8 +1,8 @@
 """`install`: attaches a stream to each flagged model at its first forward pass.
 
 torch tells us of every module that is given a child or a buffer. From that we learn of sharded
-modules and TBEs as they are built, and who their parents are. Nothing is patched, and once a model
-has run, nothing of this remains on its path.
+modules and TBEs as they are built, and who their parents are. Nothing is patched, and a model's
+triggers come off once it has run.
 """
 
 import weakref
@@ -24,6 +24,7 @@ _parents: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]] = (
     weakref.WeakKeyDictionary()
 )
 _triggers: weakref.WeakKeyDictionary[nn.Module, RemovableHandle] = weakref.WeakKeyDictionary()
+_armed: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # ever: a TBE sets buffers in each forward
 
 
 def install(address: str | None = None, **options: Any) -> None:
@@ -43,7 +44,7 @@ def uninstall() -> None:
     """Undo `install`. Streams that have been attached go on."""
     for handle in (*_handles, *_triggers.values()):
         handle.remove()
-    for registry in (_handles, _triggers, _parents, attachment.defaults):
+    for registry in (_handles, _triggers, _armed, _parents, attachment.defaults):
         registry.clear()
 
 
@@ -74,7 +75,8 @@ def _from_torchrec(module: nn.Module) -> bool:
 
 
 def _arm(module: nn.Module) -> None:
-    if module not in _triggers:
+    if module not in _armed:
+        _armed.add(module)
         _triggers[module] = module.register_forward_pre_hook(Hook(_first_forward))
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 
+from ps_core.arrays import as_dtype
 from ps_core.errors import InvalidInputError
 from ps_core.schema import StateField, TableSchema
 from trainer_hooks.dense import add_optimizer_state, check_plain
@@ -116,7 +117,7 @@ class _RowState:
             if not isinstance(value, torch.Tensor) or value.numel() == 1:
                 self.scalars[name] = value
             elif value.shape == probed or value.numel() == probed[0]:
-                self.fields.append(StateField(name, value.dtype, value.shape != probed))
+                self.fields.append(StateField(name, as_dtype(value.dtype), value.shape != probed))
                 self._samples[name] = value
             else:
                 raise InvalidInputError(

@@ -7,12 +7,13 @@ streaming thread hands those ids to the writer. The writer's threads read the ro
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from types import TracebackType
 from typing import Self
 
-from ps_client import Client, Writer
+from ps_client import Client, RowSource, Writer
 from ps_client.writer import at_exit
 from ps_core.errors import ConflictError, InvalidInputError, NotReadyError, PSError
 from ps_core.names import check_name
@@ -22,7 +23,7 @@ from trainer_hooks.options import StreamOptions
 from trainer_hooks.part import Binding, Part
 from trainer_hooks.ranks import Ranks
 from trainer_hooks.stats import StreamStats
-from trainer_hooks.verify import Verification
+from trainer_hooks.verify import Stretch, Verification
 
 _log = logging.getLogger(__name__)
 
@@ -161,19 +162,22 @@ class Stream:
         A running stream is flushed first. With `repair`, the rows that differ are sent again.
         """
         if repair or (self.started and not self.closed):
-            self.flush(timeout)
-            self._await_other_loads(self.options.timeout if timeout is None else timeout)
-        result = Verification()
-        with self._connect() as client:
-            for part, ids in result.compare(client, self.parts):
+            self._flush_until_loaded(timeout)
+        found, final = Verification(), Verification()
+        with self._connect() as client:  # the stream's own may be closed
+            stretches: list[RowSource] = []
+            for part, ids in found.compare(client, self.parts):
                 if repair:
                     self._writer.mark(part, ids)
-        if not repair or result.ok:
-            return result
-        self.resend(part for part in self.parts if part.schema.name in result.unmatched)
-        after = self.verify(timeout=timeout)
-        after.repaired = result.differing
-        return after
+                    stretches.append(Stretch(part, int(ids.min()), int(ids.max())))
+            if not repair or found.ok:
+                return found
+            unmatched = [part for part in self.parts if part.schema.name in found.unmatched]
+            self.resend(unmatched)
+            self._flush_until_loaded(timeout)
+            deque(final.compare(client, [*stretches, *unmatched]), maxlen=0)
+        final.repaired = found.differing
+        return final
 
     def snapshot(self, name: str, timeout: float | None = None) -> int:
         """Flush, and save the model on the server under `name`. Returns the step.
@@ -187,8 +191,7 @@ class Stream:
 
         def create() -> None:
             if self._ranks.rank == 0:
-                self.flush(timeout)  # the last rank's load may have begun a sweep: wait it out
-                self._await_other_loads(self.options.timeout if timeout is None else timeout)
+                self._flush_until_loaded(timeout)
                 self._client.create_snapshot(name)
 
         with self._sending:
@@ -324,8 +327,10 @@ class Stream:
             self._writer.advance(step)
             self._reported = step
 
-    def _await_other_loads(self, timeout: float) -> None:
+    def _flush_until_loaded(self, timeout: float | None) -> None:
         """Until every rank's full send ends, the server keeps an earlier run's rows."""
+        timeout = self.options.timeout if timeout is None else timeout
+        self.flush(timeout)
         deadline = time.monotonic() + timeout
         mine = {part.schema.name for part in self.parts}
         while loading := [t.name for t in self._client.tables() if t.loading and t.name in mine]:

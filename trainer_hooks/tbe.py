@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ps_core.arrays import as_dtype
 from ps_core.errors import InvalidInputError
 from ps_core.schema import StateField
-from trainer_hooks.device import Device, DirtyRows, linearize
+from trainer_hooks.device import Device, DirtyRows
 from trainer_hooks.hooks import Hook, wrap
 from trainer_hooks.inventory import Inventory, Target
 from trainer_hooks.part import Binding, Shard
@@ -110,7 +111,9 @@ class _FusedTables:
             if target is None or not len(rows) or (target.replica and binding.watch):
                 continue
             state = states[table] if states else {}
-            fields = [StateField(name, t.dtype, t.dim() == 1) for name, t in state.items()]
+            fields = [
+                StateField(name, as_dtype(t.dtype), t.dim() == 1) for name, t in state.items()
+            ]
             part = TensorPart(
                 inventory.schema(target, rows.dtype, fields),
                 binding,
@@ -147,14 +150,14 @@ class _FusedTables:
     ) -> None:
         self._binding.clock.backward(hold=self._dirty is not None)
         self._cache_is_ahead = self._has_cache
-        if self._dirty is None or not indices.numel() or not self._dirty.size:
+        if self._dirty is None:
             return
         if variable is None:
             bounds = offsets[:: max((len(offsets) - 1) // len(self._starts), 1)]
         else:
             bounds = offsets[variable.to(offsets.device).long()]
         if len(bounds) > len(self._starts):  # or else the batch is empty
-            self._dirty.mark(linearize(indices, bounds, self._starts, self._dirty.size))
+            self._dirty.mark_features(indices, bounds, self._starts)
 
     def _fetch(self, tensors: Tensors, _: bool) -> Tensors:
         """With a UVM cache, the newest rows are in the cache until it is flushed."""

@@ -41,7 +41,7 @@ class TensorPart:
     """Someone else marks its rows, as table number `table` of `dirty`.
 
     `fetch` is called for each access, since a module may replace its tensors. It is told whether
-    they are about to be written.
+    optimizer state is about to be written, and so must exist.
     """
 
     def __init__(
@@ -112,7 +112,9 @@ class TensorPart:
         return [tensor.index_select(0, index.to(tensor.device)) for tensor in tensors]
 
     def write(self, batch: RowBatch) -> None:
-        tensors = self._fetch(bool(batch.state) or not self.schema.state)
+        self._store(batch, self._fetch(bool(batch.state)))
+
+    def _store(self, batch: RowBatch, tensors: Tensors) -> None:
         index = torch.from_numpy(batch.ids - self.id_range.first)
         pairs = [(tensors.state[name], values) for name, values in batch.state.items()]
         for tensor, values in [(tensors.rows, batch.rows), *pairs]:

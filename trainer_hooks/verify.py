@@ -1,18 +1,20 @@
 """Compares a rank's parts with the server's tables, by digests."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 
-from ps_client import Client
+from ps_client import Client, RowBatch, RowSource
 from ps_client.compare import differing_ids
 from ps_core.arrays import NO_IDS, Ids, distinct
 from ps_core.schema import TableSchema
-from trainer_hooks.part import Part
 
 NAMED_IDS = 1 << 20
 """The most ids that a result lists for one table."""
+
+_Source = TypeVar("_Source", bound=RowSource)
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Verification:
             lines.append(f"{table}: rows {', '.join(map(str, ids[:8]))}{more} differ")
         return "\n".join(lines) or "the server equals the trainer"
 
-    def compare(self, client: Client, parts: list[Part]) -> Iterator[tuple[Part, Ids]]:
+    def compare(self, client: Client, parts: Iterable[_Source]) -> Iterator[tuple[_Source, Ids]]:
         """Record the differences, and give them out piece by piece."""
         stored = {table.name: table for table in client.tables()}
         for part in parts:
@@ -57,6 +59,22 @@ class Verification:
                     listed = np.concatenate((self.differing.get(name, NO_IDS), ids))
                     self.differing[name] = distinct(listed)[:NAMED_IDS]
                     yield part, ids
+
+
+class Stretch:
+    """A source from one id to another, so that checking a repair need not cover the table."""
+
+    def __init__(self, source: RowSource, first: int, last: int) -> None:
+        self.schema, self.columns = source.schema, source.columns
+        self.id_range = replace(source.id_range, first=first, last=last)
+        self._source = source
+
+    def ids_from(self, first: int, limit: int) -> Ids:
+        ids = self._source.ids_from(max(first, self.id_range.first), limit)
+        return ids[ids <= self.id_range.last]
+
+    def read(self, ids: Ids) -> RowBatch:
+        return self._source.read(ids)
 
 
 def same_shape(mine: TableSchema, stored: TableSchema) -> bool:

@@ -1,6 +1,7 @@
 """Tiny TorchRec models, and the comparison of a server with their `state_dict`."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from torchrec import (
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import EnumerableShardingSpec, ShardingPlan, ShardMetadata
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from ps_client import Client
@@ -58,6 +59,19 @@ class Model(nn.Module):
         return (self.top(rows.float()) - 1).square().mean()
 
 
+def grid(parameter, local_size, *arguments):
+    """Two blocks of columns, each split by rows. TorchRec's helper needs a host for each block."""
+    plan = sharding_plan.table_row_wise(0)(parameter, local_size, *arguments)
+    half = DIM // 2
+    shards = [
+        ShardMetadata([s.shard_offsets[0], column], [s.shard_sizes[0], half], s.placement)
+        for column in (0, half)
+        for s in plan.sharding_spec.shards
+    ]
+    spec = EnumerableShardingSpec(shards)
+    return replace(plan, sharding_type="grid_shard", ranks=plan.ranks * 2, sharding_spec=spec)
+
+
 def placement(sharding, rank=0):
     everyone = list(range(dist.get_world_size()))
     return {
@@ -65,7 +79,7 @@ def placement(sharding, rank=0):
         "row_wise": sharding_plan.row_wise,
         "column_wise": lambda: sharding_plan.column_wise((everyone * 4)[:4]),
         "table_row_wise": lambda: sharding_plan.table_row_wise(0),
-        "grid": lambda: sharding_plan.grid_shard([0, 0]),
+        "grid": lambda: grid,
         "data_parallel": sharding_plan.data_parallel,
     }[sharding]()
 
@@ -107,7 +121,8 @@ def batch(step, rows=ROWS, size=4, variable=False):
     rank = dist.get_rank() if dist.is_initialized() else 0
     generator = torch.Generator().manual_seed(1000 * step + rank)
     keys = [(feature, rows[table]) for table in rows for feature in FEATURES[table]]
-    sizes = [1 + (i + step + rank) % size if variable else size for i in range(len(keys))]
+    # Variable sizes add up alike on all ranks, since gloo cannot gather unequal tensors.
+    sizes = [1 + (i + step + rank) % len(keys) if variable else size for i in range(len(keys))]
     lengths = [torch.randint(1, 3, (count,), generator=generator) for count in sizes]
     values = [
         torch.randint(count, (int(length.sum()),), generator=generator)

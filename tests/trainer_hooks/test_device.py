@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainer_hooks.clock import StepClock
-from trainer_hooks.device import Device, DirtyRows, linearize
+from trainer_hooks.device import Device, DirtyRows
 from trainer_hooks.options import StreamOptions
 from trainer_hooks.part import Binding
 from trainer_hooks.tensor_part import ScannedPart, TensorPart, Tensors
@@ -24,14 +24,17 @@ def part_of(kind, rows, first=0):
     return kind(schema, binding, lambda _: Tensors(rows), first=first), binding.clock
 
 
-@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@pytest.mark.parametrize("repeats", [1, 3])
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(0, 2), st.lists(st.integers(0, 4))), min_size=1, max_size=5))
-def test_each_features_ids_mark_its_own_table(features):
+def test_each_features_ids_mark_its_own_table(repeats, features):
     dirty = DirtyRows([5, 5, 5], Device(torch.device("cpu")))
     indices = torch.tensor([i for _, ids in features for i in ids], dtype=torch.int32)
     bounds = torch.tensor(np.cumsum([0, *(len(ids) for _, ids in features)]))
     starts = torch.tensor([5 * table for table, _ in features])
-    dirty.mark(linearize(indices, bounds, starts, 15))
+    for _ in range(repeats):
+        dirty.mark_features(indices, bounds, starts)
+    indices.zero_()  # the caller's buffer is its own again
     for table in range(3):
         expected = {i for owner, ids in features if owner == table for i in ids}
         assert dirty.take(table).tolist() == sorted(expected)
@@ -42,9 +45,19 @@ def test_marking_needs_no_value_on_the_host():
     """Meta tensors have no values, so any operation that would wait for a GPU fails on them."""
     meta = torch.device("meta")
     indices, bounds, starts = (torch.zeros(n, dtype=torch.int64, device=meta) for n in (9, 3, 2))
-    linear = linearize(indices, bounds, starts, 10)
-    DirtyRows([5, 5], Device(meta)).mark(linear)
-    assert linear.shape == (9,)
+    dirty = DirtyRows([5, 5], Device(meta))
+    dirty.mark_features(indices, bounds, starts)
+    with pytest.raises(RuntimeError, match="nonzero"):
+        dirty.take()  # which does need them
+
+
+def test_ids_that_nobody_takes_do_not_pile_up():
+    count = 1 << 20
+    dirty, zero = DirtyRows([8], Device(torch.device("cpu"))), torch.zeros(1, dtype=torch.int64)
+    for row in range(7):
+        dirty.mark_features(torch.full((count,), row), torch.tensor([0, count]), zero)
+    assert len(dirty._deferred) == 4
+    assert dirty.take().tolist() == list(range(7))
 
 
 @on_each_device
@@ -89,7 +102,7 @@ def test_a_gpu_marks_without_a_sync_and_reads_after_pending_updates():
         with no_host_sync(), clock.changing():
             torch.cuda._sleep(100_000_000)
             rows.index_fill_(0, indices, 1)
-            part.mark(linearize(indices, bounds, starts, 100))
+            part._dirty.mark_features(indices, bounds, starts)
     batch = part.read(part.take_dirty())
     assert batch.ids.tolist() == [3, 7]
     assert (batch.rows == 1).all()

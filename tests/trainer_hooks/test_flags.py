@@ -1,22 +1,25 @@
 """Which tables of a sharded model stream, and what is refused by name."""
 
-import warnings
-
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torchrec import optim
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.keyed_jagged_tensor_pool import KeyedJaggedTensorPoolSharder
 from torchrec.distributed.model_parallel import DMPCollection
 from torchrec.distributed.shard import shard_modules
-from torchrec.distributed.sharding_plan import construct_module_sharding_plan, table_wise
-from torchrec.distributed.types import KeyValueParams, ShardingPlan
+from torchrec.distributed.types import (
+    KeyValueParams,
+    ObjectPoolShardingPlan,
+    ObjectPoolShardingType,
+    ShardingPlan,
+)
 from torchrec.modules.embedding_modules import EmbeddingBagCollection
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.keyed_jagged_tensor_pool import KeyedJaggedTensorPool
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 import trainer_hooks
@@ -158,27 +161,32 @@ def test_a_flagged_table_that_cannot_be_streamed_is_an_error_on_every_rank(ranks
     assert ranks.run(attach_to_an_unknown_kernel, to) == [False, True]
 
 
-def attach_to_2d_sharding(to):
-    model, sharder = Model(), EmbeddingBagCollectionSharder(fused_params=FLAG)
-    plan = construct_module_sharding_plan(
-        model.sparse, {table: table_wise(0) for table in "ab"}, sharder, 1, 1, "cpu"
-    )
-    with warnings.catch_warnings(action="ignore"):
-        model = DMPCollection(
-            model,
-            torch.device("cpu"),
-            ShardingPlan({"sparse": plan}),
-            world_size=2,
-            sharding_group_size=1,
-            global_pg=dist.group.WORLD,
-            sharders=[sharder],
-        )
+def test_2d_sharding_is_refused_by_name(to):
+    model = DMPCollection.__new__(DMPCollection)  # its constructor insists on a GPU
+    nn.Module.__init__(model)
+    model._dmp_wrapped_module = Model(device="cpu")
     with pytest.raises(errors.InvalidInputError, match=r"2D sharding \(DMPCollection\)"):
         trainer_hooks.attach(model, **to)
 
 
-def test_2d_sharding_is_refused_by_name(ranks, to):
-    ranks.run(attach_to_2d_sharding, to)
+def attach_beside_an_unknown_module(to):
+    model = Model()
+    model.pool = KeyedJaggedTensorPool(4, {"f": 2})
+    sharders = [EmbeddingBagCollectionSharder(), KeyedJaggedTensorPoolSharder()]
+    plan = {
+        "sparse": recsys.plan_for(model.sparse, sharders[0], dict.fromkeys("ab", "row_wise")),
+        "pool": ObjectPoolShardingPlan(ObjectPoolShardingType.ROW_WISE),
+    }
+    model = DistributedModelParallel(model, plan=ShardingPlan(plan), sharders=sharders)
+    with pytest.raises(errors.InvalidInputError, match="'pool' is a ShardedKeyedJaggedTensorPool"):
+        trainer_hooks.attach(model, **to)
+    with trainer_hooks.attach(model, **to, dense=False) as stream:
+        stream.flush()
+
+
+def test_an_unknown_sharded_module_is_refused_or_left_out_on_request(ranks, to, client):
+    ranks.run(attach_beside_an_unknown_module, to)
+    assert sorted(table.state_key for table in client.tables()) == [A, B]
 
 
 def reshard_while_streaming(to):

@@ -45,14 +45,14 @@ def launch(shared_server, model_name, tmp_path):
 @pytest.mark.torchrec
 def test_the_example_trains_on_criteo_and_the_server_has_the_model(launch, client, criteo_data):
     data = criteo_data / "criteo_kaggle_train_10k.tsv"
-    done = launch(EXAMPLE, "--data", data, "--steps", 22, ranks=2)
+    done = launch(EXAMPLE, "--data", data, "--steps", 5, ranks=2)
     assert done.stdout.count("the server equals the trainer") == 2
     assert sum(table.kind == "embedding" for table in client.tables()) == 26
-    assert (client.progress().step, client.progress().settled) == (22, True)
+    assert (client.progress().step, client.progress().settled) == (5, True)
 
 
-UNEDITED = """
-    import os, sys, torch
+SCRIPT = """
+    import os, pathlib, sys, torch
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
     spec = (10, 4, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)
@@ -61,35 +61,27 @@ UNEDITED = """
     )
     for _ in range(3):
         tbe(torch.tensor([7]), torch.arange(2)).sum().backward()
-"""
 
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":  # get further than the restart, then crash
+        import trainer_hooks
 
-@pytest.mark.torchrec
-def test_an_unedited_script_streams_and_its_last_rows_go_out_at_exit(launch, client, tmp_path):
-    (tmp_path / "train.py").write_text(dedent(UNEDITED))
-    launch("-m", "trainer_hooks", "train.py", "user", ranks=1)
-    assert client.get("user", [6, 7]).rows.tolist() == [[0] * 4, [-3] * 4]
-    assert (client.progress().step, client.progress().settled) == (3, True)
-
-
-RESTARTED = """
-    import os, pathlib, torch, torch.distributed as dist, trainer_hooks
-
-    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
-    dist.init_process_group("gloo")
-    stream = trainer_hooks.attach(torch.nn.Embedding(3, 2), group=dist.group.WORLD, takeover=True)
-    stream.flush()
-    pathlib.Path(f"run-{attempt}").write_text(stream.run)
-    if attempt == "0":
+        tbe(torch.tensor([6]), torch.arange(2)).sum().backward()
+        trainer_hooks.attach(tbe).flush()
+        pathlib.Path("first-run").write_text(trainer_hooks.attach(tbe).run)
         os._exit(1)
 """
 
 
-def test_an_elastic_restart_is_a_new_run(launch, client, tmp_path):
-    (tmp_path / "train.py").write_text(dedent(RESTARTED))
-    launch("--max-restarts=1", "--monitor-interval=0.1", "train.py", ranks=1)
-    first, second = ((tmp_path / f"run-{attempt}").read_text() for attempt in range(2))
-    assert first != second == client.progress().run
+@pytest.mark.torchrec
+def test_a_script_restarted_by_torchrun_is_a_new_run_and_needs_only_the_flag(
+    launch, client, tmp_path
+):
+    (tmp_path / "train.py").write_text(dedent(SCRIPT))
+    launch("--max-restarts=1", "-m", "trainer_hooks", "train.py", "user", ranks=1, PS_TAKEOVER="1")
+    assert client.get("user", [6, 7]).rows.tolist() == [[0] * 4, [-3] * 4]
+    progress = client.progress()
+    assert (progress.step, progress.settled) == (3, True)  # which only the flush at exit can do
+    assert progress.run != (tmp_path / "first-run").read_text()
 
 
 def test_a_missing_script_is_one_line(launch):

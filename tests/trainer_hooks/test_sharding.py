@@ -57,7 +57,7 @@ def test_sequence_embeddings_reach_the_server_exactly(ranks, to, sharding, dtype
     ranks.run(stream_and_compare, to, sharding, model={"pooled": False, "dtype": dtype})
 
 
-@pytest.mark.parametrize("sharding", [*MODEL_PARALLEL[:4], "data_parallel"])
+@pytest.mark.parametrize("sharding", MODEL_PARALLEL[:4])  # on CPU, only fused TBEs take them
 def test_variable_batches_mark_the_right_tables(ranks, to, sharding):
     ranks.run(stream_and_compare, to, sharding, training={"variable": True})
 

@@ -11,6 +11,7 @@ from torch import nn
 
 import trainer_hooks
 from ps_client import Client, errors
+from tests.support.certificates import Secrets
 from tests.support.servers import free_port, wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of, stored_state
 
@@ -218,6 +219,21 @@ def test_a_diverged_model_is_restored_from_a_snapshot_while_it_streams(to, clien
     assert_same_bits(stored_state(client), good)
     assert client.progress().step == 2
     assert [snapshot.name for snapshot in client.snapshots()] == ["good"]
+
+
+def test_credentials_reach_the_stream_verify_and_restore(start_server, tmp_path):
+    secrets = Secrets(tmp_path)
+    address = start_server(*secrets.server_flags()).address
+    model, other = Model(), Model()
+    with trainer_hooks.attach(model, address, credentials=secrets.credentials("write")) as stream:
+        model.fit(1)
+        assert stream.verify().ok
+    trainer_hooks.restore(other, address, credentials=secrets.credentials("read"))
+    assert_same_bits(other.state_dict(), model.state_dict())
+    stream = trainer_hooks.attach(other, address, credentials=secrets.credentials("read"))
+    other.fit(1)
+    with pytest.raises(errors.AccessDeniedError):
+        stream.close()
 
 
 def test_metrics_follow_the_stream(to, model_name):

@@ -1,6 +1,7 @@
 """A bare FBGEMM TBE, which needs no TorchRec."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 
 import trainer_hooks
 from ps_client import errors
+from tests.support.proxy import Proxy
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, stored_tensor
 from trainer_hooks import versions
@@ -126,20 +128,38 @@ def test_a_restored_tbe_goes_on_bit_for_bit(to, kind):
     assert torch.equal(first.weights_host, second.weights_host)
 
 
-def test_one_bad_row_in_a_million_is_found_and_repaired_cheaply(to, client):
+class CountingProxy(Proxy):
+    """Counts the bytes that pass, both ways."""
+
+    def __init__(self, port):
+        self.sizes = []
+        super().__init__(port)
+
+    def _pump(self, source, sink):
+        def sendall(data):
+            self.sizes.append(len(data))
+            sink.sendall(data)
+
+        super()._pump(source, SimpleNamespace(sendall=sendall, shutdown=sink.shutdown))
+
+
+def test_one_bad_row_in_a_million_is_found_and_repaired_cheaply(shared_server, client):
     tbe = make_tbe([(1_000_000, 4)])
     (weights,) = tbe.split_embedding_weights()
-    with trainer_hooks.attach(tbe, **to, timeout=240) as stream:
+    with (
+        CountingProxy(shared_server.port) as proxy,
+        trainer_hooks.attach(tbe, proxy.address, model_name=client.model, timeout=240) as stream,
+    ):
         stream.flush()
         weights[765_432, 3] = 42  # behind the stream's back
-        before = stream.stats()
+        proxy.sizes.clear()
         result = stream.verify(repair=True)
         assert result.ok
-        assert {name: ids.tolist() for name, ids in result.repaired.items()} == {
-            "table_0": [765_432]
-        }
-        assert stream.stats().rows_sent == before.rows_sent + 1
-        assert stream.stats().bytes_sent - before.bytes_sent < weights.nbytes / 100
+        assert list(result.repaired) == ["table_0"]
+        assert result.repaired["table_0"].tolist() == [765_432]
+        assert stream.stats().rows_sent == 1_000_001
+        assert 0 < sum(proxy.sizes) < weights.nbytes / 100
+        print(f"{sum(proxy.sizes)} bytes on the wire for a table of {weights.nbytes}")
     assert client.get("table_0", [765_432]).rows[0, 3] == 42
     client.drop_table("table_0")
 

@@ -61,11 +61,12 @@ class TorchRec:
         elif isinstance(module, ShardedFeatureProcessedEmbeddingBagCollection):
             return False
         elif isinstance(module, ShardedModule):
-            raise InvalidInputError(
-                f"{prefix[:-1] or 'the model'!r} is a {type(module).__name__}, which cannot be "
-                "streamed; give it a table_parts() method, or attach() a part of the model "
-                "that does not hold it"
-            )
+            if inventory.binding.options.dense or any(map(self.has_flag, module.modules())):
+                raise InvalidInputError(
+                    f"{prefix[:-1] or 'the model'!r} is a {type(module).__name__}, which cannot "
+                    "be streamed; give it a table_parts() method, or leave it out: no flag on its "
+                    "tables, and dense=False"
+                )
         else:
             return False
         return True

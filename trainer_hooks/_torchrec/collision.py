@@ -11,7 +11,7 @@ from torchrec.distributed.mc_embedding_modules import (
 from torchrec.modules.mc_embedding_modules import BaseManagedCollisionEmbeddingCollection
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
-from ps_core.arrays import Array
+from ps_core.arrays import Array, DType, as_dtype
 from ps_core.errors import InvalidInputError
 from ps_core.schema import NO_RAW_ID, TableSchema
 from trainer_hooks._torchrec.flags import Flags
@@ -115,7 +115,7 @@ def _add_buffers(inventory: Inventory, slots: _Slots, key: str, total: int, repl
             raise InvalidInputError(f"{key[:-1]!r} is restored from its buffers; pass dense=True")
         return
 
-    def add(name: str, dtype: torch.dtype) -> None:
+    def add(name: str, dtype: DType) -> None:
         schema = TableSchema(
             key + name, 1, dtype, total, kind="buffer", state_key=key + name, shape=(total,)
         )
@@ -126,7 +126,7 @@ def _add_buffers(inventory: Inventory, slots: _Slots, key: str, total: int, repl
 
     for name, buffer in module.state_dict().items():
         if name.startswith("_mch_"):
-            add(name, buffer.dtype)
+            add(name, as_dtype(buffer.dtype))
         elif binding.watch or name != _SEGMENTS:  # it describes this job's shards, so it stays
             add_tensor(inventory, module, name, key + name, "buffer")
 

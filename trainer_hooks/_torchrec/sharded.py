@@ -51,6 +51,12 @@ def _add_kernel(
 ) -> Sequence[Part]:
     tables = kernel.config.embedding_tables
     shards = tuple(map(_shard, tables))
+    for table in tables:
+        if table.name not in skipped and getattr(table, "stash_weights", False):
+            raise InvalidInputError(
+                f"{prefix + table.name!r} cannot be streamed with stash_weights=True, which takes "
+                "its rows off the device in mid-step; turn that off"
+            )
     if isinstance(kernel, Streamable):
         binding = replace(inventory.binding, prefix=prefix, shards=shards, skipped=skipped)
         unwanted = {prefix + table for table in skipped}
