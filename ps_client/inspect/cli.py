@@ -1,8 +1,10 @@
 """The tree of subcommands."""
 
+from functools import partial
+
 import typer
 
-from ps_client.inspect import rows, status, tables
+from ps_client.inspect import describe, moving, rows, snapshots, status, tables, tail
 from ps_client.inspect.invocation import command, take_shared_options
 
 app = typer.Typer(
@@ -12,11 +14,30 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+snapshot_app = typer.Typer(
+    help="Create, list and delete snapshots.", callback=take_shared_options, no_args_is_help=True
+)
 
-app.command("tables")(command(tables.list_tables))
+_look = partial(app.command, rich_help_panel="Look")
+_look("tables")(command(tables.list_tables))
 # What looks like an unknown option, such as -5, is an id.
-app.command("get", context_settings={"ignore_unknown_options": True})(command(rows.get))
-app.command("scan")(command(rows.scan))
-app.command("stats")(command(status.stats))
-app.command("top")(command(status.top))
-app.command("drop")(command(tables.drop))
+_look("get", context_settings={"ignore_unknown_options": True})(command(rows.get))
+_look("scan")(command(rows.scan))
+_look("describe")(command(describe.describe))
+_look("stats")(command(status.stats))
+_look("top")(command(status.top))
+_look("tail")(command(tail.tail))
+
+_move = partial(app.command, rich_help_panel="Move")
+_move("export")(command(moving.export))
+_move("import")(command(moving.import_))
+_move("copy")(command(moving.copy))
+_move("drop")(command(tables.drop))
+
+_keep = partial(app.command, rich_help_panel="Go back")
+_keep("diff")(command(snapshots.diff))
+_keep("rollback")(command(snapshots.rollback))
+app.add_typer(snapshot_app, name="snapshot", rich_help_panel="Go back")
+snapshot_app.command("create")(command(snapshots.create))
+snapshot_app.command("list")(command(snapshots.list_snapshots))
+snapshot_app.command("delete")(command(snapshots.delete))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from ps_client import Client, Credentials
 from ps_client.inspect import output
@@ -19,6 +19,9 @@ from ps_core.errors import PSError
 
 Snapshot = Annotated[
     str | None, Option("--snapshot", metavar="NAME", help="Read this snapshot, not the live model.")
+]
+Tables = Annotated[
+    list[str] | None, Argument(metavar="[TABLE...]", help="By default, all.", show_default=False)
 ]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask. Only a terminal is ever asked.")]
 

@@ -1,0 +1,128 @@
+"""Which format a path has, and how an export appears under its name only once it is whole."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+
+from ps_client._transfer.contents import Contents, Hints, Meter
+from ps_client._transfer.download import Stored, download
+from ps_core.errors import ConflictError, InvalidInputError, NotFoundError, PSError
+
+
+class Format(StrEnum):
+    SAFETENSORS = "safetensors"
+    PARQUET = "parquet"
+
+
+def format_of(path: Path, asked: Format | None) -> Format:
+    try:
+        return asked or Format(path.suffix.lower().removeprefix("."))
+    except ValueError:
+        raise InvalidInputError(
+            f"end {str(path)!r} in .safetensors or .parquet, or pass --format"
+        ) from None
+
+
+def export_model(
+    source: Stored,
+    wanted: Collection[str],
+    path: Path,
+    format_: Format,
+    meter: Meter,
+    *,
+    overwrite: bool,
+) -> Contents:
+    """Returns what was written. Parquet is a folder of files, unless `path` ends in .parquet."""
+    folder = format_ is Format.PARQUET and path.suffix.lower() != ".parquet"
+    with _draft(path, folder=folder, overwrite=overwrite) as draft:
+        contents, _ = download(source, wanted, meter)
+        if format_ is Format.SAFETENSORS:
+            from ps_client._transfer.safetensors_file import write_safetensors
+
+            write_safetensors(contents.metered(meter, "Writing rows"), draft, source.state)
+        elif folder or len(contents.tables) == 1:
+            from ps_client._transfer.parquet_file import write_parquet  # PyArrow loads slowly
+
+            write_parquet(contents.metered(meter, "Writing rows"), draft)
+        else:
+            raise InvalidInputError(
+                f"a Parquet file holds one table, not {len(contents.tables)}; name one, or give a "
+                "new folder and --format parquet"
+            )
+    return contents
+
+
+def open_contents(path: Path, hints: Hints) -> Contents:
+    """By what the file holds, whatever its name. This reads only headers."""
+    if not (path.is_dir() or path.is_file()):
+        raise NotFoundError(f"there is no file or folder {str(path)!r}")
+    start = b"PAR1"
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(9)
+    if start.startswith(b"PAR1"):
+        from ps_client._transfer.parquet_file import read_parquet
+
+        contents = read_parquet(path, hints)
+    elif start[8:] == b"{":
+        from ps_client._transfer.safetensors_file import read_safetensors
+
+        contents = read_safetensors(path, hints)
+    else:
+        raise InvalidInputError(f"{str(path)!r} is neither safetensors nor Parquet; convert it")
+    seen = set()
+    for table in contents.tables:
+        if table.schema.name in seen:
+            raise InvalidInputError(
+                f"{str(path)!r} holds table {table.schema.name!r} twice; remove or rename one"
+            )
+        seen.add(table.schema.name)
+    if not seen:
+        raise InvalidInputError(f"{str(path)!r} holds no tables")
+    return contents
+
+
+@contextmanager
+def _draft(path: Path, *, folder: bool, overwrite: bool) -> Iterator[Path]:
+    """An empty file or folder beside `path`, which takes its name if the block succeeds."""
+    path = path.resolve()
+
+    def check_free() -> None:
+        if folder and path.is_dir() and not any(path.iterdir()):
+            return
+        if path.exists() and (folder or not path.is_file()):
+            raise ConflictError(f"{str(path)!r} exists; remove it or choose another name")
+        if path.exists() and not overwrite:
+            raise ConflictError(f"{str(path)!r} exists; pass --force to replace it")
+
+    check_free()
+    draft = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        draft.mkdir() if folder else draft.touch(exist_ok=False)
+        yield draft
+        for written in (*(draft.iterdir() if folder else ()), draft):
+            _sync(written)
+        check_free()
+        draft.replace(path)
+        _sync(path.parent)
+    except OSError as error:
+        if isinstance(error, PSError):
+            raise
+        raise PSError(f"cannot write {str(path)!r}: {error.strerror or error}") from None
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        elif draft.exists():
+            draft.unlink()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

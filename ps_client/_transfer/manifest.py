@@ -1,0 +1,55 @@
+"""What an exported file says about its tables, as JSON in its metadata. See docs/cli.md."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from google.protobuf import json_format
+
+from ps_core import wire
+from ps_core.arrays import MAX_ID
+from ps_core.errors import InvalidInputError
+from ps_core.schema import Progress, TableSchema
+from ps_core.v1 import data_pb2
+
+KEY = "raw_embedding_streaming"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    schemas: list[TableSchema] = field(default_factory=list)
+    progress: Progress = field(default_factory=Progress)
+    checksums: dict[str, str] = field(default_factory=dict)
+    """By tensor, for safetensors, which has none of its own."""
+
+    def encode(self) -> str:
+        messages = (wire.encode_progress(self.progress), *map(wire.encode_schema, self.schemas))
+        progress, *tables = (
+            json_format.MessageToDict(each, preserving_proto_field_name=True) for each in messages
+        )
+        fields = {"progress": progress, "tables": tables, "checksums": self.checksums}
+        return json.dumps({"format": FORMAT, **fields})
+
+    @staticmethod
+    def decode(text: str | bytes, path: Path) -> "Manifest":
+        try:
+            fields = json.loads(text)
+            if fields["format"] <= FORMAT:
+                progress = json_format.ParseDict(fields["progress"], data_pb2.Progress())
+                schemas = [json_format.ParseDict(t, data_pb2.Schema()) for t in fields["tables"]]
+                if not 0 <= progress.step <= MAX_ID:
+                    raise ValueError("its step is negative")
+                return Manifest(
+                    [wire.decode_schema(schema) for schema in schemas],
+                    wire.decode_progress(progress),
+                    dict(fields["checksums"]),
+                )
+        except (ValueError, KeyError, TypeError, RecursionError, json_format.ParseError) as error:
+            raise InvalidInputError(
+                f"the metadata {KEY!r} of {str(path)!r} is damaged ({error}); export it again"
+            ) from None
+        raise InvalidInputError(
+            f"{str(path)!r} has the newer format {fields['format']}, and this ps-inspect reads up "
+            f"to {FORMAT}; upgrade it"
+        )

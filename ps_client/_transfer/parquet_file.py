@@ -1,0 +1,245 @@
+"""A table as a Parquet file with a row for each id, and a model as a folder of such files."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from ps_client._transfer import manifest
+from ps_client._transfer.contents import Contents, Hints, TableRows
+from ps_client._transfer.manifest import Manifest
+from ps_core import limits
+from ps_core.arrays import BFLOAT16, EMBEDDING_DTYPES, Array, DType, as_ids
+from ps_core.batch import RowBatch
+from ps_core.errors import InvalidInputError
+from ps_core.schema import Progress, TableSchema
+
+_GROUP_BYTES = 16 * limits.MIB
+_ID, _STEP, _VALUES, _RAW_ID, _STATE = "id", "step", "values", "raw_id", "state:"
+
+
+def write_parquet(contents: Contents, path: Path) -> None:
+    """Into `path` if that is a folder, and else to it."""
+    for number, table in enumerate(contents.tables):
+        # The number keeps apart names that differ only in what a file name cannot hold.
+        name = f"{number:04}-{re.sub(r'[^A-Za-z0-9_.-]', '_', table.schema.name)[-100:]}.parquet"
+        _write_table(table, contents.progress, path / name if path.is_dir() else path)
+
+
+def _write_table(table: TableRows, progress: Progress, path: Path) -> None:
+    metadata = {manifest.KEY: Manifest([table.schema], progress).encode()}
+    schema = _to_arrow(RowBatch.empty(table.schema)).schema.with_metadata(metadata)
+    # An open file, since PyArrow would take some paths for the addresses of remote stores.
+    with (
+        path.open("wb") as file,
+        pq.ParquetWriter(file, schema, use_dictionary=False, write_page_checksum=True) as writer,
+    ):
+        group: list[pa.RecordBatch] = []
+        for batch in table.batches():
+            group.append(_to_arrow(batch))
+            if sum(each.nbytes for each in group) >= _GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group, schema))
+                group.clear()
+        if group:
+            writer.write_table(pa.Table.from_batches(group, schema))
+
+
+def _to_arrow(batch: RowBatch) -> pa.RecordBatch:
+    arrays = {_ID: batch.ids, _STEP: batch.steps, _VALUES: batch.rows}
+    if batch.raw_ids is not None:
+        arrays[_RAW_ID] = batch.raw_ids
+    arrays.update({_STATE + name: batch.state[name] for name in sorted(batch.state)})
+    columns = {}
+    for name, values in arrays.items():
+        if values.dtype == BFLOAT16:  # which Parquet lacks; it is the upper half of a float32
+            values = (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        flat = pa.array(values.reshape(-1))
+        is_list = values.ndim == 2
+        columns[name] = (
+            pa.FixedSizeListArray.from_arrays(flat, values.shape[1]) if is_list else flat
+        )
+    return pa.record_batch(columns)
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """Where a table's arrays are in a file."""
+
+    ids: str
+    values: str
+    steps: str | None
+
+
+def read_parquet(path: Path, hints: Hints) -> Contents:
+    """Files without our metadata are parts of one table, which is named after `path`."""
+    paths = [path]
+    if path.is_dir():
+        paths = sorted(p for p in path.glob("*.parquet") if not p.name.startswith((".", "_")))
+    tables, foreign, progresses = [], [], []
+    for each in paths:
+        with _opened(each) as file:
+            text = (file.schema_arrow.metadata or {}).get(manifest.KEY.encode())
+            count = file.metadata.num_rows
+        if text is None:
+            foreign.append(each)
+            continue
+        about = Manifest.decode(text, each)
+        progresses.append(about.progress)
+        for schema in about.schemas:
+            batches = partial(_batches, each, schema, _Columns(_ID, _VALUES, _STEP), convert=False)
+            tables.append(TableRows(schema, count, batches))
+    if foreign:
+        name = hints.name or path.resolve().name.removesuffix(".parquet")
+        tables.append(_foreign_table(foreign, name, hints))
+    elif hints.id_column or hints.values_column or hints.dtype:
+        raise InvalidInputError("--dtype and the column options are for files of other programs")
+    if hints.name:
+        if len(tables) > 1:
+            raise InvalidInputError(f"--name is for one table, and {str(path)!r} holds several")
+        tables = [_renamed(table, hints.name) for table in tables]
+    return Contents(tables, Progress.of_tables(progresses))
+
+
+def _renamed(table: TableRows, name: str) -> TableRows:
+    if name == table.schema.name:
+        return table
+    return replace(table, schema=replace(table.schema, name=name, state_key=""))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    with path.open("rb") as file:
+        try:
+            # With a buffer, not even a row group has to fit in memory.
+            yield pq.ParquetFile(
+                file, buffer_size=limits.MIB, pre_buffer=False, page_checksum_verification=True
+            )
+        except (pa.ArrowException, OSError) as error:
+            raise InvalidInputError(f"cannot read {str(path)!r} as Parquet: {error}") from None
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _foreign_table(paths: list[Path], name: str, hints: Hints) -> TableRows:
+    count, first = 0, None
+    for path in paths:
+        with _opened(path) as file:
+            count += file.metadata.num_rows
+            if first is None and file.metadata.num_rows:
+                first = next(file.iter_batches(1, use_threads=False))
+    if first is None:
+        raise InvalidInputError(f"{str(paths[0])!r} has no rows, so its width is unknown")
+    found = first.schema
+    has_steps = _STEP in found.names and pa.types.is_integer(found.field(_STEP).type)
+    columns = _Columns(
+        _find(found, hints.id_column, _ID, pa.types.is_integer, "integers", "--id-column"),
+        _find(found, hints.values_column, _VALUES, _is_list, "lists", "--values-column"),
+        _STEP if has_steps else None,
+    )
+    sample = first.column(columns.values).flatten().to_numpy(zero_copy_only=False)
+    dtype = sample.dtype if hints.dtype is None else hints.dtype
+    if sample.dtype.kind not in "fiu" or not len(sample):
+        raise InvalidInputError(
+            f"column {columns.values!r} must hold a list of numbers in each row"
+        )
+    if dtype not in EMBEDDING_DTYPES:
+        raise InvalidInputError(
+            f"embedding rows are float32, float16 or bfloat16, not {dtype}; pass --dtype float32 "
+            "to convert them"
+        )
+    schema = TableSchema(name, len(sample), dtype)
+    if (known := hints.existing.get(name)) and (known.dim, known.dtype) == (schema.dim, dtype):
+        schema = replace(known, state=(), raw_ids=False)
+    read = partial(_batches, schema=schema, columns=columns, convert=hints.dtype is not None)
+    return TableRows(schema, count, lambda: chain.from_iterable(map(read, paths)))
+
+
+def _find(
+    schema: pa.Schema,
+    asked: str | None,
+    usual: str,
+    fits: Callable[[pa.DataType], bool],
+    what: str,
+    flag: str,
+) -> str:
+    """The column that was asked for, else that of the usual name, else the only one that fits."""
+    fitting: list[str] = [field.name for field in schema if fits(field.type)]
+    if (asked or usual) in fitting:
+        return asked or usual
+    if asked is None and len(fitting) == 1 and fitting != [_STEP]:
+        return fitting[0]
+    raise InvalidInputError(
+        f"name a column of {what} with {flag}; the file has "
+        + ", ".join(f"{field.name!r} ({field.type})" for field in list(schema)[:20])
+    )
+
+
+def _batches(
+    path: Path, schema: TableSchema, columns: _Columns, *, convert: bool
+) -> Iterator[RowBatch]:
+    wanted = [columns.ids, columns.values, *filter(None, [columns.steps])]
+    wanted += [_RAW_ID] * schema.raw_ids + [_STATE + field.name for field in schema.state]
+    with _opened(path) as file:
+        for name in wanted:
+            if file.schema_arrow.names.count(name) != 1:
+                raise InvalidInputError(f"{str(path)!r} must have one column named {name!r}")
+        most, done = max(limits.BATCH_BYTES // schema.row_bytes, 1), 0
+        for rows in file.iter_batches(most, columns=sorted(set(wanted)), use_threads=False):
+            take = partial(_array, rows, path, done)
+            values = take(columns.values, schema.dim)
+            with np.errstate(over="ignore"):  # the infinities are refused later, by id
+                values = values.astype(schema.dtype) if convert else _exact(values, schema.dtype)
+            yield RowBatch(
+                as_ids(take(columns.ids)),
+                values,
+                as_ids(take(_STEP), "steps") if columns.steps else np.zeros(len(rows), np.int64),
+                {
+                    f.name: _exact(take(_STATE + f.name, 0 if f.per_row else schema.dim), f.dtype)
+                    for f in schema.state
+                },
+                as_ids(take(_RAW_ID), "raw ids") if schema.raw_ids else None,
+            )
+            done += len(rows)
+
+
+def _array(rows: pa.RecordBatch, path: Path, done: int, name: str, width: int = 0) -> Array:
+    """A column of numbers or, with `width`, of lists of that many. `done` rows came before."""
+
+    def refuse(flawed: pa.Array, flaw: str, per_row: int = 1) -> None:
+        if (index := pc.index(flawed, True).as_py()) >= 0:
+            raise InvalidInputError(
+                f"row {done + index // per_row} of {str(path)!r}, counted from 0, {flaw} in "
+                f"column {name!r}"
+            )
+
+    column = rows.column(name)
+    if bool(width) != _is_list(column.type):
+        raise InvalidInputError(
+            f"column {name!r} of {str(path)!r} has the wrong type {column.type}"
+        )
+    refuse(column.is_null(), "has nothing")
+    if width:
+        refuse(pc.not_equal(pc.list_value_length(column), width), f"does not have {width} values")
+        column = column.flatten()
+        refuse(column.is_null(), "has a null", width)
+    values: Array = column.to_numpy(zero_copy_only=False)
+    return values.reshape(-1, width) if width else values
+
+
+def _exact(values: Array, dtype: DType) -> Array:
+    """Undo the widening of bfloat16. Any other difference in type is left for the check to name."""
+    if dtype == BFLOAT16 and values.dtype == np.float32:
+        bits = values.view(np.uint32)
+        if not (bits & 0xFFFF).any():
+            return (bits >> 16).astype(np.uint16).view(BFLOAT16)
+    return values

@@ -1,0 +1,158 @@
+"""`export`, `import` and `copy`. The work is in `ps_client._transfer`."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ps_client import Credentials
+from ps_client._transfer import files, upload
+from ps_client._transfer.contents import Contents, Hints
+from ps_client._transfer.download import Stored
+from ps_client._transfer.files import Format
+from ps_client.inspect import output
+from ps_client.inspect.invocation import Invocation, Snapshot, Tables
+from ps_client.inspect.meter import metering
+from ps_core.arrays import as_dtype
+
+_Replace = Annotated[bool, Option("--replace", help="Replace all the rows of tables that exist.")]
+_Takeover = Annotated[
+    bool, Option("--takeover", help="Fence the run that holds them. Needed after a rollback.")
+]
+_FOREIGN = "For files of other programs"
+_DESTINATION = "If the destination takes other credentials"
+_ToFile = Annotated[Path | None, Option(rich_help_panel=_DESTINATION)]
+
+
+def export(
+    invocation: Invocation,
+    path: Annotated[Path, Argument(help="A .safetensors or .parquet file, or a new folder.")],
+    tables: Tables = None,
+    format_: Annotated[
+        Format | None, Option("--format", help="By default, as the path ends.")
+    ] = None,
+    state: Annotated[
+        bool, Option("--state", help="Everything: optimizer state, steps and raw ids too.")
+    ] = False,
+    snapshot: Snapshot = None,
+    force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write tables to safetensors or Parquet."""
+    format_ = files.format_of(path, format_)
+    source = Stored(invocation.connect_for_long(), snapshot, state)
+    with metering() as meter:
+        contents = files.export_model(source, tables or (), path, format_, meter, overwrite=force)
+    _report(invocation, contents, "Exported", f"to {path}")
+    if format_ is not Format.SAFETENSORS:
+        return
+    if not state and any(table.schema.raw_ids for table in contents.tables):
+        output.warn("the rows' raw ids were left out, as in a state_dict; --state keeps them")
+    for table in contents.tables:
+        if table.schema.num_rows not in (None, table.count):
+            output.warn(
+                f"table {table.schema.name!r} has only {table.count:,} of its "
+                f"{table.schema.num_rows:,} rows, so it was written with its ids"
+            )
+
+
+def import_(
+    invocation: Invocation,
+    path: Annotated[Path, Argument(help="A safetensors or Parquet file, or a Parquet folder.")],
+    tables: Tables = None,
+    overwrite: _Replace = False,
+    takeover: _Takeover = False,
+    allow_non_finite: Annotated[
+        bool, Option("--allow-non-finite", help="Let these tables hold NaN and infinity.")
+    ] = False,
+    name: Annotated[str | None, Option(help="For a Parquet table. By default, its own.")] = None,
+    dense: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PATTERN",
+            help="Matrices that are not embedding tables, like 'mlp.*'.",
+            rich_help_panel=_FOREIGN,
+        ),
+    ] = None,
+    id_column: Annotated[str | None, Option(rich_help_panel=_FOREIGN)] = None,
+    values_column: Annotated[str | None, Option(rich_help_panel=_FOREIGN)] = None,
+    dtype: Annotated[
+        str | None, Option(help="Convert Parquet values to this type.", rich_help_panel=_FOREIGN)
+    ] = None,
+) -> None:
+    """Load tables from safetensors or Parquet. The whole file is checked first."""
+    client = invocation.connect_for_long()
+    existing = {table.name: table.schema for table in client.tables()}
+    converted = None if dtype is None else as_dtype(dtype)
+    hints = Hints(existing, dense or (), name, id_column, values_column, converted)
+    contents = files.open_contents(path, hints).only(tables or (), str(path))
+    with metering() as meter:
+        upload.import_contents(
+            contents,
+            client,
+            meter,
+            overwrite=overwrite,
+            takeover=takeover,
+            allow_non_finite=allow_non_finite,
+        )
+    _report(invocation, contents, "Imported", f"into model {client.model!r}")
+    _warn_if_unsettled(contents)
+
+
+def copy(
+    invocation: Invocation,
+    tables: Tables = None,
+    to: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Any shard. By default, the same fleet.")
+    ] = None,
+    to_model: Annotated[
+        str | None, Option(metavar="NAME", help="By default, the same name.")
+    ] = None,
+    snapshot: Snapshot = None,
+    overwrite: _Replace = False,
+    takeover: _Takeover = False,
+    to_token_file: _ToFile = None,
+    to_tls_ca: _ToFile = None,
+    to_tls_cert: _ToFile = None,
+    to_tls_key: _ToFile = None,
+) -> None:
+    """Copy tables to another fleet or model, and check the copy by digest."""
+    credentials = Credentials.from_env()
+    if to_token_file:
+        token = to_token_file.read_text("utf-8-sig", errors="replace").strip()
+        credentials = replace(credentials, token=token)
+    if to_tls_ca:
+        credentials = replace(credentials, ca=to_tls_ca, server_name=None)
+    if to_tls_cert or to_tls_key:
+        credentials = replace(credentials, cert=to_tls_cert, key=to_tls_key)
+    source = Stored(invocation.connect_for_long(), snapshot)
+    client = invocation.connect_for_long(to, to_model, credentials)
+    with metering() as meter:
+        contents = upload.copy_model(
+            source, tables or (), client, meter, overwrite=overwrite, takeover=takeover
+        )
+    where = f"to model {client.model!r} at {client.address}, and the digests match"
+    _report(invocation, contents, "Copied", where)
+    _warn_if_unsettled(contents)
+
+
+def _warn_if_unsettled(contents: Contents) -> None:
+    if contents.progress.epoch and not contents.progress.settled:
+        output.warn("the source was not at one step, though the new tables now show as settled")
+
+
+def _report(invocation: Invocation, contents: Contents, verb: str, where: str) -> None:
+    tables = [
+        {"name": table.schema.name, "kind": table.schema.kind, "rows": table.count}
+        for table in contents.tables
+    ]
+    rows, progress = sum(table.count for table in contents.tables), contents.progress
+    if invocation.json:
+        output.show_json({"tables": tables, "rows": rows, "progress": asdict(progress)})
+        return
+    cells = [[t.schema.name, t.schema.kind, f"{t.count:,}"] for t in contents.tables]
+    output.show(output.grid(["table", "kind", ">rows"], cells))
+    amount = f"{output.counted(rows, 'row')} of {output.counted(len(tables), 'table')}"
+    output.say(f"{verb} {amount} {where}.")
+    if progress.epoch:
+        output.say(f"The source is {output.standing(progress)}.")

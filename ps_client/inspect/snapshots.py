@@ -1,0 +1,136 @@
+"""`snapshot create|list|delete`, `diff` and `rollback`. Each says if a state is at one step."""
+
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ps_client import Client, SnapshotInfo
+from ps_client._transfer.difference import TableDifference, differences
+from ps_client._transfer.download import Stored
+from ps_client.inspect import output
+from ps_client.inspect.invocation import Invocation, Yes, confirm
+from ps_client.inspect.meter import metering
+from ps_core.errors import NotFoundError
+
+_Name = Annotated[str, Argument(metavar="SNAPSHOT")]
+
+
+def create(invocation: Invocation, name: _Name) -> None:
+    """Keep all that the servers have acknowledged, under a name."""
+    snapshot = invocation.connect_for_long().create_snapshot(name)
+    tables = output.counted(snapshot.tables, "table")
+    _report(invocation, snapshot, f"Created snapshot {name!r} of {tables}. It is")
+
+
+def list_snapshots(invocation: Invocation) -> None:
+    """List the model's snapshots, oldest first."""
+    client = invocation.connect()
+    snapshots = client.snapshots()
+    if invocation.json:
+        output.show_json_array(map(asdict, snapshots))
+    elif snapshots:
+        headings = ["snapshot", "taken (UTC)", ">tables", "run", ">step", "at one step"]
+        output.show(output.grid(headings, map(_cells, snapshots)))
+    else:
+        output.say(f"Model {client.model!r} has no snapshots.")
+
+
+def _cells(snapshot: SnapshotInfo) -> list[object]:
+    settled = "yes" if snapshot.progress.settled else "no"
+    return [
+        snapshot.name,
+        datetime.fromtimestamp(snapshot.time, UTC).strftime("%Y-%m-%d %H:%M:%S"),
+        snapshot.tables,
+        snapshot.progress.run or None,
+        snapshot.progress.step,
+        settled if snapshot.complete else "no: some shards lack it",
+    ]
+
+
+def delete(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
+    """Delete a snapshot, and free the disk space that only it uses."""
+    client = invocation.connect_for_long()
+    snapshot = _find(client, name)
+    confirm(f"Delete snapshot {name!r} of model {client.model!r}?", yes)
+    client.delete_snapshot(name)
+    _report(invocation, snapshot, f"Deleted snapshot {name!r}. It was")
+
+
+def rollback(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
+    """Replace the model with a snapshot and fence its trainers. If cut short, run it again."""
+    client = invocation.connect_for_long()
+    standing = output.standing(_find(client, name).progress)
+    confirm(f"Replace model {client.model!r} with snapshot {name!r}, which is {standing}?", yes)
+    snapshot = client.rollback(name)
+    _report(invocation, snapshot, f"Rolled model {client.model!r} back to {name!r}. It is")
+    if not invocation.json:
+        output.say("Its trainers are fenced. Start the next run with PS_TAKEOVER=1.")
+
+
+def diff(
+    invocation: Invocation,
+    old: _Name,
+    new: Annotated[
+        str | None, Argument(metavar="[LATER]", help="A snapshot. By default, the live model.")
+    ] = None,
+    table: Annotated[
+        list[str] | None, Option(help="Compare only this table. It may be repeated.")
+    ] = None,
+    state: Annotated[bool, Option("--state", help="Compare optimizer state too.")] = False,
+) -> None:
+    """Count the rows that were added, removed and changed since a snapshot."""
+    client = invocation.connect_for_long()
+    before = _find(client, old).progress
+    after = client.progress() if new is None else _find(client, new).progress
+    with metering() as meter:
+        sides = (Stored(client, old, state), Stored(client, new, state))
+        found = list(differences(*sides, table or (), meter))
+    differing = [each for each in found if each.status != "same"]
+    if invocation.json:
+        output.show_json(
+            {
+                "old": {"snapshot": old, "progress": asdict(before)},
+                "new": {"snapshot": new, "progress": asdict(after)},
+                "same": not differing,
+                "tables": [asdict(each) for each in found],
+            }
+        )
+        return
+    for name, progress in ((old, before), (new, after)):
+        side = "The live model" if name is None else f"Snapshot {name!r}"
+        output.say(f"{side} is {output.standing(progress)}.")
+    if differing:
+        counts = [">added", ">removed", ">changed", ">same", ">by up to"]
+        headings = ["table", "status", *counts, "such as"]
+        output.show(output.grid(headings, map(_difference_cells, differing)))
+    output.say(f"Tables that differ: {len(differing)} of {len(found)}.")
+
+
+def _difference_cells(found: TableDifference) -> list[object]:
+    kinds = (found.added, found.removed, found.changed)
+    examples = sorted(row_id for rows in kinds for row_id in rows.first_ids)[:3]
+    return [
+        found.table,
+        "loading" if found.loading else found.status,
+        *(f"{rows.count:,}" for rows in kinds),
+        f"{found.unchanged:,}",
+        f"{found.largest_change:.4g}" if found.changed.count else None,
+        ", ".join(map(str, examples)) or None,
+    ]
+
+
+def _find(client: Client, name: str) -> SnapshotInfo:
+    snapshots = {snapshot.name: snapshot for snapshot in client.snapshots()}
+    if name not in snapshots:
+        latest = ", ".join(map(repr, list(snapshots)[-5:])) or "none"
+        raise NotFoundError(f"model {client.model!r} has no snapshot {name!r}; it has {latest}")
+    return snapshots[name]
+
+
+def _report(invocation: Invocation, snapshot: SnapshotInfo, opening: str) -> None:
+    if invocation.json:
+        output.show_json(asdict(snapshot))
+    else:
+        output.say(f"{opening} {output.standing(snapshot.progress)}.")

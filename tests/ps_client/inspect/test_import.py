@@ -1,0 +1,169 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from safetensors.numpy import save_file
+
+from ps_client import Client, errors
+from tests.support.inspecting import Inspector, contents, fill, stored
+
+FLOATS = pa.list_(pa.float32())
+MATRIX = np.arange(12, dtype=np.float32).reshape(4, 3)
+
+
+def rows_by_id(client, name):
+    batch = stored(client, name)
+    return dict(zip(batch.ids.tolist(), batch.rows.tolist(), strict=True))
+
+
+def test_a_state_dict_from_another_program_becomes_tables(client, tmp_path):
+    tensors = {
+        "ebc.user.weight": MATRIX,
+        "top.weight": MATRIX.T.copy(),
+        "top.bias": np.arange(5000, dtype=np.float32),
+        "mlp.weight": MATRIX.astype(np.float16),
+        "count": np.array(7),
+        "nothing": np.empty((0, 2), np.int32),
+    }
+    save_file(tensors, tmp_path / "checkpoint.bin")
+    Inspector(client).text("import", tmp_path / "checkpoint.bin", "--dense", "mlp.*")
+    assert {table.name: table.kind for table in client.tables()} == {
+        "ebc.user": "embedding",
+        **dict.fromkeys(["top.weight", "top.bias", "mlp.weight"], "parameter"),
+        **dict.fromkeys(["count", "nothing"], "buffer"),
+    }
+    for table in client.tables():
+        found = table.to_tensor(stored(client, table.name).rows)
+        np.testing.assert_array_equal(found, tensors[table.state_key], strict=True)
+
+
+def test_a_foreign_tensor_goes_into_the_table_that_has_its_key(client, tmp_path):
+    fill(client, "mlp.weight", range(4), 3, num_rows=4, kind="parameter", state_key="mlp.weight")
+    save_file({"mlp.weight": MATRIX, "other": MATRIX}, tmp_path / "m.safetensors")
+    Inspector(client).text("import", tmp_path / "m.safetensors", "mlp.weight", "--replace")
+    assert [(table.name, table.kind) for table in client.tables()] == [("mlp.weight", "parameter")]
+    assert stored(client, "mlp.weight").rows.tolist() == MATRIX.tolist()
+
+
+def test_a_folder_of_parts_from_another_program_is_one_table(any_client, tmp_path):
+    folder = tmp_path / "ebc.item"
+    folder.mkdir()
+    parts = [([], []), ([9, -3], [[1.0, 2.0], [3.0, 4.0]]), ([9], [[5.0, 6.5]])]
+    for number, (ids, rows) in enumerate(parts):
+        columns = {
+            "item": pa.array(ids, pa.int32()),
+            "title": pa.array(["x"] * len(ids), pa.string()),
+            "vector": pa.array(rows, pa.large_list(pa.float64())),
+        }
+        pq.write_table(pa.table(columns), folder / f"part-{number}.snappy.parquet")
+    (folder / "_SUCCESS").touch()
+    assert "--dtype float32" in Inspector(any_client).error("import", folder)
+    Inspector(any_client).text("import", folder, "--dtype", "float32")
+    assert rows_by_id(any_client, "ebc.item") == {-3: [3, 4], 9: [5, 6.5]}
+
+
+def test_columns_and_the_name_can_be_chosen(client, tmp_path):
+    lists = {"a": pa.array([[1.0]], FLOATS), "b": pa.array([[2.0]], FLOATS)}
+    pq.write_table(pa.table({"x": [1], "y": [2], **lists}), path := tmp_path / "f.parquet")
+    inspect = Inspector(client)
+    assert "--id-column" in inspect.error("import", path)
+    assert "--values-column" in inspect.error("import", path, "--id-column", "y")
+    inspect.text("import", path, "--id-column", "y", "--values-column", "b", "--name", "t")
+    assert rows_by_id(client, "t") == {2: [2]}
+
+
+@pytest.mark.parametrize(
+    ("last_id", "last_row", "cause"),
+    [
+        (2, [1.0], "row 2 of"),
+        (2, None, "has nothing"),
+        (2, [1.0, None], "has a null"),
+        (None, [1.0, 2.0], "column 'id'"),
+        (2, [1.0, np.nan], "--allow-non-finite"),
+        (10, [1.0, 2.0], "id 10 is outside"),
+    ],
+)
+def test_a_flaw_in_the_last_row_leaves_the_server_untouched(
+    client, tmp_path, last_id, last_row, cause
+):
+    before = fill(client, "t", range(5), dim=2, num_rows=5)
+    table = client.table("t")
+    rows = pa.array([[0.0, 0.0], [1.0, 1.0], last_row], FLOATS)
+    pq.write_table(pa.table({"id": [0, 1, last_id], "values": rows}), tmp_path / "t.parquet", 2)
+    assert cause in Inspector(client).error("import", tmp_path / "t.parquet", "--replace")
+    assert client.table("t") == table and contents(stored(client, "t")) == contents(before)
+
+
+def test_non_finite_rows_can_be_allowed(client, tmp_path):
+    save_file({"t": np.array([[np.inf]], np.float32)}, tmp_path / "m.safetensors")
+    Inspector(client).text("import", tmp_path / "m.safetensors", "--allow-non-finite")
+    assert rows_by_id(client, "t") == {0: [np.inf]}
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "parquet"])
+def test_a_damaged_export_is_refused_before_anything_is_created(client, tmp_path, suffix):
+    fill(client, "t", range(500), dim=32, num_rows=500)
+    Inspector(client).text("export", path := tmp_path / f"m.{suffix}")
+    client.drop_table("t")
+    whole = path.read_bytes()
+    middle = len(whole) // 2
+    flipped = whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :]
+    for data in (flipped, whole[:middle], b"", b"id,values\n1,2\n"):
+        path.write_bytes(data)
+        assert path.name in Inspector(client).error("import", path)
+    assert "no file" in Inspector(client).error("import", tmp_path / "absent")
+    assert client.tables() == []
+
+
+@pytest.mark.parametrize(
+    ("manifest", "cause"),
+    [
+        ({"format": 2}, "newer format 2"),
+        ({"format": 1}, "damaged"),
+        ([], "damaged"),
+        (
+            {
+                "format": 1,
+                "progress": {},
+                "checksums": {},
+                "tables": [{"name": "u", "dim": 3, "dtype": "DATA_TYPE_FLOAT32"}],
+            },
+            "missing",
+        ),
+    ],
+)
+def test_metadata_that_cannot_be_trusted_is_refused(client, tmp_path, manifest, cause):
+    metadata = {"raw_embedding_streaming": json.dumps(manifest)}
+    save_file({"t.weight": MATRIX}, tmp_path / "m.safetensors", metadata)
+    assert cause in Inspector(client).error("import", tmp_path / "m.safetensors")
+
+
+def test_replacing_needs_the_flag_and_removes_the_rows_that_the_file_lacks(any_client, tmp_path):
+    kept = fill(any_client, "t", range(10))
+    inspect, path = Inspector(any_client), tmp_path / "t.parquet"
+    inspect.text("export", path)
+    fill(any_client, "t", range(5, 90), seed=1)
+    assert "--replace" in inspect.error("import", path)
+    inspect.text("import", path, "--replace")
+    assert contents(stored(any_client, "t")) == contents(kept)
+    fill(any_client, "narrow", [1], dim=2)
+    assert "drop it first" in inspect.error("import", path, "--name", "narrow", "--replace")
+
+
+def test_a_live_trainer_keeps_its_table_unless_it_is_taken_over(shared_server, client, tmp_path):
+    kept = fill(client, "t", [1])
+    inspect, path = Inspector(client), tmp_path / "t.parquet"
+    inspect.text("export", path)
+    with Client(shared_server.address, client.model) as other:
+        trainer = other.writer("trainer")
+        trainer.put("t", [2], [[0.0] * 4])
+        trainer.flush()
+        result = inspect.run("import", path, "--replace", "--timeout", 2)
+        assert result.exit_code == 1 and "belongs to run 'trainer'" in result.stderr
+        assert stored(client, "t").ids.tolist() == [1, 2]
+        inspect.text("import", path, "--replace", "--takeover")
+        with pytest.raises(errors.FencedError):
+            trainer.close()
+    assert contents(stored(client, "t")) == contents(kept)
