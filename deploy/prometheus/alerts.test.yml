@@ -1,0 +1,193 @@
+# promtool test rules alerts.test.yml
+# A sample a minute. Each alert is quiet at first, and then fires.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - interval: 1m
+    input_series:
+      - { series: 'up{job="ps-server",instance="a"}', values: "1x4 0x10" }
+      - { series: 'up{job="ps-server",instance="restarting"}', values: "1x7 0 1x5" }
+      - { series: 'up{job="other",instance="c"}', values: "0x15" }
+    alert_rule_test:
+      - { alertname: PsServerDown, eval_time: 6m }
+      - alertname: PsServerDown
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: ps-server, instance: a }
+            exp_annotations: { summary: "Shard a does not answer." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_server_disk_free_bytes{instance="a"}', values: "50x4 10x10" }
+      - { series: 'ps_server_disk_total_bytes{instance="a"}', values: "100x15" }
+    alert_rule_test:
+      - { alertname: PsServerDiskLow, eval_time: 8m }
+      - alertname: PsServerDiskLow
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "Shard a has 10% of its disk free." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_server_write_back_errors_total{instance="a"}', values: "3x9 4+1x5" }
+      - { series: 'ps_server_rocksdb_background_errors{instance="b"}', values: "1x9 2x5" }
+    alert_rule_test:
+      - { alertname: PsServerCannotWrite, eval_time: 8m }
+      - alertname: PsServerCannotWrite
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a }
+            exp_annotations: { summary: "Shard a cannot write rows to its disk." }
+          - exp_labels: { severity: critical, instance: b }
+            exp_annotations: { summary: "Shard b cannot write rows to its disk." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_server_errors_total{instance="a",error="CorruptionError"}', values: "_x5 1x60" }
+      - { series: 'ps_server_errors_total{instance="a",error="NotFoundError"}', values: "9x60" }
+    alert_rule_test:
+      - { alertname: PsServerDataDamaged, eval_time: 3m }
+      - alertname: PsServerDataDamaged
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, error: CorruptionError }
+            exp_annotations: { summary: "Shard a has read a damaged file." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_server_losses_reported_total{instance="a"}', values: "0x5 _x3 1x5" }
+    alert_rule_test:
+      - { alertname: PsServerDataLost, eval_time: 5m }
+      - alertname: PsServerDataLost
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "Shard a lacks batches that it had acknowledged." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_server_errors_total{instance="a",error="ExhaustedError"}', values: "1+5x20" }
+      - { series: 'ps_server_errors_total{instance="a",error="NotFoundError"}', values: "1+5x20" }
+    alert_rule_test:
+      - { alertname: PsServerRefusingCalls, eval_time: 8m }
+      - alertname: PsServerRefusingCalls
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, error: ExhaustedError }
+            exp_annotations: { summary: "Shard a keeps refusing calls with ExhaustedError." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_server_write_stall_seconds_total{instance="a"}', values: "0+30x30" }
+      - { series: 'ps_server_write_stall_seconds_total{instance="b"}', values: "0+6x30" }
+    alert_rule_test:
+      - { alertname: PsServerStalled, eval_time: 10m }
+      - alertname: PsServerStalled
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a }
+            exp_annotations: { summary: "Writers wait for the disk of shard a." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_server_rows_refused_total{instance="a",model="m",table="t"}', values: "7x9 9x5" }
+      - { series: 'ps_server_rows_refused_total{instance="b",model="m",table="t"}', values: "7x9 9x5" }
+    alert_rule_test:
+      - { alertname: PsRowsNotFinite, eval_time: 8m }
+      - alertname: PsRowsNotFinite
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: critical, model: m, table: t }
+            exp_annotations: { summary: "Table t of m is being sent NaN or infinity." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_server_tables_loading{model="m"}', values: "1x60" }
+      - { series: 'ps_server_rows_written_total{model="m",table="t"}', values: "0+100x10 1000x50" }
+      - { series: 'ps_server_tables_loading{model="busy"}', values: "1x60" }
+      - { series: 'ps_server_rows_written_total{model="busy",table="t"}', values: "0+100x60" }
+    alert_rule_test:
+      - { alertname: PsLoadStuck, eval_time: 35m }
+      - alertname: PsLoadStuck
+        eval_time: 55m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: m }
+            exp_annotations: { summary: "Model m is loading, but no rows arrive." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_server_writer_idle_seconds{instance="a",model="m"}', values: "0+60x10" }
+    alert_rule_test:
+      - { alertname: PsWriterSilent, eval_time: 4m }
+      - alertname: PsWriterSilent
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: m }
+            exp_annotations: { summary: "A writer of m has gone without closing." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_trainer_failed{model="m",rank="1"}', values: "0x4 1x5" }
+    alert_rule_test:
+      - { alertname: PsTrainerFailed, eval_time: 3m }
+      - alertname: PsTrainerFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: critical, model: m, rank: "1" }
+            exp_annotations: { summary: "Rank 1 of m has stopped streaming." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_trainer_lag_seconds{model="m",rank="1"}', values: "0+60x20" }
+      - { series: 'ps_trainer_lag_seconds{model="m",rank="0"}', values: "2x20" }
+    alert_rule_test:
+      - { alertname: PsTrainerLagging, eval_time: 8m }
+      - alertname: PsTrainerLagging
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: m, rank: "1" }
+            exp_annotations: { summary: "Rank 1 of m has changes that are over a minute old." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_replica_failed{model="m",name="replica"}', values: "0x4 1x5" }
+      - { series: 'ps_valkey_failed{model="m",name="valkey"}', values: "0x4 1x5" }
+    alert_rule_test:
+      - { alertname: PsFollowerFailed, eval_time: 3m }
+      - alertname: PsFollowerFailed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: critical, model: m, name: replica }
+            exp_annotations: { summary: "Follower replica of m has stopped." }
+          - exp_labels: { severity: critical, model: m, name: valkey }
+            exp_annotations: { summary: "Follower valkey of m has stopped." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_replica_lag_seconds{model="m",name="replica"}', values: "0+60x15" }
+      - { series: 'ps_valkey_lag_seconds{model="m",name="valkey"}', values: "0+60x15" }
+    alert_rule_test:
+      - { alertname: PsFollowerStale, eval_time: 5m }
+      - alertname: PsFollowerStale
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: m, name: replica }
+            exp_annotations: { summary: "Follower replica of m is over a minute behind." }
+          - exp_labels: { severity: warning, model: m, name: valkey }
+            exp_annotations: { summary: "Follower valkey of m is over a minute behind." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_replica_ready{model="m",name="replica"}', values: "0x40" }
+      - { series: 'ps_valkey_ready{model="m",name="valkey"}', values: "0x40" }
+    alert_rule_test:
+      - { alertname: PsFollowerNotReady, eval_time: 20m }
+      - alertname: PsFollowerNotReady
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: m, name: replica }
+            exp_annotations: { summary: "Follower replica of m has no full copy yet." }
+          - exp_labels: { severity: warning, model: m, name: valkey }
+            exp_annotations: { summary: "Follower valkey of m has no full copy yet." }

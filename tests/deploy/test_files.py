@@ -1,0 +1,120 @@
+"""The files of deploy/, checked by the tools that will read them."""
+
+import json
+import re
+import shutil
+import subprocess
+import tomllib
+
+import pytest
+import yaml
+
+from tests.support.deployments import DEPLOY, ROOT, dockerfile, documents, run, tool
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+WORKLOADS = [("fleet.yaml", "StatefulSet"), ("sidecar.yaml", "Job")]
+
+
+def test_the_manifests_fit_the_kubernetes_schema():
+    manifests = sorted((DEPLOY / "kubernetes").glob("*.yaml"))
+    said = run(tool("kubernetes-validate"), "--strict", *manifests)
+    assert said.count(" passed ") == sum(len(documents(path.name)) for path in manifests), said
+
+
+@pytest.mark.parametrize(("name", "kind"), WORKLOADS)
+def test_pods_are_confined_and_hear_nothing_of_services(name, kind):
+    objects = documents(name)
+    template = objects[kind]["spec"]["template"]
+    pod = template["spec"]
+    assert pod["enableServiceLinks"] is False and pod["securityContext"]["runAsNonRoot"]
+    assert dockerfile()["USER"] == ["{runAsUser}:{runAsGroup}".format(**pod["securityContext"])]
+    assert objects["Service"]["metadata"]["name"] != "ps-server"
+    assert objects["Service"]["spec"]["selector"].items() <= template["metadata"]["labels"].items()
+    volumes = {volume["name"] for volume in pod["volumes"]}
+    volumes |= {
+        c["metadata"]["name"] for c in objects[kind]["spec"].get("volumeClaimTemplates", ())
+    }
+    for container in pod["containers"] + pod.get("initContainers", []):
+        assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+        assert {mount["name"] for mount in container["volumeMounts"]} <= volumes
+
+
+def test_every_file_names_the_image_of_this_version():
+    files = [DEPLOY / "Dockerfile", DEPLOY / "compose.yaml", *DEPLOY.glob("kubernetes/*")]
+    for path in files:
+        tags = re.findall(r"raw-embedding-streaming:(\S+)", path.read_text())
+        assert set(tags) == {PROJECT["project"]["version"]}, path
+
+
+def test_the_build_context_has_all_that_the_wheel_needs_and_no_secret():
+    lines = (DEPLOY / "Dockerfile.dockerignore").read_text().splitlines()
+    included = {line[1:] for line in lines if line.startswith("!")}
+    project, wheel = PROJECT["project"], PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]
+    assert {*wheel["packages"], project["readme"], *project["license-files"]} <= included
+    assert "*" in lines and "deploy" not in included
+    assert all((ROOT / path).exists() for path in included)
+
+
+def test_compose_accepts_its_file_and_every_mounted_path_exists():
+    for command in (["docker", "compose"], ["docker-compose"]):
+        if shutil.which(command[0]):
+            if subprocess.run([*command, "version"], capture_output=True).returncode == 0:
+                break
+    else:
+        tool("docker-compose")  # which skips, or fails in CI
+    config = yaml.safe_load(run(*command, "-f", DEPLOY / "compose.yaml", "config"))
+    assert set(config["services"]) == {"ps-server", "prometheus", "grafana"}
+    for service in config["services"].values():
+        assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
+        binds = [volume["source"] for volume in service["volumes"] if volume["type"] == "bind"]
+        assert all((DEPLOY / source).exists() for source in binds)
+
+
+def test_prometheus_accepts_its_configuration():
+    assert "SUCCESS" in run(
+        tool("promtool"), "check", "config", DEPLOY / "prometheus/prometheus.yml"
+    )
+
+
+def test_every_alert_fires_in_its_unit_test_and_is_explained():
+    tests = DEPLOY / "prometheus" / "alerts.test.yml"
+    run(tool("promtool"), "test", "rules", tests)
+    alerts = set(re.findall(r"- alert: (\w+)", tests.with_name("alerts.yml").read_text()))
+    checks = [
+        c for test in yaml.safe_load(tests.read_text())["tests"] for c in test["alert_rule_test"]
+    ]
+    assert {check["alertname"] for check in checks if check.get("exp_alerts")} == alerts
+    assert set(re.findall(r"`(Ps[A-Z]\w+)`", (ROOT / "docs/operations.md").read_text())) == alerts
+
+
+def test_the_dashboards_queries_parse(tmp_path):
+    panels = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]
+    rules = [
+        {"record": f"query_{index}", "expr": query.replace("$__rate_interval", "1m")}
+        for index, query in enumerate(queries)
+    ]
+    (tmp_path / "rules.yml").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
+    said = run(tool("promtool"), "check", "rules", tmp_path / "rules.yml")
+    assert f"{len(queries)} rules found" in said
+
+
+def test_systemd_accepts_the_unit_and_finds_it_confined(tmp_path):
+    analyze, unit = tool("systemd-analyze"), tmp_path / "ps-server.service"
+    text = (DEPLOY / "systemd" / unit.name).read_text()
+    unit.write_text(text.replace("/opt/ps-server/bin/ps-server", tool("ps-server")))
+    assert unit.name not in run(analyze, "verify", unit)
+    assert "OK" in run(analyze, "security", "--offline=true", "--threshold=15", unit)
+
+
+def test_secrets_are_private_and_never_replaced(tmp_path):
+    tool("openssl")
+    script, folder = DEPLOY / "make-secrets.sh", tmp_path / "secrets"
+    assert subprocess.run([script, folder, "a,b"], capture_output=True).returncode == 2
+    run(script, folder, "10.1.2.3", "*.example.org")
+    tokens = (folder / "tokens").read_text()
+    assert subprocess.run([script, folder], capture_output=True).returncode == 2
+    assert (folder / "tokens").read_text() == tokens
+    assert not any(path.stat().st_mode & 0o077 for path in (folder, folder / "ca.key"))
+    names = run("openssl", "x509", "-in", folder / "tls.crt", "-noout", "-ext", "subjectAltName")
+    assert "IP Address:10.1.2.3, DNS:*.example.org" in names

@@ -1,0 +1,119 @@
+"""The dashboard, the alerts and the docs, held against what real processes expose."""
+
+import contextlib
+import json
+import re
+from collections import defaultdict
+from urllib.error import URLError
+from urllib.request import ProxyHandler, build_opener
+
+import prometheus_client
+import pytest
+import torch
+import typer
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+import serving_hooks
+import trainer_hooks
+from ps_client import Client, errors
+from ps_core import limits
+from ps_server.cli import app as server_app
+from tests.support.deployments import DEPLOY, ROOT, tool
+from tests.support.servers import ServerProcess, free_port, wait_until
+from tests.support.valkey import PROGRAM, FollowerProcess, Node
+
+METRIC = re.compile(r"\b(?:ps|process)_\w+")
+ADDED_BY_PROMETHEUS = {"job", "instance"}
+
+
+def scrape(port):
+    try:
+        with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as answer:
+            return answer.read().decode()
+    except URLError:
+        return ""
+
+
+@pytest.fixture(scope="module")
+def exposed(tmp_path_factory):
+    """The labels of each metric that has a sample, with a trainer and both followers at work."""
+    if PROGRAM is None:
+        tool("redis-server")
+    folder, server_port, valkey_port = tmp_path_factory.mktemp("metrics"), free_port(), free_port()
+    with contextlib.ExitStack() as cleanup:
+        server = ServerProcess(folder / "data", "--metrics-port", server_port)
+        cleanup.callback(server.kill)
+        server.start()
+        node = Node(folder)
+        cleanup.callback(node.kill)
+        flags = ["--url", node.url, "--address", server.address, "--metrics-port", valkey_port]
+        cleanup.callback(FollowerProcess(folder / "ps-valkey.log", *flags).kill)
+
+        trained, served = (torch.nn.ModuleDict({"t": torch.nn.Embedding(8, 4)}) for _ in range(2))
+        stream = trainer_hooks.attach(trained, server.address)
+        cleanup.callback(stream.close)
+        stream.flush()
+        replica = serving_hooks.follow(served, server.address)
+        cleanup.callback(replica.close)
+        replica.wait_for_step(0, timeout=60)
+        with Client(server.address) as client, pytest.raises(errors.NotFoundError):
+            client.get("absent", [1])
+
+        def ours():
+            return prometheus_client.generate_latest().decode()
+
+        wait_until(lambda: "ps_valkey_lag_steps{" in scrape(valkey_port))
+        wait_until(lambda: "ps_replica_lag_steps{" in ours())
+        texts = [scrape(server_port), scrape(valkey_port), ours()]
+    labels = defaultdict(set)
+    for family in (family for text in texts for family in text_string_to_metric_families(text)):
+        for sample in family.samples:
+            labels[sample.name] |= sample.labels.keys()
+    return dict(labels)
+
+
+def queries():
+    """Each expression, with the text that names labels of its result."""
+    dashboard = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())
+    for panel in dashboard["panels"]:
+        yield from ((each["expr"], each["legendFormat"]) for each in panel.get("targets", ()))
+    yield dashboard["templating"]["list"][-1]["query"], ""
+    for group in yaml.safe_load((DEPLOY / "prometheus" / "alerts.yml").read_text())["groups"]:
+        yield from ((rule["expr"], rule["annotations"]["summary"]) for rule in group["rules"])
+
+
+def test_every_metric_and_label_in_the_dashboard_and_alerts_exists(exposed):
+    for query, legend in queries():
+        metrics = METRIC.findall(query)
+        assert metrics or query.startswith("up{")
+        used = set(re.findall(r"(\w+)=~?\"", query))
+        used.update(*(group.split(", ") for group in re.findall(r"by \((.*?)\)", query)))
+        used.update(re.findall(r"\{\{ ?(?:\$labels\.)?(\w+)", legend))
+        for metric in metrics:
+            assert metric in exposed, query
+            assert used <= exposed[metric] | ADDED_BY_PROMETHEUS, query
+
+
+def test_the_alerts_name_real_errors():
+    patterns = re.findall(r'error=~?"(.*?)"', (DEPLOY / "prometheus" / "alerts.yml").read_text())
+    named = {name for pattern in patterns for name in pattern.split("|")}
+    assert named and named <= vars(errors).keys()
+
+
+def test_the_docs_list_exactly_the_metrics_that_exist(exposed):
+    page = (ROOT / "docs" / "monitoring.md").read_text()
+    listed = set(re.findall(r"`(ps_(?:server|trainer|replica|valkey)_\w+)`", page))
+    for name in re.findall(r"`\*_(\w+)`", page):
+        listed |= {f"ps_replica_{name}", f"ps_valkey_{name}"}
+    assert listed == {name for name in exposed if name.startswith("ps_")}
+
+
+def test_the_docs_list_every_server_option_and_limit():
+    page = (ROOT / "docs" / "operations.md").read_text()
+    for option in typer.main.get_command(server_app).params:
+        assert f"| `{option.opts[0]}` | `PS_SERVER_{option.name.upper()}` |" in page
+    section = page.partition("\n## Limits")[2].partition("\n## ")[0]
+    for name, value in vars(limits).items():
+        if name.isupper() and name not in ("MIB", "BATCH_BYTES"):
+            assert f"| {value:,}" in section or f"| {value / limits.MIB:g} MiB" in section, name
