@@ -149,9 +149,9 @@ def _parse(lines: Iterator[str], batch_size: int) -> Iterator[Clicks]:
         except csv.Error as error:
             line = layout.skipped + reader.line_num
             raise InvalidInputError(f"line {line}: {error}; look for an open quote") from None
-        if records:
-            parts.append(_values(records, first_line, layout))
-            held += len(parts[-1])
+        if records and len(part := _values(records, first_line, layout)):
+            parts.append(part)
+            held += len(part)
         if held == batch_size or (held and not records):
             values = np.concatenate(parts)
             yield Clicks(

@@ -71,6 +71,9 @@ class DictPart:
         steps = np.full(len(rows), step)
         return RowBatch(ids[found], rows.reshape(-1, self.schema.dim), steps, deleted=ids[~found])
 
+    def clear(self, step):
+        self.rows.clear()
+
     def write(self, batch):
         self.rows.update(zip(batch.ids.tolist(), batch.rows.copy(), strict=True))
 

@@ -91,7 +91,7 @@ class SSDEmbeddingBags(torch.nn.Module):
             if enable_raw_embedding_streaming:
                 self.stream = Stream(stream_options)
                 self.stream.add(self.table_parts(self.stream.binding()))
-            self._resume_at(store.step)
+                self.stream.set_step(self.step)
             undo.pop_all()
         self._cancel_exit = close_at_exit(self.close)
 
@@ -188,7 +188,7 @@ class SSDEmbeddingBags(torch.nn.Module):
 
     def expire(self) -> int:
         """Delete the rows that are overdue now, as training does every `expire_every` steps."""
-        self._expired_at = self.step
+        self._cache.expired_at = self.step
         tables = [number for number, table in enumerate(self.tables) if table.expires]
         expired = sum(self._cache.expire(number) for number in tables)
         self._resend_overflowed()
@@ -269,7 +269,7 @@ class SSDEmbeddingBags(torch.nn.Module):
                     "these are empty; trainer_hooks.load_tables() loads their rows",
                     stacklevel=2,
                 )
-        if self.step // self._expire_every != self._expired_at // self._expire_every:
+        if self.step // self._expire_every != self._cache.expired_at // self._expire_every:
             self.expire()
 
     def _before_update(self, lease: Lease) -> None:
@@ -284,18 +284,14 @@ class SSDEmbeddingBags(torch.nn.Module):
             if overflowed := [parts[number] for number, box in outboxes if box.take_overflow()]:
                 binding.resend(overflowed)
 
-    def _resume_at(self, step: int) -> None:
-        self._cache.clock.set_step(step)
-        self._expired_at = max(step - 1, 0)  # as the run that stopped here would have gone on
-        if self.stream is not None and not self.stream.closed:
-            self.stream.set_step(step)
-
     def _replaced(self, step: int) -> None:
         """All rows are others now, as of `step`."""
         if watcher := self._watcher:
             binding, parts = watcher
             binding.resend([parts[number] for number in self._cache.outboxes])
-        self._resume_at(step)
+        self._cache.resume_at(step)
+        if self.stream is not None and not self.stream.closed:
+            self.stream.set_step(step)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._lacks_rows = self.step == 0

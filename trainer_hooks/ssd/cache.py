@@ -65,6 +65,8 @@ class RowCache:
         self.misses = np.zeros(len(tables), np.int64)
         self.clock = StepClock()
         """Ages the rows. Unlike a stream's step, which a caller may set, it is saved with them."""
+        self.expired_at = 0
+        """The step of the last check for expiry."""
         self.closed = False
         self.clearings = 0
         self.suspects: dict[int, str] = {}
@@ -72,6 +74,7 @@ class RowCache:
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._generation = 0  # rises whenever a slot may get another row
         self._prefetcher = Prefetcher(self._fetch)
+        self.resume_at(store.step)
         if store.crashed:
             self.distrust("was left by a crash, so its rows are of different steps")
         for table in range(len(tables)):
@@ -80,7 +83,11 @@ class RowCache:
 
     def distrust(self, reason: str) -> None:
         self.suspects = dict.fromkeys(range(len(self.tables)), reason)
-        self.clock.set_step(0)
+        self.resume_at(0)
+
+    def resume_at(self, step: int) -> None:
+        self.clock.set_step(step)
+        self.expired_at = max(step - 1, 0)  # as the run that stopped here would have gone on
 
     @contextmanager
     def usable(self) -> Iterator[None]:

@@ -29,7 +29,8 @@ def _table(table: KernelTable) -> SSDTable:
             f"takes only {', '.join(_SHARED + _OWN)}, but it got {', '.join(table.params)}"
         )
     own = {name: value for name, value in table.params.items() if name in _OWN}
-    return SSDTable(table.name, table.dim, **{"init_range": table.init_range} | own)
+    own.setdefault("init_range", table.init_range)
+    return SSDTable(table.name, table.dim, **own)
 
 
 def _build(spec: KernelSpec) -> SSDEmbeddingBags:

@@ -79,8 +79,9 @@ class SSDPart:
         records["seen_step"], records["seen_time"] = self._cache.clock.step, time.time()
         self._cache.overwrite(self._table, batch.ids, records)
 
-    def clear(self) -> None:
+    def clear(self, step: int) -> None:
         self._cache.clear(self._table)
+        self._cache.resume_at(step)
 
     def cache_counts(self) -> tuple[int, int]:
         misses = int(self._cache.misses[self._table])

@@ -85,7 +85,7 @@ class Slots:
         """Add distinct places to this turn. Gives those that were not in it."""
         added = places[self._records["held"][places] != self.turn]
         self._records["held"][added] = self.turn
-        return added
+        return np.asarray(added)
 
     def count_by_table(self, places: Ids) -> Ids:
         return np.diff(np.searchsorted(np.sort(places), self.starts))

@@ -234,7 +234,7 @@ def test_restored_tables_train_on_bit_for_bit(open_streaming, open_bags, client)
     second = open_bags(TABLES[0], name="second", optimizer="adagrad")
     train(second, range(100, 130))
     step = trainer_hooks.restore(second, client.address, model_name=client.model, progress=False)
-    assert step == 20
+    assert step == second.step == 20
     for bags in (first, second):
         train(bags, range(20, 30))
     assert contents(second) == contents(first)

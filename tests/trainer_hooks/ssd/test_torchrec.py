@@ -1,5 +1,6 @@
 """SSD-backed tables, and another custom kernel, in DistributedModelParallel on gloo ranks."""
 
+import os
 import shutil
 from contextlib import closing
 
@@ -9,10 +10,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torchrec
+from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import ParameterConstraints, Topology
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import ShardingPlan
 
 import trainer_hooks
@@ -26,6 +29,7 @@ from trainer_hooks.installation import uninstall
 pytestmark = pytest.mark.torchrec
 
 one_rank, two_ranks, three_ranks = pool_fixture(1), pool_fixture(2), pool_fixture(3)
+two_hosts = pool_fixture(4)
 
 FEATURES = {"user": ["u0", "u1"], "item": ["i"], "plain": ["p"]}
 DYNAMIC = ("user", "item")
@@ -112,6 +116,8 @@ def _train_beside_stock_torchrec(folder, kind, pooling, address, name):
     # The stock table's rows lie so that block routing takes each to the rank that round-robin
     # does. Then even sums across ranks are made in the same order.
     world, size = dist.get_world_size(), len(VOCABULARY)
+    if world == 4:
+        world, os.environ["LOCAL_WORLD_SIZE"] = 2, "2"
     places = (VOCABULARY.view(np.uint64) % world).astype(np.int64) * size + np.arange(size)
     stock = Model(pooling, world * size)
     sharder = (EmbeddingCollectionSharder if pooling == "none" else EmbeddingBagCollectionSharder)(
@@ -136,7 +142,7 @@ def _train_beside_stock_torchrec(folder, kind, pooling, address, name):
         start[f"{prefix}{table}.weight"] = torch.from_numpy(rows)
     stock.load_state_dict(start, strict=False)
 
-    ours = shard(ssd_kernels(folder, 24 * world + 24), kind, pooling)
+    ours = shard(ssd_kernels(folder, 26 * dist.get_world_size() + 24), kind, pooling)
     assert set(ours.state_dict()) == {"scale", f"{prefix}plain.weight"}
     with trainer_hooks.attach(ours, address, model_name=name, optimizer_state=True) as stream:
         for step in range(12):
@@ -180,6 +186,7 @@ def _train_beside_stock_torchrec(folder, kind, pooling, address, name):
         ("three_ranks", "table_wise", "sum"),
         ("three_ranks", "table_row_wise", "sum"),
         ("three_ranks", "row_wise", "none"),
+        ("two_hosts", "table_row_wise", "sum"),
     ],
 )
 def test_outputs_rows_and_server_equal_an_in_memory_table(
@@ -306,6 +313,52 @@ def test_negative_int32_ids_reach_the_rows_of_the_same_int64_ids(three_ranks, tm
     assert all(np.array_equal(output, expected) for output in outputs)
     assert sorted(joined(rows)["user"]) == [-3, -2, -1]
     assert staged == (1, 1, 1)
+
+
+class Trainer(Model):
+    def forward(self, batch):
+        return loss_of(super().forward(batch.sparse_features)), None
+
+
+def _train_in_a_pipeline(folder):
+    model = shard(ssd_kernels(folder), model=Trainer("sum", 2**40))
+    batches = (Batch(torch.zeros(1), features_of(step), torch.zeros(1)) for step in range(6))
+    pipeline = TrainPipelineSparseDist(model, model.fused_optimizer, CPU)
+    for _ in range(6):
+        pipeline.progress(batches)
+    assert pipeline._pipelined_modules
+    return close(model)
+
+
+def test_a_train_pipeline_gives_the_same_rows_as_a_plain_loop(two_ranks, tmp_path):
+    plain = two_ranks.run(_train_and_close, tmp_path / "plain", range(6))
+    assert two_ranks.run(_train_in_a_pipeline, tmp_path / "pipelined") == plain
+
+
+def _look_up_a_variable_batch(folder):
+    kernel = ssd_kernels(folder)["user"]
+    model = shard(dict.fromkeys(FEATURES, kernel))
+    keys, repeats = ["u0", "u1", "i", "p"], torch.tensor([[0, 1], [0, 0], [0, 0], [1, 0]])
+    features = torchrec.KeyedJaggedTensor(
+        keys,
+        torch.tensor([-5, 6, 7, -8, 9, 2**62]),
+        lengths=torch.ones(6, dtype=torch.int64),
+        stride_per_key_per_rank=[[2], [1], [1], [2]],
+        inverse_indices=(keys, repeats),
+    )
+    output = model(features)
+    output.sum().backward()
+    close(model)
+    return output.detach().numpy()
+
+
+def test_variable_batches_find_their_rows(two_ranks, tmp_path):
+    expected = [
+        SSDTable(name, 8, 1, init_range=(-1, 1)).initial_rows(np.array(ids))
+        for name, ids in (("user", [-5, 6, 7, 7]), ("item", [-8, -8]), ("plain", [2**62, 9]))
+    ]
+    for output in two_ranks.run(_look_up_a_variable_batch, tmp_path):
+        assert np.array_equal(output, np.concatenate(expected))
 
 
 def _train_and_close(folder, steps):
