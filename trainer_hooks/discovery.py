@@ -81,8 +81,6 @@ def find_parts(
     model: nn.Module, binding: Binding, ranks: Ranks, *, without: nn.Module | None = None
 ) -> Inventory:
     """Hooks into the model if `binding.watch`. A collective if the model has a bare TBE."""
-    if not isinstance(model, nn.Module):
-        raise InvalidInputError(f"expected a torch.nn.Module, not {type(model).__name__}")
     check_version("torch")
     adapter = torchrec()
     flagged = has_flag(model)

@@ -44,8 +44,8 @@ class Part(RowSource, Protocol):
 class DynamicPart(Part, Protocol):
     """A part whose `schema.num_rows` is None: rows come and go, and any int64 is an id."""
 
-    def clear(self) -> None:
-        """Delete every row. `restore` calls it before its first `write`."""
+    def clear(self, step: int) -> None:
+        """Delete every row. `restore` then writes those of `step`."""
 
 
 @runtime_checkable

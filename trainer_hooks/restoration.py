@@ -15,7 +15,7 @@ from torch import nn
 from ps_client import Client, Credentials
 from ps_core.arrays import Array
 from ps_core.batch import RowBatch
-from ps_core.errors import ConflictError, NotFoundError, NotReadyError
+from ps_core.errors import ConflictError, InvalidInputError, NotFoundError, NotReadyError
 from ps_core.names import matches
 from ps_core.schema import Progress, TableInfo, TableSchema
 from trainer_hooks import attachment, discovery
@@ -51,9 +51,13 @@ def restore(
     and False declines. The state of `optimizers` is always required. Unless all ranks of the last
     run flushed at one step, this raises `NotReadyError`, or needs `accept_unsettled`.
 
+    The server and the ranks default to those of the model's stream, or else of `install`.
     All checks come before the model is touched. For a sharded or DDP model it is a collective.
     """
-    defaults = StreamOptions(**attachment.defaults)
+    if not isinstance(model, nn.Module):
+        raise InvalidInputError(f"restore takes a torch.nn.Module, not {type(model).__name__}")
+    streams = attachment.streams_of(model)
+    defaults = streams[0].options if streams else StreamOptions(**attachment.defaults)
     options = StreamOptions(
         optimizer_state=optimizer_state is not False,
         optimizers=optimizers,
@@ -228,7 +232,7 @@ def _load(
         task = bar.add_task("Restoring", total=sum(load.rows or 1 for load in loads))
         for load in loads:
             if isinstance(load.part, DynamicPart):
-                load.part.clear()
+                load.part.clear(step)
             for batch in source.batches(load) if load.rows != 0 else ():
                 if len(batch):
                     load.part.write(batch)

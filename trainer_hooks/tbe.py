@@ -89,6 +89,7 @@ class _FusedTables:
         self._weights: list[torch.Tensor] = tbe.split_embedding_weights()
         self._device = Device(torch.device(tbe.current_device))
         self._dirty: DirtyRows | None = None
+        self._forwards: int = private(tbe, "step")  # which it counts where it keeps its ids
         self._has_cache = bool(private(tbe, "lxu_cache_weights").numel())
         self._cache_is_ahead = self._has_cache
         self._flushing = threading.Lock()  # taken after the clock
@@ -137,6 +138,12 @@ class _FusedTables:
         ]
 
     def _forwarded(self, tbe: Any, _: object, output: torch.Tensor) -> None:
+        forwards, self._forwards = self._forwards, tbe.step
+        if forwards == tbe.step and torch.is_grad_enabled():
+            raise InvalidInputError(
+                "a TBE does not keep its ids inside torch.compile, so it cannot be streamed "
+                "there; compile only the dense part of the model"
+            )
         if output.grad_fn is None:
             return
         self._device.follow()

@@ -35,11 +35,6 @@ SLOTS = 12
 MAP = "hashed._managed_collision_collection._managed_collision_modules.t._mch_"
 
 
-@pytest.fixture
-def to(shared_server, model_name):
-    return {"address": shared_server.address, "model_name": model_name}
-
-
 class Hashed(nn.Module):
     def __init__(self, pooled=True, device="meta"):
         super().__init__()

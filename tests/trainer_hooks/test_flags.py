@@ -36,11 +36,6 @@ ranks = pool_fixture(2)
 A, B = (f"sparse.embedding_bags.{table}.weight" for table in "ab")
 
 
-@pytest.fixture
-def to(shared_server, model_name):
-    return {"address": shared_server.address, "model_name": model_name}
-
-
 def flag_by_sharder():
     return shard(Model(), "row_wise", fused_params={**FLAG, "res_store_shards": 3})
 
@@ -177,7 +172,9 @@ def attach_beside_an_unknown_module(to):
         "sparse": recsys.plan_for(model.sparse, sharders[0], dict.fromkeys("ab", "row_wise")),
         "pool": ObjectPoolShardingPlan(ObjectPoolShardingType.ROW_WISE),
     }
-    model = DistributedModelParallel(model, plan=ShardingPlan(plan), sharders=sharders)
+    model = DistributedModelParallel(
+        model, plan=ShardingPlan(plan), sharders=sharders, init_data_parallel=False
+    )
     with pytest.raises(errors.InvalidInputError, match="'pool' is a ShardedKeyedJaggedTensorPool"):
         trainer_hooks.attach(model, **to)
     with trainer_hooks.attach(model, **to, dense=False) as stream:

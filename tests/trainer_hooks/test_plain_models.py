@@ -15,11 +15,6 @@ from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of
 
 
-@pytest.fixture
-def to(shared_server, model_name):
-    return {"address": shared_server.address, "model_name": model_name}
-
-
 def fit(model, optimizer, steps):
     for step in steps:
         ids = torch.randint(30, (2, 3), generator=torch.Generator().manual_seed(step))
@@ -225,7 +220,7 @@ class Notebook(nn.Module):
     def write(self, batch):
         self.rows.update(zip(batch.ids.tolist(), batch.rows[:, 0].tolist(), strict=True))
 
-    def clear(self):
+    def clear(self, step):
         self.rows.clear()
 
     def cache_counts(self):

@@ -34,11 +34,6 @@ ranks = pool_fixture(2)
 kept = {}  # on each rank, between calls
 
 
-@pytest.fixture
-def to(shared_server, model_name):
-    return {"address": shared_server.address, "model_name": model_name}
-
-
 def stream_a_model(to, sharding="row_wise", fused_params=None, **options):
     model = shard(Model(), sharding, fused_params={**FLAG, **(fused_params or {})})
     with trainer_hooks.attach(model, **to, **options) as stream:

@@ -24,11 +24,6 @@ ranks = pool_fixture(2)
 MODEL_PARALLEL = ["table_wise", "row_wise", "column_wise", "table_row_wise", "grid"]
 
 
-@pytest.fixture
-def to(shared_server, model_name):
-    return {"address": shared_server.address, "model_name": model_name}
-
-
 def stream_and_compare(to, sharding, kernel="fused", model=None, training=None, optimizer=None):
     model = shard(Model(**model or {}), sharding, kernel, FLAG)
     optimizer = dense_optimizer(model, **optimizer or {})
@@ -57,7 +52,7 @@ def test_sequence_embeddings_reach_the_server_exactly(ranks, to, sharding, dtype
     ranks.run(stream_and_compare, to, sharding, model={"pooled": False, "dtype": dtype})
 
 
-@pytest.mark.parametrize("sharding", MODEL_PARALLEL[:4])  # on CPU, only fused TBEs take them
+@pytest.mark.parametrize("sharding", MODEL_PARALLEL[:4])
 def test_variable_batches_mark_the_right_tables(ranks, to, sharding):
     ranks.run(stream_and_compare, to, sharding, training={"variable": True})
 

@@ -30,11 +30,6 @@ class Model(nn.Module):
             self.optimizer.step()
 
 
-@pytest.fixture
-def to(shared_server, model_name):
-    return {"address": shared_server.address, "model_name": model_name}
-
-
 def test_nothing_starts_before_the_first_update(to, client):
     model, threads = Model(), set(threading.enumerate())
     with trainer_hooks.attach(model, **to, interval=0.01) as stream:
@@ -213,7 +208,7 @@ def test_a_diverged_model_is_restored_from_a_snapshot_while_it_streams(to, clien
         model.fit(3)
         with pytest.raises(errors.NonFiniteError):
             stream.snapshot("bad")
-        assert trainer_hooks.restore(model, **to, snapshot="good") == 2
+        assert trainer_hooks.restore(model, snapshot="good") == 2
         stream.set_step(2)
         assert_same_bits(model.state_dict(), good)
     assert_same_bits(stored_state(client), good)

@@ -21,11 +21,6 @@ from trainer_hooks.installation import uninstall
 pytestmark = pytest.mark.torchrec  # so that it runs on each FBGEMM version
 
 
-@pytest.fixture
-def to(shared_server, model_name):
-    return {"address": shared_server.address, "model_name": model_name}
-
-
 def make_tbe(shapes=((20, 4), (9, 8)), **options):
     specs = [(*shape, EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for shape in shapes]
     tbe = ops.SplitTableBatchedEmbeddingBagsCodegen(specs, **{"learning_rate": 0.5, **options})
@@ -207,6 +202,15 @@ def test_load_state_dict_resends_and_a_deep_copy_does_not_stream(to, client):
         assert stream.step == 0
         tbe.load_state_dict(twin.state_dict())
     assert_exact(client, twin)
+
+
+def test_training_a_tbe_inside_torch_compile_is_an_error_and_not_silence(to):
+    compiled = torch.compile(make_tbe(), backend="eager")
+    with (
+        trainer_hooks.attach(compiled, **to),
+        pytest.raises(errors.InvalidInputError, match="compile only the dense part"),
+    ):
+        fit(compiled, [1], [2])
 
 
 def test_an_untested_version_gives_a_warning(to, monkeypatch):
