@@ -110,13 +110,13 @@ class Standing:
         deadline = time.monotonic() + patience
         while True:
             try:
-                self._latest = self._client.progress(self._tables)
+                self._latest = latest = self._client.progress(self._tables)
+                return latest  # the lag's thread may already have stored an older answer
             except PSError as error:  # the subscription counts and reports the same outage
                 _log.debug("%s could not ask for the server's step: %s", self.name, error)
                 slow = isinstance(error, UnavailableError) and self.stats().connected
-                if slow and time.monotonic() < deadline:
-                    continue
-            return self._latest
+                if not slow or time.monotonic() >= deadline:
+                    return self._latest
 
     def applied(self, done: Round) -> None:
         with self._changed:

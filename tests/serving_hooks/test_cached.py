@@ -46,8 +46,8 @@ def look_up(bag, ids):
     return rows[:, 0].tolist()
 
 
-def words(capacity=100, **options):
-    return CachedEmbeddingBag(DIM, capacity, table="words", mode=None, **options)
+def words(capacity=100, timeout=30, **options):
+    return CachedEmbeddingBag(DIM, capacity, table="words", mode=None, timeout=timeout, **options)
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_pooling_raw_ids_equals_a_quantized_collection_bit_for_bit(client, weigh
         for key, weight in source.state_dict().items():
             client.create_table(key.removesuffix(".weight"), weight.shape[1])
             writer.put(key.removesuffix(".weight"), raw, weight, 1)
-    cached = CachedEmbeddingBagCollection(tables, capacity=10, is_weighted=weighted)
+    cached = CachedEmbeddingBagCollection(tables, capacity=10, is_weighted=weighted, timeout=30)
     reference = inference.quantized(source)["sparse"]
 
     with follow(nn.ModuleDict({"sparse": cached}), client) as replica:
@@ -86,7 +86,9 @@ def test_pooling_raw_ids_equals_a_quantized_collection_bit_for_bit(client, weigh
 
 def test_a_dlrm_with_cached_tables_follows_dense_parameters_too(client):
     state = inference.dlrm().state_dict()
-    model = inference.dlrm(collection=CachedEmbeddingBagCollection(inference.configs(), 100))
+    model = inference.dlrm(
+        collection=CachedEmbeddingBagCollection(inference.configs(), 100, timeout=30)
+    )
     with client.writer() as writer:
         inference.publish(writer, state, 1)
         with follow(model, client) as replica:
@@ -205,7 +207,7 @@ def test_a_trainers_managed_collision_collection_is_served_by_raw_id(client):
             trained(text)[0].values().sum().backward()
             torch.optim.SGD(trained.parameters(), lr=0.1).step()
         stream.flush()
-    cached = CachedEmbeddingBagCollection(tables, 10, path="_embedding_module")
+    cached = CachedEmbeddingBagCollection(tables, 10, path="_embedding_module", timeout=30)
     with follow(cached, client) as replica:
         replica.wait_until_ready()
         slots = trained.eval()._managed_collision_collection(text)

@@ -165,7 +165,7 @@ def test_nan_never_reaches_a_replica_and_a_rollback_restores_it(client):
     def train(factor):
         optimizer.zero_grad()
         dense, sparse = every_row()
-        (source(dense, sparse).sum() + factor * source.sparse_arch(sparse).sum()).backward()
+        (source(dense, sparse).mean() + factor * source.sparse_arch(sparse).mean()).backward()
         optimizer.step()
 
     stream = trainer_hooks.attach(source, client.address, model_name=client.model)
@@ -179,9 +179,12 @@ def test_nan_never_reaches_a_replica_and_a_rollback_restores_it(client):
         assert agrees(model, source.state_dict())
         assert not agrees(model, good)
 
+        last_good = model.module.sparse_arch(every_row()[1])
         train(float("nan"))
         with pytest.raises(errors.NonFiniteError):
             stream.flush()
+        replica.wait_for_step(3)
+        assert torch.equal(model.module.sparse_arch(every_row()[1]), last_good)
         assert outputs(model).isfinite().all()
 
         client.rollback("good")
