@@ -21,7 +21,7 @@ Snapshot = Annotated[
     str | None, Option("--snapshot", metavar="NAME", help="Read this snapshot, not the live model.")
 ]
 Tables = Annotated[
-    list[str] | None, Argument(metavar="[TABLE...]", help="By default, all.", show_default=False)
+    list[str] | None, Argument(metavar="TABLE", help="By default, all.", show_default=False)
 ]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask. Only a terminal is ever asked.")]
 

@@ -15,6 +15,7 @@ from ps_client.inspect import output
 from ps_client.inspect.invocation import Invocation, Snapshot, Tables
 from ps_client.inspect.meter import metering
 from ps_core.arrays import as_dtype
+from ps_core.errors import InvalidInputError
 
 _Replace = Annotated[bool, Option("--replace", help="Replace all the rows of tables that exist.")]
 _Takeover = Annotated[
@@ -27,7 +28,9 @@ _ToFile = Annotated[Path | None, Option(rich_help_panel=_DESTINATION)]
 
 def export(
     invocation: Invocation,
-    path: Annotated[Path, Argument(help="A .safetensors or .parquet file, or a new folder.")],
+    path: Annotated[
+        Path, Argument(metavar="PATH", help="A .safetensors or .parquet file, or a new folder.")
+    ],
     tables: Tables = None,
     format_: Annotated[
         Format | None, Option("--format", help="By default, as the path ends.")
@@ -58,7 +61,9 @@ def export(
 
 def import_(
     invocation: Invocation,
-    path: Annotated[Path, Argument(help="A safetensors or Parquet file, or a Parquet folder.")],
+    path: Annotated[
+        Path, Argument(metavar="PATH", help="A safetensors or Parquet file, or a Parquet folder.")
+    ],
     tables: Tables = None,
     overwrite: _Replace = False,
     takeover: _Takeover = False,
@@ -74,8 +79,12 @@ def import_(
             rich_help_panel=_FOREIGN,
         ),
     ] = None,
-    id_column: Annotated[str | None, Option(rich_help_panel=_FOREIGN)] = None,
-    values_column: Annotated[str | None, Option(rich_help_panel=_FOREIGN)] = None,
+    id_column: Annotated[
+        str | None, Option(help="The Parquet column of ids.", rich_help_panel=_FOREIGN)
+    ] = None,
+    values_column: Annotated[
+        str | None, Option(help="The Parquet column of rows.", rich_help_panel=_FOREIGN)
+    ] = None,
     dtype: Annotated[
         str | None, Option(help="Convert Parquet values to this type.", rich_help_panel=_FOREIGN)
     ] = None,
@@ -119,7 +128,12 @@ def copy(
     """Copy tables to another fleet or model, and check the copy by digest."""
     credentials = Credentials.from_env()
     if to_token_file:
-        token = to_token_file.read_text("utf-8-sig", errors="replace").strip()
+        try:
+            token = to_token_file.read_text("utf-8-sig", errors="replace").strip()
+        except OSError as error:
+            raise InvalidInputError(
+                f"cannot read --to-token-file {str(to_token_file)!r}: {error.strerror}"
+            ) from None
         credentials = replace(credentials, token=token)
     if to_tls_ca:
         credentials = replace(credentials, ca=to_tls_ca, server_name=None)

@@ -22,7 +22,7 @@ Row = dict[str, Any]
 
 _ID = re.compile(r"([+-]?)(?:0x([0-9a-f]{1,32})|([0-9]{1,32}))", re.IGNORECASE)
 _SHOWN_ROWS = 20
-_SHOWN_VALUES = 6
+_SHOWN_VALUES = 5
 _PAGE_ROWS = 500
 
 
@@ -44,7 +44,7 @@ def parse_id(text: str) -> int:
 def get(
     invocation: Invocation,
     table: TableName,
-    ids: Annotated[list[str], Argument(metavar="ID...", help="Such as 7, -7 or 0x1f.")],
+    ids: Annotated[list[str], Argument(metavar="ID", help="Such as 7, -7 or 0x1f.")],
     raw: Annotated[
         bool, Option("--raw", help="These are raw ids of a managed-collision table.")
     ] = False,
@@ -140,5 +140,5 @@ def format_values(values: Array, full: bool = False) -> str:
     if full:
         return " ".join(map(str, values))
     shown = values[:_SHOWN_VALUES].tolist()
-    text = " ".join(f"{v:7.4g}" if values.dtype in FLOAT_DTYPES else str(v) for v in shown)
+    text = " ".join(f"{v:9.4g}" if values.dtype in FLOAT_DTYPES else str(v) for v in shown)
     return text + " ..." * (len(values) > len(shown))

@@ -73,7 +73,7 @@ def diff(
     invocation: Invocation,
     old: _Name,
     new: Annotated[
-        str | None, Argument(metavar="[LATER]", help="A snapshot. By default, the live model.")
+        str | None, Argument(metavar="LATER", help="A snapshot. By default, the live model.")
     ] = None,
     table: Annotated[
         list[str] | None, Option(help="Compare only this table. It may be repeated.")

@@ -62,7 +62,7 @@ def _as_json(table: TableInfo, stored: int | None) -> dict[str, object]:
 
 def drop(
     invocation: Invocation,
-    tables: Annotated[list[str], Argument(metavar="TABLE...", help="Exact names.")],
+    tables: Annotated[list[str], Argument(metavar="TABLE", help="Exact names.")],
     yes: Yes = False,
 ) -> None:
     """Delete tables and their rows. Snapshots keep theirs."""

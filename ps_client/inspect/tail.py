@@ -63,8 +63,8 @@ def _news(subscription: Subscription, live_only: bool) -> Iterator[events.Event]
             case events.Position(progress, loading):
                 if not subscription.connected or shown == (progress, loading):
                     continue
-                if shown is None and loading and not progress.epoch:
-                    continue  # some shard has yet to say where it stands
+                if shown is None and loading and progress.step is None:
+                    continue  # as it seems until every shard has said where it stands
                 shown = (progress, loading)
             case events.Resynced(reason="requested"):
                 continue
