@@ -17,14 +17,15 @@ from ps_client import Client
 from ps_core.errors import PSError
 from trainer_hooks.demo.server import local_server
 
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinds, and so stops the server
-    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-    app.command()(_demo)
     app()
 
 
+@app.command()
 def _demo(
     data: Annotated[
         Path | None, typer.Option(help="A Criteo file. Without one, clicks are generated.")
