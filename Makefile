@@ -5,8 +5,9 @@ FBGEMM ?= 1.8.0
 TORCHREC ?= 1.8.0
 BIN := $(VENV)/bin
 STUBS ?= .
+NEXT := VENV=.venv-next TORCH=2.14.1 FBGEMM=1.9.0 TORCHREC=1.9.2
 
-.PHONY: setup demo test test-next lint stubs bench chaos
+.PHONY: setup setup-next demo test test-next lint stubs bench chaos soak fuzz
 
 setup: $(VENV)/.ready
 
@@ -16,6 +17,7 @@ $(VENV)/.ready: requirements/dev.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -r requirements/dev.txt torch==$(TORCH) fbgemm-gpu-cpu==$(FBGEMM)
 	$(BIN)/pip install -q --no-deps torchrec==$(TORCHREC) -e .
+	$(BIN)/python -m compileall -q ps_* *_hooks tests
 	touch $@
 
 demo: setup
@@ -24,8 +26,11 @@ demo: setup
 test: setup
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
+setup-next:
+	$(MAKE) setup $(NEXT)
+
 test-next:
-	$(MAKE) test VENV=.venv-next TORCH=2.14.1 FBGEMM=1.9.0 TORCHREC=1.9.2 ARGS="-m torchrec $(ARGS)"
+	$(MAKE) test $(NEXT) ARGS="-m torchrec $(ARGS)"
 
 lint: setup
 	$(BIN)/ruff check .
@@ -43,3 +48,10 @@ bench: setup
 
 chaos: setup
 	$(BIN)/python -m tests.chaos --faults 500 $(ARGS)
+
+soak: setup
+	$(BIN)/python -m tests.chaos.soak $(ARGS)
+
+fuzz: setup
+	$(BIN)/pip install -q atheris
+	for parser in batch cursor log criteo; do $(BIN)/python -m tests.fuzz $$parser $(ARGS) || exit; done

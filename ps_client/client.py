@@ -269,7 +269,7 @@ class Client:
         known = self._schemas.get(names.check_name(name, "table"))
         request = rpc.GetEmbeddingsRequest(selection=self._selection(name, None, False, None))
         try:
-            timeout = 0.25 if known else self._connection.timeout
+            timeout = 0 if known else self._connection.timeout  # 0 is one short attempt
             answer = self._connection.ask_any("GetEmbeddings", request, timeout)
         except UnavailableError:
             if known is None:

@@ -236,7 +236,7 @@ class Connection:
             *others, last = self.fleet.shards
             for shard in others:
                 try:
-                    return shard.attempt(method, request, left / len(others) / 2)
+                    return shard.attempt(method, request, max(left / len(others) / 2, 0.1))
                 except UnavailableError:
                     continue
             return last.attempt(method, request, left)

@@ -90,17 +90,15 @@ class RowBatch:
             self.column,
         )
 
-    def pieces(self, size: int) -> Iterator["RowBatch"]:
-        """Views of about `size` bytes or less, to be applied in order. None if it is empty."""
-        total = self.nbytes
-        if total <= size:
-            yield from [self] if total else []
+    def pieces(self, count: int) -> Iterator["RowBatch"]:
+        """Views of at most `count` ids each, to be applied in order."""
+        if 0 < len(self) + len(self.deleted) <= count:
+            yield self
             return
-        step = max(size * len(self) // max(total - self.deleted.nbytes, 1), 1)
-        for start in range(0, len(self), step):
-            yield self.take(slice(start, start + step))
-        for start in range(0, len(self.deleted), size // 8):
-            yield self.take(slice(0), self.deleted[start : start + size // 8])
+        for start in range(0, len(self), count):
+            yield self.take(slice(start, start + count))
+        for start in range(0, len(self.deleted), count):
+            yield self.take(slice(0), self.deleted[start : start + count])
 
     def copy(self) -> "RowBatch":
         return RowBatch(

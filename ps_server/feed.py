@@ -130,7 +130,10 @@ class Feed:
                 continue
             self.caught_up_at = seen_at
             # What was fixed above holds only for the copies that the log has not begun anew.
-            current = {n: t for n, t in tables.items() if t and self._copies.get(n) is copies[n]}
+            same = [name for name, copy in copies.items() if self._copies.get(name) is copy]
+            current = {name: table for name in same if (table := tables[name])}
+            for replaced in set(same) - current.keys():
+                del self._copies[replaced]
             if paging and paging[0].name in current:
                 yield from self._send_page(*paging)
             yield from self._finish_copies(current)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ps_core import wire
+from ps_core import limits, wire
 from ps_core.arrays import NO_IDS, Ids, finite_rows
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
@@ -111,7 +111,7 @@ class Ingest:
     def _check(self, batch: rpc.Batch, find: Callable[[str], StoredTable]) -> list[_Checked]:
         if batch.step < 0:
             raise InvalidInputError(f"a step cannot be negative, but this is {batch.step}")
-        checked = []
+        checked, size = [], 0
         for change in batch.changes:
             schema = find(change.table).schema
             rows = wire.decode_rows(change.rows) if change.HasField("rows") else None
@@ -122,12 +122,19 @@ class Ingest:
                     f"table {schema.name!r} has rows of width {schema.dim}, not {change.rows.width}"
                 )
             rows.check(schema)
+            withheld = wire.decode_ids(change.withheld)
+            size += (len(rows) + len(rows.deleted) + len(withheld)) * schema.row_bytes
+            if size > limits.MESSAGE_BYTES:  # a slice or a delete can make us handle the whole row
+                raise InvalidInputError(
+                    f"the whole rows that a batch touches may take {limits.MESSAGE_BYTES} bytes; "
+                    "split it"
+                )
             self._fleet.check_own(rows.ids)
             self._fleet.check_own(rows.deleted)
             refused = NO_IDS
             if schema.refuses_non_finite and (finite := finite_rows(rows.rows)) is not None:
                 rows, refused = rows.take(finite, rows.deleted), rows.ids[~finite]
-            checked.append(_Checked(change, rows, refused, wire.decode_ids(change.withheld)))
+            checked.append(_Checked(change, rows, refused, withheld))
         return checked
 
     def _commit(self, writer: pb.Writer, batch: rpc.Batch, checked: list[_Checked]) -> None:

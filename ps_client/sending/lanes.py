@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ps_client.source import RowSource
+from ps_core import limits
 from ps_core.arrays import NO_IDS, Ids, distinct, finite_rows, last_of_each
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
 from ps_core.schema import Columns, TableSchema
 
+PIECE_BYTES = limits.BATCH_BYTES // 2
+"""A batch is filled with pieces until it has this much."""
 _MAX_REFUSED = 1 << 20
 
 
@@ -51,6 +54,11 @@ class Lane:
     """Ids whose newest values were not finite."""
     overflowed: bool = False
     """There were too many of those to remember, so they can never be known to be mended."""
+
+    @property
+    def rows_per_piece(self) -> int:
+        """Going by whole rows even for a slice, since that is what the server stores and logs."""
+        return max(PIECE_BYTES // self.table.schema.row_bytes, 1)
 
     def note_refusals(self, sent: RowBatch, withheld: Ids) -> None:
         if len(self.refused):

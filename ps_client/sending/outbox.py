@@ -8,7 +8,6 @@ import numpy as np
 
 from ps_client.sending.lanes import HeldTable, Lane
 from ps_client.sending.spill import Spill
-from ps_core import limits
 from ps_core.arrays import NO_IDS, Ids, distinct
 from ps_core.batch import RowBatch
 
@@ -55,13 +54,13 @@ class RowBacklog:
     def drop_oldest(self) -> None:
         self._tally(self.chunks.popleft(), -1)
 
-    def compact(self) -> None:
+    def compact(self, rows_per_chunk: int) -> None:
         """Keep only each id's newest row, if enough has come since last time to be worth it."""
         if self.nbytes > 2 * self._settled and len(self.chunks) > 1:
             merged = RowBatch.coalesce(self.chunks)
             self.chunks.clear()
             self.nbytes = self.count = 0
-            for piece in merged.pieces(limits.BATCH_BYTES):
+            for piece in merged.pieces(rows_per_chunk):
                 self.add(piece.copy())  # so that each is freed as it is spilled
             self._settled = self.nbytes
 
@@ -118,15 +117,15 @@ class Outbox:
             self.memory += batch.nbytes + _CHUNK_OVERHEAD
 
     def compact_rows(self) -> None:
-        for backlog in self.rows.values():
-            backlog.compact()
+        for lane, backlog in self.rows.items():
+            backlog.compact(lane.rows_per_piece)
         self.memory = sum(backlog.nbytes for backlog in self.rows.values())
 
     def spill_some(self, folder: str | Path | None) -> None:
         """Move the oldest rows of the largest lane to the disk. A failure loses nothing."""
         lane, backlog = max(self.rows.items(), key=lambda item: item[1].nbytes)
         self.spill = self.spill or Spill(folder)
-        for piece in backlog.chunks[0].pieces(limits.BATCH_BYTES):
+        for piece in backlog.chunks[0].pieces(lane.rows_per_piece):
             self.spill.add(lane, piece)
         self.memory -= backlog.nbytes
         backlog.drop_oldest()

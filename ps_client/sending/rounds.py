@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ps_client.sending.desk import Desk
-from ps_client.sending.lanes import HeldTable, Lane, screen
+from ps_client.sending.lanes import PIECE_BYTES, HeldTable, Lane, screen
 from ps_client.sending.outbox import Outbox
 from ps_core import limits, wire
 from ps_core.arrays import MAX_ID, MIN_ID, NO_IDS, Ids, is_among
@@ -19,7 +19,6 @@ from ps_core.batch import RowBatch
 from ps_core.placement import BUCKETS
 from ps_core.v1 import service_pb2 as rpc
 
-_PIECE_BYTES = limits.BATCH_BYTES // 2
 _PIECES_PER_BATCH = 256
 _LOAD_PIECES_PER_ROUND = 32
 
@@ -43,6 +42,11 @@ class _Piece:
     batch: RowBatch | None = None
     withheld: Ids = field(default_factory=lambda: NO_IDS)
     ends_load: bool = False
+
+    @property
+    def count(self) -> int:
+        changed = 0 if self.batch is None else len(self.batch) + len(self.batch.deleted)
+        return changed + len(self.withheld)
 
 
 @dataclass
@@ -138,7 +142,7 @@ class Rounds:
         current = self._round
         assert current
         outgoing = Outgoing(rpc.WriteRequest(), current.since)
-        batch = outgoing.request.batch
+        batch, size = outgoing.request.batch, 0
         for piece in current.pieces:
             change = batch.changes.add(
                 table=piece.table.schema.name,
@@ -152,7 +156,8 @@ class Rounds:
                 outgoing.rows += len(piece.batch)
                 outgoing.deleted += len(piece.batch.deleted)
             self._concluded = None
-            if outgoing.nbytes >= _PIECE_BYTES or len(batch.changes) >= _PIECES_PER_BATCH:
+            size += piece.count * piece.table.schema.row_bytes
+            if size >= PIECE_BYTES or len(batch.changes) >= _PIECES_PER_BATCH:
                 current.left -= outgoing.rows + outgoing.deleted
                 return outgoing
         self._round = None
@@ -187,7 +192,9 @@ class Rounds:
 
     def _drain(self, outbox: Outbox, *, shared: bool) -> Iterator[_Piece]:
         for lane, ids in outbox.withheld.items():
-            yield _Piece(lane.table, withheld=ids[self._own(ids)])
+            ids, step = ids[self._own(ids)], lane.rows_per_piece
+            for start in range(0, len(ids), step):
+                yield _Piece(lane.table, withheld=ids[start : start + step])
         for lane in dict.fromkeys([*(outbox.spill.lanes if outbox.spill else ()), *outbox.rows]):
             self.handed_over.add(lane.table.schema.name)
             for batch in self._handed_rows(outbox, lane):
@@ -200,7 +207,7 @@ class Rounds:
             ids = backlog.ids()
             if lane in self._cursors:
                 ids = ids[ids < self._cursors[lane]]  # the full send will come to the others
-            ids, step = ids[self._own(ids)] if shared else ids, _rows_per_piece(lane)
+            ids, step = ids[self._own(ids)] if shared else ids, lane.rows_per_piece
             for start in range(0, len(ids), step):
                 yield self._read(lane, ids[start : start + step])
 
@@ -209,18 +216,18 @@ class Rounds:
         newer = RowBatch.coalesce(chunks) if len(chunks) > 1 else next(iter(chunks), None)
         if outbox.spill:
             outdated = NO_IDS if newer is None else np.sort(np.append(newer.ids, newer.deleted))
-            for batch in outbox.spill.read(lane, _rows_per_piece(lane)):
+            for batch in outbox.spill.read(lane, lane.rows_per_piece):
                 yield batch.take(~is_among(batch.ids, outdated), batch.deleted)
         if newer is not None:
-            yield from newer.pieces(_PIECE_BYTES)
+            yield from newer.pieces(lane.rows_per_piece)
 
     def _load_piece(self, lane: Lane) -> _Piece:
         assert lane.source
-        limit = _rows_per_piece(lane) * BUCKETS // self._desk.placement.buckets[self._shard]
+        limit = lane.rows_per_piece * BUCKETS // self._desk.placement.buckets[self._shard]
         ids = lane.source.ids_from(self._cursors[lane], min(limit, limits.IDS_PER_CALL))
         mine = ids[self._own(ids)]
-        if len(mine) > _rows_per_piece(lane):
-            mine = mine[: _rows_per_piece(lane)]
+        if len(mine) > lane.rows_per_piece:
+            mine = mine[: lane.rows_per_piece]
             self._cursors[lane] = int(mine[-1]) + 1
         elif len(ids) == min(limit, limits.IDS_PER_CALL) and ids[-1] < MAX_ID:
             self._cursors[lane] = int(ids[-1]) + 1
@@ -246,7 +253,3 @@ class Rounds:
 
     def _own(self, ids: Ids) -> Ids | slice:
         return self._desk.placement.split(ids)[self._shard]
-
-
-def _rows_per_piece(lane: Lane) -> int:
-    return max(_PIECE_BYTES // lane.table.schema.row_bytes, 1)

@@ -75,6 +75,7 @@ class Store:
         self._write_back: _WriteBack | None = None
         self._write_back_error: PSError | None = None
         self._epoch: int | None = secrets.randbits(63) + 1
+        self._recovered = False
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._write_back_forever, name="write-back")
         self._thread.start()
@@ -88,6 +89,7 @@ class Store:
         except BaseException:
             self.close()
             raise
+        self._recovered = True
 
     # Writing. The caller holds `writing`.
 
@@ -193,15 +195,19 @@ class Store:
         self.counters["write_backs"] += 1
         self.counters["write_back_bytes"] += written
         self.log.trim(job.checkpoint.position)
-        # In this order, a space that a rollback is filling is in one of the two sets that we keep.
-        present = self.cold.spaces()
-        with self.lock:
-            kept = {*self.staged, *self.catalog.tables, *(space.id for space in job.spaces)}
-        self.cold.remove_spaces([space for space in present if space & ~1 not in kept])
+        if self._recovered:  # until then, a rollback's rows may be waiting for their log record
+            self._free_dropped_spaces(job)
         with self.lock:
             self._written_back = job.checkpoint.position
             self._write_back = self._write_back_error = None
             self.lock.notify_all()
+
+    def _free_dropped_spaces(self, job: _WriteBack) -> None:
+        # In this order, a space that a rollback is filling is in one of the sets that we keep.
+        present = self.cold.spaces()
+        with self.lock:
+            kept = {*self.staged, *self.catalog.tables, *(space.id for space in job.spaces)}
+        self.cold.remove_spaces([space for space in present if space & ~1 not in kept])
 
     def _sorted_blocks(self, space: Space) -> Iterator[Block]:
         if space.id not in self._previous.index:

@@ -71,3 +71,16 @@ def test_a_fleet_rollback_that_is_cut_short_says_so_until_it_is_run_again(start_
                 read()
         client.rollback("good")
         assert contents(client, "t") == good
+
+
+def test_a_rollback_outlives_write_backs_during_recovery(server):
+    with Client(server.address) as client:
+        client.create_table("t", dim=64)
+        good = put_once(client, "t", range(100), random_rows(100, 64))
+        client.create_snapshot("good")
+        put_once(client, "t", range(20_000), random_rows(20_000, 64, seed=1))
+        client.rollback("good")
+        server.kill()
+        server.flags += ["--cache-size", "1MiB"]  # so that replaying the log fills the hot rows
+        server.start()
+        assert contents(client, "t") == good

@@ -69,7 +69,7 @@ def test_a_tensor_of_any_rank_becomes_rows_and_back(shape, dtype):
     assert len(rows) == schema.num_rows and np.array_equal(schema.to_tensor(rows), tensor)
 
 
-@given(st.lists(st.tuples(few_ids, few_ids), min_size=1, max_size=5), st.integers(8, 200))
+@given(st.lists(st.tuples(few_ids, few_ids), min_size=1, max_size=5), st.integers(1, 40))
 def test_coalescing_and_splitting_keep_the_net_effect(changes, size):
     def effect(batches):
         net = {}

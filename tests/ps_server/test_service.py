@@ -125,6 +125,10 @@ def test_calls_past_the_limits_are_refused(stub, client):
     assert "one call can get" in get(8 * 1000)[1]
     assert "split the call" in get(8 * (limits.IDS_PER_CALL + 1))[1]
     assert get(limits.MESSAGE_BYTES + 8)[0] == Code.RESOURCE_EXHAUSTED
+    slices = raw_change("wide", range(1000), np.ones((1000, 1)), column=0)
+    assert "split it" in failure(set_rows, stub, {"model": client.model}, 0, slices)[1]
+    with client.writer() as writer:
+        writer.put("wide", range(300), np.ones((300, 1), np.float32), column=0)
     assert not client.get("wide", range(1000)).found.any()
 
 
