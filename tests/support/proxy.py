@@ -18,6 +18,8 @@ class Proxy:
         self._flowing = threading.Event()
         self._flowing.set()
         self._upstream = set()
+        self._stranding = set()
+        self._stranded = []
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -46,7 +48,10 @@ class Proxy:
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 self._flowing.wait()
-                if source not in self._deaf:
+                if source in self._stranding:
+                    self._stranding.discard(source)
+                    self._strand(source, sink, data)
+                elif source not in self._deaf:
                     sink.sendall(data)
         if source not in self._deaf:
             with contextlib.suppress(OSError):
@@ -55,6 +60,28 @@ class Proxy:
             for group in (self._sockets, self._upstream, self._deaf):
                 group.discard(source)
         source.close()
+
+    def _strand(self, client, server, data):
+        client.settimeout(0.05)
+        with contextlib.suppress(OSError):
+            while len(data) < 1 << 20 and (more := client.recv(1 << 16)):
+                data += more
+        with self._lock:
+            self._deaf |= {client, server}
+            self._stranded.append((server, data))
+        client.shutdown(socket.SHUT_RDWR)
+
+    def strand(self):
+        """Cut each client off after its next data, which the server gets on `deliver_stranded`."""
+        with self._lock:
+            self._stranding = self._sockets - self._upstream
+
+    def deliver_stranded(self):
+        with self._lock:
+            stranded, self._stranded, self._stranding = self._stranded, [], set()
+        for server, data in stranded:
+            with contextlib.suppress(OSError):
+                server.sendall(data)
 
     def cut(self):
         """Close every open connection."""

@@ -1,0 +1,300 @@
+"""The faults. Each finds the cluster flushed and at rest, harms it, and has it checked."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+import time
+
+from ps_client import errors
+from tests.chaos.sabotage import trigger_path
+from tests.support.servers import wait_until
+
+_PLENTY = 10_000
+
+
+class Faults:
+    def __init__(self, cluster, check, rng):
+        self._cluster, self._check, self._rng = cluster, check, rng
+
+    def _pick(self):
+        index = self._rng.randrange(len(self._cluster.shards))
+        return index, self._cluster.shards[index], self._cluster.proxies[index]
+
+    def _train_a_while(self):
+        self._cluster.train(_PLENTY)
+        self._linger()
+
+    def _linger(self, most=0.2):
+        time.sleep(self._rng.uniform(0.02, most))
+
+    def _rest(self):
+        self._cluster.train(5)
+        self._check.unblocking()
+
+    def _errors(self):
+        return [status["errors"] for status in self._cluster.statuses()]
+
+    def _delivered(self):
+        return [status["delivered_step"] for status in self._cluster.statuses()]
+
+    def _arm(self, shard, point, within):
+        draft = self._cluster.folder / "draft"
+        draft.write_text(f"{point}:{self._rng.uniform(0, within)}")
+        draft.rename(trigger_path(shard.data_dir))
+
+    def _disarm(self, shard):
+        shard.kill()
+        trigger_path(shard.data_dir).unlink(missing_ok=True)
+
+    # Crashes
+
+    def _crash_and_recover(self, crash):
+        index, shard, proxy = self._pick()
+        errors_before = self._errors()
+        self._train_a_while()
+        crash(shard)
+        self._check.loud(errors_before)
+        self._rest()
+        delivered = self._delivered()
+        proxy.stall()  # so that we see what the shard recovered, not what trainers send again
+        shard.start()
+        self._check.durable(index, delivered)
+        proxy.resume()
+
+    def kill_shard(self):
+        self._crash_and_recover(lambda shard: shard.kill())
+
+    def _kill_in(self, point, within):
+        def crash(shard):
+            self._arm(shard, point, within)
+            wait_until(lambda: not shard.running, 120)
+
+        self._crash_and_recover(crash)
+
+    def kill_in_write_back(self):
+        self._kill_in("write-back", 0.1)
+
+    def kill_in_log_trimming(self):
+        self._kill_in("log trimming", 0.001)
+
+    def kill_in_log_append(self):
+        self._kill_in("log append", 0.001)
+
+    def kill_in_recovery(self):
+        def crash(shard):
+            shard.kill()
+            self._arm(shard, "recovery", 0.001)
+            shard.launch()
+            shard.process.stdout.readline()  # it dies first, unless it has nothing to replay
+            self._disarm(shard)
+
+        self._crash_and_recover(crash)
+
+    def _cut_short(self, shard, point, within, action):
+        self._arm(shard, point, within)
+        with self._cluster.client(timeout=0.5) as client, contextlib.suppress(errors.PSError):
+            action(client)
+        self._disarm(shard)
+        shard.start()
+
+    def kill_in_snapshot(self):
+        _, shard, _ = self._pick()
+        self._cut_short(shard, "snapshot", 0.01, lambda client: client.create_snapshot("s"))
+        with self._cluster.client() as client:
+            for snapshot in client.snapshots():
+                if snapshot.complete:
+                    self._check.exact(self._cluster.expected(), snapshot.name)
+                client.delete_snapshot(snapshot.name)
+
+    def kill_in_rollback(self):
+        cluster, (index, shard, _) = self._cluster, self._pick()
+        good, states = cluster.expected(), [cluster.read_shard(index)]
+        with cluster.client() as client:
+            client.create_snapshot("good")
+        cluster.train(20)
+        self._check.flush()
+        states.append(cluster.read_shard(index))
+        point, within = self._rng.choice([("rollback", 0.003), ("rollback copy", 0.15)])
+        self._cut_short(shard, point, within, lambda client: client.rollback("good"))
+        try:
+            self._check.one_of(cluster.read_shard(index), *states)
+        except errors.NotReadyError as error:
+            self._check.refusal(str(error), ["run the same rollback again"])
+        with cluster.client() as client:
+            client.rollback("good")
+            client.delete_snapshot("good")
+        self._check.exact(good)
+        self._check.followable(good, "snapshot:good")
+        self._check.fenced(cluster.trainers, good)
+        self._replace_trainers(takeover=True)
+
+    def _replace_trainers(self, *, takeover):
+        for trainer in self._cluster.trainers:
+            trainer.kill()
+        self._cluster.start_run(takeover=takeover)
+        self._cluster.train(10)
+
+    def kill_trainers(self):
+        self._train_a_while()
+        self._rng.choice(self._cluster.trainers).kill()
+        self._linger()
+        self._replace_trainers(takeover=self._rng.random() < 0.5)
+
+    def kill_follower(self):
+        self._train_a_while()
+        self._cluster.follower.kill()
+        self._linger(most=1.5)  # sometimes past the log's retention
+        self._cluster.start_follower()
+
+    # Pauses
+
+    def _pause(self, process, most):
+        self._train_a_while()
+        process.send_signal(signal.SIGSTOP)
+        self._linger(most)
+        process.send_signal(signal.SIGCONT)
+
+    def pause_shard(self):
+        self._pause(self._pick()[1].process, 3)
+
+    def pause_trainer(self):
+        self._pause(self._rng.choice(self._cluster.trainers).process, 1.5)
+
+    def pause_follower(self):
+        self._pause(self._cluster.follower.process, 1.5)
+
+    def old_run_returns(self):
+        cluster, old = self._cluster, self._cluster.trainers
+        self._train_a_while()
+        for trainer in old:
+            trainer.process.send_signal(signal.SIGSTOP)
+        cluster.start_run(takeover=self._rng.random() < 0.5)
+        cluster.train(10)
+        self._check.exact()
+        for trainer in old:
+            trainer.process.send_signal(signal.SIGCONT)
+        self._check.fenced(old, cluster.expected())
+        for trainer in old:
+            trainer.kill()
+
+    # The network
+
+    def cut_connections(self):
+        errors_before = self._errors()
+        self._train_a_while()
+        self._pick()[2].cut()
+        self._check.loud(errors_before)
+
+    def stall_connections(self):
+        proxy = self._pick()[2]
+        self._train_a_while()
+        proxy.stall()
+        self._linger(most=1)
+        self._rest()
+        proxy.resume()
+
+    def _go_silent(self, drop):
+        errors_before, proxy = self._errors(), self._pick()[2]
+        self._train_a_while()
+        drop(proxy)
+        self._check.loud(errors_before)
+        proxy.cut()  # the follower would take its keepalive's twenty seconds to notice
+
+    def drop_silently(self):
+        self._go_silent(lambda proxy: proxy.drop_all())
+
+    def lose_acknowledgements(self):
+        self._go_silent(lambda proxy: proxy.drop_replies())
+
+    def late_batches(self):
+        errors_before, proxy = self._errors(), self._pick()[2]
+        self._train_a_while()
+        proxy.strand()
+        self._check.loud(errors_before)
+        self._cluster.train(40)
+        self._check.exact()
+        before = self._cluster.read()
+        proxy.deliver_stranded()
+        time.sleep(0.3)
+        self._check.ordered(before)
+        proxy.cut()
+
+    # The disk
+
+    def fill_disk(self):
+        index, shard, _ = self._pick()
+        errors_before, filler, done = (
+            self._errors(),
+            shard.data_dir.parent / "filler",
+            threading.Event(),
+        )
+
+        def keep_full():
+            with filler.open("wb", buffering=0) as file:
+                while not done.is_set():
+                    try:
+                        file.write(bytes(1 << 20))
+                    except OSError:
+                        done.wait(0.005)
+
+        self._train_a_while()
+        thread = threading.Thread(target=keep_full)
+        thread.start()
+        try:
+            self._check.loud(errors_before, "disk failed or is full")
+            delivered = self._delivered()
+            self._rest()
+            self._check.durable(index, delivered)  # reads go on
+        finally:
+            done.set()
+            thread.join()
+            filler.unlink()
+
+    def _lose_data(self, damage):
+        index, shard, proxy = self._pick()
+        self._train_a_while()
+        self._cluster.train(3)
+        self._check.flush()
+        shard.kill()
+        proxy.stall()
+        damage(index, shard)
+        if not shard.running:
+            shard.start()
+        proxy.resume()
+        self._check.self_healing()
+
+    def wipe_shard(self):
+        self._lose_data(lambda _, shard: shard.wipe())
+
+    def cut_log_tail(self):
+        def cut(_, shard):
+            segment = max((shard.data_dir / "log").iterdir())
+            os.truncate(segment, self._rng.randrange(segment.stat().st_size + 1))
+
+        self._lose_data(cut)
+
+    def flip_byte(self):
+        def flip(index, shard):
+            files = sorted([*shard.data_dir.glob("rows/*.sst"), *shard.data_dir.glob("log/*")])
+            path = self._rng.choice([path for path in files if path.stat().st_size])
+            data = bytearray(path.read_bytes())
+            data[self._rng.randrange(len(data))] ^= 1 << self._rng.randrange(8)
+            path.write_bytes(data)
+            shard.process = subprocess.Popen(
+                shard.command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+            )
+            try:
+                if shard.process.stdout.readline():
+                    self._check.durable(index, [self._cluster.limit] * 2)
+                else:
+                    self._check.refusal(shard.process.communicate()[1], ["damaged", "checksum"])
+            except errors.CorruptionError as error:
+                self._check.refusal(str(error), ["damaged"])
+            shard.wipe()
+
+        self._lose_data(flip)
+
+
+NAMES = [name for name in vars(Faults) if not name.startswith("_")]

@@ -1,0 +1,79 @@
+"""What the trainers do, as a pure function, and so what every row must hold at every step.
+
+Two ranks share the table "rows" by id, and the table "halves" by columns. A row's values spell out
+its run, its id and the step that last changed it, so any row seen anywhere can be judged.
+"""
+
+import bisect
+import random
+from collections import defaultdict
+
+import numpy as np
+
+RANKS = 2
+WIDTH = 8
+"""Of a row in "rows", and of a rank's half of one in "halves"."""
+
+
+def changes(run, rank, step):
+    """By table: the ids that a step sets, and those that it then deletes."""
+    rng = random.Random(f"{run} {rank} {step}")
+    owned = range(-600 + rank, 600, RANKS)
+    if step == 0:
+        return {"rows": (rng.sample(owned, 300), []), "halves": (list(range(50)), [])}
+    return {
+        "rows": (rng.sample(owned, 30), rng.sample(owned, 8)),
+        "halves": (rng.sample(range(50), 4), []),
+    }
+
+
+def values(run, row_id, step):
+    return np.float32([run, step, row_id, *(run + step * k + row_id for k in range(WIDTH - 3))])
+
+
+def decode(row_id, row):
+    """The run and step that a rank's part of a row spells out, or None if it is torn."""
+    run, step = int(row[0]), int(row[1])
+    return (run, step) if np.array_equal(row, values(run, row_id, step)) else None
+
+
+class History:
+    """One rank of one run."""
+
+    def __init__(self, run, rank):
+        self.run, self.rank = run, rank
+        self._next = 0
+        self._events = defaultdict(list)
+
+    def _reach(self, step):
+        for new in range(self._next, step + 1):
+            for table, (written, deleted) in changes(self.run, self.rank, new).items():
+                for row_id in {*written, *deleted}:
+                    self._events[table, row_id].append((new, row_id not in deleted))
+        self._next = max(self._next, step + 1)
+
+    def versions(self, first, last):
+        """For each (table, id), all that it was from step `first` to `last`. None is absent."""
+        self._reach(last)
+        found = {}
+        for key, events in self._events.items():
+            start = bisect.bisect_right(events, (first, True))
+            stop = bisect.bisect_right(events, (last, True))
+            window = (events[start - 1 : start] or [(0, False)]) + events[start:stop]
+            found[key] = [(self.run, step) if present else None for step, present in window]
+        return found
+
+    def state(self, step):
+        return {key: was[0] for key, was in self.versions(step, step).items() if was[0]}
+
+
+def observe(table, ids, rows):
+    """Rows as they were read, as {(rank, table, id): (run, step), or "torn"}."""
+    seen = {}
+    for row_id, row in zip(map(int, ids), rows, strict=True):
+        parts = (
+            enumerate(row.reshape(RANKS, WIDTH)) if table == "halves" else [(row_id % RANKS, row)]
+        )
+        for rank, part in parts:
+            seen[rank, table, row_id] = decode(row_id, part) or "torn"
+    return seen
