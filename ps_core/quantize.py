@@ -3,6 +3,9 @@
 An int8 or int4 row is its quantized values (for int4, two a byte, low nibble first), then a
 float16 scale and a float16 bias. These are the bytes of FBGEMM's
 `FloatOrHalfToFusedNBitRowwiseQuantizedSBHalf`, so a TorchRec model takes them as they are.
+
+FBGEMM's versions disagree on one bit: the sign of the bias of a row whose minimum is both +0 and
+-0. Here it is -0. No value depends on it.
 """
 
 from collections.abc import Callable
@@ -19,7 +22,6 @@ Encoding = Literal["exact", "float16", "int8", "int4"]
 SCALE_BIAS_BYTES = 4
 
 _LEVELS = {"int8": 255, "int4": 15}
-_LANES = 8
 
 
 def check_encoding(encoding: str) -> None:
@@ -78,8 +80,6 @@ def _quantize(values: Array, encoding: Encoding) -> Array:
     extremes = np.empty((2, count), np.float32)
     find_extremes(values.view(np.int32), extremes.view(np.int32))
     lowest, highest = extremes
-    if len(zero := np.flatnonzero(lowest == 0)):
-        lowest[zero] = _first_zero(values[zero])
 
     halves = np.empty((count, 2), np.float16)
     scale, bias = halves.T
@@ -126,15 +126,3 @@ def _write_codes(values: Array, scale_bias: Array, levels: np.float32, fused: Ar
         if levels != 255:
             for pair in range((dim + 1) // 2):
                 fused[row, pair] = codes[2 * pair] | (codes[2 * pair + 1] << 4)
-
-
-def _first_zero(values: Array) -> Array:
-    """Of rows whose minimum is zero, the zero, +0 or -0, that FBGEMM's AVX2 loop settles on.
-
-    That is the last one of the first vector lane to have any, or else the first of the remainder.
-    """
-    dim = values.shape[1]
-    whole = dim - dim % _LANES
-    order = np.append(np.arange(whole).reshape(-1, _LANES)[::-1].T, np.arange(whole, dim))
-    first: Array = values[np.arange(len(values)), order[(values == 0)[:, order].argmax(axis=1)]]
-    return first

@@ -21,7 +21,7 @@ def awkward_rows(dim):
     parts = [normal * 10.0**power for power in (-44, -38, -9, -7, -5, -2, 0, 3, 4, 5, 8, 37)]
     parts += [normal * 1e-4 + centre for centre in (1, -1, 0.1, 1000.3, -1000.3, 65519, 70000)]
     parts += [np.full((1, dim), value) for value in (0.0, -0.0, 0.1, -0.1, 1, 65504, -1e9)]
-    parts.append(rng.choice([0.0, -0.0, 1.0, 2.0, 3.0], (200, dim)))
+    parts += [rng.choice([zero, 1.0, 2.0, 3.0], (40, dim)) for zero in (0.0, -0.0)]
     ties = rng.integers(0, 511, (40, dim)) / 2
     ties[:, 0], ties[:, -1] = 0, 255
     return np.concatenate([*parts, ties]).astype(np.float32)
@@ -39,8 +39,18 @@ def test_quantized_rows_are_fbgemms_bytes(encoding, dim, dtype):
     with np.errstate(over="ignore"):
         rows = awkward_rows(dim).astype(dtype)
     rows = rows[np.isfinite(rows).all(axis=1)]
+    signs = [((rows == 0) & (np.signbit(rows) == sign)).any(axis=1) for sign in (False, True)]
+    rows = rows[~(signs[0] & signs[1] & (rows >= 0).all(axis=1))]  # see the next test
     given = rows.astype(np.float32) if dtype is BFLOAT16 else rows
     np.testing.assert_array_equal(encode_rows(rows, encoding), by_fbgemm(given, encoding))
+
+
+@pytest.mark.parametrize("encoding", BITS)
+def test_rows_whose_minimum_is_both_zeros_differ_at_most_in_the_sign_of_the_bias(encoding):
+    rows = np.random.default_rng(0).choice([0.0, -0.0, 1.0, 2.0], (200, 28)).astype(np.float32)
+    ours, theirs = encode_rows(rows, encoding), by_fbgemm(rows, encoding)
+    assert decode_rows(ours, encoding, 28).tobytes() == decode_rows(theirs, encoding, 28).tobytes()
+    np.testing.assert_array_equal(ours[:, :-1], theirs[:, :-1])
 
 
 @pytest.mark.parametrize("encoding", BITS)
