@@ -27,7 +27,7 @@ def run_demo(tmp_path, monkeypatch, capsys):
 
 def test_the_demo_learns_without_torchrec_and_leaves_its_rows_for_a_server(tmp_path):
     script = "import sys; sys.modules['torchrec'] = None; import trainer_hooks.demo as d; d.main()"
-    command = [sys.executable, "-c", script, "--steps", "100"]
+    command = [sys.executable, "-c", script, "--steps", "60"]
     out = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", out)]
     assert losses[-1] < losses[0] - 0.05

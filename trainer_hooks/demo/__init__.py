@@ -31,7 +31,7 @@ def _demo(
         Path | None, typer.Option(help="A Criteo file. Without one, clicks are generated.")
     ] = None,
     steps: Annotated[
-        int | None, typer.Option(min=1, help="By default 200, or one pass over --data.")
+        int | None, typer.Option(min=1, help="By default 100, or one pass over --data.")
     ] = None,
     address: Annotated[
         str | None, typer.Option(help="Use this server instead of starting one.")

@@ -25,7 +25,7 @@ from trainer_hooks.ssd.table import SSDTable
 _BATCH = 256
 _CACHE_ROWS = 2 * _BATCH  # so small that the large tables evict in every step
 _DIM = 16
-_STEPS = 200
+_STEPS = 100
 _REPORTS = 10
 
 
