@@ -1,3 +1,4 @@
+import functools
 import tracemalloc
 
 import numpy as np
@@ -6,9 +7,10 @@ import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file
 
-from ps_client import Client, TableSchema
-from ps_client._transfer import files
-from ps_client._transfer.download import Stored
+from ps_client import Client, TableSchema, errors
+from ps_client._transfer import files, parquet_file
+from ps_client._transfer.contents import Hints
+from ps_client._transfer.download import Digest, Stored
 from tests.support.inspecting import ADAGRAD, ODD_IDS, Inspector, contents, fill, stored
 from tests.support.servers import wait_until
 
@@ -27,6 +29,7 @@ def test_every_kind_of_table_makes_the_round_trip_bit_for_bit(any_client, tmp_pa
         "mch": (range(40), {"num_rows": 40, "raw_ids": True, "state_key": "m.weight"}),
         "gaps": ([3, 7], {"num_rows": 10, "dtype": "float16", "dim": 3}),
         "../brain float": (range(5), {"num_rows": 5, "dtype": "bfloat16", "dim": 1}),
+        "several batches": (range(200), {"num_rows": 200, "dim": 4096}),
         "empty": ([], {"raw_ids": True, "state": ADAGRAD}),
         "flags": (range(3), {"num_rows": 3, "dtype": "bool", "kind": "buffer", "dim": 3}),
         "cube": (range(2), {"num_rows": 2, "dtype": "int64", "kind": "pool", "shape": (2, 2, 2)}),
@@ -139,7 +142,7 @@ def test_a_table_that_changes_meanwhile_is_noticed_and_leaves_no_file(
         return lambda done: None
 
     path = export_arguments(tmp_path, format_)[1]
-    with pytest.raises(Exception, match="changed while it was read"):
+    with pytest.raises(errors.NotReadyError, match="changed while it was read"):
         files.export_model(Stored(client), (), path, files.Format(format_), meter, overwrite=False)
     assert not list(tmp_path.iterdir())
 
@@ -172,32 +175,22 @@ def test_export_replaces_a_file_only_when_forced_and_never_a_folder(client, tmp_
     assert "t.weight" in load_file(path)
 
 
-@pytest.fixture(scope="module")
-def large_model(shared_server):
-    with Client(shared_server.address, "export-in-bounded-memory") as client:
-        client.create_table("t", 4096, num_rows=8192)
-        rows = np.random.default_rng(0).random((512, 4096), np.float32)
-        with client.writer() as writer:
-            for first in range(0, 8192, 512):
-                writer.put("t", np.arange(first, first + 512), rows, wait=True)
-        yield client
-        client.drop_table("t")
-
-
-@pytest.mark.parametrize("suffix", ["safetensors", "parquet"])
-def test_128_mib_move_through_far_less_memory(large_model, client, tmp_path, suffix):
-    path, system = tmp_path / f"t.{suffix}", pa.default_memory_pool()
+def test_48_mib_pass_through_files_in_half_that_memory(client, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_file, "_GROUP_BYTES", 2 << 20)
+    written = Digest().plus(fill(client, "t", range(3072), dim=4096, num_rows=3072))
+    system = pa.default_memory_pool()
     arrow = pa.proxy_memory_pool(system)
     pa.set_memory_pool(arrow)
     tracemalloc.start()
     try:
-        Inspector(large_model).text("export", path)
-        assert Inspector(client).json("import", path)["rows"] == 8192
+        for path in (tmp_path / "t.safetensors", tmp_path / "t.parquet"):
+            Inspector(client).text("export", path)
+            (table,) = files.open_contents(path, Hints()).tables
+            assert functools.reduce(Digest.plus, table.batches(), Digest()) == written
+            path.unlink()
         peak = tracemalloc.get_traced_memory()[1] + arrow.max_memory()
     finally:
         tracemalloc.stop()
         pa.set_memory_pool(system)
-        path.unlink(missing_ok=True)
-    assert peak < 96 << 20
-    assert Stored(client).digest("t") == Stored(large_model).digest("t")
-    client.drop_table("t")
+        client.drop_table("t")
+    assert peak < 24 << 20

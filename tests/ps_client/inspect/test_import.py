@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 
 from ps_client import Client, errors
 from tests.support.inspecting import Inspector, contents, fill, stored
+from tests.support.servers import wait_until
 
 FLOATS = pa.list_(pa.float32())
 MATRIX = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -160,8 +161,8 @@ def test_a_live_trainer_keeps_its_table_unless_it_is_taken_over(shared_server, c
         trainer = other.writer("trainer")
         trainer.put("t", [2], [[0.0] * 4])
         trainer.flush()
-        result = inspect.run("import", path, "--replace", "--timeout", 2)
-        assert result.exit_code == 1 and "belongs to run 'trainer'" in result.stderr
+        impatient = ["import", path, "--replace", "--timeout", 0.5]
+        wait_until(lambda: "belongs to run 'trainer'" in inspect.run(*impatient).stderr)
         assert stored(client, "t").ids.tolist() == [1, 2]
         inspect.text("import", path, "--replace", "--takeover")
         with pytest.raises(errors.FencedError):

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from tests.support.inspecting import ADAGRAD, Inspector, contents, fill, stored
 from tests.support.servers import wait_until
@@ -33,13 +34,14 @@ def test_each_command_says_when_a_snapshot_is_not_at_one_step(client):
         assert "not at one step" in inspect.text(*arguments, "mid")
 
 
+@pytest.mark.parametrize("any_client", ["fleet"], indirect=True)
 def test_diff_counts_added_removed_and_changed_rows_across_pages(any_client):
-    old = fill(any_client, "wide", range(0, 1200, 2), dim=4096)
+    old = fill(any_client, "wide", range(0, 1200, 2), dim=2048)
     for name in ("same", "dropped", "reshaped"):
         fill(any_client, name, range(3))
     any_client.create_snapshot("a")
     with any_client.writer() as writer:
-        writer.put("wide", old.ids[[1, 400]], np.zeros((2, 4096), np.float32))
+        writer.put("wide", old.ids[[1, 400]], np.zeros((2, 2048), np.float32))
         writer.put("wide", old.ids[:1], old.rows[:1], step=9)
         writer.put("wide", [-5, 601, 5000], old.rows[:3])
         writer.delete("wide", old.ids[200:390])

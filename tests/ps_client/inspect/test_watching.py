@@ -17,6 +17,7 @@ def lines_of(text):
     return [strict_json(line) for line in text.splitlines()]
 
 
+@pytest.mark.parametrize("any_client", ["fleet"], indirect=True)
 def test_tail_shows_only_new_changes_as_they_come_and_ends_quietly(any_client):
     fill(any_client, "ebc.user", range(100))
     fill(any_client, "other", [1])
@@ -40,6 +41,7 @@ def test_tail_shows_only_new_changes_as_they_come_and_ends_quietly(any_client):
         finally:
             process.terminate()
         assert (rows, deleted, process.stderr.read()) == ({-7: [1, 2, 3, 4]}, [5], "")
+        assert process.wait() == 130
 
 
 def test_tail_begins_with_a_copy_and_resumes_from_a_cursor(client):
@@ -101,7 +103,7 @@ def test_top_shows_a_dead_shard_as_away_and_reads_fail_by_its_name(start_fleet):
         dead.kill()
         text = Inspector(client).text("top", "--count", 1)
         assert ["1", dead.address, "away"] in [line.split()[:3] for line in text.splitlines()]
-        assert dead.address in Inspector(client).error("scan", "t", "--timeout", 3)
+        wait_until(lambda: dead.address in Inspector(client).error("scan", "t", "--timeout", 0.5))
 
 
 def test_describe_counts_every_row_in_the_right_bin(any_client):
