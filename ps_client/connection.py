@@ -60,6 +60,11 @@ def resolve_address(address: str | None) -> str:
     return address
 
 
+def wait_limit(timeout: float | None) -> float | None:
+    """As `threading` takes it, which is without infinity."""
+    return None if timeout is None or timeout > threading.TIMEOUT_MAX else timeout
+
+
 def backoff() -> Iterator[float]:
     """Pauses that grow to a second, jittered so that ranks do not retry in step."""
     pause = 0.02
@@ -86,6 +91,7 @@ class Endpoint:
         self.address = address
         self._credentials = credentials
         self._label = label
+        self._closed = False
         self.metadata: tuple[tuple[str, str], ...] = ((wire.SHARD_KEY, label),) if label else ()
         if credentials.token:
             self.metadata += (("authorization", f"Bearer {credentials.token}"),)
@@ -106,10 +112,15 @@ class Endpoint:
 
     def reconnected(self) -> "Endpoint":
         """The same server by a new connection, which the caller must close."""
-        return Endpoint(self.address, self._credentials, self._label)
+        try:
+            return Endpoint(self.address, self._credentials, self._label)
+        except InvalidInputError as error:  # certificates are read afresh, and may be in rotation
+            raise UnavailableError(str(error)) from None
 
     def attempt(self, method: str, request: Any, timeout: float) -> Any:
         _check_not_forked()
+        if self._closed:
+            raise PSError("the client is closed; make a new one")
         try:
             return getattr(self.stub, method)(request, timeout=timeout, metadata=self.metadata)
         except grpc.RpcError as error:
@@ -137,6 +148,7 @@ class Endpoint:
         return kind(details if lone else f"{self.name}: {details}")
 
     def close(self) -> None:
+        self._closed = True
         if _grpc_process == os.getpid():
             self._channel.close()
 
@@ -183,6 +195,7 @@ class Fleet:
 
     def each(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
         """Do the work side by side. All of it has ended before the first error is raised."""
+        _check_not_forked()  # a child's pool would wait for its parent's threads
         items = list(items)
         if len(items) == 1:
             return [work(items[0])]

@@ -27,6 +27,7 @@ class Lookup(RowBatch):
 
     found: Mask
     table: TableInfo
+    """Its `id`, `loading` and `progress` are those of the shards that were asked."""
 
 
 class Reader:

@@ -16,7 +16,7 @@ from typing import Any, Self
 import grpc
 
 from ps_client import events
-from ps_client.connection import Connection, Endpoint, backoff
+from ps_client.connection import Connection, Endpoint, backoff, wait_limit
 from ps_client.events import Event
 from ps_core import wire
 from ps_core.errors import InvalidInputError, PSError, UnavailableError
@@ -99,6 +99,7 @@ class Subscription:
 
     def poll(self, timeout: float | None = 0) -> Event | None:
         """The next event, or None if none comes in time or the subscription is closed."""
+        timeout = wait_limit(timeout)
         while not self._decoded:
             with self._lock:
                 self._lock.wait_for(lambda: self._queue or self._closed or self._failure, timeout)

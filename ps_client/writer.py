@@ -1,7 +1,6 @@
 """`Writer`: hands changes to a fleet, exactly once and in order, without ever waiting for it."""
 
 import logging
-import multiprocessing.util
 import os
 import uuid
 from collections.abc import Callable, Iterable, Mapping
@@ -11,8 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from ps_client.connection import Connection
+from ps_client.connection import Connection, wait_limit
 from ps_client.credentials import env_flag
+from ps_client.exits import at_exit, is_failing
 from ps_client.sending.desk import Bounds, Desk
 from ps_client.sending.lanes import HeldTable, Lane, screen
 from ps_client.sending.sender import Sender, WriterStats, collect_stats
@@ -24,7 +24,7 @@ from ps_core.errors import InvalidInputError, NonFiniteError, PSError
 from ps_core.schema import NO_RAW_ID, Columns, TableSchema
 from ps_core.v1 import service_pb2 as rpc
 
-__all__ = ["Writer", "WriterStats", "at_exit"]
+__all__ = ["Writer", "WriterStats"]
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +32,6 @@ _EXIT_SECONDS = 20.0
 _RELEASE_SECONDS = 5.0
 _AHEAD_BYTES = 16 * limits.MIB
 """Enough to keep the links busy. More is only worth holding while they cannot send."""
-
-
-def at_exit(callback: Callable[[], None]) -> Callable[[], None]:
-    """Run `callback` when this process exits normally, newest first. The result cancels that.
-
-    Unlike `atexit`, this works in a `multiprocessing` child, and never fires in a forked one.
-    """
-    return multiprocessing.util.Finalize(None, callback, exitpriority=100).cancel
 
 
 class Writer:
@@ -218,26 +210,29 @@ class Writer:
                 self._start()
                 self._desk.wake()
 
-    def flush(self, timeout: float | None = 60) -> None:
-        """Return once the servers have acknowledged all changes so far, or raise the reason."""
+    def flush(self, timeout: float | None = 60, *, settle: bool = True) -> None:
+        """Return once the servers have acknowledged all changes so far, or raise the reason.
+
+        Turn `settle` off if those changes do not make a whole step.
+        """
         desk = self._desk
         with desk.lock:
             self._check_open()
-            desk.step, desk.quiet = self._step or 0, True
-            self._start().flush(timeout)
+            desk.step, desk.quiet = self._step or 0, desk.quiet or settle
+            self._start().flush(wait_limit(timeout))
             self._check_open()
             if desk.loss:
                 raise desk.loss
             self._check_finite()
 
-    def close(self, timeout: float | None = 60) -> None:
+    def close(self, timeout: float | None = 60, *, settle: bool = True) -> None:
         """Flush and give up the lease. Whatever this raises, the writer is closed."""
         desk = self._desk
         if self._closed or os.getpid() != self._process:
             return
         try:
             if self._sender:
-                self.flush(timeout)
+                self.flush(timeout, settle=settle)
         finally:
             self._cancel_exit()
             with desk.lock:
@@ -262,7 +257,7 @@ class Writer:
 
     def _close_and_log(self, timeout: float) -> None:
         try:
-            self.close(timeout)
+            self.close(timeout, settle=not is_failing())
         except PSError as error:
             logger.error("the writer closed with an error: %s", error)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 
-from ps_core.arrays import MAX_ID, MIN_ID, Ids
+from ps_core.arrays import Ids
 
 ABSENT = -1
 """What `get` gives for an id that is not there. It cannot be stored."""
@@ -52,11 +52,7 @@ class IdMap:
 
     def items(self) -> tuple[Ids, Ids]:
         """All ids and their values, in no order."""
-        return self.between(MIN_ID, MAX_ID)
-
-    def between(self, first: int, last: int) -> tuple[Ids, Ids]:
-        """The items with ids from `first` to `last`, inclusive."""
-        return _between(self._cells, self._count, first, last)
+        return _items(self._cells, self._count)
 
 
 def _plain(array: Ids) -> Ids:
@@ -128,11 +124,11 @@ def _remove(cells: Ids, ids: Ids) -> int:
 
 
 @compiled
-def _between(cells: Ids, count: int, first: int, last: int) -> tuple[Ids, Ids]:
+def _items(cells: Ids, count: int) -> tuple[Ids, Ids]:
     ids, values = np.empty(count, np.int64), np.empty(count, np.int64)
     filled = 0
     for cell in range(len(cells)):
-        if first <= cells[cell, 0] <= last and cells[cell, 1] != ABSENT:
+        if cells[cell, 1] != ABSENT:
             ids[filled], values[filled] = cells[cell, 0], cells[cell, 1]
             filled += 1
-    return ids[:filled], values[:filled]
+    return ids, values

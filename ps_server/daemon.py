@@ -1,9 +1,11 @@
 """The life of one server process: bind, recover, serve, drain."""
 
 import contextlib
+import errno
 import logging
 import resource
 import signal
+import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -69,6 +71,13 @@ def _taken(host: str, port: int, flag: str) -> ConflictError:
 def _bind(
     server: grpc.Server, host: str, port: int, flag: str, tls: grpc.ServerCredentials | None = None
 ) -> int:
+    # gRPC is content with some of a name's addresses, and clients of the rest would go elsewhere.
+    for family, *_, where in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+        try:
+            socket.create_server(where, family=family).close()
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise _taken(host, port, flag) from None
     address = host_port(host, port)
     try:
         return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)

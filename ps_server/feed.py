@@ -79,6 +79,8 @@ class _Copy:
     table: int
     next: int | None
     """The first id yet to be sent."""
+    trusted: bool
+    """What it lacks has been deleted, even if no trainer has loaded the table."""
 
 
 class Feed:
@@ -97,6 +99,8 @@ class Feed:
         self._resume = Cursor.decode(request.cursor) if request.cursor else None
         self._copies: dict[str, _Copy] = {}
         self._foreign = False
+        self._replaced = False
+        """The subscriber has not yet caught up with this store since its history was lost."""
         self._log: Iterator[bytes] | None = None
         self.request = request
         self.encoding = wire.decode_encoding(request.encoding)
@@ -139,6 +143,7 @@ class Feed:
             yield from self._finish_copies(current)
 
             position.loading |= self.copying
+            self._replaced &= self.copying
             if position != last_position or seen_at - reported_at >= _HEARTBEAT_SECONDS:
                 last_position, reported_at = position, seen_at
                 yield self._event(
@@ -163,6 +168,7 @@ class Feed:
                 or cursor.epoch != epoch_at(self._catalog, cursor.position)
             )
         self._foreign = bool(cursor and (lost or cursor.foreign))
+        self._replaced = bool(lost or (cursor and cursor.foreign and cursor.copying))
         if lost:
             yield from self._copy_all(rpc.COPY_REASON_HISTORY_LOST)
         elif not cursor or cursor.copying or cursor.scope != self._scope or self.request.copy:
@@ -215,17 +221,24 @@ class Feed:
         with self._store.lock:
             self.position = self._store.position
             self._epoch = epoch_at(self._catalog, self.position)
-            described = [self._catalog.describe(table) for table in self._tables()]
+            tables = self._tables()
+            described = list(map(self._catalog.describe, tables))
         self._log = None
-        self._copies = {t.schema.name: self._new_copy(t.id, t.schema.name) for t in described}
-        started = rpc.Resynced(tables=self._copies, reason=reason, complete=not self._foreign)
+        # A store that has taken another's place is believed only where it has been written since.
+        trusted = {
+            table.name: not self._foreign or (table.entry.written and not self._replaced)
+            for table in tables
+        }
+        self._copies = {t.name: self._new_copy(t.id, t.name, trusted[t.name]) for t in tables}
+        complete = not self._foreign or any(trusted.values())
+        started = rpc.Resynced(tables=self._copies, reason=reason, complete=complete)
         yield self._event(resynced=started)
         for table in described:
             yield self._event(copy_started=rpc.CopyStarted(table=table, reason=reason))
 
-    def _new_copy(self, table_id: int, name: str, *, empty: bool = False) -> _Copy:
+    def _new_copy(self, table_id: int, name: str, trusted: bool, *, empty: bool = False) -> _Copy:
         empty |= any(names.matches(name, suffix) for suffix in self.request.changes_only)
-        return _Copy(table_id, None if empty else MIN_ID)
+        return _Copy(table_id, None if empty else MIN_ID, trusted)
 
     def _pin_page(
         self, tables: dict[str, StoredTable | None]
@@ -245,8 +258,7 @@ class Feed:
     def _finish_copies(self, tables: dict[str, StoredTable]) -> Iterator[rpc.Event]:
         for name, table in tables.items():
             if self._copies[name].next is None and not table.entry.loading:
-                del self._copies[name]
-                complete = bool(table.entry.loaded) or not self._foreign
+                complete = self._copies.pop(name).trusted or bool(table.entry.loaded)
                 yield self._event(copy_finished=rpc.CopyFinished(table=name, complete=complete))
 
     # The log
@@ -284,7 +296,7 @@ class Feed:
                 )
             # All the rows of a new table come by the log, so it needs no pages.
             empty = reason == rpc.COPY_REASON_TABLE_CREATED
-            self._copies[name] = self._new_copy(entry.id, name, empty=empty)
+            self._copies[name] = self._new_copy(entry.id, name, not self._foreign, empty=empty)
             table = {"schema": entry.schema, "id": entry.id, "loading": entry.loading}
             yield {"copy_started": rpc.CopyStarted(table=table, reason=reason)}
 

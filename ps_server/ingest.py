@@ -12,6 +12,7 @@ from ps_core import limits, wire
 from ps_core.arrays import NO_IDS, Ids, finite_rows
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
+from ps_core.schema import TableSchema
 from ps_core.v1 import service_pb2 as rpc
 from ps_server import tables
 from ps_server.edits import RowEdits
@@ -71,7 +72,7 @@ class Ingest:
             return self._acknowledge(writer_id, [])
         with self._store.lock:
             self._runs.admitted(writer_id)
-        checked = self._check(batch, lambda name: self._claimed(writer_id, name))
+        checked = self._check(batch, lambda name: self._claimed(writer_id, name).schema)
         with self._store.writing:
             writer = self._runs.admitted(writer_id)
             if batch.sequence > writer.sequence:
@@ -89,13 +90,13 @@ class Ingest:
             hello.writer = uuid.uuid4().hex
             hello.run = hello.run or f"call-{hello.writer[:12]}"
             batch.sequence, batch.flushed, batch.close = 1, True, True
-        declared = {claim.schema.name for claim in hello.claims}
+        schemas = {claim.schema.name: wire.decode_schema(claim.schema) for claim in hello.claims}
         with self._store.writing:
-            # A bad batch must leave no claim behind, so it is checked before the Hello too.
-            undeclared = rpc.Batch(changes=(c for c in batch.changes if c.table not in declared))
-            self._check(undeclared, lambda name: self._catalog.find(hello.model, name, exact=True))
-            for name in {change.table for change in undeclared.changes}:
-                hello.claims.add(schema=self._catalog.tables_of(hello.model)[name].entry.schema)
+            for name in {change.table for change in batch.changes} - schemas.keys():
+                table = self._catalog.find(hello.model, name, exact=True)
+                schemas[name] = table.schema
+                hello.claims.add(schema=table.entry.schema)
+            self._check(batch, schemas.__getitem__)  # a bad batch must leave no claim behind
             ack = self.greet(hello)
             return ack if ack.lost else self.write(hello.writer, batch)
 
@@ -108,12 +109,12 @@ class Ingest:
                 raise dropped_error(name)
             return self._catalog.tables[claim.table]
 
-    def _check(self, batch: rpc.Batch, find: Callable[[str], StoredTable]) -> list[_Checked]:
+    def _check(self, batch: rpc.Batch, find: Callable[[str], TableSchema]) -> list[_Checked]:
         if batch.step < 0:
             raise InvalidInputError(f"a step cannot be negative, but this is {batch.step}")
         checked, size = [], 0
         for change in batch.changes:
-            schema = find(change.table).schema
+            schema = find(change.table)
             rows = wire.decode_rows(change.rows) if change.HasField("rows") else None
             if rows is None:
                 rows = RowBatch.empty(schema)

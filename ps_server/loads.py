@@ -7,6 +7,7 @@ import numpy as np
 
 from ps_core import limits
 from ps_core.arrays import MAX_ID, MIN_ID, Mask
+from ps_core.errors import PSError
 from ps_server.edits import RowEdits
 from ps_server.store.catalog import RunKey, StoredTable, edited
 from ps_server.store.commit import Commit
@@ -24,6 +25,7 @@ class Loads:
         self._store = store
         self._catalog = store.catalog
         self._due: dict[int, RunKey] = {}  # guarded by the store's `writing` lock
+        self._failures: dict[int, PSError] = {}
         self.work = threading.Event()
         """Set when there is something to sweep."""
 
@@ -42,11 +44,23 @@ class Loads:
             self._store.commit(Commit(stored=pb.Entries(tables=clean)))
 
     def is_sweeping(self, run: RunKey) -> bool:
-        return run in list(self._due.values())
+        """Raises if a sweep of the run's is failing, as its flush would otherwise wait in vain."""
+        mine = [table_id for table_id, owner in list(self._due.items()) if owner == run]
+        for failure in filter(None, map(self._failures.get, mine)):
+            raise type(failure)(f"cannot end the full send: {failure}")
+        return bool(mine)
 
     def sweep_due(self, stopping: threading.Event) -> None:
+        """A table that fails does not hold up the others. Its error is raised at the end."""
+        failures = {}
         for table_id in list(self._due):
-            self._sweep(table_id, stopping)
+            try:
+                self._sweep(table_id, stopping)
+            except PSError as error:
+                failures[table_id] = error
+        self._failures = failures
+        for failure in failures.values():
+            raise failure
 
     def _is_sent(self, table: StoredTable) -> bool:
         if not table.entry.loading:

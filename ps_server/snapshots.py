@@ -19,11 +19,11 @@ from ps_core.errors import (
     NotFoundError,
     NotReadyError,
 )
+from ps_core.files import sync_path
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.store.catalog import Catalog
 from ps_server.store.cold import ColdRows
-from ps_server.store.directory import sync_path
 from ps_server.store.records import Records, Space
 from ps_server.store.store import Store
 
@@ -52,6 +52,7 @@ class Snapshots:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._open = functools.lru_cache(_OPEN_SNAPSHOTS)(SnapshotReader)
+        self._opening = threading.Lock()  # rocksdict would re-create a folder that has just gone
         self.lock = threading.RLock()
         """Admits one change to snapshots, or one rollback. Taken before the store's locks."""
 
@@ -70,7 +71,8 @@ class Snapshots:
         return folder
 
     def open(self, model: str, name: str) -> SnapshotReader:
-        return self._open(self._existing(model, name))
+        with self._opening:
+            return self._open(self._existing(model, name))
 
     def of_model(self, model: str) -> list[rpc.Snapshot]:
         found = map(_read_manifest, self._store.directory.snapshots.glob(f"*/{_MANIFEST}"))
@@ -110,8 +112,9 @@ class Snapshots:
             folder = self._existing(model, name)
             if self._store.catalog.model(model).rolling_back == name:
                 raise NotReadyError(f"a rollback to {name!r} is unfinished; run it again first")
-            doomed = folder.rename(self._store.directory.scratch / uuid.uuid4().hex)
-            self._open.cache_clear()
+            with self._opening:
+                doomed = folder.rename(self._store.directory.scratch / uuid.uuid4().hex)
+                self._open.cache_clear()
             shutil.rmtree(doomed)
 
 

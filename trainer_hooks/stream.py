@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Self
 
 from ps_client import Client, RowSource, Writer
-from ps_client.writer import at_exit
+from ps_client.exits import at_exit, is_failing
 from ps_core.errors import ConflictError, InvalidInputError, NotReadyError, PSError
 from ps_core.names import check_name
 from trainer_hooks import metrics
@@ -143,6 +143,9 @@ class Stream:
 
     def close(self, timeout: float | None = None) -> None:
         """Flush, unless it never started; give up the tables; remove all hooks. No collective."""
+        self._close(self.options.timeout if timeout is None else timeout, settle=True)
+
+    def _close(self, timeout: float, *, settle: bool) -> None:
         if self.closed:
             return
         self.closed = True
@@ -154,7 +157,7 @@ class Stream:
                     self._thread.join()
                     self._send_all()
             finally:
-                self._writer.close(self.options.timeout if timeout is None else timeout)
+                self._writer.close(timeout, settle=settle)
 
     def verify(self, *, repair: bool = False, timeout: float | None = None) -> Verification:
         """Compare this rank's rows with the server's. No collective: call it on each rank.
@@ -270,7 +273,7 @@ class Stream:
     def _close_and_log(self) -> None:
         """For when nobody is left to catch an error, or another is on its way up."""
         try:
-            self.close(self.options.exit_timeout)
+            self._close(self.options.exit_timeout, settle=not is_failing())
         except PSError as error:
             _log.error("the stream closed with an error: %s", error)
 

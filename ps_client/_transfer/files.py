@@ -1,6 +1,5 @@
 """Which format a path has, and how an export appears under its name only once it is whole."""
 
-import os
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from ps_client._transfer.contents import Contents, Hints, Meter
 from ps_client._transfer.download import Stored, download
 from ps_core.errors import ConflictError, InvalidInputError, NotFoundError, PSError
+from ps_core.files import sync_path
 
 
 class Format(StrEnum):
@@ -105,10 +105,10 @@ def _draft(path: Path, *, folder: bool, overwrite: bool) -> Iterator[Path]:
         draft.mkdir() if folder else draft.touch(exist_ok=False)
         yield draft
         for written in (*(draft.iterdir() if folder else ()), draft):
-            _sync(written)
+            sync_path(written)
         check_free()
         draft.replace(path)
-        _sync(path.parent)
+        sync_path(path.parent)
     except OSError as error:
         if isinstance(error, PSError):
             raise
@@ -118,11 +118,3 @@ def _draft(path: Path, *, folder: bool, overwrite: bool) -> Iterator[Path]:
             shutil.rmtree(draft)
         elif draft.exists():
             draft.unlink()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -114,6 +114,7 @@ def _write(contents: Contents, client: Client, takeover: bool) -> None:
             writer.end_replace(table.schema.name)
         writer.advance(newest if contents.progress.step is None else contents.progress.step)
         _flush(writer, patience)
+        writer.close(settle=contents.progress.settled or not contents.progress.epoch)
 
 
 def _await_connection(writer: Writer, patience: float) -> None:
@@ -131,7 +132,7 @@ def _flush(writer: Writer, patience: float) -> None:
     """Removing the old rows of a large table takes as long as it takes."""
     while True:
         try:
-            return writer.flush(patience)
+            return writer.flush(patience, settle=False)
         except FlushTimeoutError:
             if not writer.stats().connected:
                 raise

@@ -152,7 +152,7 @@ def copy(
 
 def _warn_if_unsettled(contents: Contents) -> None:
     if contents.progress.epoch and not contents.progress.settled:
-        output.warn("the source was not at one step, though the new tables now show as settled")
+        output.warn("the source was not at one step, so the new tables are not settled either")
 
 
 def _report(invocation: Invocation, contents: Contents, verb: str, where: str) -> None:

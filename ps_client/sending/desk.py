@@ -102,6 +102,8 @@ class Desk:
             tray.to_claim[table] = None
 
     def load(self, table: HeldTable, trays: list[Tray] | None = None) -> None:
+        for lane in () if trays else table.lanes:
+            lane.overflowed = False
         for tray in trays or self.trays:
             tray.outbox.drop_dirty(table)
             tray.to_load[table] = None

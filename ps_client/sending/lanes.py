@@ -53,7 +53,7 @@ class Lane:
     refused: Ids = field(default_factory=lambda: NO_IDS)
     """Ids whose newest values were not finite."""
     overflowed: bool = False
-    """There were too many of those to remember, so they can never be known to be mended."""
+    """There were too many of those to remember, so only a full send can show them mended."""
 
     @property
     def rows_per_piece(self) -> int:

@@ -89,6 +89,7 @@ class Link:
             with desk.lock:
                 self.connected = False
                 desk.lock.wait_for(lambda: desk.stopped or self.closed, next(pauses))
+        self.rounds.abandon()
 
     def _converse(self) -> None:
         call = _Call(self._shard)

@@ -16,6 +16,7 @@ from ps_client.sending.outbox import Outbox
 from ps_core import limits, wire
 from ps_core.arrays import MAX_ID, MIN_ID, NO_IDS, Ids, is_among
 from ps_core.batch import RowBatch
+from ps_core.errors import PSError
 from ps_core.placement import BUCKETS
 from ps_core.v1 import service_pb2 as rpc
 
@@ -104,7 +105,10 @@ class Rounds:
                 self.loads[table] = self.loads.get(table, 0) + (table in self._tray.to_load)
             for table in self._tray.to_load:
                 self._desk.full_sends += 1
-                self._cursors.update(dict.fromkeys(table.sources, MIN_ID))
+                for lane in table.sources:
+                    self._cursors[lane] = MIN_ID
+                    # The full send will find again whichever rows are still not finite.
+                    lane.refused = np.delete(lane.refused, self._own(lane.refused))
             self._tray.to_claim.clear()
             self._tray.to_load.clear()
         if self._cursors:
@@ -136,6 +140,12 @@ class Rounds:
             self._round = _Round(pieces, since, desk.step, desk.ticket, desk.quiet, left)
             desk.lock.notify_all()  # there is room again
         return tables
+
+    def abandon(self) -> None:
+        """Let go of all rows, and so of the files that they have spilled to."""
+        self._early, self._tray.outbox.spill = None, None
+        if self._round:
+            self._round.pieces = iter(())
 
     def next_batch(self) -> Outgoing | None:
         """The round's next batch, without its sequence number, or None if it has nothing to say."""
@@ -180,15 +190,20 @@ class Rounds:
     def _pieces(
         self, early: Outbox | None, outbox: Outbox, ending: list[HeldTable]
     ) -> Iterator[_Piece]:
-        if early:
-            yield from self._drain(early, shared=True)
-        yield from self._drain(outbox, shared=False)
-        for table in ending:
-            yield _Piece(table, ends_load=True)
-        for _ in range(_LOAD_PIECES_PER_ROUND):
-            if not self._cursors:
-                break
-            yield self._load_piece(next(iter(self._cursors)))
+        try:
+            if early:
+                yield from self._drain(early, shared=True)
+            yield from self._drain(outbox, shared=False)
+            for table in ending:
+                yield _Piece(table, ends_load=True)
+            for _ in range(_LOAD_PIECES_PER_ROUND):
+                if not self._cursors:
+                    break
+                yield self._load_piece(next(iter(self._cursors)))
+        except PSError as error:
+            if error.transient:  # but the rest of the round is lost with this generator
+                raise PSError(f"rows could not be read for sending: {error}") from error
+            raise
 
     def _drain(self, outbox: Outbox, *, shared: bool) -> Iterator[_Piece]:
         for lane, ids in outbox.withheld.items():

@@ -1,10 +1,9 @@
 """Rows that wait on the disk, in a temporary RocksDB that keeps only each id's newest."""
 
 import contextlib
-import os
+import multiprocessing.util
 import shutil
 import tempfile
-import weakref
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,11 +24,10 @@ def _record_type(lane: Lane) -> DType:
     return np.dtype([("step", "i8"), ("raw_id", "i8"), ("row", schema.dtype, (width,)), *state])
 
 
-def _destroy(db: rocksdict.Rdict, folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # and not a forked child that is collecting its garbage
-        with contextlib.suppress(Exception):  # closing flushes rows that nobody wants any more
-            db.close()
-        shutil.rmtree(folder, ignore_errors=True)
+def _destroy(db: rocksdict.Rdict, folder: str) -> None:
+    with contextlib.suppress(Exception):  # closing flushes rows that nobody wants any more
+        db.close()
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 class Spill:
@@ -49,8 +47,8 @@ class Spill:
             self._db = rocksdict.Rdict(folder, options)
         except Exception as error:  # rocksdict raises nothing more specific
             raise _cannot_spill(error) from None
-        self.destroy = weakref.finalize(self, _destroy, self._db, folder, os.getpid())
-        self.destroy.atexit = False  # the flush at exit still needs it
+        # When it is collected, or else at exit after the last flush; never in a forked child.
+        multiprocessing.util.Finalize(self, _destroy, (self._db, folder), exitpriority=0)
         self._spaces: dict[Lane, int] = {}
         self.rows = 0
         """Counting an id as often as it was added."""

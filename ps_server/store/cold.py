@@ -6,6 +6,7 @@ log record, each byte is written once before compaction, and no write stall can 
 """
 
 import contextlib
+import logging
 import subprocess
 import sys
 import uuid
@@ -23,6 +24,8 @@ from ps_server.store import sst_writer
 from ps_server.store.catalog import Catalog
 from ps_server.store.records import Block, Records, Space
 from ps_server.v1 import store_pb2
+
+logger = logging.getLogger(__name__)
 
 _CHECKPOINT_KEY = keys.row_key(0, MIN_ID)
 _MAX_LEVEL0_FILES = 24
@@ -53,7 +56,10 @@ def storage_error(cause: object) -> PSError:
             f"a data file is damaged ({cause}); restore a backup, or empty the data directory and "
             "let trainers send their tables again"
         )
-    return ExhaustedError(f"the server's disk failed or is full ({cause}); free some space")
+    return ExhaustedError(
+        f"the server's disk failed or is full ({cause}); free some space, "
+        "and restart the server if this lasts"
+    )
 
 
 @contextlib.contextmanager
@@ -183,8 +189,10 @@ class ColdRows:
         return int(self._db.property_value(key) or 0)
 
     def close(self) -> None:
-        with _translated():
+        try:
             self._db.close()
+        except Exception as error:  # an earlier one, which RocksDB repeats; nothing is unwritten
+            logger.error("RocksDB closed with an error: %s", error)
 
 
 _Frame = tuple[bytes, bytes | memoryview, bytes | memoryview]

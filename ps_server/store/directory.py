@@ -7,21 +7,13 @@ import uuid
 from pathlib import Path
 
 from ps_core.errors import ConflictError, CorruptionError, InvalidInputError
+from ps_core.files import sync_path
 from ps_core.placement import Placement
 
 FORMAT = 1
 _PRODUCT = "raw-embedding-streaming ps-server"
 _MARKER = "store.json"
 _DRAFT = "store.json.new"
-
-
-def sync_path(path: Path) -> None:
-    """Force a file, or the names in a directory, to the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class DataDirectory:

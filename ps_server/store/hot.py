@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from ps_core.arrays import NO_IDS, Ids
+from ps_core.arrays import NO_IDS, Ids, distinct
 from ps_core.id_map import ABSENT, IdMap
 from ps_server.store.records import Block
 
 DELETED = -2
 """The offset of a row that was deleted, and must hide older copies."""
+_MAX_UNORDERED = 1 << 17
 
 
 class HotRows:
@@ -21,6 +22,8 @@ class HotRows:
         self.capacity = capacity
         self.arena = np.empty(capacity, np.uint8)
         self.index: dict[int, IdMap] = {}
+        self._ordered: dict[int, list[Ids]] = {}
+        """For spaces that are being scanned: the ids in order, then those that have come since."""
         self.cost = 0
         """Of what it holds, index and catalog entries included."""
         self._used = 0
@@ -37,6 +40,8 @@ class HotRows:
             if block.space not in self.index:
                 self.index[block.space] = IdMap()
             index = self.index[block.space]
+            if block.space in self._ordered:
+                self._ordered[block.space].append(np.concatenate((block.ids, block.deleted)))
             if len(block.ids):
                 start, self._used = self._used, self._used + block.records.nbytes
                 self.arena[start : self._used] = block.records.reshape(-1)
@@ -55,14 +60,22 @@ class HotRows:
         index = self.index.get(space)
         return index.get(ids) if index else np.full(len(ids), ABSENT)
 
-    def between(self, space: int, first: int, last: int) -> tuple[Ids, Ids]:
-        """Ids and offsets, in no order."""
+    def between(self, space: int, first: int, last: int, limit: int) -> tuple[Ids, Ids]:
+        """The lowest `limit` ids from `first` to `last`, ascending, and their offsets."""
         if space not in self.index:
             return NO_IDS, NO_IDS
-        return self.index[space].between(first, last)
+        runs = self._ordered.get(space)
+        if runs is None or sum(map(len, runs[1:])) > _MAX_UNORDERED:
+            runs = self._ordered[space] = [np.sort(self.index[space].items()[0])]
+        elif len(runs) > 2:
+            runs[1:] = [np.concatenate(runs[1:])]
+        start = np.searchsorted(runs[0], first)
+        ids = np.concatenate([runs[0][start : start + limit], *runs[1:]])
+        ids = distinct(ids[(ids >= first) & (ids <= last)])[:limit]
+        return ids, self.index[space].get(ids)
 
     def clear(self) -> None:
-        self.index = {}
+        self.index, self._ordered = {}, {}
         self.cost = self._used = 0
         if len(self.arena) > self.capacity:
             self.arena = np.empty(self.capacity, np.uint8)

@@ -14,7 +14,7 @@ from typing import BinaryIO
 import xxhash
 
 from ps_core.errors import CorruptionError
-from ps_server.store.directory import sync_path
+from ps_core.files import sync_path
 
 logger = logging.getLogger(__name__)
 

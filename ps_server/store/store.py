@@ -30,6 +30,8 @@ from ps_server.v1 import store_pb2
 logger = logging.getLogger(__name__)
 
 _MAX_EPOCHS = 256
+_POLL_SECONDS = 0.05
+_STUCK_SECONDS = 5
 _BLOCK_BYTES = 1 << 18
 
 
@@ -116,7 +118,7 @@ class Store:
         try:
             self.log.sync()
         except OSError as error:
-            raise storage_error(f"{error}; restart the server once the disk is well") from None
+            raise storage_error(error) from None
 
     def _publish(self, commit: Commit, cost: int) -> None:
         with self.lock:
@@ -174,12 +176,11 @@ class Store:
             with self.lock:
                 self.lock.wait_for(lambda: self._write_back or self._closing.is_set())
                 job = self._write_back
-            while self.cold.is_behind() and not self._closing.wait(0.05):
-                self.counters["compaction_stall_seconds"] += 0.05
             if job is None or self._closing.is_set():
                 return
             try:
-                self._write(job)
+                if self._await_compaction():
+                    self._write(job)
             except Exception as error:
                 failure = error if isinstance(error, PSError) else storage_error(error)
                 logger.error("write-back failed and will be tried again: %s", failure)
@@ -188,6 +189,21 @@ class Store:
                     self._write_back_error = failure
                     self.lock.notify_all()
                 self._closing.wait(1)
+
+    def _await_compaction(self) -> bool:
+        """False if the store is closing. Raises if compaction is not going to catch up."""
+        errors, idle_seconds = self.cold.gauges()["rocksdb_background_errors"], 0.0
+        while self.cold.is_behind():
+            if self._closing.wait(_POLL_SECONDS):
+                return False
+            self.counters["compaction_stall_seconds"] += _POLL_SECONDS
+            gauges = self.cold.gauges()
+            idle_seconds = (
+                0 if gauges["rocksdb_running_compactions"] else idle_seconds + _POLL_SECONDS
+            )
+            if gauges["rocksdb_background_errors"] > errors or idle_seconds > _STUCK_SECONDS:
+                raise storage_error("RocksDB cannot compact its files")
+        return True
 
     def _write(self, job: _WriteBack) -> None:
         blocks = (block for space in job.spaces for block in self._sorted_blocks(space))
@@ -268,13 +284,10 @@ class Store:
         with self.lock:
             view = self.cold.iterator()
             layers = [
-                (layer, *layer.between(space.id, first, last))
+                (layer, *layer.between(space.id, first, last, limit))
                 for layer in (self._previous, self._active)
             ]
-            end = last
-            for _, ids, _ in layers:
-                if len(ids) > limit:
-                    end = min(end, int(np.partition(ids, limit - 1)[limit - 1]))
+            end = min([last, *(int(ids[-1]) for _, ids, _ in layers if len(ids) == limit)])
             newer = []
             for layer, ids, offsets in layers:
                 here, gone = (ids <= end) & (offsets >= 0), (ids <= end) & (offsets == DELETED)

@@ -34,10 +34,13 @@ def connect(urls: Sequence[str], password_file: Path | None = None) -> Any:
     for url in map(_checked, urls):
         try:
             node = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **options)
-            if not node.info("cluster").get("cluster_enabled"):
+            about = node.info()
+            if not about.get("cluster_enabled") and about["role"] == "master":
                 return node
             node.close()
-            return redis.RedisCluster.from_url(url, **options)
+            if about.get("cluster_enabled"):
+                return redis.RedisCluster.from_url(url, **options)
+            failure = redis.ReadOnlyError("the node is a replica; give its primary's --url too")
         except DENIED_ERRORS as error:
             raise denied(error) from None
         except VALKEY_ERRORS as error:

@@ -66,7 +66,7 @@ def _apply_any_batch(original, ingest, writer_id, batch):
     if batch.sequence:
         writer = ingest._catalog.writers[writer_id]
         if batch.sequence <= writer.sequence:
-            checked = ingest._check(batch, lambda name: ingest._claimed(writer_id, name))
+            checked = ingest._check(batch, lambda name: ingest._claimed(writer_id, name).schema)
             batch.sequence = writer.sequence
             with ingest._store.writing:
                 ingest._commit(writer, batch, checked)

@@ -391,3 +391,36 @@ def test_rows_go_out_when_the_process_exits(tmp_path, started):
     subprocess.run([sys.executable, "-c", script, server.address], check=True, timeout=120)
     with Client(server.address) as client:
         assert client.get("t", [4]).rows.item() == 2.5 and not client.stats()[0]["writers"]
+
+
+def test_loud_a_source_that_fails_once_never_lets_a_flush_pass(client):
+    source = DictSource()
+
+    def fail(ids):
+        del source.read
+        raise errors.UnavailableError("for a moment")
+
+    with pytest.raises(errors.PSError, match="for a moment"), client.writer() as writer:
+        writer.track(source, full_send=False)
+        source.read = fail
+        train(writer, source, 1)
+
+
+def test_a_full_send_forgets_non_finite_rows_that_have_gone(client):
+    source = DictSource()
+    source.set([1], np.full((1, 4), np.nan, np.float32))
+    with client.writer() as writer:
+        writer.track(source)
+        with pytest.raises(errors.NonFiniteError):
+            writer.flush(float("inf"))
+        source.rows.clear()
+        writer.resend(source)
+    assert client.progress().settled
+
+
+def test_rows_put_before_an_exception_arrive_but_do_not_settle_the_run(client):
+    client.create_table("t", dim=4)
+    with pytest.raises(KeyError), client.writer() as writer:
+        writer.put("t", [1], random_rows(1))
+        raise KeyError
+    assert list(contents(client, "t")) == [1] and not client.progress().settled

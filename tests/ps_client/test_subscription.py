@@ -107,6 +107,22 @@ def test_an_empty_replacement_server_never_empties_a_follower(server):
             assert mirror.follow(subscription, 3).tables == {"t": source.rows}
 
 
+def test_a_replacement_server_is_believed_at_the_next_full_copy(server):
+    with Client(server.address) as client:
+        client.create_table("t", dim=4)
+        churn(client, [1], {})
+        with client.subscribe() as subscription:
+            mirror = Mirror().follow(subscription, 1)
+            server.wipe()
+            server.start()
+            client.create_table("t", dim=4)
+            expected = churn(client, [2], {})
+            mirror.follow(subscription, 2)
+        churn(client, [3], expected)
+        with client.subscribe(cursor=subscription.cursor, copy=True) as again:
+            assert mirror.follow(again, 3).tables == {"t": expected}
+
+
 def test_filters_take_suffixes_and_tables_yet_to_come(any_client):
     for name in ("bags.a", "bags.b"):
         any_client.create_table(name, dim=4)

@@ -48,6 +48,8 @@ def test_sigterm_drains_and_exits_0_with_streams_open(server):
 
 def test_a_taken_port_or_directory_is_refused(shared_server, tmp_path):
     assert "port is in use" in refusal("--port", shared_server.port, "--data-dir", tmp_path / "new")
+    by_name = ("--host=localhost", "--port", shared_server.port)
+    assert "port is in use" in refusal(*by_name, "--data-dir", tmp_path / "new")
     assert not (tmp_path / "new").exists()
     assert "in use by another ps-server" in refusal("--data-dir", shared_server.data_dir)
 

@@ -69,3 +69,24 @@ def test_a_disk_that_takes_no_more_refuses_writes_serves_reads_and_recovers(star
         server.kill()
         server.start()
         assert contents(client, "t") == as_dict(range(20_000), rows)
+
+
+def test_a_sweep_that_meets_damage_fails_its_own_flush_and_no_other(server):
+    with Client(server.address) as client:
+        client.create_table("t", dim=4)
+        put_once(client, "t", range(50_000), random_rows(50_000))
+        client.create_table("well", dim=4)
+        put_once(client, "well", [1], random_rows(1))
+        client.create_snapshot("forces a write-back")
+        server.kill()
+        table_file = max((server.data_dir / "rows").glob("*.sst"), key=lambda p: p.stat().st_size)
+        flip(table_file, table_file.stat().st_size // 2)
+        server.start()
+        with pytest.raises(errors.CorruptionError, match="cannot end the full send"):
+            with client.writer() as writer:
+                writer.track(DictSource("t"))
+                writer.flush()
+        with client.writer() as writer:
+            writer.track(DictSource("well"))
+            writer.flush()
+        assert contents(client, "well") == {}

@@ -9,6 +9,7 @@ import pytest
 
 from ps_client import Client, TableSchema
 from ps_core.quantize import encode_rows
+from serving_hooks.valkey.connection import connect
 from serving_hooks.valkey.seen import SeenIds
 from tests.support.certificates import Secrets
 from tests.support.followers import SMALL_LOG, overrun_the_log
@@ -204,6 +205,13 @@ def test_it_reaches_valkey_over_tls_by_a_spare_url(client, start, tmp_path, requ
     secure = f"rediss://127.0.0.1:{port}?ssl_ca_certs={folder / 'ca.pem'}"
     start(client, "--url", dead.url, "--url", secure)
     table.check(Reader(node.client, client.model))
+
+
+def test_a_url_of_a_replica_is_passed_over_for_its_primary(node, tmp_path, request):
+    replica = Node(tmp_path, "--replicaof", "127.0.0.1", str(node.port))
+    request.addfinalizer(replica.kill)
+    with connect([replica.url, node.url]) as found:
+        assert found.info()["tcp_port"] == node.port
 
 
 def test_a_second_follower_takes_over_and_another_layout_is_refused(client, node, start):

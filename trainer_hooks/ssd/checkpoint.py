@@ -25,13 +25,13 @@ from ps_core.errors import (
     InvalidInputError,
     NotFoundError,
 )
+from ps_core.files import sync_path
 from trainer_hooks import discovery
 from trainer_hooks.ranks import Ranks
 from trainer_hooks.ssd.bags import SSDEmbeddingBags
 from trainer_hooks.ssd.manifest import (
     describe,
     read_manifest,
-    sync_directory,
     write_durably,
     write_manifest,
 )
@@ -166,7 +166,7 @@ def _save(table: _Table, folder: Path, stem: str) -> dict[str, Any]:
                     "xxh3": xxhash.xxh3_64_hexdigest(data),
                 }
             )
-    sync_directory(folder)
+    sync_path(folder)
     return {
         "name": table.name,
         "shard": [cache.owned.remainder, cache.owned.modulus],

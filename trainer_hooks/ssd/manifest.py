@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ps_core.errors import ConflictError, CorruptionError
+from ps_core.files import sync_path
 from ps_core.schema import TableSchema
 
 FORMAT = 1
@@ -38,7 +39,7 @@ def write_manifest(path: Path, manifest: dict[str, Any]) -> None:
     draft = path.with_suffix(".tmp")
     write_durably(draft, json.dumps({"format": FORMAT} | manifest, indent=1).encode() + b"\n")
     draft.replace(path)
-    sync_directory(path.parent)
+    sync_path(path.parent)
 
 
 def write_durably(path: Path, data: bytes) -> None:
@@ -46,11 +47,3 @@ def write_durably(path: Path, data: bytes) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
-
-
-def sync_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

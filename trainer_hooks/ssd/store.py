@@ -1,7 +1,6 @@
 """The directory of a KV-DB: a RocksDB, and a manifest that says whether to trust it."""
 
 import logging
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -12,7 +11,7 @@ from typing import Any
 from rocksdict import BlockBasedIndexType as IndexType
 from rocksdict import BlockBasedOptions, Cache, DBCompressionType, Options, Rdict, WriteOptions
 
-from ps_client.writer import at_exit
+from ps_client.exits import at_exit, is_failing
 from ps_core.arrays import DType
 from ps_core.digest import IdRange
 from ps_core.errors import (
@@ -243,8 +242,7 @@ def close_at_exit(close: Callable[[], None]) -> Callable[[], object]:
 
     def run() -> None:
         # After an uncaught exception a step may be half made, so the directory stays unmarked.
-        # A multiprocessing child comes here with it still in flight.
-        if not hasattr(sys, "last_value") and isinstance(sys.exception(), SystemExit | None):
+        if not is_failing():
             try:
                 close()
             except PSError as error:

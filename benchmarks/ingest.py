@@ -1,0 +1,105 @@
+"""Acknowledged ingest, beside Redis, rocksdict and the disk."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+
+from benchmarks import stores
+from benchmarks.report import Figure, in_turns
+from benchmarks.workload import DIM, TABLES, Writes
+
+CACHE = 128 << 20
+_CACHE_FLAG = f"--cache-size={CACHE}"
+_ROWS = int(4.5 * CACHE / (4 * DIM))
+_UNIT = "k rows/s"
+
+
+def rate(opening: AbstractContextManager[stores.RowStore], writes: Writes) -> float:
+    with opening as store:
+        started = time.perf_counter()
+        count = store.write(writes)
+        if isinstance(store, stores.Ours):
+            store.write_back()
+        seconds = time.perf_counter() - started
+        stores.check(store, writes)
+    return count / seconds / 1000
+
+
+def disk_rate(count: int) -> float:
+    block = os.urandom(4 << 20)
+    blocks = count * 4 * DIM // len(block)
+    with stores.scratch() as folder, (folder / "file").open("wb", buffering=0) as file:
+        started = time.perf_counter()
+        for _ in range(blocks):
+            file.write(block)
+        os.fsync(file.fileno())
+        return blocks * len(block) / (4 * DIM) / (time.perf_counter() - started) / 1000
+
+
+def reference(repeats: int) -> Iterator[Figure]:
+    writes = Writes.reference(_ROWS)
+    got = in_turns(
+        repeats,
+        ours=lambda: rate(stores.ours(_CACHE_FLAG), writes),
+        redis=lambda: rate(stores.redis_with_aof(), writes),
+        rocks=lambda: rate(stores.in_process_rocksdict(CACHE), writes),
+        disk=lambda: disk_rate(writes.count),
+    )
+    yield Figure("Ingest", _UNIT, got["ours"], "Redis MSET", got["redis"], at_least=4)
+    yield Figure("Ingest", _UNIT, got["ours"], "rocksdict", got["rocks"], at_least=1.5)
+    yield Figure("Ingest", _UNIT, got["ours"], "the disk", got["disk"], at_least=0.5)
+
+
+def _beside_redis(
+    what: str, repeats: int, writes: Writes, *flags: str, at_least: float | None = None
+) -> Figure:
+    sync = "always" if "--sync" in flags else "everysec"
+    got = in_turns(
+        repeats,
+        ours=lambda: rate(stores.ours(*flags), writes),
+        redis=lambda: rate(stores.redis_with_aof(sync), writes),
+    )
+    against = "Redis MSET, fsync always" if "--sync" in flags else "Redis MSET"
+    return Figure(what, _UNIT, got["ours"], against, got["redis"], at_least=at_least)
+
+
+def uniform(repeats: int) -> Iterator[Figure]:
+    yield _beside_redis(
+        "Ingest, uniform ids", repeats, Writes.uniform(_ROWS), _CACHE_FLAG, at_least=2
+    )
+
+
+def variants(repeats: int) -> Iterator[Figure]:
+    """Shorter runs, with a cache that is smaller in proportion."""
+    count = 600_000
+    for what, writes, *flags in (
+        ("Ingest, dimension 16", Writes.reference(count, dim=16)),
+        ("Ingest, dimension 256", Writes.reference(count // 2, dim=256)),
+        ("Ingest, 64 rows a call", Writes.reference(count, call_rows=64)),
+        ("Ingest with --sync", Writes.reference(count), "--sync"),
+    ):
+        cache = f"--cache-size={writes.count * writes.dim}"
+        yield _beside_redis(what, repeats, writes, cache, *flags)
+
+
+def encodings(_: int) -> Iterator[Figure]:
+    """What a subscriber is sent for each changed row, by the server's own count of bytes."""
+    writes = Writes.reference(200_000)
+    with stores.ours() as store:
+        names = ("exact", "float16", "int8", "int4")
+        subscriptions = [store.client.subscribe(encoding=name, name=name) for name in names]
+        for subscription in subscriptions:
+            next(subscription)
+        count = store.write(writes)
+        for subscription in subscriptions:
+            received = 0
+            while received < count:
+                received += len(getattr(next(subscription), "batch", ()))
+        stores.check(store, writes)
+        assert len(store.client.tables()) == len(TABLES)
+        sent = {f["name"]: f["bytes_sent"] for f in store.client.stats()[0]["followers"]}
+    for name in names:
+        yield Figure(
+            f"Subscriber, {name}", "bytes a row", [sent[name] / count], "values", [4 * DIM]
+        )

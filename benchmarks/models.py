@@ -1,0 +1,93 @@
+"""The reference DLRM and its parts, on one rank and one thread."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.models.dlrm import DLRM
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+from benchmarks.workload import BATCH, CAPPED_ROWS, DIM, TABLES, draw
+
+_LENGTHS = torch.ones(len(TABLES) * BATCH, dtype=torch.int32)
+_steps = itertools.count()
+
+logging.getLogger("torchrec").setLevel(
+    logging.ERROR
+)  # its planner warns of things that do not apply
+
+
+def collection(device: str = "meta") -> EmbeddingBagCollection:
+    tables = [
+        EmbeddingBagConfig(name=name, embedding_dim=DIM, num_embeddings=rows, feature_names=[name])
+        for name, rows in zip(TABLES, CAPPED_ROWS, strict=True)
+    ]
+    return EmbeddingBagCollection(tables, device=torch.device(device))
+
+
+def dlrm() -> DLRM:
+    return DLRM(collection(), 13, [512, 256, DIM], [512, 512, 256, 1])
+
+
+class Bags(torch.nn.Module):
+    """The embedding part alone."""
+
+    def __init__(self, device: str = "meta") -> None:
+        super().__init__()
+        self.bags = collection(device)
+
+    def forward(self, features: KeyedJaggedTensor) -> torch.Tensor:
+        return self.bags(features).values()
+
+
+def sharded(model: torch.nn.Module) -> DistributedModelParallel:
+    """With all tables in one fused TBE."""
+    torch.set_num_threads(1)
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    sharders = [EmbeddingBagCollectionSharder(fused_params={"learning_rate": 0.01})]
+    fused = dict.fromkeys(TABLES, ParameterConstraints(["table_wise"], ["fused"]))
+    planner = EmbeddingShardingPlanner(Topology(1, "cpu"), constraints=fused)
+    return DistributedModelParallel(model, sharders=sharders, plan=planner.plan(model, sharders))
+
+
+def fresh_ids() -> torch.Tensor:
+    return torch.from_numpy(draw(next(_steps), CAPPED_ROWS).reshape(-1))
+
+
+def fresh_features() -> KeyedJaggedTensor:
+    return KeyedJaggedTensor(TABLES, fresh_ids(), lengths=_LENGTHS)
+
+
+def embedding_step(model: Callable[[Any], torch.Tensor]) -> Callable[[Any], None]:
+    gradient = torch.randn(BATCH, len(TABLES) * DIM) / BATCH
+    return lambda features: model(features).backward(gradient)
+
+
+def whole_step(model: torch.nn.Module) -> Callable[[Any], None]:
+    dense, labels = torch.rand(BATCH, 13), torch.randint(2, (BATCH, 1)).float()
+    parameters = [p for _, p in in_backward_optimizer_filter(model.named_parameters())]
+    optimizer = torch.optim.SGD(parameters, lr=0.01)
+
+    def step(features: Any) -> None:
+        optimizer.zero_grad()
+        logits = model(dense, features)
+        torch.nn.functional.binary_cross_entropy_with_logits(logits, labels).backward()
+        optimizer.step()
+
+    return step
+
+
+def milliseconds_a_step(step: Callable[[Any], None], batches: list[Any]) -> float:
+    started = time.perf_counter()
+    for batch in batches:
+        step(batch)
+    return (time.perf_counter() - started) * 1000 / len(batches)

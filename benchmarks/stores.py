@@ -1,0 +1,156 @@
+"""ps-server and its baselines behind one interface, each in a folder that is deleted afterwards."""
+
+import contextlib
+import os
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import redis
+import rocksdict
+
+from benchmarks.workload import TABLES, Writes
+from ps_client import Client
+from ps_core import keys
+from ps_core.arrays import Array, Ids
+from tests.support.servers import ServerProcess, wait_until
+from tests.support.valkey import Node
+
+_KEYS_PER_COMMAND = 1024
+_COMMANDS_PER_PIPELINE = 16
+
+
+class RowStore(Protocol):
+    def write(self, writes: Writes) -> int:
+        """Return once all is acknowledged, with the number of rows that reached the store."""
+
+    def read(self, table: int, ids: Ids) -> Array: ...
+
+
+def check(store: RowStore, writes: Writes) -> None:
+    for table, ids, rows in writes.sample:
+        assert np.array_equal(store.read(table, ids), rows), f"wrong rows in {TABLES[table]}"
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="ps-bench-") as folder:
+        yield Path(folder)
+    os.sync()  # so that the next contender does not pay for this one's writes
+
+
+def _as_rows(values: list[bytes]) -> Array:
+    return np.frombuffer(b"".join(values), np.float32).reshape(len(values), -1)
+
+
+class Ours:
+    def __init__(self, server: ServerProcess) -> None:
+        self.server = server
+        self.client = Client(server.address)
+
+    def write(self, writes: Writes) -> int:
+        with self.client.writer() as writer:
+            for table in {table for table, _ in writes.calls}:
+                writer.declare(self.client.create_table(TABLES[table], writes.dim).schema)
+            for call, (table, ids) in enumerate(writes.calls):
+                writer.put(TABLES[table], ids, writes.values(call), call // len(TABLES), wait=True)
+            writer.flush(600)
+        return writer.stats().rows_sent  # what the writer coalesced earns no credit
+
+    def write_back(self) -> None:
+        self.client.create_snapshot("all in RocksDB")
+        self.client.delete_snapshot("all in RocksDB")
+
+    def read(self, table: int, ids: Ids) -> Array:
+        return self.client.get(TABLES[table], ids).rows
+
+    def settle(self) -> None:
+        """Wait until RocksDB has no compaction left to do."""
+        busy = ("write_back_pending", "rocksdb_running_compactions")
+        wait_until(lambda: not any(map(self.client.stats()[0]["gauges"].get, busy)), 1800)
+
+
+@contextlib.contextmanager
+def ours(*flags: str) -> Iterator[Ours]:
+    with scratch() as folder:
+        server = ServerProcess(folder / "data", *flags)
+        try:
+            store = Ours(server.start())
+            with store.client:
+                yield store
+        finally:
+            server.kill()
+
+
+class Redis:
+    def __init__(self, node: Node) -> None:
+        self.port = node.port
+        self._client = redis.Redis("127.0.0.1", node.port, protocol=2, socket_timeout=120)
+
+    def write(self, writes: Writes) -> int:
+        pipeline = self._client.pipeline(transaction=False)
+        words: list[bytes] = []
+        for call, (table, ids) in enumerate(writes.calls):
+            pairs = [b""] * (2 * len(ids))
+            pairs[::2], pairs[1::2] = (
+                keys.row_keys(table, ids),
+                keys.split_bytes(writes.values(call)),
+            )
+            words += pairs
+            last = call == len(writes.calls) - 1
+            while len(words) >= 2 * _KEYS_PER_COMMAND or (last and words):
+                pipeline.execute_command("MSET", *words[: 2 * _KEYS_PER_COMMAND])
+                del words[: 2 * _KEYS_PER_COMMAND]
+            if last or len(pipeline) >= _COMMANDS_PER_PIPELINE:
+                pipeline.execute()
+        return writes.count
+
+    def read(self, table: int, ids: Ids) -> Array:
+        pipeline, wanted = self._client.pipeline(transaction=False), keys.row_keys(table, ids)
+        for start in range(0, len(wanted), _KEYS_PER_COMMAND):
+            pipeline.mget(wanted[start : start + _KEYS_PER_COMMAND])
+        return _as_rows([value for reply in pipeline.execute() for value in reply])
+
+
+@contextlib.contextmanager
+def redis_with_aof(sync: str = "everysec") -> Iterator[Redis]:
+    assert redis.utils.HIREDIS_AVAILABLE, "the baseline needs hiredis"
+    with scratch() as folder:
+        node = Node(folder, "--appendonly", "yes", "--appendfsync", sync)
+        try:
+            yield Redis(node)
+        finally:
+            node.client.config_set("appendonly", "no")  # which ends a rewriting child too
+            node.kill()
+
+
+class Rocks:
+    def __init__(self, db: rocksdict.Rdict) -> None:
+        self.db = db
+
+    def write(self, writes: Writes) -> int:
+        for call, (table, ids) in enumerate(writes.calls):
+            batch = rocksdict.WriteBatch(raw_mode=True)
+            deque(
+                map(batch.put, keys.row_keys(table, ids), keys.split_bytes(writes.values(call))), 0
+            )
+            self.db.write(batch)
+        return writes.count
+
+    def read(self, table: int, ids: Ids) -> Array:
+        return _as_rows(self.db.get(keys.row_keys(table, ids)))
+
+
+@contextlib.contextmanager
+def in_process_rocksdict(cache_bytes: int) -> Iterator[Rocks]:
+    table = rocksdict.BlockBasedOptions()
+    table.set_bloom_filter(10, False)
+    table.set_block_cache(rocksdict.Cache(cache_bytes))
+    options = rocksdict.Options(raw_mode=True)
+    options.set_block_based_table_factory(table)
+    options.set_compression_type(rocksdict.DBCompressionType.none())
+    with scratch() as folder, rocksdict.Rdict(str(folder), options) as db:
+        yield Rocks(db)
