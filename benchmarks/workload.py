@@ -55,6 +55,10 @@ class Writes:
         pieces = np.array_split(scattered(0, count), count // 700)
         return Writes([(number % len(TABLES), ids) for number, ids in enumerate(pieces)])
 
+    def first(self, count: int) -> "Writes":
+        calls = np.searchsorted(np.cumsum([len(ids) for _, ids in self.calls]), count) + 1
+        return Writes(self.calls[:calls], self.dim)
+
     def values(self, call: int) -> Array:
         return self._pool[call % 8191 :][: len(self.calls[call][1])]
 

@@ -18,7 +18,7 @@ from ps_client.stats import ShardStats, decode_stats
 from ps_client.subscription import Subscription
 from ps_client.writer import Writer
 from ps_core import limits, names, wire
-from ps_core.arrays import MAX_ID, MIN_ID, as_ids
+from ps_core.arrays import MAX_ID, MIN_ID, as_ids, reuse_large_blocks
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.errors import InvalidInputError, UnavailableError
@@ -55,6 +55,7 @@ class Client:
         self.model = names.check_name(model, "model")
         credentials = credentials or Credentials.from_env()
         channel_credentials(credentials)  # so that a missing file is reported now
+        reuse_large_blocks()
         self._connection = Connection(self.address, self.model, credentials, timeout)
         self._reader = Reader(self._connection)
         self._schemas: dict[str, TableSchema] = {}

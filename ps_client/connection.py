@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import grpc
 
 from ps_client.credentials import Credentials, channel_credentials
-from ps_core import errors, limits, wire
+from ps_core import errors, framing, limits, wire
 from ps_core.errors import InvalidInputError, PSError, UnavailableError
 from ps_core.placement import Placement
 from ps_core.v1 import service_pb2 as rpc
@@ -22,6 +22,7 @@ _Item = TypeVar("_Item")
 
 DEFAULT_PORT = 50051
 
+_WRITE = "/raw_embedding_streaming.v1.TrainingParameterServerService/Write"
 _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES + limits.MIB),
     ("grpc.enable_http_proxy", 0),
@@ -129,6 +130,11 @@ class Endpoint:
     def call(self, method: str, request: Any, timeout: float, patience: float | None = None) -> Any:
         """Retry while the server is away, for `timeout`. `patience` is for a long call."""
         return retrying(lambda left: self.attempt(method, request, patience or left), timeout)
+
+    def write(self, requests: Iterator[Any]) -> Iterator[rpc.Ack]:
+        call = self._channel.stream_stream(_WRITE, framing.serialize, rpc.Ack.FromString)
+        acks: Iterator[rpc.Ack] = call(requests, metadata=self.metadata)
+        return acks
 
     def translate(self, error: grpc.RpcError) -> PSError:
         trailers: Any = error.trailing_metadata()

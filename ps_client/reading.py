@@ -92,8 +92,9 @@ class Reader:
             answer = shard.call("GetEmbeddings", request, self._connection.timeout)
             if len(self._ids_per_call) >= _KNOWN_TABLES:
                 self._ids_per_call.clear()
-            row_bytes = wire.decode_schema(answer.table.schema).row_bytes
-            self._ids_per_call[key] = _GET_BYTES // row_bytes
+            if count == _FIRST_GET_IDS:
+                count = _GET_BYTES // wire.decode_schema(answer.table.schema).row_bytes
+            self._ids_per_call[key] = count
             yield (
                 answer.table,
                 asked[np.frombuffer(answer.found, bool)],

@@ -24,8 +24,18 @@ _OTHERS = ("int8", "int16", "int32", "int64", "uint8", "bool")
 DTYPES: tuple[DType, ...] = (*FLOAT_DTYPES, *(np.dtype(name) for name in _OTHERS))
 
 
+def reuse_large_blocks() -> None:
+    """Have glibc keep freed blocks of a message's size, and not fault their pages in each time.
+
+    It sets its thresholds by the largest block that the process has freed, up to 32 MiB.
+    """
+    np.empty(31 << 20, np.uint8)
+
+
 def as_dtype(dtype: Any) -> DType:
     """Take a name, a NumPy type or a torch type."""
+    if isinstance(dtype, np.dtype) and dtype in DTYPES:
+        return dtype
     try:
         found = np.dtype(str(dtype)[6:] if str(dtype).startswith("torch.") else dtype)
     except (TypeError, ValueError, SyntaxError):

@@ -107,21 +107,21 @@ def decode_table(*shards: pb.Table) -> TableInfo:
     )
 
 
-def encode_rows(batch: RowBatch, into: pb.Rows) -> None:
+def encode_rows(batch: RowBatch, into: pb.Rows, *, values: bool = True) -> None:
     """Fill a message where it stands, since protobuf copies one that is handed to a constructor."""
     into.dtype = _DTYPE_NUMBERS[batch.rows.dtype]
     into.column, into.width = batch.column, batch.rows.shape[1]
     into.deleted = batch.deleted.tobytes()
     if len(batch):
         into.ids = batch.ids.tobytes()
-        into.values = batch.rows.tobytes()
-        one_step = batch.steps.min() == batch.steps.max()
+        into.values = batch.rows.tobytes() if values else b""
+        one_step = batch.steps[0] == batch.steps[-1] and (batch.steps == batch.steps[0]).all()
         into.steps = (batch.steps[:1] if one_step else batch.steps).tobytes()
     if batch.raw_ids is not None:
         into.raw_ids = batch.raw_ids.tobytes()
-    for name, values in batch.state.items():
-        field = encode_field(StateField(name, values.dtype, per_row=values.ndim == 1))
-        into.state.add(field=field, values=values.tobytes())
+    for name, state in batch.state.items():
+        field = encode_field(StateField(name, state.dtype, per_row=state.ndim == 1))
+        into.state.add(field=field, values=state.tobytes())
 
 
 def decode_rows(message: pb.Rows) -> RowBatch:

@@ -17,6 +17,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from ps_core import limits
+from ps_core.arrays import reuse_large_blocks
 from ps_core.errors import ConflictError
 from ps_core.id_map import IdMap
 from ps_core.v1 import service_pb2, service_pb2_grpc
@@ -89,6 +90,7 @@ def _tune_process() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # some systems give a hard limit that cannot be had
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    reuse_large_blocks()
     sys.setswitchinterval(0.0005)  # a lookup changes threads several times, and waits at each
     ids, warm = np.zeros(1, np.int64), IdMap()  # load the compiled loops before the first call
     warm.put(ids, ids)

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from ps_core import wire
+from ps_core import framing, wire
 from ps_core.errors import PSError, WrongShardError
 from ps_server.shard import Shard
 from ps_server.store.cold import storage_error
@@ -68,7 +68,8 @@ class Guard(grpc.ServerInterceptor):
             with self._guarded(method, metadata, context):
                 yield from behaviour(request, context)
 
-        return handler._replace(**{kind: stream if handler.response_streaming else unary})
+        guarded = stream if handler.response_streaming else unary
+        return handler._replace(response_serializer=framing.serialize, **{kind: guarded})
 
     @contextmanager
     def _guarded(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ps_core import limits, wire
+from ps_core import framing, limits, wire
 from ps_core.arrays import MAX_ID, MIN_ID, Ids
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange, range_digests, row_hashes
@@ -73,7 +73,8 @@ class Reads:
             tables = catalog.tables_of(request.model).values()
             return rpc.ListTablesResponse(tables=map(catalog.describe, tables))
 
-    def get(self, request: rpc.GetEmbeddingsRequest) -> rpc.GetEmbeddingsResponse:
+    def get(self, request: rpc.GetEmbeddingsRequest) -> bytes:
+        """A serialized `GetEmbeddingsResponse`."""
         asked = wire.decode_ids(request.ids)
         with self._reading(request.selection) as reading:
             table, source = reading.table, reading.source
@@ -96,9 +97,8 @@ class Reads:
             response = rpc.GetEmbeddingsResponse(
                 table=reading.description, found=layout.complete(records, reading.columns).tobytes()
             )
-            wire.encode_rows(reading.batch(ids, records), response.rows)
         self._counters[table.id]["rows_read"] += len(asked)
-        return response
+        return b"".join(framing.with_rows(response, reading.batch(ids, records)))
 
     def scan(self, request: rpc.ScanRequest) -> rpc.ScanResponse:
         with self._reading(request.selection) as reading:

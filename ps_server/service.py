@@ -104,9 +104,7 @@ class Service:
         batch = rpc.Batch(sequence=request.sequence, changes=[{"table": table.name, "rows": rows}])
         return self._shard.ingest.write_once(request.hello, batch)
 
-    def GetEmbeddings(
-        self, request: rpc.GetEmbeddingsRequest, _: Context
-    ) -> rpc.GetEmbeddingsResponse:
+    def GetEmbeddings(self, request: rpc.GetEmbeddingsRequest, _: Context) -> bytes:
         request.selection.model = _model(request.selection.model)
         return self._shard.reads.get(request)
 

@@ -37,10 +37,8 @@ class _Call:
 
     def __init__(self, shard: Endpoint) -> None:
         self.endpoint = shard.reconnected()
-        self.requests: queue.SimpleQueue[rpc.WriteRequest | None] = queue.SimpleQueue()
-        self.acks = self.endpoint.stub.Write(
-            iter(self.requests.get, None), metadata=self.endpoint.metadata
-        )
+        self.requests: queue.SimpleQueue[rpc.WriteRequest | bytes | None] = queue.SimpleQueue()
+        self.acks = self.endpoint.write(iter(self.requests.get, None))
         self.unanswered: deque[list[HeldTable]] = deque()
         """For each request without an Ack, the tables that it claims. The window bounds it."""
         self.heard_at = self.sent_at = time.monotonic()
@@ -98,7 +96,7 @@ class Link:
         try:
             self._greet(call)
             for outgoing in list(self.in_flight):
-                self._send(call, outgoing.request)
+                self._send(call, outgoing.request())
             while self._wait(call, self._has_work, heartbeats=True):
                 self._send_next(call)
         finally:
@@ -132,7 +130,7 @@ class Link:
             for outgoing in self.in_flight:
                 outgoing.ticket = 0
                 for claim in ("step", "flushed", "close"):
-                    outgoing.request.batch.ClearField(claim)
+                    outgoing.head.ClearField(claim)
         self.rounds.start_over()
 
     def _has_work(self) -> bool:
@@ -149,14 +147,14 @@ class Link:
                 self._send_hello(call, tables)
             outgoing = self.rounds.next_batch()
         else:
-            outgoing = Outgoing(rpc.WriteRequest(batch=rpc.Batch(close=True)), time.monotonic())
+            outgoing = Outgoing(rpc.Batch(close=True), time.monotonic())
             self._said_goodbye = True
         if outgoing:
             self._sequence += 1
-            outgoing.request.batch.sequence = self._sequence
+            outgoing.head.sequence = self._sequence
             with self._desk.lock:
                 self.in_flight.append(outgoing)
-            self._send(call, outgoing.request)
+            self._send(call, outgoing.request())
 
     def _send_hello(self, call: _Call, tables: Iterable[HeldTable]) -> None:
         request = rpc.WriteRequest(hello=self._identity)
@@ -171,7 +169,7 @@ class Link:
         self._send(call, request, list(tables))
 
     def _send(
-        self, call: _Call, request: rpc.WriteRequest, claims: list[HeldTable] | None = None
+        self, call: _Call, request: rpc.WriteRequest | bytes, claims: list[HeldTable] | None = None
     ) -> None:
         with self._desk.lock:
             call.sent_at = time.monotonic()
@@ -230,14 +228,14 @@ class Link:
         self._acknowledged = max(self._acknowledged, ack.sequence)
         self.progress = wire.decode_progress(ack.progress)
         self._desk.epoch = max(self._desk.epoch, ack.progress.epoch)
-        while self.in_flight and self.in_flight[0].request.batch.sequence <= ack.sequence:
+        while self.in_flight and self.in_flight[0].head.sequence <= ack.sequence:
             done = self.in_flight.popleft()
             self.rows_sent += done.rows
             self.rows_deleted += done.deleted
             self.bytes_sent += done.nbytes
             self._delivered_ticket = max(self._delivered_ticket, done.ticket)
-            self.closed |= done.request.batch.close
-            if done.request.batch.HasField("step"):
-                self.delivered_step = done.request.batch.step
+            self.closed |= done.head.close
+            if done.head.HasField("step"):
+                self.delivered_step = done.head.step
         if not ack.sweeping:
             self.flushed_ticket = self._delivered_ticket

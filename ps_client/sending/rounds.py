@@ -13,7 +13,7 @@ import numpy as np
 from ps_client.sending.desk import Desk
 from ps_client.sending.lanes import PIECE_BYTES, HeldTable, Lane, screen
 from ps_client.sending.outbox import Outbox
-from ps_core import limits, wire
+from ps_core import framing, limits
 from ps_core.arrays import MAX_ID, MIN_ID, NO_IDS, Ids, is_among
 from ps_core.batch import RowBatch
 from ps_core.errors import PSError
@@ -28,13 +28,18 @@ _LOAD_PIECES_PER_ROUND = 32
 class Outgoing:
     """A batch, and what its acknowledgement will mean."""
 
-    request: rpc.WriteRequest
+    head: rpc.Batch
     since: float
+    changes: framing.Parts = field(default_factory=list)
     nbytes: int = 0
     rows: int = 0
     deleted: int = 0
     ticket: int = 0
     """The flush that it completes."""
+
+    def request(self) -> bytes:
+        batch = [self.head.SerializeToString(), *self.changes]
+        return b"".join(framing.field(rpc.WriteRequest.BATCH_FIELD_NUMBER, batch))
 
 
 @dataclass(frozen=True)
@@ -151,41 +156,43 @@ class Rounds:
         """The round's next batch, without its sequence number, or None if it has nothing to say."""
         current = self._round
         assert current
-        outgoing = Outgoing(rpc.WriteRequest(), current.since)
-        batch, size = outgoing.request.batch, 0
-        for piece in current.pieces:
-            change = batch.changes.add(
+        outgoing, size = Outgoing(rpc.Batch(), current.since), 0
+        for count, piece in enumerate(current.pieces, 1):
+            change = rpc.Change(
                 table=piece.table.schema.name,
                 load=self.loads[piece.table],
                 ends_load=piece.ends_load,
                 withheld=piece.withheld.tobytes(),
             )
-            if piece.batch is not None:
-                wire.encode_rows(piece.batch, change.rows)
+            if piece.batch is None:
+                parts: framing.Parts = [change.SerializeToString()]
+            else:
+                parts = framing.with_rows(change, piece.batch)
                 outgoing.nbytes += piece.batch.nbytes
                 outgoing.rows += len(piece.batch)
                 outgoing.deleted += len(piece.batch.deleted)
+            outgoing.changes += framing.field(rpc.Batch.CHANGES_FIELD_NUMBER, parts)
             self._concluded = None
             size += piece.count * piece.table.schema.row_bytes
-            if size >= PIECE_BYTES or len(batch.changes) >= _PIECES_PER_BATCH:
+            if size >= PIECE_BYTES or count == _PIECES_PER_BATCH:
                 current.left -= outgoing.rows + outgoing.deleted
                 return outgoing
         self._round = None
         if not self._cursors:
             self._load_since = None
             if self._concluded != (current.step, current.ticket):
-                self._conclude(current, outgoing)
-        return outgoing if outgoing.request.HasField("batch") else None
+                return self._conclude(current, outgoing)
+        return outgoing if outgoing.changes else None
 
-    def _conclude(self, current: _Round, outgoing: Outgoing) -> None:
+    def _conclude(self, current: _Round, outgoing: Outgoing) -> Outgoing:
         self._concluded = (current.step, current.ticket)
         with self._desk.lock:
             refused = any(len(lane.refused) for table in self.loads for lane in table.lanes)
         outgoing.ticket = current.ticket
-        outgoing.request.batch.SetInParent()
-        outgoing.request.batch.flushed = current.quiet and not refused
+        outgoing.head.flushed = current.quiet and not refused
         if current.step is not None:
-            outgoing.request.batch.step = current.step
+            outgoing.head.step = current.step
+        return outgoing
 
     def _pieces(
         self, early: Outbox | None, outbox: Outbox, ending: list[HeldTable]

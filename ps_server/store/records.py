@@ -153,10 +153,13 @@ class Space:
 
     def decode(self, buffer: Records, offsets: Ids) -> Records:
         """Copy out the records that start at `offsets`, all in the newest layout."""
+        newest = self.layout
+        if offsets.max(initial=0) + newest.size <= len(buffer):  # as it is if all are the newest
+            records = gather(buffer, offsets, newest.size)
+            if (newest.fields(records)["layout"] == newest.number).all():
+                return records
         numbers = gather(buffer, offsets, 4).view("<u4")[:, 0]
-        if (numbers == self.layout.number).all():
-            return gather(buffer, offsets, self.layout.size)
-        if numbers.max() > self.layout.number:
+        if numbers.max(initial=0) > self.layout.number:
             raise UnavailableError("the table's layout changed during the read; try again")
         records = np.empty((len(offsets), self.layout.size), np.uint8)
         for number in np.unique(numbers):

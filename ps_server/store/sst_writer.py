@@ -4,11 +4,11 @@ rocksdict takes keys one at a time and holds the GIL while it syncs the file. In
 that would stall every call. This module imports little, so that it starts in milliseconds.
 """
 
+import io
 import os
 import struct
 import sys
 from collections import deque
-from typing import BinaryIO
 
 import rocksdict
 
@@ -35,14 +35,14 @@ def rocksdb_options(cache: rocksdict.Cache | None = None) -> rocksdict.Options:
     return options
 
 
-def _read(source: BinaryIO, size: int) -> bytes:
+def _read(source: io.BufferedReader, size: int) -> bytes:
     data = source.read(size)
     if len(data) < size:
         raise EOFError("the server went away")
     return data
 
 
-def write_table(path: str, source: BinaryIO) -> None:
+def write_table(path: str, source: io.BufferedReader) -> None:
     writer = rocksdict.SstFileWriter(rocksdb_options())
     writer.open(path)
     while True:
@@ -66,6 +66,6 @@ def write_table(path: str, source: BinaryIO) -> None:
 if __name__ == "__main__":
     os.nice(5)  # lookups come first
     try:
-        write_table(sys.argv[1], sys.stdin.buffer)
+        write_table(sys.argv[1], io.BufferedReader(io.FileIO(0)))
     except Exception as error:  # rocksdict raises nothing more specific
         sys.exit(str(error))

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ps_core import keys, wire
+from ps_core import framing, keys, wire
 from ps_core.arrays import DTYPES, MAX_ID, MIN_ID
 from ps_core.batch import RowBatch
 from ps_core.digest import row_hashes
@@ -12,7 +12,7 @@ from ps_core.id_map import ABSENT, IdMap
 from ps_core.placement import BUCKETS, Placement
 from ps_core.schema import StateField, TableSchema
 from ps_core.units import parse_size
-from ps_core.v1 import data_pb2
+from ps_core.v1 import data_pb2, service_pb2
 
 any_id = st.integers(MIN_ID, MAX_ID)
 any_ids = st.lists(any_id, max_size=20).map(lambda ids: np.array(ids, np.int64))
@@ -58,6 +58,15 @@ def test_the_codec_keeps_every_bit(batch):
     assert bits(wire.decode_rows(data_pb2.Rows.FromString(message.SerializeToString()))) == bits(
         batch
     )
+
+
+@given(batches(), st.integers(0, 20_000))
+def test_framing_by_hand_gives_the_message_that_protobuf_would(batch, padding):
+    expected = service_pb2.Change(table="t", withheld=bytes(padding))
+    parts = framing.with_rows(expected, batch)
+    wire.encode_rows(batch, expected.rows)
+    framed = b"".join(framing.field(service_pb2.Batch.CHANGES_FIELD_NUMBER, parts))
+    assert service_pb2.Batch.FromString(framed) == service_pb2.Batch(changes=[expected])
 
 
 @given(st.lists(st.integers(0, 3), max_size=4), st.sampled_from(DTYPES))
