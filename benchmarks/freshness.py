@@ -82,6 +82,8 @@ def to_replica(repeats: int) -> Iterator[Figure]:
     context = multiprocessing.get_context("spawn")
     orders, theirs = context.Pipe()
 
+    medians: dict[str, list[float]] = {"stream": [], "relay": []}
+
     def ask(order: str) -> object:
         orders.send(order)
         return orders.recv()
@@ -96,6 +98,7 @@ def to_replica(repeats: int) -> Iterator[Figure]:
         features, rows = ask("rows")
         error = np.abs(model(features).numpy() - rows).max()
         assert error <= np.ptp(rows) / 255, "the replica lacks the last step"
+        medians[order].append(float(np.median(delays[5:])) * 1000)
         return float(np.percentile(delays[5:], 99)) * 1000
 
     def ours() -> float:
@@ -118,3 +121,4 @@ def to_replica(repeats: int) -> Iterator[Figure]:
             trainer.join()
     what = "Step to int8 replica, p99"
     yield Figure(what, "ms", got["ours"], "a Redis Stream", got["redis"], at_most=1.5)
+    yield Figure("The same, median", "ms", medians["stream"], "a Redis Stream", medians["relay"])

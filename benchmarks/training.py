@@ -89,8 +89,8 @@ def embedding_step(repeats: int) -> Iterator[Figure]:
 
     def step_with_tracker(features: Any) -> None:
         nonlocal fetched_at
-        tracked_step(features)
         tracker.step()
+        tracked_step(features)
         if time.monotonic() - fetched_at > 1:  # as often as the stream sends
             fetched_at = time.monotonic()
             assert tracker.get_unique_ids()

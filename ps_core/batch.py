@@ -58,11 +58,13 @@ class RowBatch:
 
     @staticmethod
     def coalesce(batches: Sequence["RowBatch"]) -> "RowBatch":
-        """The net effect of applying `batches` in order, with each id once, ascending."""
+        """The net effect of applying `batches` in order, with each id once."""
         parts = [part for batch in batches for part in (batch.ids, batch.deleted)]
-        is_row = np.repeat(np.resize([True, False], len(parts)), [len(part) for part in parts])
         ids = np.concatenate(parts)
         last = last_of_each(ids)
+        if len(last) == len(ids):
+            return RowBatch.concat(batches)
+        is_row = np.repeat(np.resize([True, False], len(parts)), [len(part) for part in parts])
         kept = (np.cumsum(is_row) - 1)[last[is_row[last]]]
         return RowBatch.concat(batches).take(kept, deleted=ids[last[~is_row[last]]])
 

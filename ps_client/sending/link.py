@@ -139,6 +139,8 @@ class Link:
             return False
         if sum(outgoing.nbytes for outgoing in in_flight) >= _WINDOW_BYTES:
             return False
+        if in_flight and self.rounds.is_worth_waiting():
+            return False  # until the acknowledgement, so that a batch's fixed cost is shared
         return self.rounds.is_due() or self._desk.closing
 
     def _send_next(self, call: _Call) -> None:

@@ -35,7 +35,8 @@ class IdBacklog:
         self.count = self._settled = len(self._chunks[0])
 
     def ids(self) -> Ids:
-        return distinct(np.concatenate((NO_IDS, *self._chunks)))
+        ids = np.concatenate((NO_IDS, *self._chunks))
+        return ids if (ids[1:] > ids[:-1]).all() else distinct(ids)  # as one call's often are
 
 
 class RowBacklog:

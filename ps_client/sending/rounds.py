@@ -102,6 +102,11 @@ class Rounds:
     def is_due(self) -> bool:
         return bool(self._round or self._cursors or self._pulse != self._desk.pulse)
 
+    def is_worth_waiting(self) -> bool:
+        """Whether the next round would be one small batch, which more calls may yet fill."""
+        small = self._tray.outbox.memory < PIECE_BYTES and not self._tray.outbox.dirty_count
+        return small and not self._round and not self._cursors
+
     def take_claims(self) -> list[HeldTable]:
         """Begin the loads that were asked for, and return the tables that need a Hello."""
         with self._desk.lock:

@@ -20,6 +20,7 @@ import rocksdict
 from ps_core import keys
 from ps_core.arrays import MAX_ID, MIN_ID, NO_IDS, Ids, Mask
 from ps_core.errors import CorruptionError, ExhaustedError, PSError
+from ps_core.files import sync_path
 from ps_server.store import sst_writer
 from ps_server.store.catalog import Catalog
 from ps_server.store.records import Block, Records, Space
@@ -143,6 +144,8 @@ class ColdRows:
         try:
             _build_table(path, first, frames)
             size = path.stat().st_size
+            # rocksdict holds the GIL through its own syncs, which are quick once this is done.
+            sync_path(scratch)
             options = rocksdict.IngestExternalFileOptions()
             options.set_move_files(True)
             with _translated():

@@ -19,7 +19,7 @@ def schedule(seed, count):
     return names[:count]
 
 
-def run(folder, names, seed=0, impatient_with=None, announce=lambda _: None):
+def run(folder, names, seed=0, impatient_with=None):
     """Returns the faults survived and the checks passed. `folder` keeps the history and the logs.
 
     The seed fixes the faults, their victims and their delays, but not how the system schedules.
@@ -33,9 +33,9 @@ def run(folder, names, seed=0, impatient_with=None, announce=lambda _: None):
         check.flush()
         for number, name in enumerate(names, 1):
             if name == "fill_disk" and not cluster.has_small_disks:
-                announce("leaving out fill_disk, which needs the right to mount a tmpfs")
+                print("leaving out fill_disk, which needs the right to mount a tmpfs")
                 continue
-            announce(f"{number} {name}")
+            print(f"seed {seed}, fault {number}: {name}", flush=True)
             entry = {"time": time.time(), "fault": name, "run": cluster.run, "step": cluster.limit}
             print(json.dumps(entry | {"trainers": cluster.statuses()}), file=history)
             getattr(faults, name)()

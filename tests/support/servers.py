@@ -1,6 +1,8 @@
 """Real ps-server processes on loopback, for tests and benchmarks."""
 
-import os
+import contextlib
+import functools
+import itertools
 import select
 import shutil
 import signal
@@ -10,13 +12,25 @@ import sys
 import time
 from pathlib import Path
 
-_ports = iter(range(10**9))
+_BLOCK = 500
+_ports = itertools.count()
+_held = []
+
+
+@functools.cache
+def _own_block():
+    """The start of some ports that no other test process uses, while this one holds the last."""
+    for start in range(10_000, 30_000, _BLOCK + 1):
+        with contextlib.suppress(OSError):
+            _held.append(socket.create_server(("127.0.0.1", start + _BLOCK)))
+            return start
+    raise AssertionError("too many test processes")
 
 
 def free_port():
     """A free port below the ephemeral range, so no client takes it while its server is down."""
     while True:
-        port = 10_000 + (os.getpid() * 397 + next(_ports)) % 20_000
+        port = _own_block() + next(_ports) % _BLOCK
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
