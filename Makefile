@@ -24,7 +24,7 @@ demo: setup
 	$(BIN)/ps-demo
 
 test: setup
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 setup-next:
 	$(MAKE) setup $(NEXT)

@@ -19,8 +19,8 @@ from ps_client import Placement, RowBatch, TableSchema
 from ps_core.arrays import distinct
 from serving_hooks.discovery import find_targets
 
-_STEPS = 50
-_PAUSE_SECONDS = 0.1
+_STEPS = 60
+_PAUSE_SECONDS = 0.03
 
 
 def _train(address: str, redis_port: int, orders: Connection) -> None:

@@ -80,7 +80,7 @@ class _SparseArch(torch.nn.Module):
 
 
 def small_cache(repeats: int) -> Iterator[Figure]:
-    warm, count = 200, 8
+    warm, count, repeats = 200, 3, 4 * repeats  # short turns, as whole steps are noisy
     batches = [models.fresh_ids() for _ in range(warm + count * repeats + 2)]
     touched = np.array([len(ids) for ids in _touched(batches)])
     # Each table must fit a batch. The rest of the tenth goes by the rows that each has touched.

@@ -70,12 +70,12 @@ def whole_step(repeats: int) -> Iterator[Figure]:
     _timed(step, 3)
 
     def streaming() -> float:
-        wall, elsewhere = _streamed(model, step, 12, store)
+        wall, elsewhere = _streamed(model, step, 8, store)
         background.append(elsewhere)
         return wall
 
     with stores.ours() as store, _on_one_core_each(store.server.process.pid):
-        got = in_turns(repeats, plain=lambda: _timed(step, 12), ours=streaming)
+        got = in_turns(2 * repeats, plain=lambda: _timed(step, 8), ours=streaming)
     plain = ("no streaming", got["plain"])
     yield Figure("Whole DLRM step, streaming", "ms", got["ours"], *plain, at_most=1.03)
     yield Figure("CPU of the streaming threads in that step", "ms", background, *plain)

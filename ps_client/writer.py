@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 20.0
 _RELEASE_SECONDS = 5.0
-_AHEAD_BYTES = 32 * limits.MIB
+_AHEAD_BYTES = 16 * limits.MIB
 """Enough to keep the links busy. More is only worth holding while they cannot send."""
 
 

@@ -1,5 +1,6 @@
 """Element types, and the way from a caller's NumPy or torch array to ours."""
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -24,6 +25,7 @@ _OTHERS = ("int8", "int16", "int32", "int64", "uint8", "bool")
 DTYPES: tuple[DType, ...] = (*FLOAT_DTYPES, *(np.dtype(name) for name in _OTHERS))
 
 
+@functools.cache
 def reuse_large_blocks() -> None:
     """Have glibc keep freed blocks of a message's size, and not fault their pages in each time.
 

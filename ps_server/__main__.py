@@ -1,3 +1,14 @@
-from ps_server.cli import main
+"""The entry point, which has the collector wait until the many imports are done."""
 
-main()
+import gc
+
+
+def main() -> None:
+    gc.disable()  # `serve` turns it on again
+    from ps_server import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import logging
 import resource
 import signal
@@ -95,6 +96,8 @@ def _tune_process() -> None:
     ids, warm = np.zeros(1, np.int64), IdMap()  # load the compiled loops before the first call
     warm.put(ids, ids)
     warm.remove(warm.get(warm.items()[0]))
+    gc.freeze()  # or each full collection would walk all the modules while calls wait
+    gc.enable()
 
 
 def serve(settings: Settings) -> None:

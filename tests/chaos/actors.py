@@ -159,7 +159,7 @@ if __name__ == "__main__":
     role = sys.argv.pop(1)
     sabotage.break_code(role)
     if role == "shard":
-        from ps_server.cli import main
+        from ps_server.__main__ import main
 
         sabotage.add_crash_points(Path(sys.argv[sys.argv.index("--data-dir") + 1]))
         main()

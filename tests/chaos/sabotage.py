@@ -98,7 +98,12 @@ BUGS = {
     "Exact": ("shard", "ps_server.edits:RowEdits.delete", _forget_deletes, "cut_connections"),
     "Durable": ("shard", "ps_server.store.log:ChangeLog.replay", _replay_nothing, "kill_shard"),
     "Ordered": ("shard", "ps_server.ingest:Ingest.write", _apply_any_batch, "late_batches"),
-    "Fenced": ("shard", "ps_server.runs:Runs.check_unfenced", lambda *_: None, "old_run_returns"),
+    "Fenced": (
+        "shard",
+        "ps_server.runs:Runs.check_unfenced ps_server.runs:Runs._contest",
+        lambda *_: None,
+        "old_run_returns",
+    ),
     "Unblocking": (
         "trainer",
         "ps_client.writer:Writer.advance",
@@ -118,6 +123,6 @@ BUGS = {
 
 def break_code(role):
     if promise := os.environ.get("CHAOS_BUG"):
-        victim, target, wrapper, _ = BUGS[promise]
-        if victim == role:
+        victim, targets, wrapper, _ = BUGS[promise]
+        for target in targets.split() if victim == role else ():
             _wrap(target, wrapper)

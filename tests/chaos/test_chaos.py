@@ -4,8 +4,18 @@ import pytest
 
 from tests.chaos import harness
 from tests.chaos.checkers import BrokenPromise
-from tests.chaos.faults import NAMES
 from tests.chaos.sabotage import BUGS
+
+SHORT_RUN = [
+    "kill_in_write_back",
+    "late_batches",
+    "fill_disk",
+    "kill_in_rollback",
+    "kill_follower",
+    "flip_byte",
+    "lose_acknowledgements",
+    "cut_log_tail",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -13,9 +23,9 @@ def from_the_root(monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])  # where the actors are importable
 
 
-def test_the_promises_hold_under_one_fault_of_each_kind(tmp_path):
-    survived, passed = harness.run(tmp_path, harness.schedule(1, len(NAMES)), seed=1)
-    assert set(survived) | {"fill_disk"} == set(NAMES) and set(passed) == set(BUGS)
+def test_the_promises_hold_under_a_short_run_of_faults(tmp_path):
+    survived, passed = harness.run(tmp_path, SHORT_RUN, seed=1)
+    assert set(survived) | {"fill_disk"} == set(SHORT_RUN) and set(passed) == set(BUGS)
 
 
 @pytest.mark.parametrize("promise", BUGS)

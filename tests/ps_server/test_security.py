@@ -26,7 +26,7 @@ def guarded(secrets):
     server.kill()
 
 
-@pytest.mark.parametrize("method", METHODS, ids=lambda method: method.name)
+@pytest.mark.parametrize("method", list(METHODS), ids=lambda method: method.name)
 def test_every_call_needs_its_role(guarded, secrets, method):
     changes_things = method.name.startswith(("Create", "Drop", "Delete", "Set", "Write", "Roll"))
     assert (ROLES[method.name] > Role.READ) == changes_things

@@ -207,7 +207,9 @@ def test_it_reaches_valkey_over_tls_by_a_spare_url(client, start, tmp_path, requ
     table.check(Reader(node.client, client.model))
 
 
-def test_a_url_of_a_replica_is_passed_over_for_its_primary(node, tmp_path, request):
+def test_a_url_of_a_replica_is_passed_over_for_its_primary(tmp_path, request):
+    node = Node(tmp_path)
+    request.addfinalizer(node.kill)
     replica = Node(tmp_path, "--replicaof", "127.0.0.1", str(node.port))
     request.addfinalizer(replica.kill)
     with connect([replica.url, node.url]) as found:
