@@ -82,10 +82,9 @@ class RowBatch:
 
     def take(self, index: Ids | Mask | slice, deleted: Ids = NO_IDS) -> "RowBatch":
         """Some of the rows, with `deleted` in place of this batch's deletes."""
-        is_gather = isinstance(index, np.ndarray) and index.dtype != bool  # `take` is the faster
         return RowBatch(
             self.ids[index],
-            self.rows.take(index, axis=0) if is_gather else self.rows[index],
+            self.rows[index],
             self.steps[index],
             {name: values[index] for name, values in self.state.items()},
             None if self.raw_ids is None else self.raw_ids[index],

@@ -100,7 +100,7 @@ BUGS = {
     "Ordered": ("shard", "ps_server.ingest:Ingest.write", _apply_any_batch, "late_batches"),
     "Fenced": (
         "shard",
-        "ps_server.runs:Runs.check_unfenced ps_server.runs:Runs._contest",
+        "ps_server.runs:Runs.fence ps_server.runs:Runs._contest",
         lambda *_: None,
         "old_run_returns",
     ),
