@@ -1,7 +1,7 @@
 """`python -m tests.fuzz PARSER [libFuzzer flags]`: fuzzes one of our parsers with atheris.
 
 A parser may refuse its input with one of our errors. Anything else is a finding, to be fixed and
-added to FINDINGS in tests/release/test_parsers.py.
+kept as a test in tests/release/test_parsers.py.
 """
 
 import sys

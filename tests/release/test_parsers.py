@@ -4,9 +4,6 @@ from hypothesis import strategies as st
 
 from tests.support.parsers import PARSERS, feed
 
-FINDINGS = []
-"""What `make fuzz` has found, by parser."""
-
 
 @pytest.mark.parametrize("name", PARSERS)
 def test_a_good_input_is_taken(name):
