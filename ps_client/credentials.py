@@ -8,6 +8,9 @@ import grpc
 
 from ps_core.errors import InvalidInputError
 
+# A token travels as metadata, which servers begin to reject at 8 KiB in all.
+_TOKEN_LENGTH = 4096
+
 
 def env_flag(name: str) -> bool:
     value = os.environ.get(name, "").strip().lower()
@@ -21,6 +24,10 @@ def _read(path: str | Path) -> bytes:
         return Path(path).read_bytes()
     except OSError as error:
         raise InvalidInputError(f"cannot read {str(path)!r}: {error.strerror}") from None
+
+
+def read_token(path: str | Path) -> str:
+    return _read(path).decode("utf-8-sig", errors="replace").strip()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,15 +45,19 @@ class Credentials:
     def __post_init__(self) -> None:
         if bool(self.cert) != bool(self.key):
             raise InvalidInputError("mutual TLS needs both cert and key (PS_TLS_CERT, PS_TLS_KEY)")
-        if self.token and not (self.token.isascii() and self.token.isprintable()):
-            raise InvalidInputError("a token is one line of printable ASCII; check PS_TOKEN(_FILE)")
+        token = self.token or ""
+        if not (token.isascii() and token.isprintable() and len(token) <= _TOKEN_LENGTH):
+            raise InvalidInputError(
+                f"a token is one line of at most {_TOKEN_LENGTH} printable ASCII characters; "
+                "check PS_TOKEN(_FILE)"
+            )
 
     @staticmethod
     def from_env() -> "Credentials":
         """From PS_TOKEN or PS_TOKEN_FILE, PS_TLS, and PS_TLS_CA, _CERT, _KEY and _SERVER_NAME."""
         token = os.environ.get("PS_TOKEN", "")
         if not token and (path := os.environ.get("PS_TOKEN_FILE")):
-            token = _read(path).decode("utf-8-sig", errors="replace")
+            token = read_token(path)
         return Credentials(
             token=token.strip() or None,
             tls=env_flag("PS_TLS"),

@@ -39,6 +39,8 @@ ROLES = {
 
 _HEALTH = "/grpc.health.v1.Health/"
 _QUIET_SECONDS = 5.0
+# A status message is metadata, which clients begin to reject at 8 KiB. Percent-encoding triples it.
+_MESSAGE_BYTES = 2000
 
 
 class Guard(grpc.ServerInterceptor):
@@ -98,7 +100,7 @@ class Guard(grpc.ServerInterceptor):
                 error = PSError(f"the server failed ({type(cause).__name__}); see its log")
             self._report(method, error, context.peer())
             context.set_trailing_metadata(((wire.ERROR_KEY, type(error).__name__),))
-            context.abort(grpc.StatusCode[error.status], str(error)[:2000])
+            context.abort(grpc.StatusCode[error.status], _shortened(str(error)))
 
     def _report(self, method: str, error: PSError, peer: str) -> None:
         """Count each failure, but log one of a kind only now and then, since clients retry."""
@@ -108,3 +110,8 @@ class Guard(grpc.ServerInterceptor):
         if now - self._logged_at.get((method, kind), -_QUIET_SECONDS) >= _QUIET_SECONDS:
             self._logged_at[method, kind] = now
             logger.warning("refused %s from %s: %s", method, peer, error)
+
+
+def _shortened(message: str) -> str:
+    data = message.encode(errors="backslashreplace")
+    return data[:_MESSAGE_BYTES].decode(errors="ignore") + "..." * (len(data) > _MESSAGE_BYTES)

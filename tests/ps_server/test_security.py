@@ -86,6 +86,21 @@ def test_no_name_becomes_a_path(server):
     assert not {"model", "table", "snapshot"} & set(made) and "snapshot.json" in made
 
 
+def test_the_longest_names_and_token_fit_in_metadata(shared_server):
+    """Past 8 KiB, gRPC rejects a share of calls at random, so it takes several to tell."""
+    name = "\N{GRINNING FACE}" * 127
+    credentials = Credentials(token="t" * 4096)
+    with Client(shared_server.address, name, credentials=credentials) as client:
+        client.create_table("t", dim=4)
+        for number in range(5):
+            client.create_snapshot(f"{name}{number}")
+        for _ in range(30):
+            with pytest.raises(errors.NotFoundError, match="has no snapshot"):
+                client.tables(snapshot=name)
+    with pytest.raises(errors.InvalidInputError, match="at most 4096"):
+        Credentials(token="t" * 4097)
+
+
 def test_token_files_may_come_from_windows():
     tokens = Tokens("\ufeff# ours\r\n\r\nREAD: " + "a" * 16 + " ,admin:" + "b" * 16 + "\r\n", "f")
     tokens.authorize("Bearer " + "b" * 16, Role.ADMIN)
