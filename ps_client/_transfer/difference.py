@@ -46,8 +46,10 @@ def differences(
 ) -> Iterator[TableDifference]:
     """Only the rows of tables whose digests differ are fetched. Steps are not compared."""
     before, after = old.tables(), new.tables()
-    known = before.keys() | after.keys()
-    chosen = {names.resolve(name, known, old.client.model) for name in wanted} or known
+    known = before | after
+    chosen = {names.resolve(name, known, old.client.model) for name in wanted} or {
+        name for name, table in known.items() if old.includes(table)
+    }
     advance = meter("Comparing tables", len(chosen))
     for name in sorted(chosen):
         first, second = before.get(name), after.get(name)

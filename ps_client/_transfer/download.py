@@ -42,6 +42,10 @@ class Stored:
     def tables(self) -> dict[str, TableInfo]:
         return {table.name: table for table in self.client.tables(snapshot=self.snapshot)}
 
+    def includes(self, table: TableInfo) -> bool:
+        """Whether it is read when no table is named."""
+        return self.state or table.kind != "optimizer"
+
     def scan(self, table: str) -> Iterator[RowBatch]:
         return self.client.scan(table, state=self.state, snapshot=self.snapshot)
 
@@ -81,7 +85,7 @@ def _choose(source: Stored, wanted: Collection[str]) -> list[TableInfo]:
     if wanted:
         chosen = [known[n] for n in sorted({names.resolve(n, known, model) for n in wanted})]
     else:
-        chosen = [table for table in known.values() if source.state or table.kind != "optimizer"]
+        chosen = list(filter(source.includes, known.values()))
     if not chosen:
         raise NotFoundError(f"model {model!r} has no tables; check the address and the model name")
     for table in chosen:

@@ -1,30 +1,16 @@
-"""Which format a path has, and how an export appears under its name only once it is whole."""
+"""`Contents` to and from a path. An export appears under its name only once it is whole."""
 
 import shutil
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from pathlib import Path
 
 from ps_client._transfer.contents import Contents, Hints, Meter
 from ps_client._transfer.download import Stored, download
+from ps_client._transfer.formats import Format, format_in
 from ps_core.errors import ConflictError, InvalidInputError, NotFoundError, PSError
 from ps_core.files import sync_path
-
-
-class Format(StrEnum):
-    SAFETENSORS = "safetensors"
-    PARQUET = "parquet"
-
-
-def format_of(path: Path, asked: Format | None) -> Format:
-    try:
-        return asked or Format(path.suffix.lower().removeprefix("."))
-    except ValueError:
-        raise InvalidInputError(
-            f"end {str(path)!r} in .safetensors or .parquet, or pass --format"
-        ) from None
 
 
 def export_model(
@@ -60,15 +46,12 @@ def open_contents(path: Path, hints: Hints) -> Contents:
     """By what the file holds, whatever its name. This reads only headers."""
     if not (path.is_dir() or path.is_file()):
         raise NotFoundError(f"there is no file or folder {str(path)!r}")
-    start = b"PAR1"
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(9)
-    if start.startswith(b"PAR1"):
+    format_ = Format.PARQUET if path.is_dir() else format_in(path)
+    if format_ is Format.PARQUET:
         from ps_client._transfer.parquet_file import read_parquet
 
         contents = read_parquet(path, hints)
-    elif start[8:] == b"{":
+    elif format_ is Format.SAFETENSORS:
         from ps_client._transfer.safetensors_file import read_safetensors
 
         contents = read_safetensors(path, hints)

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from ps_client._transfer import manifest
 from ps_client._transfer.contents import Contents, Hints, TableRows
+from ps_client._transfer.formats import Format, format_in
 from ps_client._transfer.manifest import Manifest
 from ps_core import limits
 from ps_core.arrays import BFLOAT16, EMBEDDING_DTYPES, Array, DType, as_ids
@@ -80,11 +81,10 @@ class _Columns:
 
 def read_parquet(path: Path, hints: Hints) -> Contents:
     """Files without our metadata are parts of one table, which is named after `path`."""
-    paths = [path]
-    if path.is_dir():
-        paths = sorted(p for p in path.glob("*.parquet") if not p.name.startswith((".", "_")))
+    if hints.dense:
+        raise InvalidInputError("--dense is only for safetensors files")
     tables, foreign, progresses = [], [], []
-    for each in paths:
+    for each in _parts(path) if path.is_dir() else [path]:
         with _opened(each) as file:
             text = (file.schema_arrow.metadata or {}).get(manifest.KEY.encode())
             count = file.metadata.num_rows
@@ -97,7 +97,7 @@ def read_parquet(path: Path, hints: Hints) -> Contents:
             batches = partial(_batches, each, schema, _Columns(_ID, _VALUES, _STEP), convert=False)
             tables.append(TableRows(schema, count, batches))
     if foreign:
-        name = hints.name or path.resolve().name.removesuffix(".parquet")
+        name = hints.name or re.sub(r"(?i)\.parquet$", "", path.resolve().name)
         tables.append(_foreign_table(foreign, name, hints))
     elif hints.id_column or hints.values_column or hints.dtype:
         raise InvalidInputError("--dtype and the column options are for files of other programs")
@@ -106,6 +106,22 @@ def read_parquet(path: Path, hints: Hints) -> Contents:
             raise InvalidInputError(f"--name is for one table, and {str(path)!r} holds several")
         tables = [_renamed(table, hints.name) for table in tables]
     return Contents(tables, Progress.of_tables(progresses))
+
+
+def _parts(folder: Path) -> list[Path]:
+    """Hive and Trino give parts no suffix. A damaged part may be known by nothing else."""
+    parts = []
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "_")):
+            continue
+        if path.is_dir():
+            raise InvalidInputError(
+                f"{str(folder)!r} has the folder {path.name!r} in it, whose rows would be left "
+                "out; put all the parts of one table side by side"
+            )
+        if path.suffix.lower() == ".parquet" or format_in(path) is Format.PARQUET:
+            parts.append(path)
+    return parts
 
 
 def _renamed(table: TableRows, name: str) -> TableRows:
@@ -223,7 +239,8 @@ def _array(rows: pa.RecordBatch, path: Path, done: int, name: str, width: int = 
             )
 
     column = rows.column(name)
-    if bool(width) != _is_list(column.type):
+    kind = column.type.value_type if _is_list(column.type) else column.type
+    if bool(width) != _is_list(column.type) or not pa.types.is_primitive(kind):
         raise InvalidInputError(
             f"column {name!r} of {str(path)!r} has the wrong type {column.type}"
         )

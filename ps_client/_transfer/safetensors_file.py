@@ -170,6 +170,12 @@ def read_safetensors(path: Path, hints: Hints) -> Contents:
     if hints.name or hints.id_column or hints.values_column or hints.dtype:
         raise InvalidInputError("--name, --dtype and the column options are only for Parquet files")
     file = _open(path)
+    for pattern in hints.dense:
+        if not any(fnmatch.fnmatchcase(key, pattern) for key in file.tensors):
+            raise InvalidInputError(
+                f"--dense {pattern!r} matches no key of {str(path)!r}; match whole keys, "
+                "as in 'mlp.*' or 'mlp.0.weight'"
+            )
     tables, left = [], dict.fromkeys(sorted(file.tensors))  # a key sorts before its extensions
     described = iter([(_key_of(schema), schema) for schema in file.about.schemas])
     while (found := next(described, None)) or left:
@@ -206,11 +212,8 @@ def _open(path: Path) -> _File:
 
 def _guess(file: _File, key: str, hints: Hints) -> TableSchema:
     """A float matrix is an embedding table, unless a bias stands beside it."""
-    dtype, shape, name = (
-        file.tensors[key].dtype,
-        file.tensors[key].shape,
-        key.removesuffix(".weight"),
-    )
+    dtype, shape = file.tensors[key].dtype, file.tensors[key].shape
+    name = key.removesuffix(".weight")
     sparse = key + _IDS in file.tensors
     known = hints.existing.get(name) or hints.existing.get(key)
     if known and _key_of(known) == key and known.dtype == dtype:
@@ -239,9 +242,8 @@ def _table(file: _File, key: str, schema: TableSchema) -> tuple[TableRows, list[
                 f"tensor {key + suffix!r} of {str(file.path)!r} should be {wanted.dtype} of shape "
                 f"{wanted.shape}, but is {actual}"
             )
-    return TableRows(schema, count, partial(_batches, file, key, schema, count, list(plan))), [
-        *plan
-    ]
+    suffixes = list(plan)
+    return TableRows(schema, count, partial(_batches, file, key, schema, count, suffixes)), suffixes
 
 
 def _batches(

@@ -10,12 +10,12 @@ from ps_client import Credentials
 from ps_client._transfer import files, upload
 from ps_client._transfer.contents import Contents, Hints
 from ps_client._transfer.download import Stored
-from ps_client._transfer.files import Format
+from ps_client._transfer.formats import Format, format_for
+from ps_client.credentials import read_token
 from ps_client.inspect import output
 from ps_client.inspect.invocation import Invocation, Snapshot, Tables
 from ps_client.inspect.meter import metering
 from ps_core.arrays import as_dtype
-from ps_core.errors import InvalidInputError
 
 _Replace = Annotated[bool, Option("--replace", help="Replace all the rows of tables that exist.")]
 _Takeover = Annotated[
@@ -42,7 +42,7 @@ def export(
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write tables to safetensors or Parquet."""
-    format_ = files.format_of(path, format_)
+    format_ = format_for(path, format_)
     source = Stored(invocation.connect_for_long(), snapshot, state)
     with metering() as meter:
         contents = files.export_model(source, tables or (), path, format_, meter, overwrite=force)
@@ -128,13 +128,7 @@ def copy(
     """Copy tables to another fleet or model, and check the copy by digest."""
     credentials = Credentials.from_env()
     if to_token_file:
-        try:
-            token = to_token_file.read_text("utf-8-sig", errors="replace").strip()
-        except OSError as error:
-            raise InvalidInputError(
-                f"cannot read --to-token-file {str(to_token_file)!r}: {error.strerror}"
-            ) from None
-        credentials = replace(credentials, token=token)
+        credentials = replace(credentials, token=read_token(to_token_file))
     if to_tls_ca:
         credentials = replace(credentials, ca=to_tls_ca, server_name=None)
     if to_tls_cert or to_tls_key:

@@ -11,6 +11,7 @@ from ps_client import Client, TableSchema, errors
 from ps_client._transfer import files, parquet_file
 from ps_client._transfer.contents import Hints
 from ps_client._transfer.download import Digest, Stored
+from ps_client._transfer.formats import Format
 from tests.support.inspecting import ADAGRAD, ODD_IDS, Inspector, contents, fill, stored
 from tests.support.servers import wait_until
 
@@ -143,7 +144,7 @@ def test_a_table_that_changes_meanwhile_is_noticed_and_leaves_no_file(
 
     path = export_arguments(tmp_path, format_)[1]
     with pytest.raises(errors.NotReadyError, match="changed while it was read"):
-        files.export_model(Stored(client), (), path, files.Format(format_), meter, overwrite=False)
+        files.export_model(Stored(client), (), path, Format(format_), meter, overwrite=False)
     assert not list(tmp_path.iterdir())
 
 
@@ -157,7 +158,7 @@ def test_an_interrupted_export_leaves_the_old_file(client, tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        format_ = files.Format.SAFETENSORS
+        format_ = Format.SAFETENSORS
         files.export_model(Stored(client), (), path, format_, lambda *_: interrupt, overwrite=True)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
 

@@ -29,7 +29,9 @@ def test_a_state_dict_from_another_program_becomes_tables(client, tmp_path):
         "nothing": np.empty((0, 2), np.int32),
     }
     save_file(tensors, tmp_path / "checkpoint.bin")
-    Inspector(client).text("import", tmp_path / "checkpoint.bin", "--dense", "mlp.*")
+    dense = ["import", tmp_path / "checkpoint.bin", "--dense"]
+    assert "matches no key" in Inspector(client).error(*dense, "mlp")
+    Inspector(client).text(*dense, "mlp.*")
     assert {table.name: table.kind for table in client.tables()} == {
         "ebc.user": "embedding",
         **dict.fromkeys(["top.weight", "top.bias", "mlp.weight"], "parameter"),
@@ -52,17 +54,29 @@ def test_a_folder_of_parts_from_another_program_is_one_table(any_client, tmp_pat
     folder = tmp_path / "ebc.item"
     folder.mkdir()
     parts = [([], []), ([9, -3], [[1.0, 2.0], [3.0, 4.0]]), ([9], [[5.0, 6.5]])]
-    for number, (ids, rows) in enumerate(parts):
+    names = ["part-0.snappy.parquet", "part-1", "part-2.PARQUET"]
+    for name, (ids, rows) in zip(names, parts, strict=True):
         columns = {
             "item": pa.array(ids, pa.int32()),
             "title": pa.array(["x"] * len(ids), pa.string()),
             "vector": pa.array(rows, pa.large_list(pa.float64())),
         }
-        pq.write_table(pa.table(columns), folder / f"part-{number}.snappy.parquet")
+        pq.write_table(pa.table(columns), folder / name)
     (folder / "_SUCCESS").touch()
+    (folder / "notes.txt").write_text("not a part")
     assert "--dtype float32" in Inspector(any_client).error("import", folder)
     Inspector(any_client).text("import", folder, "--dtype", "float32")
     assert rows_by_id(any_client, "ebc.item") == {-3: [3, 4], 9: [5, 6.5]}
+
+
+def test_a_folder_is_refused_if_some_of_its_rows_cannot_be_taken(client, tmp_path):
+    pq.write_table(pa.table({"id": [1], "values": [[1.0]]}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"id": [2], "values": [["x"]]}), tmp_path / "b.parquet")
+    arguments = ["import", tmp_path, "--dtype", "float32"]
+    assert "b.parquet' has the wrong type" in Inspector(client).error(*arguments)
+    (tmp_path / "day=2").mkdir()
+    assert "the folder 'day=2'" in Inspector(client).error(*arguments)
+    assert client.tables() == []
 
 
 def test_columns_and_the_name_can_be_chosen(client, tmp_path):

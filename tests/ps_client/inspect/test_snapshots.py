@@ -75,6 +75,7 @@ def test_diff_counts_added_removed_and_changed_rows_across_pages(any_client):
 def test_diff_compares_optimizer_state_on_request(client):
     batch = fill(client, "t", range(4), state=ADAGRAD)
     client.create_snapshot("a")
+    fill(client, "velocity", range(2), kind="optimizer")
     with client.writer() as writer:
         writer.put("t", batch.ids[:1], batch.rows[:1])
     assert Inspector(client).json("diff", "a")["same"]
