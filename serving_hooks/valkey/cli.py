@@ -22,6 +22,8 @@ from serving_hooks.valkey.layout import PARTITIONS, Layout
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
+_STOP_SECONDS = 3
+
 _metrics = FollowerMetrics(
     "ps_valkey", {"recoveries": "Times that Valkey was found to have lost writes."}, gauges={}
 )
@@ -60,11 +62,24 @@ def run(
             follower = ValkeyFollower(client, connecting, layout, table or ())
             if metrics_port:
                 _serve_metrics(follower, metrics_host, metrics_port)
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, lambda *_: follower.stop())
+            _stop_on_signals(follower)
             follower.run()
     except (PSError, OSError) as error:
         sys.exit(f"ps-valkey: {error}")
+    finally:
+        signal.alarm(0)
+
+
+def _stop_on_signals(follower: ValkeyFollower) -> None:
+    """Give it a moment to save its cursor. Without that, the next start only replays more."""
+
+    def stop(*_: object) -> None:
+        follower.stop()
+        signal.alarm(signal.alarm(0) or _STOP_SECONDS)
+
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(0))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
 
 
 def _serve_metrics(follower: ValkeyFollower, host: str, port: int) -> None:

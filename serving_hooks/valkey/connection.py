@@ -1,6 +1,8 @@
 """Connects to a Valkey or Redis server, as a cluster if it is part of one."""
 
+import logging
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,24 +12,29 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisClusterException
 from redis.retry import Retry
 
-from ps_core.errors import AccessDeniedError, InvalidInputError
+from ps_core.errors import AccessDeniedError, ConflictError, InvalidInputError
+
+_log = logging.getLogger(__name__)
 
 VALKEY_ERRORS = (redis.RedisError, RedisClusterException)
-DENIED_ERRORS = (redis.AuthenticationError, redis.exceptions.NoPermissionError)
+TIMEOUT_SECONDS = 10.0
 
-_TIMEOUT_SECONDS = 10.0
+_DENIED_ERRORS = (redis.AuthenticationError, redis.exceptions.NoPermissionError)
+# redis-py has no class for these. Redis 7.0 and later versions word a script's denial differently.
+_DENIED_WORDS = ("user executing the script", "ACL failure in script")
+_UNFIT_WORDS = ("unknown command", "SELECT is not allowed", "DB index is out of range")
 
 
 def connect(urls: Sequence[str], password_file: Path | None = None) -> Any:
     """Ask each node in turn. Errors never quote a URL, which may hold a password."""
     options: dict[str, Any] = {
-        "socket_timeout": _TIMEOUT_SECONDS,
-        "socket_connect_timeout": _TIMEOUT_SECONDS,
+        "socket_timeout": TIMEOUT_SECONDS,
+        "socket_connect_timeout": TIMEOUT_SECONDS,
         "protocol": 2,
     }
     if password_file:
         try:
-            options["password"] = password_file.read_text().strip()
+            options["password"] = password_file.read_text("utf-8-sig").strip()
         except (OSError, UnicodeError) as error:
             raise InvalidInputError(f"cannot read the Valkey password file: {error}") from None
     failure: Exception = InvalidInputError("give the --url of a Valkey or Redis node")
@@ -35,24 +42,44 @@ def connect(urls: Sequence[str], password_file: Path | None = None) -> Any:
         try:
             node = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **options)
             about = node.info()
+            if about.get("maxmemory") and about.get("maxmemory_policy", "").startswith("allkeys"):
+                _warn_of_eviction(about["maxmemory_policy"])
             if not about.get("cluster_enabled") and about["role"] == "master":
                 return node
-            node.close()
-            if about.get("cluster_enabled"):
-                return redis.RedisCluster.from_url(url, **options)
+            with node:
+                if about.get("cluster_enabled"):
+                    # `RedisCluster` would report a denial of this as a node that it cannot reach.
+                    node.execute_command("CLUSTER", "SLOTS")
+                    return redis.RedisCluster.from_url(url, **options)
             failure = redis.ReadOnlyError("the node is a replica; give its primary's --url too")
-        except DENIED_ERRORS as error:
-            raise denied(error) from None
         except VALKEY_ERRORS as error:
+            raise_if_lasting(error)
             failure = error
         except (TypeError, ValueError) as error:
             raise InvalidInputError(f"the Valkey URL has a bad option: {error}") from None
     raise failure
 
 
-def denied(error: Exception) -> AccessDeniedError:
-    return AccessDeniedError(
-        f"Valkey refused access: {str(error)[:200]}; check the user, its password and its ACL"
+def raise_if_lasting(error: Exception) -> None:
+    """Raise our own error for a failure that trying again cannot mend."""
+    said = str(error)[:200]
+    if isinstance(error, _DENIED_ERRORS) or any(words in said for words in _DENIED_WORDS):
+        raise AccessDeniedError(
+            f"Valkey refused access: {said}; check the user, its password and its ACL"
+        ) from None
+    if any(words in said for words in _UNFIT_WORDS):
+        raise InvalidInputError(f"Valkey refused a command: {said}; check the --url") from None
+    if "WRONGTYPE" in said:
+        raise ConflictError(
+            "one of the namespace's keys is not a hash; remove it, or give another --namespace"
+        ) from None
+
+
+@cache
+def _warn_of_eviction(policy: str) -> None:
+    _log.warning(
+        "with maxmemory-policy %s, Valkey drops rows unnoticed when it is full; set noeviction",
+        policy,
     )
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,7 +16,7 @@ from ps_core.names import matches
 from ps_core.placement import Placement
 from serving_hooks.rounds import Round, next_round
 from serving_hooks.standing import FollowerStats, Standing
-from serving_hooks.valkey.connection import DENIED_ERRORS, VALKEY_ERRORS, denied
+from serving_hooks.valkey.connection import TIMEOUT_SECONDS, VALKEY_ERRORS, raise_if_lasting
 from serving_hooks.valkey.layout import Layout, rows_name, values_of
 from serving_hooks.valkey.mirror import META, TABLES, Edits, LostWritesError, Mirror, Resumption
 from serving_hooks.valkey.seen import SeenIds
@@ -207,16 +208,23 @@ class ValkeyFollower:
     def _insist(self, call: Callable[[], _Result]) -> _Result:
         """Repeat a call until Valkey takes it. Meanwhile the server keeps our place in its log."""
         for attempt in itertools.count():
+            # A cluster's pipeline repeats each unanswered command by itself, for as long as hours.
+            overdue = threading.Timer(
+                TIMEOUT_SECONDS, self._standing.count_error, ["Valkey does not answer; waiting"]
+            )
+            overdue.daemon = True
+            overdue.start()
             try:
                 # By turns: the old client knows nodes that the URLs do not name, and a new one
                 # finds a cluster whose addresses have all changed.
                 if self._mirror.valkey is None or attempt % 2:
                     self._use(self._connect())
                 return call()
-            except DENIED_ERRORS as error:
-                raise denied(error) from None
             except VALKEY_ERRORS as error:
+                raise_if_lasting(error)
                 self._standing.count_error(f"Valkey: {str(error)[:300]}; trying again")
+            finally:
+                overdue.cancel()
             if self._stopping:
                 break
             time.sleep(_RETRY_SECONDS)

@@ -49,8 +49,15 @@ class Layout:
         return json.dumps({"format": FORMAT, **fixed})
 
     def check_stored(self, stored: bytes) -> None:
-        found = json.loads(stored)
-        if found["format"] > FORMAT:
+        try:
+            found = json.loads(stored)
+            newer = found["format"] > FORMAT
+        except (ValueError, KeyError, TypeError):
+            raise ConflictError(
+                f"namespace {self.namespace!r} has a layout that ps-valkey did not write; "
+                "give another --namespace"
+            ) from None
+        if newer:
             raise ConflictError(
                 f"namespace {self.namespace!r} has format {found['format']}, and this ps-valkey "
                 f"knows only {FORMAT}; upgrade it"

@@ -4,7 +4,7 @@ import tempfile
 
 import numpy as np
 
-from ps_core.arrays import NO_IDS, Ids, Mask
+from ps_core.arrays import NO_IDS, Ids, Mask, is_among
 
 _MEMORY_BYTES = 1 << 18
 
@@ -22,10 +22,7 @@ class SeenIds:
     def holds(self, ids: Ids) -> Mask:
         if self._sorted is None:
             self._sorted = self._sort()
-        if not len(self._sorted):
-            return np.zeros(len(ids), bool)
-        found: Mask = self._sorted.take(self._sorted.searchsorted(ids), mode="clip") == ids
-        return found
+        return is_among(ids, self._sorted)
 
     def close(self) -> None:
         self._sorted = NO_IDS

@@ -2,14 +2,17 @@
 
 import os
 import signal
+import threading
 import urllib.request
 
 import numpy as np
 import pytest
 
-from ps_client import Client, TableSchema
+from ps_client import Client, TableSchema, errors
 from ps_core.quantize import encode_rows
 from serving_hooks.valkey.connection import connect
+from serving_hooks.valkey.follower import ValkeyFollower
+from serving_hooks.valkey.layout import Layout
 from serving_hooks.valkey.seen import SeenIds
 from tests.support.certificates import Secrets
 from tests.support.followers import SMALL_LOG, overrun_the_log
@@ -246,6 +249,85 @@ def test_a_bad_url_or_password_is_one_line_that_hides_the_password(
     (line,) = follower.output.splitlines()
     assert message in line
     assert "wrong-word" not in line
+
+
+@pytest.mark.parametrize(
+    ("rights", "database", "plant", "message"),
+    [
+        ("-hset", "", (), "Valkey refused access"),
+        ("-cluster|slots", "", (), "Valkey refused access"),
+        ("+select", "/1", (), "SELECT is not allowed"),
+        ("", "", ("SET", "foreign"), "another --namespace"),
+        ("", "", ("HSET", "layout", "foreign"), "another --namespace"),
+    ],
+)
+def test_what_retrying_cannot_mend_ends_it(client, cluster, rights, database, plant, message):
+    rules = ["reset", "on", ">word", "~ps:*", *RIGHTS.split(), *rights.split()]
+    for node in cluster.nodes:
+        node.client.execute_command("ACL", "SETUSER", "limited", *rules)
+    layout = Layout(client.model, client.model, partitions=3)
+    if plant:
+        cluster.client.execute_command(plant[0], layout.key(0, "meta"), *plant[1:])
+    url = cluster.url.replace("//", "//limited:word@") + database
+    follower = ValkeyFollower(client, lambda: connect([url]), layout)
+    giving_up = threading.Timer(10, follower.stop)
+    giving_up.start()
+    with pytest.raises(errors.PSError, match=message):
+        follower.run()
+    giving_up.cancel()
+
+
+def test_a_node_that_may_evict_rows_is_warned_of(node, tmp_path, caplog):
+    node.client.config_set("maxmemory", "1gb")
+    for policy in ("noeviction", "volatile-lru", "allkeys-lru"):
+        node.client.config_set("maxmemory-policy", policy)
+        connect([node.url], tmp_path / "password").close()
+    (warning,) = caplog.messages
+    assert "allkeys-lru" in warning
+
+
+def test_a_slot_that_moves_loses_nothing(client, cluster, start):
+    table, reader = Table(client), Reader(cluster.client, client.model)
+    table.change(put=range(100))
+    follower = start(client, "--url", cluster.url)
+    table.check(reader)
+    state = reader.key(1, "state")
+    slot, port = cluster.client.keyslot(state), cluster.client.get_node_from_key(state).port
+    old, new, other = sorted((pair[0] for pair in cluster.pairs), key=lambda n: n.port != port)
+    new.cluster("SETSLOT", slot, "IMPORTING", old.cluster("MYID"))
+    old.cluster("SETSLOT", slot, "MIGRATING", new.cluster("MYID"))
+    old.client.migrate("127.0.0.1", new.port, [state], 0, 10_000)
+    table.change(put=range(50, 150), delete=range(20))
+    wait_until(lambda: "errorstat_TRYAGAIN" in old.client.info("errorstats"))
+    old.client.migrate("127.0.0.1", new.port, old.cluster("GETKEYSINSLOT", slot, 1000), 0, 10_000)
+    table.change(put=[1, 14])
+    for primary in (new, old, other):
+        primary.cluster("SETSLOT", slot, "NODE", new.cluster("MYID"))
+    table.check(reader)
+    assert "has lost writes" not in follower.output
+
+
+def test_a_cluster_that_stalls_is_reported_and_does_not_hold_up_a_stop(
+    client, cluster, start, monkeypatch
+):
+    table = Table(client)
+    table.change(put=range(20))
+    process = start(client, "--url", cluster.url)
+    table.check(Reader(cluster.client, client.model))
+    monkeypatch.setattr("serving_hooks.valkey.follower.TIMEOUT_SECONDS", 0.2)
+    follower = ValkeyFollower(client, lambda: connect([cluster.url]), Layout("idle", client.model))
+    thread = threading.Thread(target=follower.run)
+    for primary, _ in cluster.pairs:
+        primary.client.client_pause(120_000, all=False)
+    try:
+        thread.start()
+        wait_until(lambda: "does not answer" in follower.stats().last_error)
+        assert process.stop() == 0
+    finally:
+        for primary, _ in cluster.pairs:
+            primary.client.client_unpause()
+        follower.stop()
+        thread.join()
 
 
 def test_a_newer_format_is_refused_untouched(client, node, start):
