@@ -1,5 +1,6 @@
 """`CacheTarget`: joins a `RowCache` to the server, by the subscription and by fetching misses."""
 
+import logging
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from serving_hooks.fetcher import Fetcher
 from serving_hooks.row_cache import RowCache
 from serving_hooks.targets import Target, Write
 
+_log = logging.getLogger(__name__)
+
 
 class CacheTarget(Target):
     """Any thread calls `lookup`. The cache has its own lock, so updates here need no gate."""
@@ -34,6 +37,9 @@ class CacheTarget(Target):
         self._dim, self._capacity, self._strict = dim, capacity, strict
         self._cache = RowCache(capacity, fused_width(dim, "int8"))
         self._table: tuple[TableSchema, Placement] | None = None
+        self._num_rows: int | None = None
+        """No id from here on has a row. No event says that a table has grown, but its rows do."""
+        self._warned = False
         self._lock = threading.Lock()  # for the counts
         self._counts: Counter[str] = Counter()
 
@@ -60,10 +66,13 @@ class CacheTarget(Target):
             )
         _compile_loops()
         self._cache.start_copy(shard)
+        self._num_rows = None if schema.raw_ids else schema.num_rows
         self._table = schema, placement
 
     def prepare(self, batch: RowBatch, encoding: Encoding, shard: int) -> list[Write]:
         rows = encode_rows(batch.rows, "int8") if encoding == "exact" else batch.rows
+        if self._num_rows is not None and len(batch):
+            self._num_rows = max(self._num_rows, int(batch.ids.max()) + 1)
         self._cache.apply(batch, rows)
         return []
 
@@ -80,9 +89,12 @@ class CacheTarget(Target):
         try:
             if len(misses):
                 answered = self._fetch(keys, misses, rows)
-        except PSError:  # the fetcher has reported it
+        except PSError as error:
             if self._strict:
                 raise
+            if self.fetcher is None and not self._warned:  # or else a replica reports for it
+                self._warned = True
+                _log.warning("%s; until then, ids that it lacks give zeros", error)
         finally:
             with self._lock:
                 self._counts["cache_hits"] += len(keys) - len(misses)
@@ -100,9 +112,9 @@ class CacheTarget(Target):
             )
         schema, placement = table
         asked = misses
-        if schema.num_rows is not None and not schema.raw_ids:
+        if (num_rows := self._num_rows) is not None:
             # An id outside the table has no row, and the server would refuse the whole call.
-            asked = misses[(keys[misses] >= 0) & (keys[misses] < schema.num_rows)]
+            asked = misses[(keys[misses] >= 0) & (keys[misses] < num_rows)]
         reachable = fetcher.reachable(schema, placement, keys[asked])
         if self._strict and not reachable.all():
             raise UnavailableError(f"a shard of table {schema.name!r} is not answering; check it")

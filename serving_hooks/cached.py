@@ -154,6 +154,8 @@ class CachedEmbeddingBagCollection(nn.Module):
                 f"not for {list(capacity)}"
             )
         self._tables = list(tables)
+        for table in self._tables:
+            table.feature_names = table.feature_names or [table.name]  # as TorchRec does
         self._is_weighted = is_weighted
         self._keys = [key for keys in get_embedding_names_by_table(self._tables) for key in keys]
         self.embedding_bags = nn.ModuleDict()

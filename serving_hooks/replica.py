@@ -164,7 +164,10 @@ class Replica:
             )
 
     def paused(self) -> AbstractContextManager[None]:
-        """Hold updates off, to read the model's tensors or make several calls of one state."""
+        """Hold updates off, to read the model's tensors or make several calls of one state.
+
+        The rows of a `CachedEmbeddingBag` go on changing, since a miss always gets the latest.
+        """
         return self._gate
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ps_client import Client, Subscription
+from ps_client.connection import wait_limit
 from ps_client.events import CopyFinished, CopyStarted, Resynced, TableDropped
 from ps_core.errors import PSError, UnavailableError
 from ps_core.schema import Progress
@@ -168,7 +169,7 @@ class Standing:
 
     def wait(self, reached: Callable[[], bool], timeout: float) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._ended or reached(), timeout)
+            self._changed.wait_for(lambda: self._ended or reached(), wait_limit(timeout))
             if self.error:
                 raise self.error
             return reached()

@@ -17,7 +17,7 @@ from torchrec.modules.mc_modules import (
 
 import serving_hooks
 import trainer_hooks
-from ps_client import Client, errors
+from ps_client import Client, TableSchema, errors
 from ps_core.schema import NO_RAW_ID
 from serving_hooks import CachedEmbeddingBag, CachedEmbeddingBagCollection
 from tests.support import inference
@@ -121,6 +121,19 @@ def test_an_id_outside_a_bounded_table_is_zeros(client):
         put(writer, [2], [4], 1)
         replica.wait_for_step(1)
         assert look_up(bag, [-1, 2, 3]) + look_up(bag, [99]) == [0, 4, 0, 0]
+
+
+def test_ids_that_a_table_gains_by_growing_are_found(client):
+    client.create_table("words", DIM, num_rows=4)
+    bag = words()
+    with follow(bag, client) as replica, client.writer() as writer:
+        put(writer, [3], [1], 1)
+        replica.wait_for_step(1)
+        assert look_up(bag, [3, 6]) == [1, 0]
+        writer.declare(TableSchema("words", DIM, num_rows=8))
+        put(writer, [6], [2], 2)
+        replica.wait_for_step(2)
+        assert look_up(bag, [3, 6, 8]) == [1, 2, 0]
 
 
 def test_a_managed_collision_table_is_read_by_raw_id_and_forgets_evicted_ids(client):
@@ -243,6 +256,19 @@ def test_bad_bags_are_refused(arguments, message):
         CachedEmbeddingBag(DIM, 10)(*map(torch.tensor, arguments))
 
 
-def test_a_strict_cache_that_follows_nothing_says_so():
+def test_a_table_without_feature_names_takes_its_own_name_as_in_torchrec():
+    def tables():
+        return [EmbeddingBagConfig(5, 4, "a"), EmbeddingBagConfig(5, 8, "b", feature_names=["c"])]
+
+    features = KeyedJaggedTensor(["a", "c"], torch.tensor([1, 2]), lengths=torch.tensor([1, 1]))
+    got = CachedEmbeddingBagCollection(tables(), 10)(features)
+    expected = EmbeddingBagCollection(tables())(features)
+    assert (got.keys(), got.values().shape) == (expected.keys(), expected.values().shape)
+
+
+def test_a_cache_that_follows_nothing_says_so(caplog):
+    bag = words()
+    assert look_up(bag, [1]) == look_up(bag, [2]) == [0]
+    assert caplog.text.count("has no server to ask") == 1
     with pytest.raises(errors.NotReadyError, match=r"call serving_hooks\.follow"):
         words(strict=True)(torch.tensor([1]))

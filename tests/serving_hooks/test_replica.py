@@ -323,6 +323,7 @@ def test_a_replica_may_start_before_the_trainer(client, writer):
             replica.wait_until_ready(0.01)
         assert (replica.ready, replica.step) == (False, None)
         publish(writer, source.state_dict(), 4)
+        replica.wait_until_ready(float("inf"))
         replica.wait_for_step(4)
         assert (replica.ready, replica.step) == (True, 4)
     assert torch.equal(outputs(model), outputs(source))
