@@ -1,5 +1,6 @@
 """`attach`: gives a model its stream, or finds the one that it has."""
 
+import warnings
 import weakref
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,13 +10,11 @@ from torch import nn
 from ps_core.errors import ConflictError, InvalidInputError
 from trainer_hooks import discovery
 from trainer_hooks.inventory import Inventory
-from trainer_hooks.options import StreamOptions
+from trainer_hooks.options import StreamOptions, with_defaults
 from trainer_hooks.part import Streamable
-from trainer_hooks.ranks import Ranks
+from trainer_hooks.pump import Pump
 from trainer_hooks.stream import Stream
 
-defaults: dict[str, Any] = {}
-"""The options given to `install`."""
 attached: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """Models that have had a stream, which `install` must not open again once it is closed."""
 
@@ -42,8 +41,9 @@ def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stre
         raise InvalidInputError(f"attach takes a torch.nn.Module, not {type(model).__name__}")
     if address is not None:
         options["address"] = address
-    chosen = StreamOptions(**{**defaults, **options})
+    chosen = with_defaults(**options)
     if attachment := attachment_of(model):
+        _warn_of_rest(model, attachment.model)
         return _unchanged(attachment.stream, chosen, options)
     owners = [module for module in discovery.modules_of(model) if _own_stream(module)]
     if len(set(owners)) > 1:
@@ -53,10 +53,12 @@ def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stre
         )
     if owners and (stream := _own_stream(owners[0])):
         _unchanged(stream, chosen, options)
-        if not stream.started:
+        if stream.started:
+            _warn_of_rest(model, owners[0])
+        else:
             _hook(model, stream, without=owners[0])
         return stream
-    stream = Stream(replace(chosen, group=chosen.group or discovery.group_of(model)))
+    stream = Stream(Pump(replace(chosen, group=chosen.group or discovery.group_of(model))))
     try:
         _hook(model, stream)
     except BaseException:
@@ -88,16 +90,34 @@ def _own_stream(module: nn.Module) -> Stream | None:
 
 
 def _hook(model: nn.Module, stream: Stream, without: nn.Module | None = None) -> None:
-    binding, ranks = stream.binding(), Ranks(stream.options.group)
+    pump = stream._pump
+    binding, ranks = pump.binding, pump.ranks
     inventory = ranks.together(lambda: discovery.find_parts(model, binding, ranks, without=without))
-    stream.add(inventory.tables)
-    stream.add(inventory.dense, slow=True)
-    if not any(ranks.gather(len(stream.parts))):
+    pump.add(inventory.tables)
+    pump.add(inventory.dense, slow=True)
+    if not any(ranks.gather(len(pump.parts))):
         raise InvalidInputError(f"this {type(model).__name__} has nothing to stream")
     attachment = Attachment(discovery.unwrap(model), stream, inventory)
     attached.add(attachment.model)
     _open.append(attachment)
     binding.cleanup.callback(_open.remove, attachment)
+
+
+def _warn_of_rest(model: nn.Module, streamed: nn.Module) -> None:
+    """The stream of one module must not pass for that of a larger model."""
+    covered = set(discovery.modules_of(streamed))
+    for module in discovery.modules_of(model):
+        own = module._parameters | module._buffers
+        saved = [t for name, t in own.items() if name not in module._non_persistent_buffers_set]
+        has_rows = isinstance(module, Streamable) or any(tensor is not None for tensor in saved)
+        if has_rows and module not in covered:
+            warnings.warn(
+                f"the running stream covers only this model's {type(streamed).__name__}, and "
+                f"leaves out its {type(module).__name__}; to stream all of it, attach() the whole "
+                "model before the first forward pass",
+                stacklevel=3,
+            )
+            return
 
 
 def _unchanged(stream: Stream, chosen: StreamOptions, asked: dict[str, Any]) -> Stream:

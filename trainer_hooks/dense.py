@@ -11,6 +11,7 @@ from ps_core.errors import InvalidInputError
 from ps_core.schema import Kind, TableSchema
 from trainer_hooks.inventory import Inventory
 from trainer_hooks.optimizers import Optimized
+from trainer_hooks.options import allows_non_finite
 from trainer_hooks.part import Binding
 from trainer_hooks.tensor_part import ScannedPart, Tensors
 
@@ -53,9 +54,9 @@ def _as_rows(tensor: torch.Tensor, schema: TableSchema) -> torch.Tensor:
 
 def add_own_tensors(inventory: Inventory, module: nn.Module, prefix: str) -> None:
     """Add what `state_dict` holds of the module itself, without its children."""
+    inventory.count_steps_of(module)
     for name, parameter in module._parameters.items():
         if parameter is not None:
-            inventory.count_steps(parameter)
             add_tensor(inventory, module, name, prefix + name, "parameter")
     for name, buffer in module._buffers.items():
         if buffer is not None and name not in module._non_persistent_buffers_set:
@@ -124,7 +125,7 @@ def check_plain(tensor: torch.Tensor, key: str, cure: str) -> None:
 
 
 def _schema(inventory: Inventory, name: str, tensor: torch.Tensor, **fields: Any) -> TableSchema:
-    allowed = inventory.binding.options.allows_non_finite(name)
+    allowed = allows_non_finite(inventory.binding.options, name)
     try:
         return TableSchema.for_tensor(
             name, tensor.shape, tensor.dtype, allow_non_finite=allowed, **fields

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from trainer_hooks import attachment, discovery, tbe
 from trainer_hooks.hooks import Hook
-from trainer_hooks.options import StreamOptions
+from trainer_hooks.options import StreamOptions, installed
 
 _handles: list[RemovableHandle] = []
 _parents: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]] = (
@@ -30,11 +30,11 @@ _armed: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # ever: a TBE sets buffe
 def install(address: str | None = None, **options: Any) -> None:
     """Make `enable_raw_embedding_streaming=True` stream, in models built from now on.
 
-    Every rank must call it. `options` are those of `attach`, and become its defaults.
+    Every rank must call it. `options` are those of `attach`, and become every stream's defaults.
     """
     StreamOptions(address=address, **options)
-    attachment.defaults.clear()
-    attachment.defaults.update(options, address=address)
+    installed.clear()
+    installed.update(options, address=address)
     if not _handles:
         _handles.append(register_module_module_registration_hook(_child_added))
         _handles.append(register_module_buffer_registration_hook(_buffer_added))
@@ -44,7 +44,7 @@ def uninstall() -> None:
     """Undo `install`. Streams that have been attached go on."""
     for handle in (*_handles, *_triggers.values()):
         handle.remove()
-    for registry in (_handles, _triggers, _armed, _parents, attachment.defaults):
+    for registry in (_handles, _triggers, _armed, _parents, installed):
         registry.clear()
 
 

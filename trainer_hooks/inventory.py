@@ -1,5 +1,6 @@
 """`Inventory`: the parts found in a model, and what those who find them share."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 
 from ps_core.arrays import Array
 from ps_core.schema import StateField, TableSchema
-from trainer_hooks.hooks import wrap
+from trainer_hooks.hooks import Hook, wrap
 from trainer_hooks.optimizers import OptimizerIndex
 from trainer_hooks.part import Binding, Part, Shard
 from trainer_hooks.ranks import Ranks
@@ -86,6 +87,21 @@ class Inventory:
         """`module` itself holds the tensors of these parts."""
         # Not a load_state_dict hook, which DistributedModelParallel runs for only some modules.
         self.resend_after(module, "_load_from_state_dict", parts)
+
+    def count_steps_of(self, module: nn.Module, *, table: bool = False) -> None:
+        """`count_steps` for a module's own parameters, and for those that a load assigns to it."""
+        counted = weakref.WeakValueDictionary[int, torch.Tensor]()
+
+        def count(*_: object) -> None:
+            for parameter in module._parameters.values():
+                if parameter is not None and id(parameter) not in counted:
+                    counted[id(parameter)] = parameter
+                    self.count_steps(parameter, table=table)
+
+        if self.binding.watch and module._parameters:
+            count()
+            handle = module.register_load_state_dict_post_hook(Hook(count))
+            self.binding.cleanup.callback(handle.remove)
 
     def count_steps(self, parameter: torch.Tensor, *, table: bool = False) -> None:
         """A pass that reaches this parameter is a step, even on a rank with no fused table."""

@@ -1,8 +1,10 @@
 """`StreamOptions`: the keyword arguments of `attach` and `install`, checked once."""
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,6 +12,9 @@ import torch.distributed as dist
 from ps_client import Credentials
 from ps_core.errors import InvalidInputError
 from ps_core.names import matches
+
+installed: dict[str, Any] = {}
+"""The options given to `install`, which are the defaults of every stream."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +49,11 @@ class StreamOptions:
 
     def __post_init__(self) -> None:
         for name in ("interval", "timeout", "exit_timeout"):
-            if not 0 < getattr(self, name) < math.inf:
+            if not (is_seconds(value := getattr(self, name)) and 0 < value < math.inf):
                 raise InvalidInputError(
-                    f"{name} must be a positive number of seconds, not {getattr(self, name)!r}"
+                    f"{name} must be a positive number of seconds, not {value!r}"
                 )
-        if not self.dense_interval >= 0:
+        if not is_seconds(self.dense_interval):
             raise InvalidInputError(
                 f"dense_interval must be 0 or more seconds, not {self.dense_interval!r}"
             )
@@ -64,10 +69,46 @@ class StreamOptions:
             )
         if isinstance(self.allow_non_finite, str):
             object.__setattr__(self, "allow_non_finite", (self.allow_non_finite,))
-        if isinstance(self.optimizers, torch.optim.Optimizer):
-            object.__setattr__(self, "optimizers", (self.optimizers,))
+        if not (self.group is None or isinstance(self.group, dist.ProcessGroup)):
+            raise InvalidInputError(f"group must be a process group or None, not {self.group!r}")
+        object.__setattr__(self, "optimizers", _as_optimizers(self.optimizers))
         if self.optimizers:
             object.__setattr__(self, "optimizer_state", True)
 
-    def allows_non_finite(self, table: str) -> bool:
-        return any(matches(table, suffix) for suffix in self.allow_non_finite)
+
+def is_seconds(value: object) -> bool:
+    return isinstance(value, Real) and float(value) >= 0
+
+
+def allows_non_finite(options: StreamOptions, table: str) -> bool:
+    return any(matches(table, suffix) for suffix in options.allow_non_finite)
+
+
+def with_defaults(**given: Any) -> StreamOptions:
+    return StreamOptions(**installed | given)
+
+
+def pop_stream_options(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Take out of a constructor's `arguments` the options of `attach`, and FBGEMM's for its own.
+
+    A port becomes the address. Port 0 is what FBGEMM passes when LOCAL_RES_PORT is unset.
+    """
+    arguments.pop("res_store_shards", None)  # the server's placement decides
+    mine = {f.name: arguments.pop(f.name) for f in fields(StreamOptions) if f.name in arguments}
+    ports = [arguments.pop(name, None) for name in ("ps_server_port", "res_server_port")]
+    addresses = {f"127.0.0.1:{port}" for port in ports if port}
+    if address := mine.pop("address", None):
+        addresses.add(address)
+    if len(addresses) > 1:
+        raise InvalidInputError(f"the server is given as both {' and '.join(sorted(addresses))}")
+    return mine | ({"address": addresses.pop()} if addresses else {})
+
+
+def _as_optimizers(given: object) -> tuple[torch.optim.Optimizer, ...]:
+    optimizers: list[Any] = list(given) if isinstance(given, Iterable) else [given]
+    for optimizer in optimizers:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise InvalidInputError(
+                f"optimizers takes torch optimizers, not a {type(optimizer).__name__}"
+            )
+    return tuple(optimizers)

@@ -16,7 +16,7 @@ from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.schema import Columns, Kind, StateField, TableSchema
 from trainer_hooks.clock import StepClock
-from trainer_hooks.options import StreamOptions
+from trainer_hooks.options import StreamOptions, allows_non_finite
 
 
 class Part(RowSource, Protocol):
@@ -93,7 +93,7 @@ class Binding:
     """Has these parts sent in full again, as after loading a checkpoint into them."""
     watch: bool = True
     """False for `restore`, which never takes dirty ids. Then add no hooks, and leave alone
-    whatever a running stream was given."""
+    whatever a running stream was given. If the restore fails, `cleanup` unwinds with its error."""
     prefix: str = ""
     """What comes before a table's own name in its name on the server."""
     shards: tuple[Shard, ...] = ()
@@ -121,7 +121,7 @@ class Binding:
             num_rows,
             kind=kind,
             state=tuple(state) if self.options.optimizer_state else (),
-            allow_non_finite=self.options.allows_non_finite(name),
+            allow_non_finite=allows_non_finite(self.options, name),
             **fields,
         )
 

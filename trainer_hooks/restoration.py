@@ -21,7 +21,7 @@ from ps_core.schema import Progress, TableInfo, TableSchema
 from trainer_hooks import attachment, discovery
 from trainer_hooks.clock import StepClock
 from trainer_hooks.inventory import Inventory
-from trainer_hooks.options import StreamOptions
+from trainer_hooks.options import StreamOptions, with_defaults
 from trainer_hooks.part import Binding, DynamicPart, Part
 from trainer_hooks.ranks import Ranks
 from trainer_hooks.verify import same_shape
@@ -57,13 +57,14 @@ def restore(
     if not isinstance(model, nn.Module):
         raise InvalidInputError(f"restore takes a torch.nn.Module, not {type(model).__name__}")
     streams = attachment.streams_of(model)
-    defaults = streams[0].options if streams else StreamOptions(**attachment.defaults)
+    defaults = streams[0].options if streams else with_defaults()
     options = StreamOptions(
         optimizer_state=optimizer_state is not False,
         optimizers=optimizers,
         dense=defaults.dense if dense is None else dense,
     )
-    with ExitStack() as cleanup:
+    # Streams stay held until the last check, and until the parts know whether all went well.
+    with ExitStack() as held, ExitStack() as cleanup:
         client = Client(
             address or defaults.address,
             model_name or defaults.model_name,
@@ -75,6 +76,8 @@ def restore(
         inventory = ranks.together(lambda: discovery.find_parts(model, binding, ranks))
         needs_state = bool(optimizer_state or options.optimizers)
         loads = ranks.together(lambda: _plan(source, inventory, needs_state))
+        if not any(ranks.gather(len(loads))):
+            raise InvalidInputError(f"this {type(model).__name__} has nothing to restore")
         before = _progress([load.table for load in loads], ranks)
         if not before.settled and not accept_unsettled:
             raise NotReadyError(
@@ -85,6 +88,10 @@ def restore(
         ranks.together(lambda: _check_rows(source, inventory, loads))
         step = before.step or 0
         show = progress and ranks.rank == 0
+        for stream in streams:
+            if stream.started or snapshot is not None:
+                held.callback(stream.resend)
+            held.enter_context(stream._pump.clock.changing())
         ranks.together(lambda: _load(model, source, inventory, loads, step, show))
         if not accept_unsettled:
             now = ranks.together(lambda: _current(source, loads))
@@ -223,12 +230,7 @@ def _load(
     show: bool,
 ) -> None:
     running = attachment.attachment_of(model)
-    with ExitStack() as stack:
-        for stream in attachment.streams_of(model):
-            if stream.started:
-                stack.callback(stream.resend)
-            stack.enter_context(stream.binding().clock.changing())
-        bar = stack.enter_context(Bar(console=Console(stderr=True), disable=not show))
+    with Bar(console=Console(stderr=True), disable=not show) as bar:
         task = bar.add_task("Restoring", total=sum(load.rows or 1 for load in loads))
         for load in loads:
             if isinstance(load.part, DynamicPart):

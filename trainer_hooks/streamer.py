@@ -18,7 +18,8 @@ from ps_core.errors import InvalidInputError, NotFoundError
 from ps_core.schema import TableSchema
 from trainer_hooks.clock import check_step
 from trainer_hooks.linear_index import LinearIndex, Segment
-from trainer_hooks.options import StreamOptions
+from trainer_hooks.options import pop_stream_options, with_defaults
+from trainer_hooks.pump import Pump
 from trainer_hooks.stats import StreamStats
 from trainer_hooks.stream import Stream
 
@@ -47,7 +48,7 @@ class RawEmbeddingStreamer:
         address: str | None = None,
         **options: Any,
     ) -> None:
-        self.index = LinearIndex(
+        self._index = LinearIndex(
             table_names,
             table_offsets,
             table_sizes,
@@ -55,8 +56,11 @@ class RawEmbeddingStreamer:
             table_shapes=table_shapes,
             column_offsets=column_offsets,
         )
-        address = _address(address, ps_server_port, res_server_port)
-        self._stream = Stream(StreamOptions(address=address, **options))
+        options |= {"ps_server_port": ps_server_port, "res_server_port": res_server_port}
+        options["address"] = address
+        stream_options = pop_stream_options(options)
+        self._pump = Pump(with_defaults(**stream_options, **options))
+        self._stream = Stream(self._pump)
         self._schemas: dict[str, TableSchema] = {}
         self._calling = threading.Lock()
 
@@ -90,7 +94,7 @@ class RawEmbeddingStreamer:
         if raw_ids is not None and not count <= len(raw_ids) <= len(indices):
             raise InvalidInputError(f"{len(indices)} indices need as many identities")
         pieces = []
-        for segment, at, ids in self.index.split(indices[:count]):
+        for segment, at, ids in self._index.split(indices[:count]):
             width = segment.dim or (segment.shape[1] if segment.shape else weights.shape[1])
             if weights.shape[1] < width:
                 raise InvalidInputError(
@@ -122,7 +126,7 @@ class RawEmbeddingStreamer:
         columns = None if start is None or segment.dim is None else (start, start + segment.dim)
         with self._calling:
             step = self._step(step)
-            self._stream.hand_over(lambda w: w.delete(table, ids, step, columns=columns), step)
+            self._pump.hand_over(lambda w: w.delete(table, ids, step, columns=columns), step)
 
     def flush(self, timeout: float | None = None) -> None:
         """Return once the server has acknowledged everything. No collective."""
@@ -163,13 +167,13 @@ class RawEmbeddingStreamer:
                     self._schemas[name] = schemas[name]
                 writer.put_many(batches)
 
-            self._stream.hand_over(write, step)
+            self._pump.hand_over(write, step)
 
     def _step(self, step: int | None) -> int:
         return self._stream.step + 1 if step is None else check_step(step)
 
     def _segment(self, table: str) -> Segment:
-        segments = self.index.by_name.get(table)
+        segments = self._index.by_name.get(table)
         if not segments:
             raise NotFoundError(f"{table!r} is not among this streamer's table_names")
         if len({(segment.column, segment.dim) for segment in segments}) > 1:
@@ -180,19 +184,11 @@ class RawEmbeddingStreamer:
 
     def _schema(self, segment: Segment, rows: Array, raw_ids: Ids | None) -> TableSchema:
         """The first rows of a table say what the arguments leave open."""
-        siblings = self.index.by_name[segment.name]
+        siblings = self._index.by_name[segment.name]
         widest = max((s.column or 0) + (s.dim or rows.shape[1]) for s in siblings)
         num_rows, dim = segment.shape or (None, widest)
-        schema = self._stream.binding().schema
+        schema = self._pump.binding.schema
         return schema(segment.name, dim, rows.dtype, num_rows, raw_ids=raw_ids is not None)
-
-
-def _address(address: str | None, *ports: int | None) -> str | None:
-    """Port 0 is what FBGEMM passes when LOCAL_RES_PORT is unset."""
-    given = {f"127.0.0.1:{port}" for port in ports if port} | ({address} if address else set())
-    if len(given) > 1:
-        raise InvalidInputError(f"the server is given as both {' and '.join(sorted(given))}")
-    return given.pop() if given else None
 
 
 def _on_host(value: Any) -> Array:

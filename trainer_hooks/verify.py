@@ -44,21 +44,24 @@ class Verification:
             lines.append(f"{table}: rows {', '.join(map(str, ids[:8]))}{more} differ")
         return "\n".join(lines) or "the server equals the trainer"
 
-    def compare(self, client: Client, parts: Iterable[_Source]) -> Iterator[tuple[_Source, Ids]]:
-        """Record the differences, and give them out piece by piece."""
-        stored = {table.name: table for table in client.tables()}
-        for part in parts:
-            name = part.schema.name
-            if name not in stored or not same_shape(part.schema, stored[name]):
-                if name not in self.unmatched:
-                    self.unmatched.append(name)
-                continue
-            for ids in differing_ids(client, part, state=bool(part.schema.state)):
-                if len(ids):
-                    self.count += len(ids)
-                    listed = np.concatenate((self.differing.get(name, NO_IDS), ids))
-                    self.differing[name] = distinct(listed)[:NAMED_IDS]
-                    yield part, ids
+
+def compare(
+    found: Verification, client: Client, parts: Iterable[_Source]
+) -> Iterator[tuple[_Source, Ids]]:
+    """Record the differences in `found`, and give them out piece by piece."""
+    stored = {table.name: table for table in client.tables()}
+    for part in parts:
+        name = part.schema.name
+        if name not in stored or not same_shape(part.schema, stored[name]):
+            if name not in found.unmatched:
+                found.unmatched.append(name)
+            continue
+        for ids in differing_ids(client, part, state=bool(part.schema.state)):
+            if len(ids):
+                found.count += len(ids)
+                listed = np.concatenate((found.differing.get(name, NO_IDS), ids))
+                found.differing[name] = distinct(listed)[:NAMED_IDS]
+                yield part, ids
 
 
 class Stretch:

@@ -19,7 +19,23 @@ _COMMANDS = {
     "ps-demo": "trainer_hooks.demo",
     "ps-valkey": "serving_hooks.valkey.cli",
 }
-_MADE_FOR_THE_USER = {"Writer", "Subscription", "Replica"}
+_HANDED_OUT = {
+    "trainer_hooks.allocations": ["Allocations"],
+    "trainer_hooks.kernels": ["KernelTable"],
+    "trainer_hooks.memory": ["MemoryReport", "MemoryUse"],
+    "trainer_hooks.options": ["StreamOptions"],
+    "trainer_hooks.part": ["Shard"],
+    "trainer_hooks.ssd.kvdb": ["StoredRows"],
+    "trainer_hooks.stats": ["StreamStats"],
+    "trainer_hooks.verify": ["Verification"],
+}
+"""Classes that no package exports, but whose instances users get."""
+_CLOCK_METHODS = ("backward", "changing", "reading")
+"""What a custom table may call on `Binding.clock`."""
+_MADE_FOR_THE_USER = {
+    *("Writer", "Subscription", "Replica", "Stream", "Binding", "KernelSpec", "Part"),
+    *(name for names in _HANDED_OUT.values() for name in names),
+}
 
 
 def _arguments(name, function):
@@ -42,7 +58,8 @@ def _members(name, value):
             yield from _arguments(name, value.__init__)
         if dataclasses.is_dataclass(value):
             yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
-        for attribute in vars(value):
+        ours = [base for base in value.__mro__ if base.__module__.startswith(_PACKAGES)]
+        for attribute in {attribute for base in (value, *ours) for attribute in vars(base)}:
             if not attribute.startswith("_"):
                 yield from _members(f"{name}.{attribute}", getattr(value, attribute))
 
@@ -52,6 +69,14 @@ def _python():
         module = importlib.import_module(package)
         for name in module.__all__:
             yield from _members(f"{package}.{name}", getattr(module, name))
+    for module, names in _HANDED_OUT.items():
+        for name in names:
+            yield from _members(
+                f"{module.split('.')[0]}.{name}", getattr(importlib.import_module(module), name)
+            )
+    clock = importlib.import_module("trainer_hooks.clock").StepClock
+    for name in _CLOCK_METHODS:
+        yield from _members(f"trainer_hooks.Binding.clock.{name}", getattr(clock, name))
     for public, real in _MORE_MODULES.items():
         for name, value in vars(importlib.import_module(real)).items():
             if inspect.isclass(value) and value.__module__ == real:

@@ -91,7 +91,7 @@ def test_a_row_that_returns_to_its_old_value_is_not_left_stale(to, client):
         stream.flush()
         original = model.weight.detach().clone()
         model.weight.data[0] += 1
-        stream.parts[0].read(np.arange(4))  # as a full send does, between two scans
+        stream._pump.parts[0].read(np.arange(4))  # as a full send does, between two scans
         model.weight.data.copy_(original)
         stream.flush()
         assert stream.stats().rows_sent == 5
@@ -167,6 +167,11 @@ def test_restore_refuses_a_model_that_is_still_changing(to, capsys):
         assert trainer_hooks.restore(other, **to, accept_unsettled=True) == 2
     assert_same_bits(other.state_dict(), model.state_dict())
     assert "100%" in capsys.readouterr().err
+
+
+def test_restore_refuses_a_model_without_tensors(to):
+    with pytest.raises(errors.InvalidInputError, match="nothing to restore"):
+        trainer_hooks.restore(nn.ReLU(), **to)
 
 
 def test_restore_insists_on_optimizer_state_that_was_asked_for(to):

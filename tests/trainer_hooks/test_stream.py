@@ -121,6 +121,55 @@ def test_attach_returns_the_running_stream_until_it_is_closed(to):
         assert second.run != stream.run
 
 
+def test_attach_warns_if_the_running_stream_covers_only_some_of_the_model(to):
+    model = Model()
+    with trainer_hooks.attach(model.table, **to), pytest.warns(UserWarning, match="its Linear"):
+        trainer_hooks.attach(model)
+
+
+def test_a_bad_timeout_leaves_the_stream_open(to):
+    with trainer_hooks.attach(Model(), **to) as stream:
+        with pytest.raises(errors.InvalidInputError, match="timeout"):
+            stream.close(timeout=float("nan"))
+        assert not stream.closed
+
+
+def test_parameters_that_a_load_assigns_still_start_the_stream(to, client):
+    model = Model()
+    with trainer_hooks.attach(model, **to) as stream:
+        for _ in range(2):
+            model.load_state_dict(Model().state_dict(), assign=True)
+        model.optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model.fit(1, 2)
+        assert stream.step == 2
+    assert_server_has(client, model.state_dict())
+
+
+def test_a_close_that_cannot_send_all_leaves_the_model_unsettled(to, client):
+    model = Model()
+    model.register_buffer("grows", torch.zeros(2))
+    stream = trainer_hooks.attach(model, **to, interval=600, dense_interval=600, every_steps=1)
+    stream.flush()
+    model.fit(1)
+    wait_until(lambda: stream.stats().run_step == 1)
+    model.grows = torch.zeros(3)
+    with pytest.raises(errors.InvalidInputError, match="changed its shape"):
+        stream.close()
+    assert not client.progress().settled
+
+
+def test_a_restored_snapshot_is_sent_even_without_a_full_send(to, client):
+    model, other = Model(), Model()
+    with trainer_hooks.attach(model, **to) as stream:
+        stream.snapshot("start")
+        other.load_state_dict(model.state_dict())
+        model.fit(1)
+    with trainer_hooks.attach(other, **to, full_send=False) as stream:
+        trainer_hooks.restore(other, snapshot="start")
+        stream.flush()
+    assert_server_has(client, other.state_dict())
+
+
 def test_training_goes_on_while_the_server_is_away_and_a_new_disk_is_refilled(server):
     model = Model()
     with Client(server.address) as client, trainer_hooks.attach(model, server.address) as stream:
@@ -255,6 +304,9 @@ def test_metrics_follow_the_stream(to, model_name):
         {"dense_interval": -1},
         {"allow_non_finite": True},
         {"metrics_port": 70_000},
+        {"exit_timeout": "1"},
+        {"optimizers": ["adam"]},
+        {"group": "world"},
     ],
     ids=lambda options: next(iter(options)),
 )

@@ -3,4 +3,5 @@
 From the bottom up: `shelf` keeps records in RocksDB and `store` owns the directory. `kvdb` offers
 those to users. `slots` and `cache` keep rows in a TBE, `life` admits and expires them, `bags` is
 the module that trains them, and `checkpoint` saves them.
+`owner` is what `kvdb` and `bags` share.
 """

@@ -3,8 +3,9 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from os import PathLike
-from typing import Any, Self
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -14,18 +15,19 @@ from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.errors import InvalidInputError
 from ps_core.names import resolve
+from trainer_hooks.options import pop_stream_options, with_defaults
 from trainer_hooks.part import Binding
 from trainer_hooks.ssd.cache import Lease, RowCache
 from trainer_hooks.ssd.kvdb import StoredRows
-from trainer_hooks.ssd.outbox import Outbox, pop_stream_options
+from trainer_hooks.ssd.outbox import Outbox
+from trainer_hooks.ssd.owner import StoreOwner
 from trainer_hooks.ssd.part import SSDPart
-from trainer_hooks.ssd.store import BLOCK_CACHE_BYTES, Holding, Store, close_at_exit
+from trainer_hooks.ssd.store import BLOCK_CACHE_BYTES, Holding, Store
 from trainer_hooks.ssd.table import SSDTable
 from trainer_hooks.ssd.tbe import build_tbe, schema_of, slot_tensors, to_batch
-from trainer_hooks.stream import Stream
 
 
-class SSDEmbeddingBags(torch.nn.Module):
+class SSDEmbeddingBags(StoreOwner, torch.nn.Module):
     """Called like FBGEMM's TBE. docs/dynamic-tables.md describes the arguments.
 
     It has no parameters and nothing in its `state_dict`: `save_tables` saves its rows. Use it from
@@ -51,12 +53,18 @@ class SSDEmbeddingBags(torch.nn.Module):
     ) -> None:
         """Other `options` are those of `attach`, for the stream, or else FBGEMM's, for the TBE."""
         super().__init__()
-        stream_options = pop_stream_options(options)
+        given = with_defaults(**pop_stream_options(options))
+        streaming = given if enable_raw_embedding_streaming else None
         self.tables = tuple(tables)
         self._numbers = {table.name: number for number, table in enumerate(self.tables)}
         features = range(len(tables)) if feature_table_map is None else feature_table_map
         self._feature_tables = as_ids(features, "feature_table_map")
         self._check_arguments(expire_every, shard)
+        if streaming and streaming.group is None and shard[1] > 1:
+            raise InvalidInputError(
+                "a shard that streamed alone would remove the other shards' rows from the server; "
+                "give the group of all the ranks that hold these tables"
+            )
         self._expire_every = expire_every
         self._device = torch.device(device)
         tbe = build_tbe(
@@ -76,8 +84,6 @@ class SSDEmbeddingBags(torch.nn.Module):
         self._schemas = [schema_of(*pair) for pair in zip(self.tables, tensors, strict=True)]
         self._watcher: tuple[Binding, list[SSDPart]] | None = None
         self._lacks_rows = False
-        self.stream: Stream | None = None
-        """With the flag on: for `stats`, `verify` and the like."""
 
         owned = IdRange(modulus=shard[1], remainder=shard[0])
         holdings = [Holding(schema, owned) for schema in self._schemas]
@@ -88,12 +94,8 @@ class SSDEmbeddingBags(torch.nn.Module):
             )
             undo.callback(store.close)
             self._cache = RowCache(self.tables, tensors, store, owned, seed)
-            if enable_raw_embedding_streaming:
-                self.stream = Stream(stream_options)
-                self.stream.add(self.table_parts(self.stream.binding()))
-                self.stream.set_step(self.step)
+            self._opened(streaming, self.table_parts, self.step)
             undo.pop_all()
-        self._cancel_exit = close_at_exit(self.close)
 
     def _check_arguments(self, expire_every: int, shard: tuple[int, int]) -> None:
         if not self.tables or len(self._numbers) < len(self.tables):
@@ -200,29 +202,6 @@ class SSDEmbeddingBags(torch.nn.Module):
             pass
         self._replaced(0)
 
-    def flush(self, timeout: float | None = None) -> None:
-        """Update the directory and mark it as consistent. With the flag, flush the stream too."""
-        self._cache.commit()
-        if self.stream is not None:
-            self.stream.flush(timeout)
-
-    def close(self, timeout: float | None = None) -> None:
-        """Flush and release the directory. A stream from `attach` must be closed before this."""
-        if self._cache.closed:
-            return
-        self._cancel_exit()
-        try:
-            if self.stream is not None:
-                self.stream.close(timeout)
-        finally:
-            self._cache.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def table_parts(self, binding: Binding) -> list[SSDPart]:
         """For `attach` and `restore`."""
         parts = [
@@ -244,10 +223,24 @@ class SSDEmbeddingBags(torch.nn.Module):
                 if table.name not in binding.skipped
             }
             binding.cleanup.callback(self._unwatch)
+        else:
+            binding.cleanup.push(partial(self._restored, self._cache.clearings))
         return parts
 
     def extra_repr(self) -> str:
         return f"{len(self.tables)} tables in {self._cache.store}"
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise InvalidInputError(
+            f"the tables in {self._cache.store} cannot be copied or pickled; "
+            "use trainer_hooks.save_tables() and load_tables()"
+        )
+
+    def _commit(self) -> None:
+        self._cache.commit()
+
+    def _release(self) -> None:
+        self._cache.close()
 
     def _unwatch(self) -> None:
         with self._cache.lock:
@@ -290,8 +283,20 @@ class SSDEmbeddingBags(torch.nn.Module):
             binding, parts = watcher
             binding.resend([parts[number] for number in self._cache.outboxes])
         self._cache.resume_at(step)
+        self._set_own_step()
+
+    def _restored(self, clearings: int, failure: type[BaseException] | None, *_: object) -> None:
+        """A restore has ended, which began when the cache had counted so many `clearings`."""
+        if self._cache.clearings == clearings:
+            return
+        if failure is None:
+            self._set_own_step()
+        else:
+            self._cache.distrust("holds part of a model, whose restore failed")
+
+    def _set_own_step(self) -> None:
         if self.stream is not None and not self.stream.closed:
-            self.stream.set_step(step)
+            self.stream.set_step(self.step)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._lacks_rows = self.step == 0

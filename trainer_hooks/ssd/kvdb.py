@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral
 from os import PathLike
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +17,14 @@ from ps_core.digest import IdRange
 from ps_core.errors import CorruptionError, InvalidInputError
 from ps_core.names import resolve
 from ps_core.schema import Columns, StateField, TableSchema
+from trainer_hooks.clock import check_step
 from trainer_hooks.linear_index import LinearIndex, Segment
-from trainer_hooks.ssd.outbox import Outbox, pop_stream_options
+from trainer_hooks.options import pop_stream_options, with_defaults
+from trainer_hooks.part import Binding
+from trainer_hooks.ssd.outbox import Outbox
+from trainer_hooks.ssd.owner import StoreOwner
 from trainer_hooks.ssd.shelf import Shelf, to_batch, to_records
-from trainer_hooks.ssd.store import BLOCK_CACHE_BYTES, Holding, Store, close_at_exit
-from trainer_hooks.stream import Stream
+from trainer_hooks.ssd.store import BLOCK_CACHE_BYTES, Holding, Store
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +36,7 @@ class StoredRows:
     state: dict[str, Array]
 
 
-class EmbeddingKVDB:
+class EmbeddingKVDB(StoreOwner):
     """Keyed by table and global id. Thread-safe. docs/dynamic-tables.md describes the arguments.
 
     `get`, `set` and `delete` take a TBE's linear indices, of which -1 is padding, or with `table`
@@ -57,10 +60,11 @@ class EmbeddingKVDB:
         enable_raw_embedding_streaming: bool = False,
         **options: Any,
     ) -> None:
-        stream_options = pop_stream_options(options)
+        given = replace(with_defaults(**pop_stream_options(options)), count_steps=False)
+        streaming = given if enable_raw_embedding_streaming else None
         if options:
             raise TypeError(f"EmbeddingKVDB takes no argument {next(iter(options))!r}")
-        if stream_options.group is not None and table_shapes is None:
+        if streaming and streaming.group is not None and table_shapes is None:
             raise InvalidInputError("ranks that share tables need table_shapes, to divide the ids")
         zeros = [0] * len(table_names)
         dims: Any = [table_dims] * len(zeros) if isinstance(table_dims, Integral) else table_dims
@@ -77,8 +81,6 @@ class EmbeddingKVDB:
         holdings = [self._holding(segment) for segment in self._index.segments]
         self._lock = threading.RLock()  # guards the store and the outboxes
         self._closed = False
-        self.stream: Stream | None = None
-        """With the flag on: for `stats`, `verify` and the like."""
         with ExitStack() as undo:
             self._store = Store(
                 directory, holdings, log_writes=True, block_cache_bytes=block_cache_bytes
@@ -89,19 +91,12 @@ class EmbeddingKVDB:
                     f"the KV-DB in {self._store} was not closed, so its rows may be of different "
                     "moments; delete it, or pass accept_crashed=True to take them as they are"
                 )
-            if enable_raw_embedding_streaming:
-                self.stream = Stream(replace(stream_options, count_steps=False))
-                undo.callback(self.stream.close)
             segments = zip(self._index.segments, holdings, self._store.rows, strict=True)
             self._tables = {
-                segment: _Table(self, holding, shelf, self._whole(segment))
-                for segment, holding, shelf in segments
+                segment: _Table(self, holding, shelf) for segment, holding, shelf in segments
             }
-            if self.stream is not None:
-                self.stream.add(self._tables.values())
-                self.stream.set_step(self._store.step)
+            self._opened(streaming, self._parts, self._store.step)
             undo.pop_all()
-        self._cancel_exit = close_at_exit(self.close)
 
     def get(self, ids: Any, *, table: str | None = None, column: int | None = None) -> StoredRows:
         ids = as_ids(ids)
@@ -158,32 +153,15 @@ class EmbeddingKVDB:
                 part.shelf.delete(global_ids, None)
                 part.changed(global_ids)
 
-    def flush(self, timeout: float | None = None) -> None:
-        """Mark the directory as consistent, and wait until the server has acknowledged it all."""
+    def _commit(self) -> None:
         with self._open():
             self._store.commit()
-        if self.stream is not None:
-            self.stream.flush(timeout)
 
-    def close(self, timeout: float | None = None) -> None:
-        """Flush and release the directory, even if the server cannot be reached."""
-        if self._closed:
-            return
-        self._cancel_exit()
-        try:
-            if self.stream is not None:
-                self.stream.close(timeout)
-        finally:
-            with self._lock, ExitStack() as finish:
-                self._closed = True
-                finish.callback(self._store.close)
-                self._store.commit()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _release(self) -> None:
+        with self._lock, ExitStack() as finish:
+            self._closed = True
+            finish.callback(self._store.close)
+            self._store.commit()
 
     @contextmanager
     def _open(self) -> Iterator[None]:
@@ -194,20 +172,18 @@ class EmbeddingKVDB:
 
     @contextmanager
     def _changing(self, step: int | None) -> Iterator[None]:
-        if step is not None and not (isinstance(step, Integral) and 0 <= step < 2**63 - 1):
-            raise InvalidInputError(f"a step is an integer from 0 to 2^63-2, not {step!r}")
+        step = None if step is None else check_step(step)
+        if self.stream is not None:
+            self.stream._pump.clock.before_step()
         with self._open():
             self._store.begin_changes()
-            self._store.step = self._store.step if step is None else int(step)
+            self._store.step = self._store.step if step is None else step
             yield
             overflowed = [part for part in self._tables.values() if part.outbox.take_overflow()]
         if self.stream is not None:
-            self.stream.set_step(self._store.step)
-            clock = self.stream.binding().clock
-            with clock.changing():  # so that this does not look like a pause
-                clock.after_update()
+            self.stream._pump.updated(self._store.step)
             if overflowed:
-                self.stream.resend(overflowed)
+                self.stream._pump.resend(overflowed)
 
     def _holding(self, segment: Segment) -> Holding:
         """A table's only shard holds any id, unless `table_shapes` bounds it."""
@@ -219,12 +195,13 @@ class EmbeddingKVDB:
             segment.column or 0,
         )
 
-    def _whole(self, segment: Segment) -> TableSchema:
-        """The table as the server knows it."""
-        shards = self._index.by_name[segment.name]
-        rows, dim = segment.shape or (None, max((s.column or 0) + (s.dim or 0) for s in shards))
-        describe = TableSchema if self.stream is None else self.stream.binding().schema
-        return describe(segment.name, dim, self._dtype, rows, state=self._state)
+    def _parts(self, binding: Binding) -> list["_Table"]:
+        """Each shard, with the schema of its whole table."""
+        for segment, part in self._tables.items():
+            shards = self._index.by_name[segment.name]
+            rows, dim = segment.shape or (None, max((s.column or 0) + (s.dim or 0) for s in shards))
+            part.schema = binding.schema(segment.name, dim, self._dtype, rows, state=self._state)
+        return list(self._tables.values())
 
     def _split(
         self, ids: Ids, table: str | None, column: int | None
@@ -278,11 +255,9 @@ def _narrow(state: Array, dim: int) -> Array:
 class _Table:
     """One shard in the KV-DB, and its `Part` for the stream."""
 
-    def __init__(
-        self, kvdb: EmbeddingKVDB, holding: Holding, shelf: Shelf, whole: TableSchema
-    ) -> None:
+    def __init__(self, kvdb: EmbeddingKVDB, holding: Holding, shelf: Shelf) -> None:
         self._kvdb = kvdb
-        self.schema = whole
+        self.schema = holding.schema
         self.dim = holding.schema.dim
         self.columns: Columns = (holding.column, holding.column + self.dim)
         self.id_range = holding.ids

@@ -1,3 +1,4 @@
+import copy
 import threading
 
 import numpy as np
@@ -236,7 +237,8 @@ def test_a_bad_batch_is_refused(open_bags, indices, offsets, message):
         ([SSDTable("odd", 6, 8)], {}, "multiple of 4"),
         ([ONE], {"optimizer": "adam"}, "optimizer must be one of"),
         ([ONE], {"feature_table_map": [1]}, "feature_table_map"),
-        ([ONE], {"address": "127.0.0.1:1", "ps_server_port": 1}, "only one of"),
+        ([ONE], {"address": "127.0.0.1:1", "ps_server_port": 2}, "given as both"),
+        ([ONE], {"shard": (0, 2), "enable_raw_embedding_streaming": True}, "give the group"),
     ],
 )
 def test_bad_arguments_are_refused_before_the_directory_is_made(
@@ -245,6 +247,11 @@ def test_bad_arguments_are_refused_before_the_directory_is_made(
     with pytest.raises(InvalidInputError, match=message):
         open_bags(*tables, **options)
     assert not list(tmp_path.iterdir())
+
+
+def test_copying_is_refused_with_the_way_to_save(open_bags):
+    with pytest.raises(InvalidInputError, match="save_tables"):
+        copy.deepcopy(open_bags(ONE))
 
 
 def test_an_id_of_another_shard_is_refused(open_bags):

@@ -1,11 +1,12 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
-from ps_client import Client
-from ps_core.errors import InvalidInputError, NotFoundError
+from ps_client import Client, Writer
+from ps_core.errors import FencedError, InvalidInputError, NotFoundError
 from ps_core.schema import StateField
 from tests.support.servers import wait_until
 from tests.support.ssd import EDGE_IDS
@@ -136,3 +137,32 @@ def test_a_wiped_server_gets_the_rows_again_from_disk(tmp_path, server):
         server.start()
     with Client(server.address) as client:
         assert np.array_equal(client.get("user", np.arange(100, 110)).rows, numbered(10))
+
+
+def test_a_flush_waits_for_the_thread_that_starts_the_stream(tmp_path, to, client, monkeypatch):
+    track, starting = Writer.track, threading.Event()
+
+    def slow_track(*arguments, **options):
+        starting.set()
+        threading.Event().wait(0.1)
+        track(*arguments, **options)
+
+    monkeypatch.setattr(Writer, "track", slow_track)
+    db = EmbeddingKVDB(tmp_path, **LAYOUT, enable_raw_embedding_streaming=True, **to)
+    with db, ThreadPoolExecutor(1) as pool:
+        setting = pool.submit(db.set, [0], numbered(1))
+        assert starting.wait(60)
+        db.flush()
+        assert client.get("user", [100]).found.all()
+        setting.result()
+
+
+def test_stop_on_error_refuses_changes_once_streaming_has_failed(tmp_path, to):
+    options = {"enable_raw_embedding_streaming": True, **LAYOUT, **to}
+    old = EmbeddingKVDB(tmp_path / "old", **options, stop_on_error=True)
+    old.flush()
+    with EmbeddingKVDB(tmp_path / "new", **options, takeover=True) as new:
+        new.flush()
+    for call in (old.flush, lambda: old.set([0], numbered(1)), old.close):
+        with pytest.raises(FencedError):
+            call()

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -10,10 +11,17 @@ import torch
 import trainer_hooks
 from ps_client import Client
 from ps_client.events import Changes, CopyFinished
-from ps_core.errors import FencedError, FlushTimeoutError, NonFiniteError
+from ps_core.errors import (
+    CorruptionError,
+    FencedError,
+    FlushTimeoutError,
+    NonFiniteError,
+    UnavailableError,
+)
 from tests.support.servers import wait_until
 from tests.support.ssd import EDGE_IDS, contents, on_server, touch, train
 from trainer_hooks import SSDTable, load_tables, save_tables
+from trainer_hooks.installation import uninstall
 
 TABLES = SSDTable("a", 4, 20), SSDTable("b", 8, 20, expire_steps=15)
 USER = SSDTable("user", 4, 8)
@@ -249,6 +257,43 @@ def test_restoring_a_snapshot_under_a_running_stream_rewinds_the_server(open_str
     trainer_hooks.restore(bags, client.address, model_name=client.model, snapshot="early")
     bags.flush()
     assert on_server(client) == contents(bags) == early
+    assert client.progress().step == bags.step == 5
+
+
+def test_a_restore_that_breaks_off_leaves_no_trusted_table(
+    open_streaming, open_bags, client, monkeypatch
+):
+    with open_streaming(client, *TABLES) as first:
+        train(first, range(3))
+    scan = Client.scan
+
+    def scan_only_a(self, table, **options):
+        if table != "a":
+            raise UnavailableError("the server has gone")
+        return scan(self, table, **options)
+
+    monkeypatch.setattr(Client, "scan", scan_only_a)
+    with pytest.raises(UnavailableError), open_bags(*TABLES, name="second") as second:
+        trainer_hooks.restore(second, client.address, model_name=client.model)
+    with pytest.raises(CorruptionError):
+        open_bags(*TABLES, name="second").count("a")
+
+
+def test_an_exception_in_a_with_block_leaves_the_model_unsettled(open_streaming, client):
+    with suppress(KeyError), open_streaming(client, USER) as bags:
+        touch(bags, [1])
+        raise KeyError
+    assert list(on_server(client)["user"]) == [1]
+    assert not client.progress().settled
+
+
+def test_the_options_of_install_reach_a_module_with_the_flag(open_bags, to):
+    trainer_hooks.install(**to)
+    try:
+        stream = open_bags(USER, enable_raw_embedding_streaming=True, res_server_port=0).stream
+    finally:
+        uninstall()
+    assert {"address": stream.address, "model_name": stream.model_name} == to
 
 
 def test_attach_streams_a_module_under_its_path_in_the_model(open_bags, client):

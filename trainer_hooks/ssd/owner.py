@@ -1,0 +1,75 @@
+"""`StoreOwner`: how `EmbeddingKVDB` and `SSDEmbeddingBags` open, flush and close."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any, Self
+
+from trainer_hooks.options import StreamOptions
+from trainer_hooks.part import Binding, Part
+from trainer_hooks.pump import Pump
+from trainer_hooks.ssd.store import close_at_exit
+from trainer_hooks.stream import Stream
+
+
+class StoreOwner(ABC):
+    """Holds a directory until `close` or a normal exit, and may stream what is in it."""
+
+    stream: Stream | None = None
+    """With the flag on: for `stats`, `verify` and the like."""
+    _cancel_exit: Callable[[], object] | None = None
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Update the directory and mark it as consistent. With the flag, flush the stream too."""
+        self._commit()
+        if self.stream is not None:
+            self.stream.flush(timeout)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Flush and release the directory, even if the server cannot be reached.
+
+        A stream from `attach` must be closed before this.
+        """
+        if self._cancel_exit is None:
+            return
+        self._cancel_exit()
+        self._cancel_exit = None
+        try:
+            if self.stream is not None:
+                self.stream.close(timeout)
+        finally:
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        try:
+            if self.stream is not None:
+                self.stream.__exit__(*failure)
+        finally:
+            self.close()
+
+    def _opened(
+        self,
+        options: StreamOptions | None,
+        parts: Callable[[Binding], Iterable[Part]],
+        step: int,
+    ) -> None:
+        """The constructor's last call. With `options`, `parts` stream from `step` on."""
+        if options is not None:
+            with ExitStack() as undo:
+                pump = Pump(options)
+                self.stream = undo.enter_context(Stream(pump))
+                pump.add(parts(pump.binding))
+                pump.set_step(step)
+                undo.pop_all()
+        self._cancel_exit = close_at_exit(self.close)
+
+    @abstractmethod
+    def _commit(self) -> None:
+        """Write all rows to the directory, and mark it."""
+
+    @abstractmethod
+    def _release(self) -> None:
+        """Commit, and close the store even if that fails."""
