@@ -16,7 +16,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--jobs", type=int, default=3, help="clusters that share the faults")
+    parser.add_argument("--jobs", type=int, default=2, help="clusters that share the faults")
     parser.add_argument("--only", nargs="+", choices=NAMES, help="take turns among these faults")
     arguments = parser.parse_args()
 

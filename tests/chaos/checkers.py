@@ -8,7 +8,7 @@ from tests.chaos.actors import read_rows
 
 class BrokenPromise(AssertionError):
     def __init__(self, promise, evidence):
-        super().__init__(f"{promise}: {evidence}")
+        super().__init__(promise, evidence)  # both, so that it can cross between processes
         self.promise = promise
 
 

@@ -40,8 +40,9 @@ class Proxy:
                 with self._lock:
                     self._sockets |= {client, server}
                     self._upstream.add(server)
+                for end in (client, server):  # before a pump can close either
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for source, sink in ((client, server), (server, client)):
-                    sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=(source, sink), daemon=True).start()
 
     def _pump(self, source, sink):
