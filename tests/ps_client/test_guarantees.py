@@ -379,18 +379,24 @@ def test_digests_find_just_the_rows_that_differ(any_client):
     assert sorted(found) == [-120_000, -3, 1, 119_997, 2**63 - 1]
 
 
-def test_rows_go_out_when_the_process_exits(tmp_path, started):
+def test_rows_go_out_when_the_process_exits_and_leave_no_spilled_files(tmp_path, started):
     started.append(server := ServerProcess(tmp_path / "data"))
     script = (
         "import sys, ps_client as ps\n"
-        "writer = ps.Client(sys.argv[1]).writer(paced=True)\n"
+        "client = ps.Client(sys.argv[1])\n"
+        "writer = client.writer(paced=True, memory_limit=1 << 17, spill_dir=sys.argv[2])\n"
         "writer.declare(ps.TableSchema('t', 1))\n"
-        "writer.put('t', [4], [[2.5]])\n"
+        "for at in range(0, 20_000, 1000):\n"
+        "    writer.put('t', range(at, at + 1000), [[2.5]] * 1000)\n"
+        "assert writer.stats().spilled_bytes\n"
     )
     server.start()
-    subprocess.run([sys.executable, "-c", script, server.address], check=True, timeout=120)
+    command = [sys.executable, "-c", script, server.address, tmp_path]
+    subprocess.run(command, check=True, timeout=120)
+    assert not list(tmp_path.glob("ps-spill-*"))
     with Client(server.address) as client:
-        assert client.get("t", [4]).rows.item() == 2.5 and not client.stats()[0]["writers"]
+        assert (client.get("t", range(20_000)).rows == 2.5).all()
+        assert not client.stats()[0]["writers"]
 
 
 def test_loud_a_source_that_fails_once_never_lets_a_flush_pass(client):
