@@ -35,6 +35,14 @@ class Fetcher:
         self._lock = threading.Lock()
         self._probes: dict[int, threading.Thread] = {}
 
+    def learn_fleet(self) -> None:
+        """Ahead of the first miss, by when the one address that we were given may be down."""
+        try:
+            for client in self._clients.values():
+                client.placement()
+        except UnavailableError as error:  # a miss will try again
+            self._report(error)
+
     def reachable(self, schema: TableSchema, placement: Placement, keys: Ids) -> Mask:
         if not (down := list(self._probes)):
             return np.ones(len(keys), bool)

@@ -107,10 +107,11 @@ class Replica:
         self._gate.guard(find_readers(model))
         cleanup.callback(self._gate.close)
         self._match = self._try_to_match()
-        fetcher = Fetcher(connect, (c.timeout for c in self._caches), self._standing.count_error)
-        cleanup.callback(fetcher.close)
+        timeouts = (cache.timeout for cache in self._caches)
+        self._fetcher = Fetcher(connect, timeouts, self._standing.count_error)
+        cleanup.callback(self._fetcher.close)
         for cache in self._caches:
-            cache.fetcher = fetcher
+            cache.fetcher = self._fetcher
             cleanup.callback(setattr, cache, "fetcher", None)
         cleanup.callback(_metrics.publish(self.stats))
         self._thread = threading.Thread(target=self._run, name="ps-replica", daemon=True)
@@ -236,6 +237,7 @@ class Replica:
         self._standing.end(error)
 
     def _follow(self, found: Match) -> None:
+        self._fetcher.learn_fleet()
         tables = list(found.targets)
         cached = [t for t in tables if all(isinstance(x, CacheTarget) for x in found.targets[t])]
         with (

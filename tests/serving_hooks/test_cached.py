@@ -194,14 +194,14 @@ def test_a_frozen_shard_does_not_stop_misses_on_the_others(shared_fleet, model_n
     with Client(address, model_name) as client, client.writer() as writer:
         client.create_table("words", DIM)
         put(writer, ids, [1] * 40, 1)
-        alive = client.placement().shard_of(ids) != 1
+        alive = client.placement().shard_of(ids) != 0
     with serving_hooks.follow(bag, address, model_name=model_name) as replica:
         replica.wait_for_step(1)
-        shared_fleet[1].pause()
+        shared_fleet[0].pause()
         try:
             wait_until(lambda: look_up(bag, ids) == alive.tolist())
         finally:
-            shared_fleet[1].resume()
+            shared_fleet[0].resume()
         wait_until(lambda: look_up(bag, ids) == [1] * 40)
 
 
