@@ -6,10 +6,8 @@ from pathlib import Path
 
 import grpc
 
+from ps_core import limits
 from ps_core.errors import InvalidInputError
-
-# A token travels as metadata, which servers begin to reject at 8 KiB in all.
-_TOKEN_LENGTH = 4096
 
 
 def env_flag(name: str) -> bool:
@@ -46,9 +44,9 @@ class Credentials:
         if bool(self.cert) != bool(self.key):
             raise InvalidInputError("mutual TLS needs both cert and key (PS_TLS_CERT, PS_TLS_KEY)")
         token = self.token or ""
-        if not (token.isascii() and token.isprintable() and len(token) <= _TOKEN_LENGTH):
+        if not (token.isascii() and token.isprintable() and len(token) <= limits.TOKEN_LENGTH):
             raise InvalidInputError(
-                f"a token is one line of at most {_TOKEN_LENGTH} printable ASCII characters; "
+                f"a token is one line of at most {limits.TOKEN_LENGTH} printable ASCII characters; "
                 "check PS_TOKEN(_FILE)"
             )
 

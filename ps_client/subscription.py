@@ -53,7 +53,7 @@ class Subscription:
         self._connection = connection
         self._request = request
         self._cursors = _parse_cursor(cursor)
-        self._lock = threading.Condition()  # guards the fields from here to `errors`
+        self._lock = threading.Condition()  # guards the fields from here to `last_error`
         self._queue: deque[tuple[int, rpc.Event]] = deque()
         self._open: dict[int, Endpoint] = {}
         self._heard: set[int] = set()
@@ -62,6 +62,7 @@ class Subscription:
         self._logged_at = -_QUIET_SECONDS
         self.errors = 0
         """How often a shard could not be reached, or its stream broke."""
+        self.last_error: str | None = None
         self.placement: Placement | None = None
         """Known from the first event on."""
         self._decoded: deque[tuple[Event, bytes | None]] = deque()
@@ -219,6 +220,7 @@ class Subscription:
             if self._closed:
                 return False
             self.errors += 1
+            self.last_error = str(error)
             if not error.transient:
                 self._failure = error
                 self._lock.notify_all()

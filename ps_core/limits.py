@@ -15,6 +15,8 @@ IDS_PER_CALL = 1 << 20
 TABLES = 65_536
 WORLD_SIZE = 16_384
 SNAPSHOTS = 1024
+TOKEN_LENGTH = 4096
+"""A token travels as metadata, which gRPC begins to reject at 8 KiB in all."""
 
 BATCH_BYTES = 2 * MIB
 """What both ends aim for in one message: large enough for speed, and under gRPC's default 4 MB."""

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 from enum import IntEnum
 
+from ps_core import limits
 from ps_core.errors import AccessDeniedError, InvalidInputError, UnauthenticatedError
 
 _MIN_LENGTH = 16
@@ -27,10 +28,12 @@ class Tokens:
             for entry in filter(None, map(str.strip, line.split(","))):
                 role, _, token = (part.strip() for part in entry.partition(":"))
                 plain = token.isascii() and token.isprintable() and " " not in token
-                if role.upper() not in Role.__members__ or len(token) < _MIN_LENGTH or not plain:
+                fits = _MIN_LENGTH <= len(token) <= limits.TOKEN_LENGTH
+                if role.upper() not in Role.__members__ or not fits or not plain:
                     raise InvalidInputError(
                         f"line {number} of {source} is not ROLE:TOKEN, with read, write or admin "
-                        f"and then at least {_MIN_LENGTH} ASCII characters without spaces"
+                        f"and then {_MIN_LENGTH} to {limits.TOKEN_LENGTH} ASCII characters "
+                        "without spaces"
                     )
                 self._roles.append((_digest(token), Role[role.upper()]))
         if not self._roles:

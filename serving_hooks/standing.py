@@ -177,6 +177,7 @@ class Standing:
     def stats(self, **more: int) -> FollowerStats:
         with self._changed:
             ours, latest, subscription = self.progress, self._latest, self._subscription
+            outage = subscription and not subscription.connected and subscription.last_error
             lag_steps = None
             if ours.step is not None and ours.epoch > latest.epoch:
                 lag_steps = 0
@@ -197,7 +198,7 @@ class Standing:
                 bytes_received=self._counts["bytes_received"],
                 table_copies=self._counts["table_copies"],
                 errors=self._counts["errors"] + (subscription.errors if subscription else 0),
-                last_error=self._last_error,
+                last_error=outage or self._last_error,
                 failed=self.error is not None,
                 **more,
             )

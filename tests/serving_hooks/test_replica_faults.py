@@ -43,6 +43,7 @@ def test_it_serves_while_the_server_is_down_and_then_catches_up_without_a_copy(s
             replica.wait_for_step(1)
             server.kill()
             wait_until(lambda: not replica.stats().connected and replica.stats().errors)
+            wait_until(lambda: server.address in replica.stats().last_error)
             assert replica.ready
             assert agrees(model, state)
             with serving_hooks.follow(late_model, server.address) as started_meanwhile:
