@@ -37,8 +37,7 @@ def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stre
 
     For a sharded or DDP model the first call is a collective, which every rank must make.
     """
-    if not isinstance(model, nn.Module):
-        raise InvalidInputError(f"attach takes a torch.nn.Module, not {type(model).__name__}")
+    discovery.check_model(model)
     if address is not None:
         options["address"] = address
     chosen = with_defaults(**options)

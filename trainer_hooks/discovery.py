@@ -1,6 +1,7 @@
 """Walks a model and finds this rank's part of every tensor in its `state_dict`."""
 
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,6 +33,11 @@ def torchrec() -> "TorchRec | None":
     from trainer_hooks._torchrec.adapter import TorchRec
 
     return TorchRec()
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise InvalidInputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -115,6 +121,12 @@ def find_parts(
     with torch.inference_mode(False), torch.no_grad():
         visit(model, "")
     _check_names(inventory)
+    for unmatched in () if inventory.replicated else inventory.optimizers.unmatched:
+        warnings.warn(
+            f"the {type(unmatched).__name__} in `optimizers` steps none of the tensors that are "
+            "streamed or restored, so its state is left out; was it made for this model?",
+            stacklevel=2,
+        )
     if binding.watch:
         watch_steps(binding, inventory.step_listeners)
         with_state = [part for part in inventory.tables if part.schema.state]

@@ -87,10 +87,13 @@ class OptimizerIndex:
 
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
         self._by_storage: dict[int, list[Optimized]] = {}
+        self.unmatched: set[Optimizer] = set()
+        """Those that have parameters, of which `find` has not yet met any."""
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     if parameter.numel():
+                        self.unmatched.add(optimizer)
                         entry = Optimized(optimizer, group, parameter)
                         self._by_storage.setdefault(_storage(parameter), []).append(entry)
 
@@ -99,6 +102,7 @@ class OptimizerIndex:
         for entry in self._by_storage.get(_storage(tensor), ()) if self._by_storage else ():
             offset = int(tensor.storage_offset() - entry.parameter.storage_offset())
             if 0 <= offset <= entry.parameter.numel() - tensor.numel():
+                self.unmatched.discard(entry.optimizer)
                 return entry, offset
         return None
 

@@ -13,7 +13,6 @@ from typing import Any, Protocol, runtime_checkable
 from ps_client.source import RowSource
 from ps_core.arrays import Ids
 from ps_core.batch import RowBatch
-from ps_core.digest import IdRange
 from ps_core.schema import Columns, Kind, StateField, TableSchema
 from trainer_hooks.clock import StepClock
 from trainer_hooks.options import StreamOptions, allows_non_finite
@@ -65,20 +64,8 @@ class Shard:
     """Of the whole table, as is `dim`."""
     dim: int
     rows: range
+    """Its global ids under TorchRec's usual routing: local id `i` is `rows[i]`."""
     columns: Columns
-    index: int = 0
-    """This shard's place among the `count` into which the table's rows are divided."""
-    count: int = 1
-
-    @property
-    def block(self) -> IdRange:
-        """Its ids under TorchRec's usual routing: local id `i` is `rows[i]`."""
-        return IdRange(self.rows.start, self.rows.stop - 1)
-
-    @property
-    def round_robin(self) -> IdRange:
-        """Its ids under round-robin routing: local id `i` is `uint64(i) * count + index`."""
-        return IdRange(modulus=self.count, remainder=self.index)
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,7 @@ def restore(
     The server and the ranks default to those of the model's stream, or else of `install`.
     All checks come before the model is touched. For a sharded or DDP model it is a collective.
     """
-    if not isinstance(model, nn.Module):
-        raise InvalidInputError(f"restore takes a torch.nn.Module, not {type(model).__name__}")
+    discovery.check_model(model)
     streams = attachment.streams_of(model)
     defaults = streams[0].options if streams else with_defaults()
     options = StreamOptions(

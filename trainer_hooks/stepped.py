@@ -66,7 +66,16 @@ def add_embedding(
     count, dim = module.weight.shape
     shard = Shard(name, count, dim, range(count), (0, dim))
     target = Target(name, key, shard, inventory.replicated)
-    part = add_table(inventory, target, lambda: module.weight.detach(), sparse=module.sparse)
+
+    def rows() -> torch.Tensor:
+        if module.weight.shape != (count, dim):
+            raise InvalidInputError(
+                f"{name!r} changed its shape from {(count, dim)} to {tuple(module.weight.shape)}; "
+                "close the stream before resizing a table, and attach again afterwards"
+            )
+        return module.weight.detach()
+
+    part = add_table(inventory, target, rows, sparse=module.sparse)
     if isinstance(part, _SparsePart):
         inventory.step_listeners.append(lambda optimizer: part.stepped(optimizer, module.weight))
     inventory.resend_after_load(module, [part] if part else [])

@@ -174,6 +174,27 @@ def test_restore_refuses_a_model_without_tensors(to):
         trainer_hooks.restore(nn.ReLU(), **to)
 
 
+def test_an_optimizer_of_another_model_is_not_left_out_in_silence(to):
+    foreign = optim.Adam(nn.Embedding(30, 4).parameters())
+    with pytest.warns(UserWarning, match="the Adam in `optimizers` steps none"):
+        trainer_hooks.attach(nn.Embedding(30, 4), **to, optimizers=[foreign]).close()
+
+
+def test_a_resized_table_is_named(to):
+    model = nn.Embedding(30, 4)
+    stream = trainer_hooks.attach(model, **to)
+    stream.flush()
+    model.weight = nn.Parameter(torch.zeros(31, 4))
+    with pytest.raises(errors.InvalidInputError, match="'weight' changed its shape"):
+        stream.close()
+
+
+@pytest.mark.parametrize("call", ["restore", "memory_report", "ssd_modules"])
+def test_a_state_dict_is_no_model(call):
+    with pytest.raises(errors.InvalidInputError, match="not OrderedDict"):
+        getattr(trainer_hooks, call)(nn.ReLU().state_dict())
+
+
 def test_restore_insists_on_optimizer_state_that_was_asked_for(to):
     model = nn.Embedding(30, 4)
     with trainer_hooks.attach(model, **to) as stream:

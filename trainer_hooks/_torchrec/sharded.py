@@ -94,16 +94,7 @@ def _shard(table: Any) -> Shard:
         return Shard(table.name, count, dim, range(count), (0, dim))
     row, column = table.local_metadata.shard_offsets
     height, width = table.local_metadata.shard_sizes
-    stacked = [s for s in table.global_metadata.shards_metadata if s.shard_offsets[1] == column]
-    return Shard(
-        table.name,
-        count,
-        dim,
-        range(row, row + height),
-        (column, column + width),
-        stacked.index(table.local_metadata),
-        len(stacked),
-    )
+    return Shard(table.name, count, dim, range(row, row + height), (column, column + width))
 
 
 def _refuse_resharding(*_: object, **__: object) -> NoReturn:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from numbers import Integral
 from os import PathLike
 from typing import Any, NoReturn
 
@@ -55,11 +56,13 @@ class SSDEmbeddingBags(StoreOwner, torch.nn.Module):
         super().__init__()
         given = with_defaults(**pop_stream_options(options))
         streaming = given if enable_raw_embedding_streaming else None
+        if not (isinstance(tables, Sequence) and all(isinstance(t, SSDTable) for t in tables)):
+            raise InvalidInputError(f"tables must be a list of SSDTables, not {tables!r}")
         self.tables = tuple(tables)
         self._numbers = {table.name: number for number, table in enumerate(self.tables)}
         features = range(len(tables)) if feature_table_map is None else feature_table_map
         self._feature_tables = as_ids(features, "feature_table_map")
-        self._check_arguments(expire_every, shard)
+        self._check_arguments(seed, expire_every, shard)
         if streaming and streaming.group is None and shard[1] > 1:
             raise InvalidInputError(
                 "a shard that streamed alone would remove the other shards' rows from the server; "
@@ -93,11 +96,11 @@ class SSDEmbeddingBags(StoreOwner, torch.nn.Module):
                 directory, holdings, log_writes=False, block_cache_bytes=block_cache_bytes
             )
             undo.callback(store.close)
-            self._cache = RowCache(self.tables, tensors, store, owned, seed)
+            self._cache = RowCache(self.tables, tensors, store, owned, int(seed))
             self._opened(streaming, self.table_parts, self.step)
             undo.pop_all()
 
-    def _check_arguments(self, expire_every: int, shard: tuple[int, int]) -> None:
+    def _check_arguments(self, seed: int, expire_every: int, shard: tuple[int, int]) -> None:
         if not self.tables or len(self._numbers) < len(self.tables):
             raise InvalidInputError("give at least one table, and each a name of its own")
         features = self._feature_tables
@@ -107,8 +110,10 @@ class SSDEmbeddingBags(StoreOwner, torch.nn.Module):
             raise InvalidInputError(
                 "feature_table_map must name each table's number at least once, in ascending order"
             )
-        if expire_every < 1:
-            raise InvalidInputError(f"expire_every must be at least 1, not {expire_every}")
+        if not isinstance(seed, Integral):
+            raise InvalidInputError(f"seed must be an integer, not {seed!r}")
+        if not (isinstance(expire_every, Integral) and expire_every >= 1):
+            raise InvalidInputError(f"expire_every must be at least 1, not {expire_every!r}")
         if not 0 <= shard[0] < shard[1]:
             raise InvalidInputError(f"shard must be (index, count), index below count, not {shard}")
 

@@ -22,6 +22,7 @@ def walk(model: nn.Module) -> Iterator[tuple[str, list[str] | None, nn.Module]]:
 
     A sharded collection gives way to its kernels' modules, whose children are left out.
     """
+    discovery.check_model(model)
     has_torchrec = discovery.torchrec() is not None
     if has_torchrec:
         from trainer_hooks._torchrec.kernel_modules import kernel_modules

@@ -43,7 +43,7 @@ class SSDTable:
         self._require(self.dim <= limits.DIM, "dim", f"at most {limits.DIM}")
         seconds = 1 if self.expire_seconds is None else self.expire_seconds
         self._require(isinstance(seconds, Real) and seconds > 0, "expire_seconds", "positive")
-        ends = tuple(self.init_range)
+        ends = tuple(self.init_range) if np.iterable(self.init_range) else ()
         ordered = len(ends) == 2 and -math.inf < ends[0] <= ends[1] < math.inf
         self._require(ordered, "init_range", "a finite (low, high)")
 

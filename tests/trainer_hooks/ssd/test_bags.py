@@ -233,6 +233,9 @@ def test_a_bad_batch_is_refused(open_bags, indices, offsets, message):
 @pytest.mark.parametrize(
     ("tables", "options", "message"),
     [
+        ([("user", 4, 8)], {}, "list of SSDTables"),
+        ([ONE], {"seed": 0.5}, "seed"),
+        ([ONE], {"expire_every": None}, "expire_every"),
         ([ONE, ONE], {}, "a name of its own"),
         ([SSDTable("odd", 6, 8)], {}, "multiple of 4"),
         ([ONE], {"optimizer": "adam"}, "optimizer must be one of"),
