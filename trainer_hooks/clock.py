@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from numbers import Integral
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ps_core.arrays import MAX_ID
 from ps_core.errors import InvalidInputError
@@ -61,7 +62,7 @@ class StepClock:
             with self._turn:
                 first, self._in_pass = not self._in_pass, True
             if first:
-                _when_pass_ends(self._end_pass)
+                _PassEnd(self._end_pass).queue()
         if hold:
             self.hold(_BACKWARD)
 
@@ -135,13 +136,22 @@ def check_step(step: object) -> int:
     return int(step)
 
 
-def _when_pass_ends(action: Callable[[], None]) -> None:
-    """Run `action` once, when the current backward pass ends or fails."""
+class _PassEnd:
+    """Runs `action` once, when the backward pass in which it is queued ends or fails."""
 
-    def callback() -> None:
-        once()
+    def __init__(self, action: Callable[[], None]) -> None:
+        # A pass that fails drops its callbacks without calling them, which the finalizer notices.
+        self._once = weakref.finalize(self, action)
+        self._once.atexit = False
+        self._hook: RemovableHandle | None = None
 
-    # A pass that fails drops its callbacks without calling them, which the finalizer notices.
-    once = weakref.finalize(callback, action)
-    once.atexit = False
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    def queue(self, *_: object) -> None:
+        if self._hook:
+            self._hook.remove()
+        torch.autograd.Variable._execution_engine.queue_callback(self)
+
+    def __call__(self) -> None:
+        if outer := torch._C._current_autograd_node():  # a reentrant checkpoint nests its passes
+            self._hook = outer.register_hook(self.queue)
+        else:
+            self._once()

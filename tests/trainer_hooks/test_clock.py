@@ -1,7 +1,9 @@
+import contextlib
 import threading
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from ps_core.errors import InvalidInputError
 from trainer_hooks.clock import StepClock
@@ -38,6 +40,22 @@ def test_a_backward_pass_is_one_step_however_many_hooks_fire():
     for _ in range(3):
         loss_that_calls(clock.backward, clock.backward, clock.backward).backward()
     assert clock.step == 3
+
+
+@pytest.mark.parametrize("failing", [False, True])
+def test_the_passes_inside_reentrant_checkpoints_are_part_of_the_outer_one(failing):
+    clock, value = StepClock(), torch.ones(1, requires_grad=True)
+
+    def segment(value):
+        return value * (loss_that_calls(clock.backward) if torch.is_grad_enabled() else 2)
+
+    if failing:
+        value = loss_that_calls(lambda: 1 / 0)
+    for _ in range(3):
+        value = checkpoint(segment, value, use_reentrant=True)
+    with pytest.raises(ZeroDivisionError) if failing else contextlib.nullcontext():
+        value.backward()
+    assert read_step(clock) == 1
 
 
 def test_a_reader_that_comes_during_a_pass_sees_its_end():
