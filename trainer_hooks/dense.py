@@ -1,6 +1,7 @@
 """A model's parameters and buffers that are no tables, and their optimizer state."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
 from ps_core.schema import Kind, TableSchema
+from trainer_hooks.device import as_tensor
 from trainer_hooks.inventory import Inventory
 from trainer_hooks.optimizers import Optimized
 from trainer_hooks.options import allows_non_finite
@@ -28,28 +30,50 @@ class DensePart(ScannedPart):
     ) -> None:
         """`get` may give a stand-in for a tensor that does not exist; `put` then installs it."""
         self._get, self._put = get, put
-        super().__init__(schema, binding, lambda _: Tensors(_as_rows(get().detach(), schema)))
+        super().__init__(schema, binding, lambda _: _as_rows(get().detach(), schema))
 
     def write(self, batch: RowBatch) -> None:
         tensor = self._get().detach()
-        rows = _as_rows(tensor, self.schema)
-        self._store(batch, Tensors(rows))
-        if rows.data_ptr() != tensor.data_ptr():
-            tensor.copy_(rows.view(-1)[: tensor.numel()].view(tensor.shape))
+        _as_rows(tensor, self.schema).assign(torch.tensor(batch.ids), batch)
         self._put(tensor)
 
 
-def _as_rows(tensor: torch.Tensor, schema: TableSchema) -> torch.Tensor:
-    """A view if the tensor is contiguous and fills its rows, and otherwise a copy."""
+@dataclass(frozen=True, kw_only=True)
+class _Folded(Tensors):
+    """Rows that no view can show, since the tensor is not contiguous or ends within a row.
+
+    Elements are picked one by one, as reshaping would copy the whole tensor for each chunk. `rows`
+    stands in for the shape, the device and the version alone.
+    """
+
+    tensor: torch.Tensor
+
+    def select(self, rows: slice | torch.Tensor) -> list[torch.Tensor]:
+        places, padding = self._places(rows)
+        return [self.tensor.take(places.masked_fill_(padding, 0)).masked_fill_(padding, 0)]
+
+    def assign(self, index: torch.Tensor, batch: RowBatch) -> None:
+        places, padding = self._places(index)
+        self.tensor.put_(places[~padding], as_tensor(batch.rows).to(places.device)[~padding])
+
+    def _places(self, rows: slice | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        (count, dim), device = self.rows.shape, self.rows.device
+        if isinstance(rows, slice):
+            rows = torch.arange(*rows.indices(count), device=device)
+        places = rows.to(device)[:, None] * dim + torch.arange(dim, device=device)
+        return places, places >= self.tensor.numel()
+
+
+def _as_rows(tensor: torch.Tensor, schema: TableSchema) -> Tensors:
     if tuple(tensor.shape) != schema.shape:
         raise InvalidInputError(
             f"{schema.name!r} changed its shape from {schema.shape} to {tuple(tensor.shape)}; "
             "make it a buffer with persistent=False, or attach with dense=False"
         )
-    flat = tensor.reshape(-1)
-    if padding := -len(flat) % schema.dim:
-        flat = torch.cat((flat, flat.new_zeros(padding)))
-    return flat.view(-1, schema.dim)
+    shape = (schema.num_rows or 0, schema.dim)
+    if tensor.is_contiguous() and not tensor.numel() % schema.dim:
+        return Tensors(tensor.view(shape))
+    return _Folded(tensor.as_strided(shape, (0, 0)), tensor=tensor)
 
 
 def add_own_tensors(inventory: Inventory, module: nn.Module, prefix: str) -> None:

@@ -36,6 +36,17 @@ class Tensors:
         if self.raw_ids is not None:
             yield self.raw_ids
 
+    def select(self, rows: slice | torch.Tensor) -> list[torch.Tensor]:
+        """These rows of each tensor. An index gives copies; a slice may give views."""
+        if isinstance(rows, slice):
+            return [tensor[rows] for tensor in self]
+        return [tensor.index_select(0, rows.to(tensor.device)) for tensor in self]
+
+    def assign(self, index: torch.Tensor, batch: RowBatch) -> None:
+        pairs = [(self.state[name], values) for name, values in batch.state.items()]
+        for tensor, values in [(self.rows, batch.rows), *pairs]:
+            tensor.index_copy_(0, index.to(tensor.device), as_tensor(values).to(tensor.device))
+
 
 class TensorPart:
     """Someone else marks its rows, as table number `table` of `dirty`.
@@ -109,16 +120,11 @@ class TensorPart:
         return RowBatch(ids, rows, steps, state, raw_ids, column=self.columns[0])
 
     def _gather(self, tensors: Tensors, index: torch.Tensor) -> list[torch.Tensor]:
-        return [tensor.index_select(0, index.to(tensor.device)) for tensor in tensors]
+        return tensors.select(index)
 
     def write(self, batch: RowBatch) -> None:
-        self._store(batch, self._fetch(bool(batch.state)))
-
-    def _store(self, batch: RowBatch, tensors: Tensors) -> None:
         index = torch.from_numpy(batch.ids - self.id_range.first)
-        pairs = [(tensors.state[name], values) for name, values in batch.state.items()]
-        for tensor, values in [(tensors.rows, batch.rows), *pairs]:
-            tensor.index_copy_(0, index.to(tensor.device), as_tensor(values).to(tensor.device))
+        self._fetch(bool(batch.state)).assign(index, batch)
 
 
 class ScannedPart(TensorPart):
@@ -170,7 +176,7 @@ class ScannedPart(TensorPart):
         for at in range(0, len(self._hashes), self._chunk):
             rows = slice(at, at + self._chunk)
             with self._device.in_order(), self._clock.reading():
-                self._observe(rows, [tensor[rows] for tensor in self._fetch(False)])
+                self._observe(rows, self._fetch(False).select(rows))
 
     def _gather(self, tensors: Tensors, index: torch.Tensor) -> list[torch.Tensor]:
         # What is sent is observed too. Otherwise a row that is sent with a new value, and has its
