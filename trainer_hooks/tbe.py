@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -50,6 +51,9 @@ def add_bare_tbe(inventory: Inventory, tbe: Any, prefix: str) -> None:
     mine = {n: [at, at + count] for n, at, (count, _) in zip(names, offsets, shapes, strict=True)}
     everyone = inventory.ranks.gather(mine)
     enabled = getattr(given, "res_enabled_tables", None) or names
+    if unknown := sorted(set(enabled) - set(names)):
+        message = f"res_enabled_tables names {unknown}, but this TBE's tables are {names[:30]}"
+        warnings.warn(message, stacklevel=2)
 
     def target(name: str, dim: int) -> Target:
         count = max(theirs[name][1] for theirs in everyone if name in theirs)

@@ -94,6 +94,14 @@ def test_the_flag_and_install_stream_a_bare_tbe_under_its_own_names(to, client):
     assert client.get("user", range(100, 120)).rows.tolist() == user.tolist()
 
 
+def test_a_misspelt_name_in_the_list_of_tables_gives_a_warning(to, client):
+    tbe = make_tbe()
+    tbe.res_params = SimpleNamespace(table_names=["a", "b"], res_enabled_tables=["a", "bb"])
+    with pytest.warns(UserWarning, match="'bb'"), trainer_hooks.attach(tbe, **to) as stream:
+        stream.flush()
+    assert [table.name for table in client.tables()] == ["a"]
+
+
 def test_a_row_is_never_torn_and_its_state_and_step_are_its_own(to):
     tbe = make_tbe([(3000, 64)], optimizer=EmbOptimType.EXACT_ADAGRAD)
     (weights,) = tbe.split_embedding_weights()
