@@ -1,7 +1,7 @@
 """`RowCache`: moves rows between a TBE's tensors and the store.
 
 A row's current value is in its slot if it has one, and otherwise in the store. The training thread
-makes every change. A stream's threads only read.
+makes every change. A stream's threads only read, and a prefetch only copies rows to the store.
 
 Lock order: a stream's clock, then `disk`, then `lock`.
 """
@@ -38,6 +38,8 @@ class Lease:
     slots: Ids
     places: Ids
     generation: int
+    turn: int
+    """A turn in which its slots were held."""
 
 
 class RowCache:
@@ -73,7 +75,7 @@ class RowCache:
         """Tables that may not be used until they are replaced, and why."""
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._generation = 0  # rises whenever a slot may get another row
-        self._prefetcher = Prefetcher(self._fetch)
+        self._prefetcher = Prefetcher(self._fetch, self._make_room)
         self.resume_at(store.step)
         if store.crashed:
             self.distrust("was left by a crash, so its rows are of different steps")
@@ -113,7 +115,7 @@ class RowCache:
             np.add.at(self.lookups, batch.tables, np.diff(batch.edges))
             if misses:
                 places = np.concatenate([places, *self._fill(batch, slots, places, seen, fetch)])
-            lease = Lease(slots, places, self._generation)
+            lease = Lease(slots, places, self._generation, self.slots.turn)
             self._leases.add(lease)
             return lease
 
@@ -125,6 +127,7 @@ class RowCache:
                     "output's rows; run both passes before the next lookup"
                 )
             self.store.begin_changes()
+            self._leases.add(lease)  # again, if this is a second pass
             self.slots.mark_updated(lease.places)
         self.clock.backward(hold=False)
 
@@ -230,8 +233,8 @@ class RowCache:
             self.store.commit()
 
     def close(self) -> None:
+        self._prefetcher.close()
         with self.disk, self.lock:
-            self._prefetcher.close()
             try:
                 if not self.suspects:
                     self.commit()
@@ -318,6 +321,17 @@ class RowCache:
         records, stored = self.store.rows[table].get(ids)
         records["row"][~stored] = self.tables[table].initial_rows(ids[~stored], self._seed)
         return records, stored
+
+    def _make_room(self, needed: dict[int, int]) -> None:
+        """Store the rows that are next to be evicted, so that no lookup has to wait for that."""
+        for table, count in needed.items():
+            with self.usable():
+                for lease in self._leases:  # whose rows may be changing
+                    if lease.turn != self.slots.turn:
+                        self.slots.hold_too(lease.places)
+                        lease.turn = self.slots.turn
+                slots = self.slots.next_to_go(table, count + count // 4)  # some will yet be hit
+                self._store(table, slots[self.slots.records[table]["dirty"][slots]])
 
     def _gather(self, table: int, slots: Ids) -> Array:
         records = np.empty(len(slots), self.store.rows[table].dtype)

@@ -1,16 +1,17 @@
-"""Reads the rows of a coming batch on a thread of its own.
+"""Does a coming batch's disk work ahead: reads its rows, and stores those that it will evict.
 
 A prefetch takes no slot and creates no row, so it cannot change a result or overfill the cache.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from ps_core.arrays import NO_IDS, Array, Ids, Mask
+from ps_core.arrays import Array, Ids, Mask, is_among
 from trainer_hooks.ssd.shelf import opaque
 
 Fetch = Callable[[int, Ids], tuple[Array, Mask]]
@@ -26,22 +27,33 @@ class _Stage:
     ids: dict[int, Ids]
     fetched: Future[dict[int, tuple[Array, Mask]]]
     written: dict[int, list[Ids]] = field(default_factory=dict)
-    """Ids stored since the read began, whose records it may have too early."""
+    """Ascending runs of ids stored since the read began, whose records it may have too early."""
 
 
 class Prefetcher:
-    """The cache's lock guards it. Only `fetch` runs on the other thread."""
+    """The cache's lock guards it. `fetch` and `make_room` each run on a thread of their own.
 
-    def __init__(self, fetch: Fetch) -> None:
-        self._fetch = fetch
+    `make_room` is told how many slots each table will need. It takes the lock, under which a lookup
+    may wait for `fetch`, so the two cannot share a thread.
+    """
+
+    def __init__(self, fetch: Fetch, make_room: Callable[[dict[int, int]], None]) -> None:
+        self._fetch, self._make_room = fetch, make_room
         self._stages: deque[_Stage] = deque()
         self._reader = ThreadPoolExecutor(1, "ps-prefetch")  # has no thread until it has work
+        self._writer = ThreadPoolExecutor(1, "ps-make-room")
+        self._making_room: Future[None] | None = None
 
     def start(self, batch_ids: Ids, missing: dict[int, Ids]) -> None:
         if len(self._stages) == _MAX_AHEAD:
             self._stages.popleft().fetched.cancel()
         fetched = self._reader.submit(lambda: {t: self._fetch(t, i) for t, i in missing.items()})
         self._stages.append(_Stage(batch_ids.copy(), missing, fetched))
+        needed: Counter[int] = Counter()
+        for stage in self._stages:
+            needed.update({table: len(ids) for table, ids in stage.ids.items()})
+        if self._making_room is None or self._making_room.done():
+            self._making_room = self._writer.submit(self._make_room_after, fetched, needed)
 
     def claim(self, batch_ids: Ids) -> Fetch:
         """How to fetch this batch's misses: from its prefetch, if it had one."""
@@ -63,8 +75,15 @@ class Prefetcher:
             self._stages.pop().fetched.cancel()
 
     def close(self) -> None:
+        """Call it without the lock."""
+        self._writer.shutdown()
         self.forget()
         self._reader.shutdown()
+
+    def _make_room_after(self, fetched: Future[Any], needed: dict[int, int]) -> None:
+        """If this fails, the rows stay dirty: the lookup that evicts them retries, and raises."""
+        wait([fetched])  # side by side, the two would take the GIL and a core from training
+        self._make_room(needed)
 
     def _fetch_staged(self, stage: _Stage, table: int, ids: Ids) -> tuple[Array, Mask]:
         staged = stage.ids.get(table)
@@ -73,8 +92,8 @@ class Prefetcher:
         records, found = stage.fetched.result()[table]
         at = np.minimum(np.searchsorted(staged, ids), len(staged) - 1)
         late = staged[at] != ids
-        if table in stage.written:
-            late |= np.isin(ids, np.concatenate([NO_IDS, *stage.written[table]]))
+        for written in stage.written.get(table, ()):
+            late |= is_among(ids, written)
         records, found = opaque(records)[at].view(records.dtype), found[at]
         if late.any():
             fresh, found[late] = self._fetch(table, ids[late])

@@ -102,6 +102,11 @@ class Slots:
         self._spare[table] = spare[:left]
         return chosen
 
+    def next_to_go(self, table: int, count: int) -> Ids:
+        """A guess at the slots whose rows will be evicted for `count` others. None is held."""
+        count = max(count - len(self._spare[table]), 0)
+        return _cold(self.records[table], self._hands[table], count, self.turn)
+
     def occupy(
         self, table: int, slots: Ids, ids: Ids, seen_steps: Ids, seen_times: Array, filed: Ids
     ) -> None:
@@ -176,6 +181,20 @@ def _choose(records: Array, spare: Ids, hand: int, count: int, turn: int) -> tup
         chosen[found] = candidate
         found += 1
     return chosen, left, hand
+
+
+@compiled
+def _cold(records: Array, hand: int, count: int, turn: int) -> Ids:
+    cold, found = np.empty(count, np.int64), 0
+    for passed in range(len(records)):
+        if found == count:
+            break
+        candidate = (hand + passed) % len(records)
+        slot = records[candidate]
+        if slot["held"] != turn and not (slot["live"] and slot["heat"]):
+            cold[found] = candidate
+            found += 1
+    return cold[:found]
 
 
 @compiled
