@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,6 +36,16 @@ def _on_one_core_each(server: int) -> Iterator[None]:
         _pin(os.getpid(), cores)
 
 
+@contextlib.contextmanager
+def _with_a_core_to_itself(server: int) -> Iterator[None]:
+    """For the calling thread. The process's other threads share the server's core."""
+    cores = os.sched_getaffinity(0)
+    with _on_one_core_each(server):
+        _pin(os.getpid(), {max(cores)})
+        os.sched_setaffinity(0, {min(cores)})
+        yield
+
+
 def check_streamed(model: torch.nn.Module, client: Client, features: Any) -> None:
     """The rows of a step's ids are on the server as they are in `state_dict`."""
     for key, table in model.state_dict().items():
@@ -48,20 +59,21 @@ def _timed(step: Callable[[Any], None], count: int) -> float:
     return models.milliseconds_a_step(step, [models.fresh_features() for _ in range(count)])
 
 
-def _streamed(
-    model: torch.nn.Module, step: Callable[[Any], None], count: int, store: stores.Ours
-) -> tuple[float, float]:
-    """Milliseconds a step in the steady state, and those of CPU on other threads."""
+@contextlib.contextmanager
+def _streaming(
+    model: torch.nn.Module, step: Callable[[Any], None], lead: int, store: stores.Ours
+) -> Iterator[None]:
+    """After `lead` steps, so that as much work spills into the timed steps as out of them."""
     with trainer_hooks.attach(model, store.server.address, full_send=False) as stream:
         stream.flush()
-        for _ in range(count // 4):  # so that as much spills into the timed steps as out of them
-            step(models.fresh_features())
-        elsewhere = time.process_time() - time.thread_time()
-        wall = _timed(step, count)
-        elsewhere = time.process_time() - time.thread_time() - elsewhere
+        _timed(step, lead)
+        yield
         step(last := models.fresh_features())
     check_streamed(model, store.client, last)
-    return wall, elsewhere * 1000 / count
+
+
+def _cpu_elsewhere() -> float:
+    return time.process_time() - time.thread_time()
 
 
 def whole_step(repeats: int) -> Iterator[Figure]:
@@ -70,8 +82,10 @@ def whole_step(repeats: int) -> Iterator[Figure]:
     _timed(step, 3)
 
     def streaming() -> float:
-        wall, elsewhere = _streamed(model, step, 8, store)
-        background.append(elsewhere)
+        with _streaming(model, step, 2, store):
+            before = _cpu_elsewhere()
+            wall = _timed(step, 8)
+            background.append((_cpu_elsewhere() - before) * 1000 / 8)
         return wall
 
     with stores.ours() as store, _on_one_core_each(store.server.process.pid):
@@ -86,6 +100,7 @@ def embedding_step(repeats: int) -> Iterator[Figure]:
     tracker = ModelDeltaTrackerTrec(tracked)  # which tracks ids only, by default
     step, tracked_step = models.embedding_step(model), models.embedding_step(tracked)
     fetched_at = 0.0
+    cpu: dict[str, list[float]] = defaultdict(list)
 
     def step_with_tracker(features: Any) -> None:
         nonlocal fetched_at
@@ -95,17 +110,35 @@ def embedding_step(repeats: int) -> Iterator[Figure]:
             fetched_at = time.monotonic()
             assert tracker.get_unique_ids()
 
-    _timed(step, 20), _timed(step_with_tracker, 20)
+    def alone(name: str, step: Callable[[Any], None]) -> float:
+        batches = [models.fresh_features() for _ in range(160)]
+        with _with_a_core_to_itself(store.server.process.pid):
+            before = time.thread_time()
+            wall = models.milliseconds_a_step(step, batches)
+            cpu[name].append((time.thread_time() - before) * 1000 / len(batches))
+        return wall
+
+    def warmed(name: str, step: Callable[[Any], None]) -> float:
+        _timed(step, 40)
+        return alone(name, step)
+
+    def streaming() -> float:
+        with _streaming(model, step, 80, store):
+            return alone("ours", step)
+
     with stores.ours() as store:
         got = in_turns(
-            repeats,
-            plain=lambda: _timed(step, 120),
-            ours=lambda: _streamed(model, step, 120, store)[0],
-            tracker=lambda: _timed(step_with_tracker, 120),
+            3 * repeats,
+            plain=lambda: warmed("plain", step),
+            ours=streaming,
+            tracker=lambda: warmed("tracker", step_with_tracker),
         )
     plain = ("no streaming", got["plain"])
     yield Figure("Embedding-only step, streaming", "ms", got["ours"], *plain, at_most=1.1)
-    yield Figure("The same with ModelDeltaTracker, ids only", "ms", got["tracker"], *plain)
+    yield Figure(
+        "CPU of the training thread in that step", "ms", cpu["ours"], "no streaming", cpu["plain"]
+    )
+    yield Figure("The step with ModelDeltaTracker, ids only", "ms", got["tracker"], *plain)
 
 
 def outage(_: int) -> Iterator[Figure]:
