@@ -21,7 +21,7 @@ COUNTERS = {
     "write_backs": "Sorted runs handed to RocksDB.",
     "write_back_bytes": "Bytes in those runs.",
     "write_back_errors": "Write-backs that failed and were tried again.",
-    "write_stall_seconds": "Time that writers waited for a write-back.",
+    "write_stall_seconds": "Time that writers waited for a write-back or for compaction.",
     "compaction_stall_seconds": "Time that write-backs waited for RocksDB's compaction.",
     "full_copies": "Full copies begun for subscribers.",
     "encodings_made": "Blocks of the log encoded for subscribers.",

@@ -29,7 +29,6 @@ from ps_server.v1 import store_pb2
 logger = logging.getLogger(__name__)
 
 _CHECKPOINT_KEY = keys.row_key(0, MIN_ID)
-_MAX_LEVEL0_FILES = 24
 _PROPERTIES = {
     "rocksdb_bytes": "rocksdb.total-sst-files-size",
     "rocksdb_keys": "rocksdb.estimate-num-keys",
@@ -87,10 +86,11 @@ class ColdRows:
         options.set_max_bytes_for_level_base(2 << 30)
         options.set_level_compaction_dynamic_level_bytes(True)
         options.set_level_zero_file_num_compaction_trigger(8)
-        options.set_level_zero_slowdown_writes_trigger(1 << 20)  # `is_behind` holds writers back
+        options.set_level_zero_slowdown_writes_trigger(1 << 20)  # the store holds writers back
         options.set_level_zero_stop_writes_trigger(1 << 20)
         options.set_soft_pending_compaction_bytes_limit(0)
         options.set_hard_pending_compaction_bytes_limit(0)
+        options.set_max_subcompactions(2)  # while writers wait for it, their core is free too
         options.set_bytes_per_sync(4 << 20)
         environment = rocksdict.Env()
         environment.lower_thread_pool_cpu_priority()
@@ -181,9 +181,9 @@ class ColdRows:
         with _translated():
             rocksdict.Checkpoint(self._db).create_checkpoint(str(path))
 
-    def is_behind(self) -> bool:
-        """Whether compaction must catch up before more is written, lest lookups slow down."""
-        return self._property(_PROPERTIES["rocksdb_level0_files"]) >= _MAX_LEVEL0_FILES
+    def uncompacted_files(self) -> int:
+        """A lookup may have to ask each of them."""
+        return self._property(_PROPERTIES["rocksdb_level0_files"])
 
     def gauges(self) -> dict[str, float]:
         return {name: self._property(key) for name, key in _PROPERTIES.items()}

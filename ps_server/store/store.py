@@ -33,6 +33,10 @@ _MAX_EPOCHS = 256
 _POLL_SECONDS = 0.05
 _STUCK_SECONDS = 5
 _BLOCK_BYTES = 1 << 18
+_SLOW_AT_FILES = 20
+_STOP_AT_FILES = 28
+_SLOWED_BYTES_PER_SECOND = 128 << 20
+_MAX_PAUSE_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,7 @@ class Store:
             epochs = sorted(self.catalog.epochs.values(), key=lambda epoch: epoch.start)
             commit.removed.epochs.extend(epochs[:-_MAX_EPOCHS])
         cost = commit.cost
+        self._pace(cost)
         self._make_room(cost)
         parts = commit.encode()
         try:
@@ -127,6 +132,18 @@ class Store:
             self._read_cache.forget(commit.blocks)
             self.position += 1
             self.lock.notify_all()
+
+    def _pace(self, cost: int) -> None:
+        """Halve the rate with each file that compaction is behind, so that writers seldom stop.
+
+        One compaction can take minutes, and a writer takes ten silent seconds for a dead server.
+        """
+        excess = self.cold.uncompacted_files() - _SLOW_AT_FILES
+        if excess >= 0:
+            rate = _SLOWED_BYTES_PER_SECOND >> min(excess, _STOP_AT_FILES - _SLOW_AT_FILES)
+            pause = min(cost / rate, _MAX_PAUSE_SECONDS)
+            self.counters["write_stall_seconds"] += pause
+            self._closing.wait(pause)
 
     def _make_room(self, cost: int) -> None:
         if not self._active.has_room(cost):
@@ -193,7 +210,7 @@ class Store:
     def _await_compaction(self) -> bool:
         """False if the store is closing. Raises if compaction is not going to catch up."""
         errors, idle_seconds = self.cold.gauges()["rocksdb_background_errors"], 0.0
-        while self.cold.is_behind():
+        while self.cold.uncompacted_files() >= _STOP_AT_FILES:
             if self._closing.wait(_POLL_SECONDS):
                 return False
             self.counters["compaction_stall_seconds"] += _POLL_SECONDS
