@@ -72,11 +72,11 @@ def uniform(repeats: int) -> Iterator[Figure]:
 
 def variants(repeats: int) -> Iterator[Figure]:
     """Shorter runs, with a cache that is smaller in proportion."""
-    count = 400_000
+    count = 3_000_000
     for what, writes, *flags in (
         ("Ingest, dimension 16", Writes.reference(count, dim=16)),
-        ("Ingest, dimension 256", Writes.reference(count // 2, dim=256)),
-        ("Ingest, 64 rows a call", Writes.reference(count, call_rows=64)),
+        ("Ingest, dimension 256", Writes.reference(count // 3, dim=256)),
+        ("Ingest, 64 rows a call", Writes.reference(count // 2, call_rows=64)),
         ("Ingest with --sync", Writes.reference(count), "--sync"),
     ):
         cache = f"--cache-size={writes.count * writes.dim}"

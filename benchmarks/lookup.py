@@ -2,13 +2,14 @@
 
 import multiprocessing
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.synchronize import Event
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import stores
+from benchmarks.bare_grpc import bare_calls
 from benchmarks.report import Figure, in_turns
 from benchmarks.workload import DIM, TABLES, Writes, scattered
 from ps_client import Client
@@ -33,7 +34,12 @@ def _latencies(store: stores.RowStore, among: Ids, calls: int) -> Array:
 
 
 def _side_by_side(
-    repeats: int, ours: stores.RowStore, theirs: stores.RowStore, writes: Writes, calls: int
+    repeats: int,
+    ours: stores.RowStore,
+    theirs: stores.RowStore,
+    writes: Writes,
+    calls: int,
+    **others: Callable[[], float],
 ) -> dict[str, list[float]]:
     among = scattered(0, writes.count)
     for store in (ours, theirs):
@@ -42,16 +48,22 @@ def _side_by_side(
         2 * repeats,
         ours=lambda: _IDS / _latencies(ours, among, calls).mean() / 1000,
         theirs=lambda: _IDS / _latencies(theirs, among, calls).mean() / 1000,
+        **others,
     )
 
 
 def hot(repeats: int) -> Iterator[Figure]:
     writes = _one_table(200_000)
-    with stores.ours() as ours, stores.redis_with_aof() as redis:
+    with (
+        stores.ours() as ours,
+        stores.redis_with_aof() as redis,
+        bare_calls(8 * _IDS, (4 * DIM + 9) * _IDS) as bare,
+    ):
         ours.write(writes)
         redis.write(writes)
-        got = _side_by_side(repeats, ours, redis, writes, calls=50)
+        got = _side_by_side(repeats, ours, redis, writes, 100, bare=lambda: _IDS / bare(100) / 1000)
     yield Figure("Hot lookup", "k rows/s", got["ours"], "Redis MGET", got["theirs"], at_least=5)
+    yield Figure("A bare gRPC call as large", "k rows/s", got["bare"], "Redis MGET", got["theirs"])
 
 
 def cold(repeats: int) -> Iterator[Figure]:
