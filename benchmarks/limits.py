@@ -68,7 +68,7 @@ def _refused(call: Callable[..., object], request: object) -> None:
 
 
 def sizes(repeats: int) -> Iterator[Figure]:
-    with stores.ours("--cache-size=256MiB") as store, raw_stub(store.server.address) as stub:
+    with stores.ours() as store, raw_stub(store.server.address) as stub:
         resource.prlimit(store.server.process.pid, resource.RLIMIT_DATA, (4 << 30, 4 << 30))
         address = store.server.address
         trip = functools.partial(_round_trip, address)

@@ -82,14 +82,14 @@ def whole_step(repeats: int) -> Iterator[Figure]:
     _timed(step, 3)
 
     def streaming() -> float:
-        with _streaming(model, step, 2, store):
+        with _streaming(model, step, 6, store):
             before = _cpu_elsewhere()
-            wall = _timed(step, 8)
-            background.append((_cpu_elsewhere() - before) * 1000 / 8)
+            wall = _timed(step, 20)
+            background.append((_cpu_elsewhere() - before) * 1000 / 20)
         return wall
 
     with stores.ours() as store, _on_one_core_each(store.server.process.pid):
-        got = in_turns(2 * repeats, plain=lambda: _timed(step, 8), ours=streaming)
+        got = in_turns(2 * repeats, plain=lambda: _timed(step, 20), ours=streaming)
     plain = ("no streaming", got["plain"])
     yield Figure("Whole DLRM step, streaming", "ms", got["ours"], *plain, at_most=1.03)
     yield Figure("CPU of the streaming threads in that step", "ms", background, *plain)
