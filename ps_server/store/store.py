@@ -166,7 +166,9 @@ class Store:
 
     def write_back_all(self) -> None:
         """Return once RocksDB holds every commit so far. Call without `writing`."""
-        position = self.position
+        with self.lock:
+            position = self.position
+            self._write_back_error = None  # its cause may be gone, so wait for the next attempt
         while self._written_back < position:
             self._await_write_back(self._pending_position())
             with self.writing:

@@ -115,7 +115,7 @@ BUGS = {
         "shard",
         "ps_server.feed:SharedEncodings.get",
         _publish_no_deletes,
-        "kill_follower",
+        "cut_connections",  # a follower that is away for long gets a full copy, which hides the bug
     ),
     "Loud": ("trainer", "ps_client.sending.desk:Desk.report", _count_nothing, "kill_shard"),
 }

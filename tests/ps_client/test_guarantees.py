@@ -386,6 +386,7 @@ def test_rows_go_out_when_the_process_exits_and_leave_no_spilled_files(tmp_path,
         "client = ps.Client(sys.argv[1])\n"
         "writer = client.writer(paced=True, memory_limit=1 << 17, spill_dir=sys.argv[2])\n"
         "writer.declare(ps.TableSchema('t', 1))\n"
+        "writer.flush()\n"  # or the round that begins on connecting might take the rows
         "for at in range(0, 20_000, 1000):\n"
         "    writer.put('t', range(at, at + 1000), [[2.5]] * 1000)\n"
         "assert writer.stats().spilled_bytes\n"

@@ -15,7 +15,6 @@ from ps_server.store import store as store_module
 from ps_server.store.commit import Commit
 from ps_server.store.directory import DataDirectory
 from ps_server.store.store import Store, StoreOptions
-from tests.support.servers import wait_until
 
 
 @pytest.fixture
@@ -51,6 +50,5 @@ def test_a_compaction_that_never_comes_is_an_error_until_it_does(store, monkeypa
     with pytest.raises(ExhaustedError, match="cannot compact"):
         store.write_back_all()
     del store.cold.uncompacted_files
-    wait_until(lambda: not store.gauges()["write_back_pending"])
     store.write_back_all()
     assert store.cold.load_catalog()[0] == store.position
