@@ -3,6 +3,7 @@
 A prefetch takes no slot and creates no row, so it cannot change a result or overfill the cache.
 """
 
+import logging
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -16,6 +17,8 @@ from trainer_hooks.ssd.shelf import opaque
 
 Fetch = Callable[[int, Ids], tuple[Array, Mask]]
 """From a table's number and ascending ids to their records, and which of them were stored."""
+
+_log = logging.getLogger(__name__)
 
 _MAX_AHEAD = 4
 _MAX_WRITES = 64
@@ -81,9 +84,12 @@ class Prefetcher:
         self._reader.shutdown()
 
     def _make_room_after(self, fetched: Future[Any], needed: dict[int, int]) -> None:
-        """If this fails, the rows stay dirty: the lookup that evicts them retries, and raises."""
+        """If this fails, the rows stay dirty: the lookup that evicts them retries, or raises."""
         wait([fetched])  # side by side, the two would take the GIL and a core from training
-        self._make_room(needed)
+        try:
+            self._make_room(needed)
+        except Exception as error:
+            _log.warning("could not store rows ahead of their eviction: %s", error)
 
     def _fetch_staged(self, stage: _Stage, table: int, ids: Ids) -> tuple[Array, Mask]:
         staged = stage.ids.get(table)

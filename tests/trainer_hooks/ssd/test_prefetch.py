@@ -17,7 +17,7 @@ OLD, NEW = np.arange(8), np.arange(10, 18)
 
 def prefetch_and_wait(bags, ids):
     bags.prefetch(torch.tensor(ids), torch.arange(len(ids) + 1))
-    return bags._cache._prefetcher._making_room.exception(60)
+    bags._cache._prefetcher._making_room.result(60)
 
 
 def move_on(bags):
@@ -49,7 +49,9 @@ def test_a_row_is_not_taken_for_stored_while_its_update_is_under_way(open_bags, 
     assert np.allclose(bags.get("user", OLD).rows, TABLE.initial_rows(OLD) - passes)
 
 
-def test_a_write_that_fails_ahead_of_time_is_raised_by_the_lookup(open_bags, monkeypatch):
+def test_a_write_that_fails_ahead_of_time_is_logged_and_the_lookup_raises(
+    open_bags, monkeypatch, caplog
+):
     def full(*_):
         raise ExhaustedError("the disk is full")
 
@@ -58,7 +60,8 @@ def test_a_write_that_fails_ahead_of_time_is_raised_by_the_lookup(open_bags, mon
     move_on(bags)
     with monkeypatch.context() as patch:
         patch.setattr(Shelf, "put", full)
-        assert isinstance(prefetch_and_wait(bags, NEW), ExhaustedError)
+        prefetch_and_wait(bags, NEW)
+        assert "the disk is full" in caplog.text
         with pytest.raises(ExhaustedError):
             touch(bags, NEW)
     touch(bags, NEW)
