@@ -1,4 +1,4 @@
-"""What an exported file says about its tables, as JSON in its metadata. See docs/cli.md."""
+"""What an exported file says about its tables, as JSON in its metadata. See docs/files.md."""
 
 import json
 from dataclasses import dataclass, field
