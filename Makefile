@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 STUBS ?= .
 NEXT := VENV=.venv-next TORCH=2.14.1 FBGEMM=1.9.0 TORCHREC=1.9.2
 
-.PHONY: setup setup-next demo test test-next lint stubs bench chaos soak fuzz
+.PHONY: setup setup-next demo test test-slow test-next lint stubs bench chaos soak fuzz
 
 setup: $(VENV)/.ready
 
@@ -24,7 +24,10 @@ demo: setup
 	$(BIN)/ps-demo
 
 test: setup
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)
 
 setup-next:
 	$(MAKE) setup $(NEXT)

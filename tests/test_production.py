@@ -19,7 +19,7 @@ from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_server_has
 from tests.support.valkey import Cluster, FollowerProcess, Reader
 
-pytestmark = pytest.mark.torchrec
+pytestmark = [pytest.mark.torchrec, pytest.mark.slow]
 
 SHARDINGS = {"user": "row_wise", "item": "column_wise", "tiny": "table_wise"}
 

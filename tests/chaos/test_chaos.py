@@ -6,6 +6,8 @@ from tests.chaos import harness
 from tests.chaos.checkers import BrokenPromise
 from tests.chaos.sabotage import BUGS
 
+pytestmark = pytest.mark.slow
+
 SHORT_RUN = [
     "kill_in_write_back",
     "late_batches",

@@ -15,6 +15,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 WORKLOADS = [("fleet.yaml", "StatefulSet"), ("sidecar.yaml", "Job")]
 
 
+@pytest.mark.slow
 def test_the_manifests_fit_the_kubernetes_schema():
     manifests = sorted((DEPLOY / "kubernetes").glob("*.yaml"))
     said = run(tool("kubernetes-validate"), "--strict", *manifests)
@@ -55,6 +56,7 @@ def test_the_build_context_has_all_that_the_wheel_needs_and_no_secret():
     assert all((ROOT / path).exists() for path in included)
 
 
+@pytest.mark.slow
 def test_compose_accepts_its_file_and_every_mounted_path_exists():
     for command in (["docker", "compose"], ["docker-compose"]):
         if shutil.which(command[0]):
@@ -70,12 +72,14 @@ def test_compose_accepts_its_file_and_every_mounted_path_exists():
         assert all((DEPLOY / source).exists() for source in binds)
 
 
+@pytest.mark.slow
 def test_prometheus_accepts_its_configuration():
     assert "SUCCESS" in run(
         tool("promtool"), "check", "config", DEPLOY / "prometheus/prometheus.yml"
     )
 
 
+@pytest.mark.slow
 def test_every_alert_fires_in_its_unit_test_and_is_explained():
     tests = DEPLOY / "prometheus" / "alerts.test.yml"
     run(tool("promtool"), "test", "rules", tests)
@@ -87,6 +91,7 @@ def test_every_alert_fires_in_its_unit_test_and_is_explained():
     assert set(re.findall(r"`(Ps[A-Z]\w+)`", (ROOT / "docs/operations.md").read_text())) == alerts
 
 
+@pytest.mark.slow
 def test_the_dashboards_queries_parse(tmp_path):
     panels = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]
@@ -99,6 +104,7 @@ def test_the_dashboards_queries_parse(tmp_path):
     assert f"{len(queries)} rules found" in said
 
 
+@pytest.mark.slow
 def test_systemd_accepts_the_unit_and_finds_it_confined(tmp_path):
     analyze, unit = tool("systemd-analyze"), tmp_path / "ps-server.service"
     text = (DEPLOY / "systemd" / unit.name).read_text()
@@ -107,6 +113,7 @@ def test_systemd_accepts_the_unit_and_finds_it_confined(tmp_path):
     assert "OK" in run(analyze, "security", "--offline=true", "--threshold=15", unit)
 
 
+@pytest.mark.slow
 def test_secrets_are_private_and_never_replaced(tmp_path):
     tool("openssl")
     script, folder = DEPLOY / "make-secrets.sh", tmp_path / "secrets"

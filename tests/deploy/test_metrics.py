@@ -83,6 +83,7 @@ def queries():
         yield from ((rule["expr"], rule["annotations"]["summary"]) for rule in group["rules"])
 
 
+@pytest.mark.slow
 def test_every_metric_and_label_in_the_dashboard_and_alerts_exists(exposed):
     for query, legend in queries():
         metrics = METRIC.findall(query)
@@ -101,6 +102,7 @@ def test_the_alerts_name_real_errors():
     assert named and named <= vars(errors).keys()
 
 
+@pytest.mark.slow
 def test_the_docs_list_exactly_the_metrics_that_exist(exposed):
     page = (ROOT / "docs" / "monitoring.md").read_text()
     listed = set(re.findall(r"`(ps_(?:server|trainer|replica|valkey)_\w+)`", page))

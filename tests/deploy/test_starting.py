@@ -76,6 +76,7 @@ def check_pod(machine, template, container, server):
     assert json.loads(server.log_path.read_text().splitlines()[-1])["level"] == "info"
 
 
+@pytest.mark.slow
 def test_the_stateful_set_makes_a_fleet(tmp_path, secrets, started):
     objects = documents("fleet.yaml")
     name, spec = objects["StatefulSet"]["metadata"]["name"], objects["StatefulSet"]["spec"]
@@ -102,6 +103,7 @@ def test_the_stateful_set_makes_a_fleet(tmp_path, secrets, started):
         check_pod(machine, spec["template"], container, server)
 
 
+@pytest.mark.slow
 def test_the_sidecar_serves_its_trainer(tmp_path, secrets, started, monkeypatch):
     template = documents("sidecar.yaml")["Job"]["spec"]["template"]
     pod, machine = template["spec"], Machine(tmp_path)
@@ -121,6 +123,7 @@ def test_the_sidecar_serves_its_trainer(tmp_path, secrets, started, monkeypatch)
     check_pod(machine, template, sidecar, server)
 
 
+@pytest.mark.slow
 def test_the_compose_service_is_healthy_and_scraped_where_prometheus_looks(
     tmp_path, secrets, started
 ):
@@ -143,6 +146,7 @@ def test_the_compose_service_is_healthy_and_scraped_where_prometheus_looks(
     assert (health(), server.stop(), health()) == (0, 0, 1)
 
 
+@pytest.mark.slow
 def test_the_systemd_unit_serves(tmp_path, secrets, started):
     text, machine = (DEPLOY / "systemd" / "ps-server.service").read_text(), Machine(tmp_path)
     for specifier, folder in {"%S": "/var/lib", "%C": "/var/cache", "%d": "/run/keys"}.items():

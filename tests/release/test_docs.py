@@ -15,6 +15,7 @@ def samples(page):
 
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_code_samples_run(page, server, tmp_path):
     (folder := tmp_path / "reader").mkdir()
     (folder / "page.py").write_text("\n".join(samples(page)))

@@ -109,6 +109,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.slow
 def test_a_killed_replica_restarts_from_an_old_checkpoint_and_drops_deleted_rows(client, tmp_path):
     path, rows = tmp_path / "checkpoint", torch.rand(100, 4)
     save_file({"words.weight": torch.ones(100, 4)}, path)

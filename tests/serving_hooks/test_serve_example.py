@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.servers import free_port
 
-pytestmark = pytest.mark.torchrec
+pytestmark = [pytest.mark.torchrec, pytest.mark.slow]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS = 50

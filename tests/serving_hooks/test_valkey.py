@@ -19,6 +19,8 @@ from tests.support.followers import SMALL_LOG, overrun_the_log
 from tests.support.servers import free_port, wait_until
 from tests.support.valkey import Cluster, FollowerProcess, Node, Reader
 
+pytestmark = pytest.mark.slow  # they need a Valkey or Redis server
+
 EDGES = [-(2**63), -1, 0, 5, 2**31, 2**32 + 5, 2**63 - 1]
 RIGHTS = "+eval +hget +hmget +hset +hdel +hkeys +hlen +unlink +info +command +cluster|slots +asking"
 

@@ -46,6 +46,7 @@ def test_the_demo_learns_without_torchrec_and_leaves_its_rows_for_a_server(tmp_p
     ("name", "delimiter"),
     [("criteo_kaggle_train_10k.tsv", "\t"), ("criteo_kaggle_header_2k.csv", ",")],
 )
+@pytest.mark.slow
 def test_real_criteo_files_end_with_no_differing_row(
     run_demo, client, criteo_data, name, delimiter
 ):

@@ -43,6 +43,7 @@ def launch(shared_server, model_name, tmp_path):
 
 
 @pytest.mark.torchrec
+@pytest.mark.slow
 def test_the_example_trains_on_criteo_and_the_server_has_the_model(launch, client, criteo_data):
     data = criteo_data / "criteo_kaggle_train_10k.tsv"
     done = launch(EXAMPLE, "--data", data, "--steps", 5, ranks=2)
@@ -73,6 +74,7 @@ SCRIPT = """
 
 
 @pytest.mark.torchrec
+@pytest.mark.slow
 def test_a_script_restarted_by_torchrun_is_a_new_run_and_needs_only_the_flag(
     launch, client, tmp_path
 ):
