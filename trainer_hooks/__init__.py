@@ -11,46 +11,46 @@ import ps_core  # noqa: F401 - it sets up gRPC for forking, which must come befo
 if TYPE_CHECKING:
     from trainer_hooks._torchrec.custom_sharders import kernel_plan as kernel_plan
     from trainer_hooks._torchrec.custom_sharders import kernel_sharders as kernel_sharders
-    from trainer_hooks.allocations import attribute_allocations as attribute_allocations
-    from trainer_hooks.attachment import attach as attach
-    from trainer_hooks.installation import install as install
-    from trainer_hooks.kernels import Kernel as Kernel
-    from trainer_hooks.kernels import KernelSpec as KernelSpec
-    from trainer_hooks.kernels import register_kernel as register_kernel
-    from trainer_hooks.memory import memory_report as memory_report
-    from trainer_hooks.part import Binding as Binding
-    from trainer_hooks.part import Part as Part
-    from trainer_hooks.restoration import restore as restore
+    from trainer_hooks.base.kernels import Kernel as Kernel
+    from trainer_hooks.base.kernels import KernelSpec as KernelSpec
+    from trainer_hooks.base.kernels import register_kernel as register_kernel
+    from trainer_hooks.base.part import Binding as Binding
+    from trainer_hooks.base.part import Part as Part
+    from trainer_hooks.model.attachment import attach as attach
+    from trainer_hooks.model.installation import install as install
+    from trainer_hooks.model.restoration import restore as restore
+    from trainer_hooks.reports.allocations import attribute_allocations as attribute_allocations
+    from trainer_hooks.reports.memory import memory_report as memory_report
     from trainer_hooks.ssd.bags import SSDEmbeddingBags as SSDEmbeddingBags
     from trainer_hooks.ssd.checkpoint import load_tables as load_tables
     from trainer_hooks.ssd.checkpoint import save_tables as save_tables
     from trainer_hooks.ssd.kvdb import EmbeddingKVDB as EmbeddingKVDB
     from trainer_hooks.ssd.modules import ssd_modules as ssd_modules
     from trainer_hooks.ssd.table import SSDTable as SSDTable
-    from trainer_hooks.stream import Stream as Stream
-    from trainer_hooks.streamer import RawEmbeddingStreamer as RawEmbeddingStreamer
+    from trainer_hooks.streaming.stream import Stream as Stream
+    from trainer_hooks.streaming.streamer import RawEmbeddingStreamer as RawEmbeddingStreamer
 
 _EXPORTS = {
-    "attach": "attachment",
-    "install": "installation",
-    "restore": "restoration",
-    "Stream": "stream",
-    "Binding": "part",
-    "Part": "part",
-    "RawEmbeddingStreamer": "streamer",
+    "attach": "model.attachment",
+    "install": "model.installation",
+    "restore": "model.restoration",
+    "Stream": "streaming.stream",
+    "Binding": "base.part",
+    "Part": "base.part",
+    "RawEmbeddingStreamer": "streaming.streamer",
     "EmbeddingKVDB": "ssd.kvdb",
     "SSDEmbeddingBags": "ssd.bags",
     "SSDTable": "ssd.table",
     "ssd_modules": "ssd.modules",
     "save_tables": "ssd.checkpoint",
     "load_tables": "ssd.checkpoint",
-    "Kernel": "kernels",
-    "KernelSpec": "kernels",
-    "register_kernel": "kernels",
+    "Kernel": "base.kernels",
+    "KernelSpec": "base.kernels",
+    "register_kernel": "base.kernels",
     "kernel_sharders": "_torchrec.custom_sharders",
     "kernel_plan": "_torchrec.custom_sharders",
-    "memory_report": "memory",
-    "attribute_allocations": "allocations",
+    "memory_report": "reports.memory",
+    "attribute_allocations": "reports.allocations",
 }
 
 _CURES = {

@@ -20,14 +20,14 @@ _COMMANDS = {
     "ps-valkey": "serving_hooks.valkey.cli",
 }
 _HANDED_OUT = {
-    "trainer_hooks.allocations": ["Allocations"],
-    "trainer_hooks.kernels": ["KernelTable"],
-    "trainer_hooks.memory": ["MemoryReport", "MemoryUse"],
-    "trainer_hooks.options": ["StreamOptions"],
-    "trainer_hooks.part": ["Shard"],
+    "trainer_hooks.reports.allocations": ["Allocations"],
+    "trainer_hooks.base.kernels": ["KernelTable"],
+    "trainer_hooks.reports.memory": ["MemoryReport", "MemoryUse"],
+    "trainer_hooks.base.options": ["StreamOptions"],
+    "trainer_hooks.base.part": ["Shard"],
     "trainer_hooks.ssd.kvdb": ["StoredRows"],
-    "trainer_hooks.stats": ["StreamStats"],
-    "trainer_hooks.verify": ["Verification"],
+    "trainer_hooks.streaming.stats": ["StreamStats"],
+    "trainer_hooks.streaming.verify": ["Verification"],
 }
 """Classes that no package exports, but whose instances users get."""
 _CLOCK_METHODS = ("backward", "changing", "reading")
@@ -74,7 +74,7 @@ def _python():
             yield from _members(
                 f"{module.split('.')[0]}.{name}", getattr(importlib.import_module(module), name)
             )
-    clock = importlib.import_module("trainer_hooks.clock").StepClock
+    clock = importlib.import_module("trainer_hooks.base.clock").StepClock
     for name in _CLOCK_METHODS:
         yield from _members(f"trainer_hooks.Binding.clock.{name}", getattr(clock, name))
     for public, real in _MORE_MODULES.items():

@@ -27,7 +27,7 @@ _context.set_forkserver_preload(
         "torch._dynamo",  # which the first optimizer would import
         "torch.distributed.checkpoint",
         "trainer_hooks._torchrec.adapter",
-        "trainer_hooks.restoration",
+        "trainer_hooks.model.restoration",
     ]
 )
 

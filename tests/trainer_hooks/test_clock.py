@@ -6,7 +6,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from ps_core.errors import InvalidInputError
-from trainer_hooks.clock import StepClock
+from trainer_hooks.base.clock import StepClock
 
 
 def loss_that_calls(*hooks):

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer_hooks.clock import StepClock
-from trainer_hooks.device import Device, DirtyRows
-from trainer_hooks.options import StreamOptions
-from trainer_hooks.part import Binding
-from trainer_hooks.tensor_part import ScannedPart, TensorPart, Tensors
+from trainer_hooks.base.clock import StepClock
+from trainer_hooks.base.device import Device, DirtyRows
+from trainer_hooks.base.options import StreamOptions
+from trainer_hooks.base.part import Binding
+from trainer_hooks.capture.tensor_part import ScannedPart, TensorPart, Tensors
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])

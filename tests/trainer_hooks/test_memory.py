@@ -3,7 +3,7 @@ import torch
 import trainer_hooks
 from tests.support.ssd import VOCABULARY, in_memory, touch
 from trainer_hooks import SSDEmbeddingBags, SSDTable
-from trainer_hooks.memory import MemoryUse
+from trainer_hooks.reports.memory import MemoryUse
 
 
 def test_the_report_has_each_tables_bytes_where_they_are(tmp_path, client):

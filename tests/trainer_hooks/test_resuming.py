@@ -26,7 +26,7 @@ from tests.support.recsys import (
 )
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has, stored_state
-from trainer_hooks.installation import uninstall
+from trainer_hooks.model.installation import uninstall
 
 pytestmark = pytest.mark.torchrec
 ranks = pool_fixture(2)

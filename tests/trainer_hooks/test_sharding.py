@@ -16,7 +16,7 @@ from tests.support import recsys
 from tests.support.ranks import pool_fixture
 from tests.support.recsys import FLAG, Model, dense_optimizer, flush_and_compare, shard, train
 from tests.support.servers import wait_until
-from trainer_hooks.installation import uninstall
+from trainer_hooks.model.installation import uninstall
 
 pytestmark = pytest.mark.torchrec
 ranks = pool_fixture(2)

@@ -15,8 +15,8 @@ from ps_client import errors
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, stored_tensor
-from trainer_hooks import versions
-from trainer_hooks.installation import uninstall
+from trainer_hooks.base import versions
+from trainer_hooks.model.installation import uninstall
 
 pytestmark = pytest.mark.torchrec  # so that it runs on each FBGEMM version
 

@@ -13,8 +13,8 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
 from ps_core.errors import InvalidInputError
 from trainer_hooks._torchrec import collision, flags, pools, sharded
-from trainer_hooks.inventory import Inventory
-from trainer_hooks.versions import check_version, private
+from trainer_hooks.base.versions import check_version, private
+from trainer_hooks.capture.inventory import Inventory
 
 
 class TorchRec:

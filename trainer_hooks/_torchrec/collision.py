@@ -16,11 +16,11 @@ from ps_core.errors import InvalidInputError
 from ps_core.schema import NO_RAW_ID, TableSchema
 from trainer_hooks._torchrec.flags import Flags
 from trainer_hooks._torchrec.sharded import container_of
-from trainer_hooks.dense import add_tensor
-from trainer_hooks.hooks import wrap
-from trainer_hooks.inventory import Inventory
-from trainer_hooks.tensor_part import ScannedPart, TensorPart, Tensors
-from trainer_hooks.versions import private
+from trainer_hooks.base.hooks import wrap
+from trainer_hooks.base.versions import private
+from trainer_hooks.capture.dense import add_tensor
+from trainer_hooks.capture.inventory import Inventory
+from trainer_hooks.capture.tensor_part import ScannedPart, TensorPart, Tensors
 
 WRAPPERS = (BaseManagedCollisionEmbeddingCollection, BaseShardedManagedCollisionEmbeddingCollection)
 

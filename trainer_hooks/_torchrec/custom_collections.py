@@ -14,7 +14,7 @@ from torchrec.modules.embedding_configs import data_type_to_dtype, pooling_type_
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from trainer_hooks._torchrec.custom_kernel import CUSTOM, CustomKernel, PooledLookup, SequenceLookup
-from trainer_hooks.kernels import Kernel, KernelSpec, KernelTable, registration_of
+from trainer_hooks.base.kernels import Kernel, KernelSpec, KernelTable, registration_of
 
 _GROUP = "custom_kernel_group"
 

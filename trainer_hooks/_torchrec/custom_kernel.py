@@ -14,8 +14,8 @@ from torchrec.distributed.embedding_types import EmbeddingComputeKernel
 from torchrec.optim.fused import FusedOptimizer, FusedOptimizerModule
 
 from ps_core.errors import InvalidInputError
-from trainer_hooks.kernels import KernelSpec
-from trainer_hooks.part import Binding, Part, Streamable
+from trainer_hooks.base.kernels import KernelSpec
+from trainer_hooks.base.part import Binding, Part, Streamable
 
 CUSTOM = EmbeddingComputeKernel.CUSTOMIZED_KERNEL
 

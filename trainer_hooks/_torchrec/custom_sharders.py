@@ -23,8 +23,8 @@ from trainer_hooks._torchrec.custom_collections import (
     kernel_table,
 )
 from trainer_hooks._torchrec.custom_kernel import CUSTOM
-from trainer_hooks.kernels import Kernel, registration_of
-from trainer_hooks.ranks import Ranks
+from trainer_hooks.base.kernels import Kernel, registration_of
+from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.ssd import kernel as ssd
 from trainer_hooks.ssd.modules import ssd_modules
 

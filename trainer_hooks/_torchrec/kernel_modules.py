@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer_hooks._torchrec.sharded import COLLECTIONS, container_of
-from trainer_hooks.versions import private
+from trainer_hooks.base.versions import private
 
 
 def kernel_modules(module: nn.Module) -> list[tuple[str, list[str], nn.Module]] | None:

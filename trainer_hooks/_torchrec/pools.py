@@ -7,10 +7,10 @@ import torch
 from torchrec.distributed.tensor_pool import ShardedTensorPool
 from torchrec.modules.tensor_pool import TensorPool
 
-from trainer_hooks.hooks import wrap
-from trainer_hooks.inventory import Inventory
-from trainer_hooks.tensor_part import TensorPart, Tensors
-from trainer_hooks.versions import private
+from trainer_hooks.base.hooks import wrap
+from trainer_hooks.base.versions import private
+from trainer_hooks.capture.inventory import Inventory
+from trainer_hooks.capture.tensor_part import TensorPart, Tensors
 
 POOLS = (TensorPool, ShardedTensorPool)
 

@@ -10,11 +10,11 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
 from ps_core.errors import InvalidInputError
 from trainer_hooks._torchrec.flags import Flags
-from trainer_hooks.hooks import wrap
-from trainer_hooks.inventory import Inventory, Target
-from trainer_hooks.part import Part, Shard, Streamable
-from trainer_hooks.tbe import add_tbe, is_tbe
-from trainer_hooks.versions import private
+from trainer_hooks.base.hooks import wrap
+from trainer_hooks.base.part import Part, Shard, Streamable
+from trainer_hooks.base.versions import private
+from trainer_hooks.capture.inventory import Inventory, Target
+from trainer_hooks.capture.tbe import add_tbe, is_tbe
 
 COLLECTIONS = (ShardedEmbeddingBagCollection, ShardedEmbeddingCollection)
 

@@ -16,8 +16,8 @@ from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.errors import InvalidInputError
 from ps_core.names import resolve
-from trainer_hooks.options import pop_stream_options, with_defaults
-from trainer_hooks.part import Binding
+from trainer_hooks.base.options import pop_stream_options, with_defaults
+from trainer_hooks.base.part import Binding
 from trainer_hooks.ssd.cache import Lease, RowCache
 from trainer_hooks.ssd.kvdb import StoredRows
 from trainer_hooks.ssd.outbox import Outbox

@@ -20,8 +20,8 @@ from ps_core.arrays import NO_IDS, Array, Ids, Mask, distinct
 from ps_core.digest import IdRange
 from ps_core.errors import CorruptionError, InvalidInputError
 from ps_core.id_map import ABSENT
-from trainer_hooks.clock import StepClock
-from trainer_hooks.device import Device, as_tensor
+from trainer_hooks.base.clock import StepClock
+from trainer_hooks.base.device import Device, as_tensor
 from trainer_hooks.ssd import life
 from trainer_hooks.ssd.outbox import Outbox
 from trainer_hooks.ssd.prefetch import Fetch, Prefetcher

@@ -26,8 +26,8 @@ from ps_core.errors import (
     NotFoundError,
 )
 from ps_core.files import sync_path
-from trainer_hooks import discovery
-from trainer_hooks.ranks import Ranks
+from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.model import discovery
 from trainer_hooks.ssd.bags import SSDEmbeddingBags
 from trainer_hooks.ssd.manifest import (
     describe,

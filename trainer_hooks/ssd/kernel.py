@@ -9,8 +9,8 @@ from urllib.parse import quote
 import xxhash
 
 from ps_core.errors import ConflictError, InvalidInputError
-from trainer_hooks.kernels import KernelSpec, KernelTable, register_kernel
-from trainer_hooks.ranks import Ranks
+from trainer_hooks.base.kernels import KernelSpec, KernelTable, register_kernel
+from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.ssd.bags import SSDEmbeddingBags
 from trainer_hooks.ssd.store import used_stores
 from trainer_hooks.ssd.table import SSDTable

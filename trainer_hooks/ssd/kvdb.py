@@ -17,14 +17,14 @@ from ps_core.digest import IdRange
 from ps_core.errors import CorruptionError, InvalidInputError
 from ps_core.names import resolve
 from ps_core.schema import Columns, StateField, TableSchema
-from trainer_hooks.clock import check_step
-from trainer_hooks.linear_index import LinearIndex, Segment
-from trainer_hooks.options import pop_stream_options, with_defaults
-from trainer_hooks.part import Binding
+from trainer_hooks.base.clock import check_step
+from trainer_hooks.base.options import pop_stream_options, with_defaults
+from trainer_hooks.base.part import Binding
 from trainer_hooks.ssd.outbox import Outbox
 from trainer_hooks.ssd.owner import StoreOwner
 from trainer_hooks.ssd.shelf import Shelf, to_batch, to_records
 from trainer_hooks.ssd.store import BLOCK_CACHE_BYTES, Holding, Store
+from trainer_hooks.streaming.linear_index import LinearIndex, Segment
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from trainer_hooks import discovery
+from trainer_hooks.model import discovery
 from trainer_hooks.ssd.bags import SSDEmbeddingBags
 
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, Self
 
-from trainer_hooks.options import StreamOptions
-from trainer_hooks.part import Binding, Part
-from trainer_hooks.pump import Pump
+from trainer_hooks.base.options import StreamOptions
+from trainer_hooks.base.part import Binding, Part
 from trainer_hooks.ssd.store import close_at_exit
-from trainer_hooks.stream import Stream
+from trainer_hooks.streaming.pump import Pump
+from trainer_hooks.streaming.stream import Stream
 
 
 class StoreOwner(ABC):

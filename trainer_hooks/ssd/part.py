@@ -9,7 +9,7 @@ import numpy as np
 from ps_core.arrays import Array, Ids, Mask, distinct
 from ps_core.batch import RowBatch
 from ps_core.schema import TableSchema
-from trainer_hooks.clock import StepClock
+from trainer_hooks.base.clock import StepClock
 from trainer_hooks.ssd.cache import RowCache
 from trainer_hooks.ssd.shelf import opaque, to_batch, to_records
 

@@ -24,7 +24,7 @@ from tests.support import dict_kernel
 from tests.support.ranks import pool_fixture
 from tests.support.ssd import OPTIMIZERS, VOCABULARY, as_dict, contents, draw, ids_at, loss_of
 from trainer_hooks import Kernel, SSDTable
-from trainer_hooks.installation import uninstall
+from trainer_hooks.model.installation import uninstall
 
 pytestmark = pytest.mark.torchrec
 

@@ -14,8 +14,8 @@ from ps_client.source import RowSource
 from ps_core.arrays import Ids
 from ps_core.batch import RowBatch
 from ps_core.schema import Columns, Kind, StateField, TableSchema
-from trainer_hooks.clock import StepClock
-from trainer_hooks.options import StreamOptions, allows_non_finite
+from trainer_hooks.base.clock import StepClock
+from trainer_hooks.base.options import StreamOptions, allows_non_finite
 
 
 class Part(RowSource, Protocol):

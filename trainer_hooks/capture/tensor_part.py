@@ -14,9 +14,9 @@ from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.errors import InvalidInputError
 from ps_core.schema import TableSchema
-from trainer_hooks.clock import StepClock
-from trainer_hooks.device import Device, DirtyRows, as_tensor
-from trainer_hooks.part import Binding
+from trainer_hooks.base.clock import StepClock
+from trainer_hooks.base.device import Device, DirtyRows, as_tensor
+from trainer_hooks.base.part import Binding
 
 _CHUNK_BYTES = limits.MIB
 """The most that one turn at the clock copies, and so the longest that training waits."""

@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ps_core.errors import InvalidInputError
-from trainer_hooks.stats import StreamStats
+from trainer_hooks.streaming.stats import StreamStats
 
 _COUNTERS = {
     "rows_sent": "Rows that the server has acknowledged.",

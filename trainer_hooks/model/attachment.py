@@ -8,12 +8,12 @@ from typing import Any
 from torch import nn
 
 from ps_core.errors import ConflictError, InvalidInputError
-from trainer_hooks import discovery
-from trainer_hooks.inventory import Inventory
-from trainer_hooks.options import StreamOptions, with_defaults
-from trainer_hooks.part import Streamable
-from trainer_hooks.pump import Pump
-from trainer_hooks.stream import Stream
+from trainer_hooks.base.options import StreamOptions, with_defaults
+from trainer_hooks.base.part import Streamable
+from trainer_hooks.capture.inventory import Inventory
+from trainer_hooks.model import discovery
+from trainer_hooks.streaming.pump import Pump
+from trainer_hooks.streaming.stream import Stream
 
 attached: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """Models that have had a stream, which `install` must not open again once it is closed."""

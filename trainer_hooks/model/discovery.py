@@ -13,14 +13,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ps_core.errors import InvalidInputError
-from trainer_hooks import tbe
-from trainer_hooks.dense import add_own_tensors
-from trainer_hooks.inventory import Inventory
-from trainer_hooks.optimizers import OptimizerIndex, watch_steps
-from trainer_hooks.part import Binding, Streamable
-from trainer_hooks.ranks import Ranks
-from trainer_hooks.stepped import add_embedding
-from trainer_hooks.versions import check_version
+from trainer_hooks.base.part import Binding, Streamable
+from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.base.versions import check_version
+from trainer_hooks.capture import tbe
+from trainer_hooks.capture.dense import add_own_tensors
+from trainer_hooks.capture.inventory import Inventory
+from trainer_hooks.capture.optimizers import OptimizerIndex, watch_steps
+from trainer_hooks.capture.stepped import add_embedding
 
 if TYPE_CHECKING:
     from trainer_hooks._torchrec.adapter import TorchRec

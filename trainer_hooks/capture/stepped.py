@@ -9,12 +9,12 @@ from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 from ps_core.arrays import as_dtype
 from ps_core.errors import InvalidInputError
 from ps_core.schema import StateField, TableSchema
-from trainer_hooks.dense import add_optimizer_state, check_plain
-from trainer_hooks.device import DirtyRows
-from trainer_hooks.inventory import Inventory, Target
-from trainer_hooks.optimizers import Optimized
-from trainer_hooks.part import Binding, Shard
-from trainer_hooks.tensor_part import ScannedPart, TensorPart, Tensors
+from trainer_hooks.base.device import DirtyRows
+from trainer_hooks.base.part import Binding, Shard
+from trainer_hooks.capture.dense import add_optimizer_state, check_plain
+from trainer_hooks.capture.inventory import Inventory, Target
+from trainer_hooks.capture.optimizers import Optimized
+from trainer_hooks.capture.tensor_part import ScannedPart, TensorPart, Tensors
 
 _PROBE_SHAPE = (3, 5)
 

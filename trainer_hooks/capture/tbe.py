@@ -13,13 +13,13 @@ from torch import nn
 from ps_core.arrays import as_dtype
 from ps_core.errors import InvalidInputError
 from ps_core.schema import StateField
-from trainer_hooks.device import Device, DirtyRows
-from trainer_hooks.hooks import Hook, wrap
-from trainer_hooks.inventory import Inventory, Target
-from trainer_hooks.part import Binding, Shard
-from trainer_hooks.stepped import add_table
-from trainer_hooks.tensor_part import TensorPart, Tensors
-from trainer_hooks.versions import check_version, private
+from trainer_hooks.base.device import Device, DirtyRows
+from trainer_hooks.base.hooks import Hook, wrap
+from trainer_hooks.base.part import Binding, Shard
+from trainer_hooks.base.versions import check_version, private
+from trainer_hooks.capture.inventory import Inventory, Target
+from trainer_hooks.capture.stepped import add_table
+from trainer_hooks.capture.tensor_part import TensorPart, Tensors
 
 _OPS = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
 

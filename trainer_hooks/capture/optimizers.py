@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from ps_core.errors import InvalidInputError
-from trainer_hooks.part import Binding
+from trainer_hooks.base.part import Binding
 
 
 def watch_steps(binding: Binding, listeners: list[Callable[[Optimizer], None]]) -> None:

@@ -8,10 +8,10 @@ from typing import Self
 from ps_client import RowSource
 from ps_core.errors import ConflictError, InvalidInputError, NotReadyError, PSError
 from ps_core.names import check_name
-from trainer_hooks.options import StreamOptions, is_seconds
-from trainer_hooks.pump import Pump
-from trainer_hooks.stats import StreamStats
-from trainer_hooks.verify import Stretch, Verification, compare
+from trainer_hooks.base.options import StreamOptions, is_seconds
+from trainer_hooks.streaming.pump import Pump
+from trainer_hooks.streaming.stats import StreamStats
+from trainer_hooks.streaming.verify import Stretch, Verification, compare
 
 
 class Stream:

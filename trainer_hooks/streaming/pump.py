@@ -13,12 +13,12 @@ from contextlib import ExitStack
 from ps_client import Client, Writer
 from ps_client.exits import at_exit, is_failing
 from ps_core.errors import InvalidInputError, PSError
-from trainer_hooks import metrics
-from trainer_hooks.clock import StepClock
-from trainer_hooks.options import StreamOptions
-from trainer_hooks.part import Binding, CachedPart, Part
-from trainer_hooks.ranks import Ranks
-from trainer_hooks.stats import StreamStats
+from trainer_hooks.base.clock import StepClock
+from trainer_hooks.base.options import StreamOptions
+from trainer_hooks.base.part import Binding, CachedPart, Part
+from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.streaming import metrics
+from trainer_hooks.streaming.stats import StreamStats
 
 _log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ from torch import nn
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
 from ps_core.schema import Kind, TableSchema
-from trainer_hooks.device import as_tensor
-from trainer_hooks.inventory import Inventory
-from trainer_hooks.optimizers import Optimized
-from trainer_hooks.options import allows_non_finite
-from trainer_hooks.part import Binding
-from trainer_hooks.tensor_part import ScannedPart, Tensors
+from trainer_hooks.base.device import as_tensor
+from trainer_hooks.base.options import allows_non_finite
+from trainer_hooks.base.part import Binding
+from trainer_hooks.capture.inventory import Inventory
+from trainer_hooks.capture.optimizers import Optimized
+from trainer_hooks.capture.tensor_part import ScannedPart, Tensors
 
 
 class DensePart(ScannedPart):

@@ -16,12 +16,12 @@ from ps_core.arrays import Array, Ids, as_array, as_ids
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError, NotFoundError
 from ps_core.schema import TableSchema
-from trainer_hooks.clock import check_step
-from trainer_hooks.linear_index import LinearIndex, Segment
-from trainer_hooks.options import pop_stream_options, with_defaults
-from trainer_hooks.pump import Pump
-from trainer_hooks.stats import StreamStats
-from trainer_hooks.stream import Stream
+from trainer_hooks.base.clock import check_step
+from trainer_hooks.base.options import pop_stream_options, with_defaults
+from trainer_hooks.streaming.linear_index import LinearIndex, Segment
+from trainer_hooks.streaming.pump import Pump
+from trainer_hooks.streaming.stats import StreamStats
+from trainer_hooks.streaming.stream import Stream
 
 
 class RawEmbeddingStreamer:

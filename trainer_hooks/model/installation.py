@@ -15,9 +15,10 @@ from torch.nn.modules.module import (
 )
 from torch.utils.hooks import RemovableHandle
 
-from trainer_hooks import attachment, discovery, tbe
-from trainer_hooks.hooks import Hook
-from trainer_hooks.options import StreamOptions, installed
+from trainer_hooks.base.hooks import Hook
+from trainer_hooks.base.options import StreamOptions, installed
+from trainer_hooks.capture import tbe
+from trainer_hooks.model import attachment, discovery
 
 _handles: list[RemovableHandle] = []
 _parents: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]] = (

@@ -14,10 +14,10 @@ from rich.text import Text
 from torch import nn
 
 from ps_core.units import format_size
-from trainer_hooks.attachment import streams_of
+from trainer_hooks.capture.tbe import is_tbe
+from trainer_hooks.model.attachment import streams_of
 from trainer_hooks.ssd.bags import SSDEmbeddingBags
 from trainer_hooks.ssd.modules import walk
-from trainer_hooks.tbe import is_tbe
 
 Kind = Literal["weights", "cache", "optimizer_state", "kvdb", "streaming", "dense"]
 

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 
 from ps_core.arrays import Array
 from ps_core.schema import StateField, TableSchema
-from trainer_hooks.hooks import Hook, wrap
-from trainer_hooks.optimizers import OptimizerIndex
-from trainer_hooks.part import Binding, Part, Shard
-from trainer_hooks.ranks import Ranks
+from trainer_hooks.base.hooks import Hook, wrap
+from trainer_hooks.base.part import Binding, Part, Shard
+from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.capture.optimizers import OptimizerIndex
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,13 @@ from ps_core.batch import RowBatch
 from ps_core.errors import ConflictError, InvalidInputError, NotFoundError, NotReadyError
 from ps_core.names import matches
 from ps_core.schema import Progress, TableInfo, TableSchema
-from trainer_hooks import attachment, discovery
-from trainer_hooks.clock import StepClock
-from trainer_hooks.inventory import Inventory
-from trainer_hooks.options import StreamOptions, with_defaults
-from trainer_hooks.part import Binding, DynamicPart, Part
-from trainer_hooks.ranks import Ranks
-from trainer_hooks.verify import same_shape
+from trainer_hooks.base.clock import StepClock
+from trainer_hooks.base.options import StreamOptions, with_defaults
+from trainer_hooks.base.part import Binding, DynamicPart, Part
+from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.capture.inventory import Inventory
+from trainer_hooks.model import attachment, discovery
+from trainer_hooks.streaming.verify import same_shape
 
 _log = logging.getLogger(__name__)
 

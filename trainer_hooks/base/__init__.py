@@ -1,0 +1,1 @@
+"""What every other folder stands on: parts, the step clock, options, ranks and devices."""

@@ -1,0 +1,1 @@
+"""Where a trainer's memory goes."""

@@ -1,0 +1,1 @@
+"""Sends a rank's changed rows to the server, and says how far it has come."""
