@@ -17,7 +17,7 @@ from benchmarks.report import Figure, in_turns
 from benchmarks.workload import CAPPED_ROWS, DIM, TABLES
 from ps_client import Placement, RowBatch, TableSchema
 from ps_core.arrays import distinct
-from serving_hooks.discovery import find_targets
+from serving_hooks.replica.discovery import find_targets
 
 _STEPS = 60
 _PAUSE_SECONDS = 0.03

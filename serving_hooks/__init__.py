@@ -10,9 +10,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from serving_hooks.cached import CachedEmbeddingBag, CachedEmbeddingBagCollection
-    from serving_hooks.replica import Replica, follow
-    from serving_hooks.standing import FollowerStats
+    from serving_hooks.cache.modules import CachedEmbeddingBag, CachedEmbeddingBagCollection
+    from serving_hooks.follower.standing import FollowerStats
+    from serving_hooks.replica.replica import Replica, follow
 
 __all__ = [
     "CachedEmbeddingBag",
@@ -22,7 +22,13 @@ __all__ = [
     "follow",
 ]
 
-_HOMES = dict(zip(__all__, ("cached", "cached", "standing", "replica", "replica"), strict=True))
+_HOMES = {
+    "CachedEmbeddingBag": "cache.modules",
+    "CachedEmbeddingBagCollection": "cache.modules",
+    "FollowerStats": "follower.standing",
+    "Replica": "replica.replica",
+    "follow": "replica.replica",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,8 +14,8 @@ from ps_client import Client
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.logs import configure_logging
 from ps_core.quantize import Encoding
-from serving_hooks.metrics import FollowerMetrics
-from serving_hooks.standing import CALL_SECONDS
+from serving_hooks.follower.metrics import FollowerMetrics
+from serving_hooks.follower.standing import CALL_SECONDS
 from serving_hooks.valkey.connection import connect
 from serving_hooks.valkey.follower import ValkeyFollower
 from serving_hooks.valkey.layout import PARTITIONS, Layout

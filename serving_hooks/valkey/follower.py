@@ -14,8 +14,8 @@ from ps_client.events import Changes, CopyFinished, CopyStarted, Resynced, Table
 from ps_core.errors import PSError
 from ps_core.names import matches
 from ps_core.placement import Placement
-from serving_hooks.rounds import Round, next_round
-from serving_hooks.standing import FollowerStats, Standing
+from serving_hooks.follower.rounds import Round, next_round
+from serving_hooks.follower.standing import FollowerStats, Standing
 from serving_hooks.valkey.connection import TIMEOUT_SECONDS, VALKEY_ERRORS, raise_if_lasting
 from serving_hooks.valkey.layout import Layout, rows_name, values_of
 from serving_hooks.valkey.mirror import META, TABLES, Edits, LostWritesError, Mirror, Resumption

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ps_core.errors import ConflictError
-from serving_hooks import gate as gate_module
-from serving_hooks.gate import Gate, GateClosedError
+from serving_hooks.replica import gate as gate_module
+from serving_hooks.replica.gate import Gate, GateClosedError
 from tests.support.servers import wait_until
 
 

@@ -15,7 +15,7 @@ from torchrec.modules.tensor_pool import TensorPool
 
 import serving_hooks
 from ps_client import errors
-from serving_hooks import targets, torchrec_internals
+from serving_hooks.replica import targets, torchrec_internals
 from tests.support import inference
 from tests.support.inference import (
     CPU,

@@ -7,7 +7,7 @@ import pytest
 
 from ps_core.batch import RowBatch
 from ps_core.schema import NO_RAW_ID
-from serving_hooks.row_cache import RowCache
+from serving_hooks.cache.rows import RowCache
 
 
 def ids(*values):

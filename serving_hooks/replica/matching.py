@@ -8,7 +8,7 @@ from ps_core import names
 from ps_core.errors import ConflictError, NotFoundError
 from ps_core.quantize import Encoding
 from ps_core.schema import TableInfo
-from serving_hooks.targets import Target
+from serving_hooks.replica.targets import Target
 
 _SHOWN = 5
 

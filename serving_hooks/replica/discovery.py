@@ -9,10 +9,10 @@ from torch import nn
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from ps_core.errors import InvalidInputError
-from serving_hooks import torchrec_internals
-from serving_hooks.cached import CachedEmbeddingBag, target_of
-from serving_hooks.matching import table_name
-from serving_hooks.targets import Piece, TableTarget, Target, TensorTarget
+from serving_hooks.cache.modules import CachedEmbeddingBag, target_of
+from serving_hooks.replica import torchrec_internals
+from serving_hooks.replica.matching import table_name
+from serving_hooks.replica.targets import Piece, TableTarget, Target, TensorTarget
 
 
 def find_targets(model: nn.Module, exclude: Sequence[str]) -> list[Target]:

@@ -23,15 +23,15 @@ from ps_client.events import CopyFinished, CopyStarted, Resynced, TableDropped
 from ps_core.errors import ConflictError, PSError
 from ps_core.names import check_name
 from ps_core.schema import Progress
-from serving_hooks.cache_target import CacheTarget
-from serving_hooks.discovery import find_readers, find_targets
-from serving_hooks.fetcher import Fetcher
-from serving_hooks.gate import Gate, GateClosedError
-from serving_hooks.matching import Match, match
-from serving_hooks.metrics import FollowerMetrics
-from serving_hooks.rounds import Round, next_round
-from serving_hooks.standing import CALL_SECONDS, FollowerStats, Standing
-from serving_hooks.targets import Write
+from serving_hooks.cache.fetcher import Fetcher
+from serving_hooks.cache.table import CacheTarget
+from serving_hooks.follower.metrics import FollowerMetrics
+from serving_hooks.follower.rounds import Round, next_round
+from serving_hooks.follower.standing import CALL_SECONDS, FollowerStats, Standing
+from serving_hooks.replica.discovery import find_readers, find_targets
+from serving_hooks.replica.gate import Gate, GateClosedError
+from serving_hooks.replica.matching import Match, match
+from serving_hooks.replica.targets import Write
 
 _log = logging.getLogger(__name__)
 _numbers = itertools.count()

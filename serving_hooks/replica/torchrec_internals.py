@@ -11,7 +11,7 @@ from torch import nn
 
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.quantize import SCALE_BIAS_BYTES, Encoding, fused_width
-from serving_hooks.targets import Piece, TableTarget
+from serving_hooks.replica.targets import Piece, TableTarget
 
 _TESTED = ("1.8", "1.9")
 _ENCODINGS: dict[str, Encoding] = {

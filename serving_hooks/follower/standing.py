@@ -13,7 +13,7 @@ from ps_client.connection import wait_limit
 from ps_client.events import CopyFinished, CopyStarted, Resynced, TableDropped
 from ps_core.errors import PSError, UnavailableError
 from ps_core.schema import Progress
-from serving_hooks.rounds import Round
+from serving_hooks.follower.rounds import Round
 
 _log = logging.getLogger(__name__)
 

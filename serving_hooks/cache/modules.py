@@ -11,7 +11,7 @@ from torch import nn
 from ps_core import limits
 from ps_core.errors import InvalidInputError
 from ps_core.quantize import SCALE_BIAS_BYTES
-from serving_hooks.cache_target import CacheTarget
+from serving_hooks.cache.table import CacheTarget
 
 Mode = Literal["sum", "mean"] | None
 

@@ -15,9 +15,9 @@ from ps_core.errors import ConflictError, NotReadyError, PSError, UnavailableErr
 from ps_core.placement import Placement
 from ps_core.quantize import Encoding, encode_rows, fused_width
 from ps_core.schema import TableSchema
-from serving_hooks.fetcher import Fetcher
-from serving_hooks.row_cache import RowCache
-from serving_hooks.targets import Target, Write
+from serving_hooks.cache.fetcher import Fetcher
+from serving_hooks.cache.rows import RowCache
+from serving_hooks.replica.targets import Target, Write
 
 _log = logging.getLogger(__name__)
 

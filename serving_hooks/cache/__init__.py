@@ -1,0 +1,1 @@
+"""Modules that look rows up by raw id, and hold only those in use."""

@@ -1,0 +1,1 @@
+"""`follow`: a running model whose tensors are updated in place."""
