@@ -18,7 +18,7 @@ from ps_client.stats import ShardStats, decode_stats
 from ps_client.subscription import Subscription
 from ps_client.writer import Writer
 from ps_core import limits, names, wire
-from ps_core.arrays import MAX_ID, MIN_ID, as_ids, reuse_large_blocks
+from ps_core.arrays import as_ids, id_bounds, reuse_large_blocks
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.errors import InvalidInputError, UnavailableError
@@ -148,7 +148,7 @@ class Client:
         snapshot: str | None = None,
     ) -> Iterator[RowBatch]:
         """All rows from id `first` to `last`, inclusive and ascending, in bounded batches."""
-        scope = _id_range(first, last)
+        scope = IdRange(*id_bounds(first, last))
         selection = self._selection(table, columns, state, snapshot)
         return self._reader.scan(selection, scope.first, scope.last)
 
@@ -161,7 +161,7 @@ class Client:
         snapshot: str | None = None,
     ) -> int:
         """How many rows `scan` would give. The servers read them all to tell."""
-        scope = _id_range(first, last)
+        scope = IdRange(*id_bounds(first, last))
         selection = self._selection(table, None, False, snapshot)
         return int(self._reader.digests(selection, np.array([scope.first]), scope)[1][0])
 
@@ -283,8 +283,3 @@ class Client:
 
 def _table_names(tables: Iterable[str]) -> list[str]:
     return [names.check_name(n, "table") for n in ([tables] if isinstance(tables, str) else tables)]
-
-
-def _id_range(first: int | None, last: int | None) -> IdRange:
-    bounds = [MIN_ID if first is None else first, MAX_ID if last is None else last]
-    return IdRange(*as_ids(bounds, "first and last").tolist())

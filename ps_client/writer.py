@@ -18,7 +18,7 @@ from ps_client.sending.lanes import HeldTable, Lane, screen
 from ps_client.sending.sender import Sender, WriterStats, collect_stats
 from ps_client.source import RowSource
 from ps_core import limits, names
-from ps_core.arrays import MAX_ID, Array, Ids, as_array, as_ids
+from ps_core.arrays import MAX_ID, Array, Ids, as_array, as_ids, as_steps
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError, NonFiniteError, PSError
 from ps_core.schema import NO_RAW_ID, Columns, TableSchema
@@ -144,7 +144,7 @@ class Writer:
                 f"table {table!r} has rows of width {schema.dim}, not {given.shape[1]}"
             )
         one_step = step is None or np.ndim(step) == 0
-        step = self._checked_step(step) if one_step else as_ids(step, "steps")
+        step = self._checked_step(step) if one_step else as_steps(step)
         batch = RowBatch(
             ids,
             given,

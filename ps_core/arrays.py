@@ -1,6 +1,9 @@
 """Element types, and the way from a caller's NumPy or torch array to ours."""
 
+import contextlib
 import functools
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -16,6 +19,7 @@ DType = np.dtype[Any]
 
 MIN_ID = -(2**63)
 MAX_ID = 2**63 - 1
+MAX_UNSIGNED_ID = 2**64 - 1
 NO_IDS: Ids = np.empty(0, np.int64)
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
@@ -66,16 +70,46 @@ def as_array(value: Any) -> Array:
 
 
 def as_ids(value: Any, what: str = "ids") -> Ids:
-    """Take a vector of integers that fit int64."""
+    """Take a vector of 64-bit integers. An unsigned one means its bits, so 2^64-1 is -1."""
     ids = as_array(value)
     if ids.ndim != 1:
         raise InvalidInputError(f"{what} must be one-dimensional, not of shape {ids.shape}")
-    if ids.size and (ids.dtype.kind not in "iu" or (ids.dtype == "u8" and ids.max() > MAX_ID)):
+    if ids.dtype.kind in "iu" or not ids.size:
+        return np.ascontiguousarray(ids, np.int64)
+    cause = f"these are {ids.dtype}"
+    # No NumPy integer holds both -1 and 2^63, so it has made such a list floats, and lost digits.
+    if ids.dtype.kind == "O" or (ids.dtype.kind == "f" and isinstance(value, Sequence)):
+        with contextlib.suppress(TypeError):
+            exact = np.array(list(map(operator.index, value)), object)
+            strays = exact[(exact < MIN_ID) | (exact > MAX_UNSIGNED_ID)]
+            if not len(strays):
+                return (exact & MAX_UNSIGNED_ID).astype(np.uint64).view(np.int64)
+            cause = f"one has {strays[0].bit_length()} bits"
+    raise InvalidInputError(
+        f"{what} must be integers from -2^63 to 2^64-1, but {cause}; make them int64 or uint64"
+    )
+
+
+def as_steps(value: Any) -> Ids:
+    """Unlike an id, a step is a count, which 2^63 or more does not fit."""
+    steps = as_array(value)
+    if steps.ndim != 1 or (
+        steps.size and (steps.dtype.kind not in "iu" or steps.min() < 0 or steps.max() > MAX_ID)
+    ):
+        raise InvalidInputError("steps must be a vector of integers from 0 to 2^63-1")
+    return np.ascontiguousarray(steps, np.int64)
+
+
+def id_bounds(first: int | None, last: int | None) -> tuple[int, int]:
+    """The ends of an inclusive range as int64, in whose order ids are kept. None is no bound."""
+    given = [MIN_ID if first is None else first, MAX_ID if last is None else last]
+    low, high = as_ids(given, "first and last").tolist()
+    if low > high and given[0] <= given[1]:
         raise InvalidInputError(
-            f"{what} must be integers from -2^63 to 2^63-1, but these are {ids.dtype}; "
-            "convert them, or view unsigned hashes as int64"
+            f"ids {given[0]} to {given[1]} are not one range, since ids are ordered as signed "
+            f"numbers; ask for those up to {MAX_ID} and for those from {MAX_ID + 1} apart"
         )
-    return np.ascontiguousarray(ids, np.int64)
+    return low, high
 
 
 def distinct(ids: Ids) -> Ids:

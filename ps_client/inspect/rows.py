@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from ps_client.inspect import output
 from ps_client.inspect.invocation import Invocation, Snapshot
-from ps_core.arrays import FLOAT_DTYPES, MAX_ID, MIN_ID, Array
+from ps_core.arrays import FLOAT_DTYPES, MAX_ID, MAX_UNSIGNED_ID, MIN_ID, Array, as_ids, id_bounds
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
 from ps_core.schema import NO_RAW_ID, TableInfo
@@ -27,17 +27,15 @@ _PAGE_ROWS = 500
 
 
 def parse_id(text: str) -> int:
-    """Decimal or hex. Sixteen hex digits are the id's bits, as a hash is usually printed."""
+    """Decimal or hex, and signed or unsigned, as it was typed."""
     match = _ID.fullmatch(text)
     if not match:
         what = "an option of this command" if text.startswith("--") else "an id like 7, -7 or 0x1f"
         raise InvalidInputError(f"{text!r} is not {what}; see --help")
     sign, hexadecimal, decimal = match.groups()
     value = int(sign + hexadecimal, 16) if hexadecimal else int(sign + decimal)
-    if hexadecimal and MAX_ID < value < 2**64:
-        return value - 2**64
-    if not MIN_ID <= value <= MAX_ID:
-        raise InvalidInputError(f"{text} does not fit an id, which is from -2^63 to 2^63-1")
+    if not MIN_ID <= value <= MAX_UNSIGNED_ID:
+        raise InvalidInputError(f"{text} does not fit an id, which is from -2^63 to 2^64-1")
     return value
 
 
@@ -53,11 +51,11 @@ def get(
     snapshot: Snapshot = None,
 ) -> None:
     """Look up rows by id."""
-    asked = [parse_id(text) for text in ids]
+    asked = as_ids([parse_id(text) for text in ids])
     client = invocation.connect()
-    got = client.get(table, np.array(asked), state=state, by_raw_id=raw, snapshot=snapshot)
+    got = client.get(table, asked, state=state, by_raw_id=raw, snapshot=snapshot)
     rows = []
-    for wanted, found, row in zip(asked, got.found.tolist(), rows_of(got), strict=True):
+    for wanted, found, row in zip(asked.tolist(), got.found.tolist(), rows_of(got), strict=True):
         missing = dict.fromkeys(row) | {"raw_id" if raw else "id": wanted}
         rows.append({**(row if found else missing), "found": found})
     _show(invocation, got.table, iter(rows), state, full)
@@ -76,8 +74,8 @@ def scan(
     snapshot: Snapshot = None,
 ) -> None:
     """Show rows in ascending order of id."""
-    low, high = (None if text is None else parse_id(text) for text in (first, last))
-    if low is not None and high is not None and low > high:
+    low, high = id_bounds(*(None if text is None else parse_id(text) for text in (first, last)))
+    if low > high:
         raise InvalidInputError(f"--first {low} is above --last {high}; ids are signed")
     client = invocation.connect()
     info = client.table(table, snapshot=snapshot)

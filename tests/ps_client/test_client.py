@@ -126,7 +126,7 @@ def test_readers_may_give_a_suffix_and_writers_may_not(any_client):
         ([1, 10], random_rows(2), "id 10 is outside"),
         ([-1], random_rows(1), "id -1 is outside"),
         ([1.5], random_rows(1), "must be integers"),
-        ([2**63], random_rows(1), "must be integers"),
+        ([2**64], random_rows(1), "must be integers"),
         ([[1]], random_rows(1), "one-dimensional"),
         ([1], [["a", "b", "c", "d"]], "convert them"),
     ],

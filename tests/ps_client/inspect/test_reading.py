@@ -50,7 +50,7 @@ def test_get_takes_negative_and_hex_ids_and_keeps_their_order(any_client):
     assert "missing" in Inspector(any_client).text("get", "user", 6)
 
 
-@pytest.mark.parametrize("text", ["1.5", "abc", "--stat", str(2**63), "0x1" + "0" * 16, ""])
+@pytest.mark.parametrize("text", ["1.5", "abc", "--stat", str(2**64), "0x1" + "0" * 16, ""])
 def test_what_is_not_an_id_is_named(client, text):
     assert text in Inspector(client).error("get", "t", text)
 
