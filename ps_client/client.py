@@ -12,7 +12,7 @@ from ps_client import snapshots
 from ps_client.connection import Connection, resolve_address
 from ps_client.credentials import Credentials, channel_credentials
 from ps_client.reading import Lookup, Reader
-from ps_client.sending.desk import Bounds
+from ps_client.sending.state import Bounds
 from ps_client.snapshots import SnapshotInfo
 from ps_client.stats import ShardStats, decode_stats
 from ps_client.subscription import Subscription

@@ -172,7 +172,7 @@ def retrying(attempt: Callable[[float], _Result], timeout: float) -> _Result:
             time.sleep(pause)
 
 
-class Fleet:
+class FleetEndpoints:
     """The shards that one answer to DescribeFleet named. Thread-safe."""
 
     def __init__(self, address: str, credentials: Credentials, timeout: float) -> None:
@@ -225,15 +225,15 @@ class Connection:
         self.credentials = credentials
         self.timeout = timeout
         self._lock = threading.Lock()
-        self._fleet: Fleet | None = None
+        self._fleet: FleetEndpoints | None = None
         self._closed = False
 
-    def discover(self, timeout: float) -> Fleet:
+    def discover(self, timeout: float) -> FleetEndpoints:
         """One attempt at a fleet of the caller's own, to outlive this connection if need be."""
-        return Fleet(self.address, self.credentials, timeout)
+        return FleetEndpoints(self.address, self.credentials, timeout)
 
     @property
-    def fleet(self) -> Fleet:
+    def fleet(self) -> FleetEndpoints:
         if self._closed:
             raise PSError("the client is closed; make a new one")
         if self._fleet is None:

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _QUEUED_MESSAGES = 8
 _DISCOVERY_SECONDS = 5.0
-_QUIET_SECONDS = 30.0
+_LOG_SECONDS = 30.0
 _CURSOR_VERSION = "1"
 
 
@@ -59,7 +59,7 @@ class Subscription:
         self._heard: set[int] = set()
         self._closed = False
         self._failure: PSError | None = None
-        self._logged_at = -_QUIET_SECONDS
+        self._logged_at = -_LOG_SECONDS
         self.errors = 0
         """How often a shard could not be reached, or its stream broke."""
         self.last_error: str | None = None
@@ -224,7 +224,7 @@ class Subscription:
             if not error.transient:
                 self._failure = error
                 self._lock.notify_all()
-            elif time.monotonic() - self._logged_at >= _QUIET_SECONDS:
+            elif time.monotonic() - self._logged_at >= _LOG_SECONDS:
                 self._logged_at = time.monotonic()
                 logger.warning("%s (the subscription resumes once that passes)", error)
             return not self._lock.wait_for(lambda: self._closed or self._failure, pause)

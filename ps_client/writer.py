@@ -13,9 +13,9 @@ import numpy as np
 from ps_client.connection import Connection, wait_limit
 from ps_client.credentials import env_flag
 from ps_client.exits import at_exit, is_failing
-from ps_client.sending.desk import Bounds, Desk
-from ps_client.sending.lanes import HeldTable, Lane, screen
 from ps_client.sending.sender import Sender, WriterStats, collect_stats
+from ps_client.sending.state import Bounds, WriterState
+from ps_client.sending.tables import HeldTable, TablePart, screen
 from ps_client.source import RowSource
 from ps_core import limits, names
 from ps_core.arrays import MAX_ID, Array, Ids, as_array, as_ids, as_steps
@@ -74,8 +74,8 @@ class Writer:
         self._connection = connection
         self._look_up = look_up
         self._paced = paced
-        self._desk = Desk(bounds)
-        self._sources: dict[int, Lane] = {}
+        self._shared = WriterState(bounds)
+        self._sources: dict[int, TablePart] = {}
         self._step: int | None = None
         self._sender: Sender | None = None
         self._cancel_exit: Callable[[], None] = lambda: None
@@ -100,21 +100,21 @@ class Writer:
 
         With `replace`, the table is loading until `end_replace`, and then keeps only what was put.
         """
-        with self._desk.lock:
+        with self._shared.lock:
             self._check_open()
             table = self._declared(schema)
             if replace:
-                if table.lanes:
+                if table.parts:
                     raise InvalidInputError(f"replace {schema.name!r} before writing to it")
-                self._desk.load(table)
+                self._shared.load(table)
 
     def end_replace(self, table: str) -> None:
         """All rows of a table that was declared with `replace` have been put."""
-        with self._desk.lock:
+        with self._shared.lock:
             self._check_open()
-            name = names.resolve(table, self._desk.tables, self._connection.model, exact=True)
-            for tray in self._desk.trays:
-                tray.to_end[self._desk.tables[name]] = None
+            name = names.resolve(table, self._shared.tables, self._connection.model, exact=True)
+            for queue in self._shared.queues:
+                queue.to_end[self._shared.tables[name]] = None
             self._changed()
 
     def put(
@@ -173,61 +173,61 @@ class Writer:
 
     def track(self, source: RowSource, *, full_send: bool = True) -> None:
         """Stream a part of a table, from its whole contents on unless `full_send` is off."""
-        with self._desk.lock:
+        with self._shared.lock:
             self._check_open()
             table = self._declared(source.schema)
-            if len(table.sources) < len(table.lanes):
+            if len(table.sources) < len(table.parts):
                 raise InvalidInputError(f"rows of {source.schema.name!r} were put; do not track it")
-            lane = Lane(table, source.schema.check_columns(source.columns), source)
-            table.lanes.append(lane)
-            self._sources[id(source)] = lane
+            part = TablePart(table, source.schema.check_columns(source.columns), source)
+            table.parts.append(part)
+            self._sources[id(source)] = part
             if full_send:
-                self._desk.load(table)
+                self._shared.load(table)
 
     def mark(self, source: RowSource, ids: Any) -> None:
         """These rows of a tracked source have changed or gone. They are read when they are sent."""
         ids = as_ids(ids)
-        with self._desk.lock:
-            if len(ids) and not self._desk.stopped:
-                self._desk.add_dirty(self._sources[id(source)], ids)
+        with self._shared.lock:
+            if len(ids) and not self._shared.stopped:
+                self._shared.add_dirty(self._sources[id(source)], ids)
                 self._changed()
 
     def resend(self, source: RowSource) -> None:
         """Send all of this writer's part of a source's table again, and remove what it lacks."""
-        with self._desk.lock:
-            self._desk.load(self._sources[id(source)].table)
-            self._desk.quiet = False
+        with self._shared.lock:
+            self._shared.load(self._sources[id(source)].table)
+            self._shared.settled = False
 
     # Progress
 
     def advance(self, step: int) -> None:
         """Every change up to `step` has been put or marked. Send them, and then report the step."""
         step = self._checked_step(step)
-        with self._desk.lock:
-            if not self._desk.stopped:
-                self._desk.quiet &= step == self._desk.step
-                self._step = self._desk.step = step
+        with self._shared.lock:
+            if not self._shared.stopped:
+                self._shared.settled &= step == self._shared.step
+                self._step = self._shared.step = step
                 self._start()
-                self._desk.wake()
+                self._shared.wake()
 
     def flush(self, timeout: float | None = 60, *, settle: bool = True) -> None:
         """Return once the servers have acknowledged all changes so far, or raise the reason.
 
         Turn `settle` off if those changes do not make a whole step.
         """
-        desk = self._desk
-        with desk.lock:
+        shared = self._shared
+        with shared.lock:
             self._check_open()
-            desk.step, desk.quiet = self._step or 0, desk.quiet or settle
+            shared.step, shared.settled = self._step or 0, shared.settled or settle
             self._start().flush(wait_limit(timeout))
             self._check_open()
-            if desk.loss:
-                raise desk.loss
+            if shared.loss:
+                raise shared.loss
             self._check_finite()
 
     def close(self, timeout: float | None = 60, *, settle: bool = True) -> None:
         """Flush and give up the lease. Whatever this raises, the writer is closed."""
-        desk = self._desk
+        shared = self._shared
         if self._closed or os.getpid() != self._process:
             return
         try:
@@ -235,25 +235,25 @@ class Writer:
                 self.flush(timeout, settle=settle)
         finally:
             self._cancel_exit()
-            with desk.lock:
+            with shared.lock:
                 self._closed = True
                 if self._sender:
                     self._sender.release(min(_RELEASE_SECONDS, timeout or _RELEASE_SECONDS))
-                desk.stopped = True
-                desk.lock.notify_all()
+                shared.stopped = True
+                shared.lock.notify_all()
             if self._sender:
                 self._sender.thread.join(_RELEASE_SECONDS)
-            for tray in desk.trays:
-                tray.outbox.spill = None
+            for queue in shared.queues:
+                queue.outbox.spill = None
 
     @property
     def error(self) -> PSError | None:
         """A failure that retrying cannot mend. `flush` and `close` raise it."""
-        return self._desk.fatal or self._desk.loss
+        return self._shared.fatal or self._shared.loss
 
     def stats(self) -> WriterStats:
-        with self._desk.lock:
-            return self._sender.stats() if self._sender else collect_stats(self._desk, [])
+        with self._shared.lock:
+            return self._sender.stats() if self._sender else collect_stats(self._shared, [])
 
     def _close_and_log(self, timeout: float) -> None:
         try:
@@ -269,7 +269,7 @@ class Writer:
         return int(step)
 
     def _schema(self, name: str, ids: Ids) -> TableSchema:
-        table = self._desk.tables.get(name)
+        table = self._shared.tables.get(name)
         if table is None:
             return self._look_up(name)
         known = table.schema
@@ -287,67 +287,67 @@ class Writer:
         for schema, batch in given:
             batch.check(schema)
             screened.append((schema, *screen(schema, _with_defaults(schema, batch))))
-        desk = self._desk
-        with desk.lock:
+        shared = self._shared
+        with shared.lock:
             self._check_open()
             if wait:
-                ahead = min(_AHEAD_BYTES, desk.bounds.memory // 4)
-                desk.lock.wait_for(
-                    lambda: desk.stopped or desk.memory <= ahead, self._connection.timeout
+                ahead = min(_AHEAD_BYTES, shared.bounds.memory // 4)
+                shared.lock.wait_for(
+                    lambda: shared.stopped or shared.memory <= ahead, self._connection.timeout
                 )
                 self._check_open()
-            desk.make_room(sum(batch.nbytes for _, batch, _ in screened))
+            shared.make_room(sum(batch.nbytes for _, batch, _ in screened))
             for schema, _, _ in screened:
-                if schema.name not in desk.tables:
-                    desk.claim(HeldTable(schema, declared=False))
-            lanes = [desk.tables[schema.name].lane_for(b.columns) for schema, b, _ in screened]
-            for lane, (_, batch, withheld) in zip(lanes, screened, strict=True):
-                desk.add_rows(lane, batch, withheld)
+                if schema.name not in shared.tables:
+                    shared.claim(HeldTable(schema, declared=False))
+            parts = [shared.tables[schema.name].part_for(b.columns) for schema, b, _ in screened]
+            for part, (_, batch, withheld) in zip(parts, screened, strict=True):
+                shared.add_rows(part, batch, withheld)
             if step is not None:
                 if not self._paced and self._step is not None and step > self._step:
-                    desk.step = self._step  # a new step has begun, so the one before is whole
+                    shared.step = self._step  # a new step has begun, so the one before is whole
                 self._step = step
             self._changed()
 
-    # The rest needs the desk's lock.
+    # The rest needs the lock.
 
     def _declared(self, schema: TableSchema) -> HeldTable:
-        table = self._desk.tables.get(schema.name) or HeldTable(schema, declared=True)
+        table = self._shared.tables.get(schema.name) or HeldTable(schema, declared=True)
         if (
-            table.lanes
+            table.parts
             and replace(table.schema, num_rows=schema.num_rows, shape=schema.shape) != schema
         ):
             raise InvalidInputError(f"this writer already has {schema.name!r} with another schema")
         table.schema, table.declared = schema, True
-        self._desk.claim(table)
+        self._shared.claim(table)
         return table
 
     def _changed(self) -> None:
-        self._desk.quiet = False
+        self._shared.settled = False
         self._start()
-        if not self._paced or self._desk.memory > _AHEAD_BYTES:
-            self._desk.wake()
+        if not self._paced or self._shared.memory > _AHEAD_BYTES:
+            self._shared.wake()
 
     def _start(self) -> Sender:
         if self._sender is None:
-            self._sender = Sender(self._desk, self._connection, self._identity)
+            self._sender = Sender(self._shared, self._connection, self._identity)
             self._cancel_exit = at_exit(lambda: self._close_and_log(_EXIT_SECONDS))
         return self._sender
 
     def _check_open(self) -> None:
         if os.getpid() != self._process:
             raise PSError("a writer cannot be used in a forked process; make one there")
-        if self._desk.fatal:
-            raise self._desk.fatal.with_traceback(None)
+        if self._shared.fatal:
+            raise self._shared.fatal.with_traceback(None)
         if self._closed:
             raise PSError("the writer is closed; make a new one")
 
     def _check_finite(self) -> None:
         refused: dict[str, list[int]] = {}
-        for name, table in self._desk.tables.items():
-            for lane in table.lanes:
-                if len(lane.refused) or lane.overflowed:
-                    refused[name] = sorted({*refused.get(name, ()), *lane.refused[:1000].tolist()})
+        for name, table in self._shared.tables.items():
+            for part in table.parts:
+                if len(part.refused) or part.overflowed:
+                    refused[name] = sorted({*refused.get(name, ()), *part.refused[:1000].tolist()})
         if refused:
             where = "; ".join(
                 f"table {name!r}, ids {', '.join(map(str, ids[:8]))}{', ...' * (len(ids) > 8)}"

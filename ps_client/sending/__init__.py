@@ -1,1 +1,1 @@
-"""What is behind a `Writer`. A change waits in an outbox, joins a round, and leaves by a link."""
+"""What is behind a `Writer`. A change waits in a backlog, joins a round, and leaves by a link."""

@@ -1,7 +1,7 @@
 """A writer's stream to one shard: connect, say Hello, keep batches in flight, and mend what breaks.
 
 The link's own thread sends. Each connection has a second thread that takes acknowledgements. Both
-change the link's fields only under the desk's lock.
+change the link's fields only under the state's lock.
 """
 
 import logging
@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterable
 import grpc
 
 from ps_client.connection import Endpoint, backoff
-from ps_client.sending.desk import Desk
-from ps_client.sending.lanes import HeldTable
-from ps_client.sending.outbox import Outbox
+from ps_client.sending.backlog import Backlog
 from ps_client.sending.rounds import Outgoing, Rounds
+from ps_client.sending.state import WriterState
+from ps_client.sending.tables import HeldTable
 from ps_core import limits, wire
 from ps_core.errors import DataLostError, PSError, UnavailableError
 from ps_core.schema import Progress
@@ -52,41 +52,46 @@ class _Call:
 
 class Link:
     def __init__(
-        self, desk: Desk, identity: rpc.Hello, index: int, shard: Endpoint, early: Outbox | None
+        self,
+        state: WriterState,
+        identity: rpc.Hello,
+        index: int,
+        shard: Endpoint,
+        early: Backlog | None,
     ) -> None:
-        self._desk = desk
+        self._state = state
         self._identity = identity
         self._shard = shard
-        self.rounds = Rounds(desk, index, early)
+        self.rounds = Rounds(state, index, early)
         self.in_flight: deque[Outgoing] = deque()
         self._sequence = 0
         self._acknowledged = 0
-        self._delivered_ticket = 0
+        self._delivered_flush = 0
         self._said_goodbye = False
         self.connected = False
         self.closed = False
-        self.flushed_ticket = 0
+        self.completed_flush = 0
         self.delivered_step: int | None = None
         self.progress = Progress()
         self.rows_sent = self.rows_deleted = self.bytes_sent = 0
         self.thread = threading.Thread(target=self._run, name=f"ps-writer-{index}", daemon=True)
 
     def _run(self) -> None:
-        desk, pauses = self._desk, backoff()
-        while not desk.stopped and not self.closed:
+        state, pauses = self._state, backoff()
+        while not state.stopped and not self.closed:
             before = self._acknowledged
             try:
                 self._converse()
             except PSError as error:
-                desk.report(error)
+                state.report(error)
             except Exception as error:  # a source's, most likely
                 logger.exception("streaming failed")
-                desk.report(PSError(f"streaming failed: {type(error).__name__}: {error}"))
+                state.report(PSError(f"streaming failed: {type(error).__name__}: {error}"))
             if self._acknowledged != before:
                 pauses = backoff()
-            with desk.lock:
+            with state.lock:
                 self.connected = False
-                desk.lock.wait_for(lambda: desk.stopped or self.closed, next(pauses))
+                state.lock.wait_for(lambda: state.stopped or self.closed, next(pauses))
         self.rounds.abandon()
 
     def _converse(self) -> None:
@@ -113,22 +118,22 @@ class Link:
         self.connected = True
 
     def _heal(self) -> None:
-        desk = self._desk
+        state = self._state
         logger.warning("%s has lost acknowledged batches", self._shard.name)
-        with desk.lock:
-            desk.errors += 1
+        with state.lock:
+            state.errors += 1
             if lost := sorted(self.rounds.handed_over):
                 tables = ", ".join(map(repr, lost[:5]))
-                desk.last_error = desk.loss = DataLostError(
+                state.last_error = state.loss = DataLostError(
                     f"{self._shard.name} has lost acknowledged rows of {tables}, "
                     "and this writer kept no copy; write them again with a new writer"
                 )
-                logger.error("%s", desk.loss)
-            self._acknowledged = self._delivered_ticket = self.flushed_ticket = 0
+                logger.error("%s", state.loss)
+            self._acknowledged = self._delivered_flush = self.completed_flush = 0
             self.delivered_step, self._said_goodbye = None, False
             # The batches in flight still go, but what they claimed about progress is untrue now.
             for outgoing in self.in_flight:
-                outgoing.ticket = 0
+                outgoing.flush_number = 0
                 for claim in ("step", "flushed", "close"):
                     outgoing.head.ClearField(claim)
         self.rounds.start_over()
@@ -141,7 +146,7 @@ class Link:
             return False
         if in_flight and self.rounds.is_worth_waiting():
             return False  # until the acknowledgement, so that a batch's fixed cost is shared
-        return self.rounds.is_due() or self._desk.closing
+        return self.rounds.is_due() or self._state.closing
 
     def _send_next(self, call: _Call) -> None:
         if self.rounds.is_due():
@@ -154,13 +159,13 @@ class Link:
         if outgoing:
             self._sequence += 1
             outgoing.head.sequence = self._sequence
-            with self._desk.lock:
+            with self._state.lock:
                 self.in_flight.append(outgoing)
             self._send(call, outgoing.request())
 
     def _send_hello(self, call: _Call, tables: Iterable[HeldTable]) -> None:
         request = rpc.WriteRequest(hello=self._identity)
-        request.hello.epoch, request.hello.acknowledged = self._desk.epoch, self._acknowledged
+        request.hello.epoch, request.hello.acknowledged = self._state.epoch, self._acknowledged
         for table in tables:
             request.hello.claims.add(
                 schema=wire.encode_schema(table.schema),
@@ -173,7 +178,7 @@ class Link:
     def _send(
         self, call: _Call, request: rpc.WriteRequest | bytes, claims: list[HeldTable] | None = None
     ) -> None:
-        with self._desk.lock:
+        with self._state.lock:
             call.sent_at = time.monotonic()
             if not call.unanswered:
                 call.heard_at = call.sent_at
@@ -182,9 +187,9 @@ class Link:
 
     def _wait(self, call: _Call, ready: Callable[[], bool], *, heartbeats: bool = False) -> bool:
         """Wait until `ready`. Returns False if the link is done, and raises if the call is."""
-        desk = self._desk
-        with desk.lock:
-            while not desk.stopped and not self.closed:
+        state = self._state
+        with state.lock:
+            while not state.stopped and not self.closed:
                 if call.error:
                     raise call.error
                 if ready():
@@ -195,7 +200,7 @@ class Link:
                     if left <= 0:
                         raise UnavailableError(f"{self._shard.name} has stopped answering")
                 else:
-                    sweeping = self.flushed_ticket < self._delivered_ticket
+                    sweeping = self.completed_flush < self._delivered_flush
                     left = (
                         call.sent_at
                         + (_SWEEP_POLL_SECONDS if sweeping else _HEARTBEAT_SECONDS)
@@ -203,22 +208,22 @@ class Link:
                     )
                     if left <= 0 and heartbeats:
                         self._send(call, rpc.WriteRequest(batch=rpc.Batch()))
-                desk.lock.wait(max(left, _SWEEP_POLL_SECONDS))
+                state.lock.wait(max(left, _SWEEP_POLL_SECONDS))
         return False
 
     def _listen(self, call: _Call) -> None:
         error: PSError = UnavailableError(f"{self._shard.name} ended the stream")
         try:
             for ack in call.acks:
-                with self._desk.lock:
+                with self._state.lock:
                     self._accept(call, ack)
-                    self._desk.lock.notify_all()
+                    self._state.lock.notify_all()
         except grpc.RpcError as failure:
             error = call.endpoint.translate(failure)
         finally:
-            with self._desk.lock:
+            with self._state.lock:
                 call.error = error
-                self._desk.lock.notify_all()
+                self._state.lock.notify_all()
 
     def _accept(self, call: _Call, ack: rpc.Ack) -> None:
         call.heard_at, call.last_ack = time.monotonic(), ack
@@ -229,15 +234,15 @@ class Link:
             table.granted = True
         self._acknowledged = max(self._acknowledged, ack.sequence)
         self.progress = wire.decode_progress(ack.progress)
-        self._desk.epoch = max(self._desk.epoch, ack.progress.epoch)
+        self._state.epoch = max(self._state.epoch, ack.progress.epoch)
         while self.in_flight and self.in_flight[0].head.sequence <= ack.sequence:
             done = self.in_flight.popleft()
             self.rows_sent += done.rows
             self.rows_deleted += done.deleted
             self.bytes_sent += done.nbytes
-            self._delivered_ticket = max(self._delivered_ticket, done.ticket)
+            self._delivered_flush = max(self._delivered_flush, done.flush_number)
             self.closed |= done.head.close
             if done.head.HasField("step"):
                 self.delivered_step = done.head.step
         if not ack.sweeping:
-            self.flushed_ticket = self._delivered_ticket
+            self.completed_flush = self._delivered_flush

@@ -1,4 +1,4 @@
-"""Turning a shard's tray into batches, on that shard's link thread.
+"""Turning a shard's queue into batches, on that shard's link thread.
 
 A round sends all that waited when it began, so its last batch can say which step is delivered. Full
 sends are spread over many rounds, and no step is delivered until they end.
@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ps_client.sending.desk import Desk
-from ps_client.sending.lanes import PIECE_BYTES, HeldTable, Lane, screen
-from ps_client.sending.outbox import Outbox
+from ps_client.sending.backlog import Backlog
+from ps_client.sending.state import WriterState
+from ps_client.sending.tables import PIECE_BYTES, HeldTable, TablePart, screen
 from ps_core import framing, limits
 from ps_core.arrays import MAX_ID, MIN_ID, NO_IDS, Ids, is_among
 from ps_core.batch import RowBatch
@@ -34,7 +34,7 @@ class Outgoing:
     nbytes: int = 0
     rows: int = 0
     deleted: int = 0
-    ticket: int = 0
+    flush_number: int = 0
     """The flush that it completes."""
 
     def request(self) -> bytes:
@@ -60,8 +60,8 @@ class _Round:
     pieces: Iterator[_Piece]
     since: float
     step: int | None
-    ticket: int
-    quiet: bool
+    flush_number: int
+    settled: bool
     left: int
     """Roughly how many rows it has yet to send."""
 
@@ -69,17 +69,17 @@ class _Round:
 class Rounds:
     """Only the link's thread calls the methods. Others may read the properties."""
 
-    def __init__(self, desk: Desk, shard: int, early: Outbox | None) -> None:
-        self._desk = desk
+    def __init__(self, state: WriterState, shard: int, early: Backlog | None) -> None:
+        self._state = state
         self._shard = shard
-        self._tray = desk.trays[shard]
+        self._queue = state.queues[shard]
         self._early = early
-        self._pulse = -1
+        self._sends_begun = -1
         self._round: _Round | None = None
         self._concluded: tuple[int | None, int] | None = None
         self.loads: dict[HeldTable, int] = {}
         """For each table claimed on this shard, the number of its last load."""
-        self._cursors: dict[Lane, int] = {}
+        self._cursors: dict[TablePart, int] = {}
         """For each source that is being sent in full, the first id yet to go."""
         self._load_since: float | None = None
         self.handed_over: set[str] = set()
@@ -97,63 +97,65 @@ class Rounds:
 
     @property
     def loading(self) -> set[HeldTable]:
-        return {lane.table for lane in list(self._cursors)}
+        return {part.table for part in list(self._cursors)}
 
     def is_due(self) -> bool:
-        return bool(self._round or self._cursors or self._pulse != self._desk.pulse)
+        return bool(
+            self._round or self._cursors or self._sends_begun != self._state.sends_requested
+        )
 
     def is_worth_waiting(self) -> bool:
         """Whether the next round would be one small batch, which more calls may yet fill."""
-        small = self._tray.outbox.memory < PIECE_BYTES and not self._tray.outbox.dirty_count
+        small = self._queue.backlog.memory < PIECE_BYTES and not self._queue.backlog.dirty_count
         return small and not self._round and not self._cursors
 
     def take_claims(self) -> list[HeldTable]:
         """Begin the loads that were asked for, and return the tables that need a Hello."""
-        with self._desk.lock:
-            tables = list({**self._tray.to_claim, **self._tray.to_load})
+        with self._state.lock:
+            tables = list({**self._queue.to_claim, **self._queue.to_load})
             for table in tables:
-                self.loads[table] = self.loads.get(table, 0) + (table in self._tray.to_load)
-            for table in self._tray.to_load:
-                self._desk.full_sends += 1
-                for lane in table.sources:
-                    self._cursors[lane] = MIN_ID
+                self.loads[table] = self.loads.get(table, 0) + (table in self._queue.to_load)
+            for table in self._queue.to_load:
+                self._state.full_sends += 1
+                for part in table.sources:
+                    self._cursors[part] = MIN_ID
                     # The full send will find again whichever rows are still not finite.
-                    lane.refused = np.delete(lane.refused, self._own(lane.refused))
-            self._tray.to_claim.clear()
-            self._tray.to_load.clear()
+                    part.refused = np.delete(part.refused, self._own(part.refused))
+            self._queue.to_claim.clear()
+            self._queue.to_load.clear()
         if self._cursors:
             self._load_since = self._load_since or time.monotonic()
         return tables
 
     def start_over(self) -> None:
         """The shard has lost data, so send again all that can be read again."""
-        with self._desk.lock:
+        with self._state.lock:
             for table in self.loads:
                 if table.sources:
-                    self._desk.load(table, [self._tray])
-        self._concluded, self._pulse = None, -1
+                    self._state.load(table, [self._queue])
+        self._concluded, self._sends_begun = None, -1
 
     def begin(self) -> list[HeldTable]:
         """Begin a round unless one is under way. The tables returned must be claimed first."""
         if self._round:
             return []
-        desk, tray = self._desk, self._tray
-        with desk.lock:
+        state, queue = self._state, self._queue
+        with state.lock:
             tables = self.take_claims()
-            outbox, tray.outbox = tray.outbox, Outbox()
-            ending, tray.to_end = list(tray.to_end), {}
-            self._pulse = desk.pulse
+            backlog, queue.backlog = queue.backlog, Backlog()
+            ending, queue.to_end = list(queue.to_end), {}
+            self._sends_begun = state.sends_requested
             early, self._early = self._early, None
-            since = (early and early.since) or outbox.since or time.monotonic()
-            left = outbox.count + (early.count // len(desk.trays) if early else 0)
-            pieces = self._pieces(early, outbox, ending)
-            self._round = _Round(pieces, since, desk.step, desk.ticket, desk.quiet, left)
-            desk.lock.notify_all()  # there is room again
+            since = (early and early.since) or backlog.since or time.monotonic()
+            left = backlog.count + (early.count // len(state.queues) if early else 0)
+            pieces = self._pieces(early, backlog, ending)
+            self._round = _Round(pieces, since, state.step, state.flush_number, state.settled, left)
+            state.lock.notify_all()  # there is room again
         return tables
 
     def abandon(self) -> None:
         """Let go of all rows, and so of the files that they have spilled to."""
-        self._early, self._tray.outbox.spill = None, None
+        self._early, self._queue.backlog.spill = None, None
         if self._round:
             self._round.pieces = iter(())
 
@@ -185,27 +187,27 @@ class Rounds:
         self._round = None
         if not self._cursors:
             self._load_since = None
-            if self._concluded != (current.step, current.ticket):
+            if self._concluded != (current.step, current.flush_number):
                 return self._conclude(current, outgoing)
         return outgoing if outgoing.changes else None
 
     def _conclude(self, current: _Round, outgoing: Outgoing) -> Outgoing:
-        self._concluded = (current.step, current.ticket)
-        with self._desk.lock:
-            refused = any(len(lane.refused) for table in self.loads for lane in table.lanes)
-        outgoing.ticket = current.ticket
-        outgoing.head.flushed = current.quiet and not refused
+        self._concluded = (current.step, current.flush_number)
+        with self._state.lock:
+            refused = any(len(part.refused) for table in self.loads for part in table.parts)
+        outgoing.flush_number = current.flush_number
+        outgoing.head.flushed = current.settled and not refused
         if current.step is not None:
             outgoing.head.step = current.step
         return outgoing
 
     def _pieces(
-        self, early: Outbox | None, outbox: Outbox, ending: list[HeldTable]
+        self, early: Backlog | None, backlog: Backlog, ending: list[HeldTable]
     ) -> Iterator[_Piece]:
         try:
             if early:
                 yield from self._drain(early, shared=True)
-            yield from self._drain(outbox, shared=False)
+            yield from self._drain(backlog, shared=False)
             for table in ending:
                 yield _Piece(table, ends_load=True)
             for _ in range(_LOAD_PIECES_PER_ROUND):
@@ -217,66 +219,66 @@ class Rounds:
                 raise PSError(f"rows could not be read for sending: {error}") from error
             raise
 
-    def _drain(self, outbox: Outbox, *, shared: bool) -> Iterator[_Piece]:
-        for lane, ids in outbox.withheld.items():
-            ids, step = ids[self._own(ids)], lane.rows_per_piece
+    def _drain(self, backlog: Backlog, *, shared: bool) -> Iterator[_Piece]:
+        for part, ids in backlog.withheld.items():
+            ids, step = ids[self._own(ids)], part.rows_per_piece
             for start in range(0, len(ids), step):
-                yield _Piece(lane.table, withheld=ids[start : start + step])
-        for lane in dict.fromkeys([*(outbox.spill.lanes if outbox.spill else ()), *outbox.rows]):
-            self.handed_over.add(lane.table.schema.name)
-            for batch in self._handed_rows(outbox, lane):
+                yield _Piece(part.table, withheld=ids[start : start + step])
+        for part in dict.fromkeys([*(backlog.spill.parts if backlog.spill else ()), *backlog.rows]):
+            self.handed_over.add(part.table.schema.name)
+            for batch in self._handed_rows(backlog, part):
                 if shared:
                     batch = batch.take(
                         self._own(batch.ids), batch.deleted[self._own(batch.deleted)]
                     )
-                yield _Piece(lane.table, batch)
-        for lane, backlog in outbox.dirty.items():
-            ids = backlog.ids()
-            if lane in self._cursors:
-                ids = ids[ids < self._cursors[lane]]  # the full send will come to the others
-            ids, step = ids[self._own(ids)] if shared else ids, lane.rows_per_piece
+                yield _Piece(part.table, batch)
+        for part, dirty in backlog.dirty.items():
+            ids = dirty.ids()
+            if part in self._cursors:
+                ids = ids[ids < self._cursors[part]]  # the full send will come to the others
+            ids, step = ids[self._own(ids)] if shared else ids, part.rows_per_piece
             for start in range(0, len(ids), step):
-                yield self._read(lane, ids[start : start + step])
+                yield self._read(part, ids[start : start + step])
 
-    def _handed_rows(self, outbox: Outbox, lane: Lane) -> Iterator[RowBatch]:
-        chunks = outbox.rows[lane].chunks if lane in outbox.rows else ()
+    def _handed_rows(self, backlog: Backlog, part: TablePart) -> Iterator[RowBatch]:
+        chunks = backlog.rows[part].chunks if part in backlog.rows else ()
         newer = RowBatch.coalesce(chunks) if len(chunks) > 1 else next(iter(chunks), None)
-        if outbox.spill:
+        if backlog.spill:
             outdated = NO_IDS if newer is None else np.sort(np.append(newer.ids, newer.deleted))
-            for batch in outbox.spill.read(lane, lane.rows_per_piece):
+            for batch in backlog.spill.read(part, part.rows_per_piece):
                 yield batch.take(~is_among(batch.ids, outdated), batch.deleted)
         if newer is not None:
-            yield from newer.pieces(lane.rows_per_piece)
+            yield from newer.pieces(part.rows_per_piece)
 
-    def _load_piece(self, lane: Lane) -> _Piece:
-        assert lane.source
-        limit = lane.rows_per_piece * BUCKETS // self._desk.placement.buckets[self._shard]
-        ids = lane.source.ids_from(self._cursors[lane], min(limit, limits.IDS_PER_CALL))
+    def _load_piece(self, part: TablePart) -> _Piece:
+        assert part.source
+        limit = part.rows_per_piece * BUCKETS // self._state.placement.buckets[self._shard]
+        ids = part.source.ids_from(self._cursors[part], min(limit, limits.IDS_PER_CALL))
         mine = ids[self._own(ids)]
-        if len(mine) > lane.rows_per_piece:
-            mine = mine[: lane.rows_per_piece]
-            self._cursors[lane] = int(mine[-1]) + 1
+        if len(mine) > part.rows_per_piece:
+            mine = mine[: part.rows_per_piece]
+            self._cursors[part] = int(mine[-1]) + 1
         elif len(ids) == min(limit, limits.IDS_PER_CALL) and ids[-1] < MAX_ID:
-            self._cursors[lane] = int(ids[-1]) + 1
+            self._cursors[part] = int(ids[-1]) + 1
         else:
-            del self._cursors[lane]
-        ended = not any(source in self._cursors for source in lane.table.sources)
-        return self._read(lane, mine, ends_load=ended)
+            del self._cursors[part]
+        ended = not any(source in self._cursors for source in part.table.sources)
+        return self._read(part, mine, ends_load=ended)
 
-    def _read(self, lane: Lane, ids: Ids, *, ends_load: bool = False) -> _Piece:
-        assert lane.source and self._round
+    def _read(self, part: TablePart, ids: Ids, *, ends_load: bool = False) -> _Piece:
+        assert part.source and self._round
         if not len(ids):
-            return _Piece(lane.table, ends_load=ends_load)
-        batch = lane.source.read(ids)
-        batch.check(lane.table.schema)
+            return _Piece(part.table, ends_load=ends_load)
+        batch = part.source.read(ids)
+        batch.check(part.table.schema)
         if len(batch) and batch.steps.max() > (self._round.step or 0):
-            self._round.quiet = False  # training went on after the flush
-        batch, withheld = screen(lane.table.schema, batch)
-        if len(withheld) or len(lane.refused):
-            with self._desk.lock:
-                lane.note_refusals(batch, withheld)
-                self._desk.rows_refused += len(withheld)
-        return _Piece(lane.table, batch, withheld, ends_load)
+            self._round.settled = False  # training went on after the flush
+        batch, withheld = screen(part.table.schema, batch)
+        if len(withheld) or len(part.refused):
+            with self._state.lock:
+                part.note_refusals(batch, withheld)
+                self._state.rows_refused += len(withheld)
+        return _Piece(part.table, batch, withheld, ends_load)
 
     def _own(self, ids: Ids) -> Ids | slice:
-        return self._desk.placement.split(ids)[self._shard]
+        return self._state.placement.split(ids)[self._shard]

@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass
 
 from ps_client.connection import Connection, backoff
-from ps_client.sending.desk import Desk
 from ps_client.sending.link import Link
+from ps_client.sending.state import WriterState
 from ps_core.errors import FlushTimeoutError, PSError
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
@@ -41,10 +41,10 @@ class WriterStats:
 
 
 class Sender:
-    """Its methods need the desk's lock."""
+    """Its methods need the state's lock."""
 
-    def __init__(self, desk: Desk, connection: Connection, identity: rpc.Hello) -> None:
-        self._desk = desk
+    def __init__(self, state: WriterState, connection: Connection, identity: rpc.Hello) -> None:
+        self._state = state
         self._connection = connection
         self._identity = identity
         self._links: list[Link] = []
@@ -52,21 +52,21 @@ class Sender:
         self.thread.start()
 
     def _run(self) -> None:
-        desk, pauses = self._desk, backoff()
-        while not desk.stopped:
+        state, pauses = self._state, backoff()
+        while not state.stopped:
             try:
                 fleet = self._connection.discover(_DISCOVERY_SECONDS)
             except PSError as error:
-                desk.report(error)
-                with desk.lock:
-                    desk.lock.wait_for(lambda: desk.stopped, next(pauses))
+                state.report(error)
+                with state.lock:
+                    state.lock.wait_for(lambda: state.stopped, next(pauses))
                 continue
             fleet.close()  # each link makes its own connections
-            with desk.lock:
-                desk.epoch = max(time.time_ns() // 1000, fleet.highest_epoch + 1)
-                early = desk.spread(fleet.placement)
+            with state.lock:
+                state.epoch = max(time.time_ns() // 1000, fleet.highest_epoch + 1)
+                early = state.spread(fleet.placement)
                 self._links = [
-                    Link(desk, self._identity, index, shard, early)
+                    Link(state, self._identity, index, shard, early)
                     for index, shard in enumerate(fleet.shards)
                 ]
                 del early
@@ -78,17 +78,19 @@ class Sender:
 
     def flush(self, timeout: float | None) -> None:
         """Return once every shard has acknowledged all there is now, or the writer has stopped."""
-        desk = self._desk
-        desk.ticket += 1
-        desk.wake()
-        ticket = desk.ticket
+        state = self._state
+        state.flush_number += 1
+        state.wake()
+        flush_number = state.flush_number
 
         def done() -> bool:
-            return bool(self._links) and all(link.flushed_ticket >= ticket for link in self._links)
+            return bool(self._links) and all(
+                link.completed_flush >= flush_number for link in self._links
+            )
 
-        if not desk.lock.wait_for(lambda: desk.stopped or done(), timeout):
+        if not state.lock.wait_for(lambda: state.stopped or done(), timeout):
             loading = {table for link in self._links for table in link.rounds.loading}
-            loading.update(table for tray in desk.trays for table in tray.to_load)
+            loading.update(table for queue in state.queues for table in queue.to_load)
             stats = self.stats()
             why = "the server is slow; flush again" if stats.connected else stats.last_error
             raise FlushTimeoutError(
@@ -98,23 +100,23 @@ class Sender:
 
     def release(self, timeout: float) -> None:
         """End the lease on the shards that can be reached in time. On others it will run out."""
-        desk = self._desk
-        desk.closing = True
-        desk.lock.notify_all()
-        desk.lock.wait_for(
-            lambda: desk.stopped or all(link.closed or not link.connected for link in self._links),
+        state = self._state
+        state.closing = True
+        state.lock.notify_all()
+        state.lock.wait_for(
+            lambda: state.stopped or all(link.closed or not link.connected for link in self._links),
             timeout,
         )
 
     def stats(self) -> WriterStats:
-        return collect_stats(self._desk, self._links)
+        return collect_stats(self._state, self._links)
 
 
-def collect_stats(desk: Desk, links: list[Link]) -> WriterStats:
-    outboxes = [tray.outbox for tray in desk.trays]
+def collect_stats(state: WriterState, links: list[Link]) -> WriterStats:
+    backlogs = [queue.backlog for queue in state.queues]
     in_flight = [outgoing for link in links for outgoing in link.in_flight]
     times = [
-        *(outbox.since for outbox in outboxes),
+        *(backlog.since for backlog in backlogs),
         *(link.rounds.since for link in links),
         *(outgoing.since for outgoing in in_flight),
     ]
@@ -124,18 +126,18 @@ def collect_stats(desk: Desk, links: list[Link]) -> WriterStats:
         rows_sent=sum(link.rows_sent for link in links),
         rows_deleted=sum(link.rows_deleted for link in links),
         bytes_sent=sum(link.bytes_sent for link in links),
-        rows_refused=desk.rows_refused,
-        backlog_rows=sum(outbox.count for outbox in outboxes)
+        rows_refused=state.rows_refused,
+        backlog_rows=sum(backlog.count for backlog in backlogs)
         + sum(link.rounds.backlog for link in links)
         + sum(outgoing.rows + outgoing.deleted for outgoing in in_flight),
-        backlog_bytes=sum(outbox.memory + 8 * outbox.dirty_count for outbox in outboxes)
+        backlog_bytes=sum(backlog.memory + 8 * backlog.dirty_count for backlog in backlogs)
         + sum(outgoing.nbytes for outgoing in in_flight),
-        spilled_bytes=sum(outbox.spilled for outbox in outboxes),
-        full_sends=desk.full_sends,
-        errors=desk.errors,
-        last_error=str(desk.last_error) if desk.last_error else None,
+        spilled_bytes=sum(backlog.spilled for backlog in backlogs),
+        full_sends=state.full_sends,
+        errors=state.errors,
+        last_error=str(state.last_error) if state.last_error else None,
         connected=bool(links) and all(link.connected for link in links),
-        step=desk.step,
+        step=state.step,
         delivered_step=min(steps) if links and len(steps) == len(links) else None,
         run_step=Progress.of_shards(link.progress for link in links).step,
         lag_seconds=now - min(filter(None, times), default=now),

@@ -88,9 +88,9 @@ def _publish_no_deletes(original, shared, place, table, block, encoding):
     return original(shared, place, table, block, encoding) if len(block.ids) else None
 
 
-def _count_nothing(original, desk, error):
-    original(desk, error)
-    desk.errors = 0
+def _count_nothing(original, state, error):
+    original(state, error)
+    state.errors = 0
 
 
 BUGS = {
@@ -117,7 +117,7 @@ BUGS = {
         _publish_no_deletes,
         "cut_connections",  # a follower that is away for long gets a full copy, which hides the bug
     ),
-    "Loud": ("trainer", "ps_client.sending.desk:Desk.report", _count_nothing, "kill_shard"),
+    "Loud": ("trainer", "ps_client.sending.state:WriterState.report", _count_nothing, "kill_shard"),
 }
 
 

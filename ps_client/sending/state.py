@@ -1,4 +1,4 @@
-"""The desk: all that a writer's callers and its links share, under one lock.
+"""All that a writer's callers and its links share, under one lock.
 
 Callers leave changes here, and links fetch them. Nobody holds the lock while talking to a server or
 reading a source.
@@ -10,8 +10,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ps_client.sending.lanes import HeldTable, Lane
-from ps_client.sending.outbox import Outbox
+from ps_client.sending.backlog import Backlog
+from ps_client.sending.tables import HeldTable, TablePart
 from ps_core.arrays import Ids
 from ps_core.batch import RowBatch
 from ps_core.errors import BacklogFullError, PSError
@@ -20,7 +20,7 @@ from ps_core.units import format_size
 
 logger = logging.getLogger("ps_client.writer")
 
-_QUIET_SECONDS = 30.0
+_LOG_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class Bounds:
 
 
 @dataclass
-class Tray:
-    """One shard's share of the desk."""
+class ShardQueue:
+    """One shard's share of the work."""
 
-    outbox: Outbox = field(default_factory=Outbox)
+    backlog: Backlog = field(default_factory=Backlog)
     to_claim: dict[HeldTable, None] = field(default_factory=dict)
     """Tables that are new, or have a new schema."""
     to_load: dict[HeldTable, None] = field(default_factory=dict)
@@ -44,23 +44,23 @@ class Tray:
     """Tables whose replacement has been handed over in full."""
 
 
-class Desk:
+class WriterState:
     def __init__(self, bounds: Bounds) -> None:
         self.lock = threading.Condition()
         self.bounds = bounds
         self.tables: dict[str, HeldTable] = {}
         # Until a server has told us of its fleet, all changes wait as if for a lone server.
         self.placement = Placement()
-        self.trays = [Tray()]
+        self.queues = [ShardQueue()]
 
         self.epoch = 0
         self.step: int | None = None
-        """Every change up to this step is on the desk or has left it."""
-        self.pulse = 0
+        """Every change up to this step waits here or has been sent."""
+        self.sends_requested = 0
         """Raised to have each link begin a round."""
-        self.ticket = 0
+        self.flush_number = 0
         """Raised by each flush."""
-        self.quiet = False
+        self.settled = False
         """Nothing has changed since the last flush began."""
         self.closing = False
         self.stopped = False
@@ -74,7 +74,7 @@ class Desk:
         self._logged_at: dict[type[PSError], float] = {}
 
     def wake(self) -> None:
-        self.pulse += 1
+        self.sends_requested += 1
         self.lock.notify_all()
 
     def report(self, error: PSError) -> None:
@@ -88,7 +88,7 @@ class Desk:
             if not error.transient:
                 logger.error("streaming has stopped: %s", error)
                 self.fatal, self.stopped = error, True
-            elif now - self._logged_at.get(type(error), -_QUIET_SECONDS) >= _QUIET_SECONDS:
+            elif now - self._logged_at.get(type(error), -_LOG_SECONDS) >= _LOG_SECONDS:
                 self._logged_at[type(error)] = now
                 logger.warning("%s (changes are kept, and sent once that passes)", error)
             self.lock.notify_all()
@@ -97,75 +97,75 @@ class Desk:
 
     def claim(self, table: HeldTable) -> None:
         self.tables[table.schema.name] = table
-        self.quiet = False
-        for tray in self.trays:
-            tray.to_claim[table] = None
+        self.settled = False
+        for queue in self.queues:
+            queue.to_claim[table] = None
 
-    def load(self, table: HeldTable, trays: list[Tray] | None = None) -> None:
-        for lane in () if trays else table.lanes:
-            lane.overflowed = False
-        for tray in trays or self.trays:
-            tray.outbox.drop_dirty(table)
-            tray.to_load[table] = None
+    def load(self, table: HeldTable, queues: list[ShardQueue] | None = None) -> None:
+        for part in () if queues else table.parts:
+            part.overflowed = False
+        for queue in queues or self.queues:
+            queue.backlog.drop_dirty(table)
+            queue.to_load[table] = None
 
-    def add_dirty(self, lane: Lane, ids: Ids) -> None:
-        for tray, positions in zip(self.trays, self.placement.split(ids), strict=True):
-            if lane.table not in tray.to_load and len(mine := ids[positions]):
-                tray.outbox.add_dirty(lane, mine.copy())
-        if sum(tray.outbox.dirty_count for tray in self.trays) > self.bounds.dirty:
+    def add_dirty(self, part: TablePart, ids: Ids) -> None:
+        for queue, positions in zip(self.queues, self.placement.split(ids), strict=True):
+            if part.table not in queue.to_load and len(mine := ids[positions]):
+                queue.backlog.add_dirty(part, mine.copy())
+        if sum(queue.backlog.dirty_count for queue in self.queues) > self.bounds.dirty:
             self._shed_dirty()
 
     def _shed_dirty(self) -> None:
-        for tray in self.trays:
-            tray.outbox.compact_dirty()
+        for queue in self.queues:
+            queue.backlog.compact_dirty()
         # Well under the bound, or every call from here on would have to compact again.
-        while sum(tray.outbox.dirty_count for tray in self.trays) > self.bounds.dirty * 3 // 4:
-            tray = max(self.trays, key=lambda tray: tray.outbox.dirty_count)
-            table = max(tray.outbox.dirty, key=lambda lane: tray.outbox.dirty[lane].count).table
+        while sum(queue.backlog.dirty_count for queue in self.queues) > self.bounds.dirty * 3 // 4:
+            queue = max(self.queues, key=lambda queue: queue.backlog.dirty_count)
+            table = max(queue.backlog.dirty, key=lambda part: queue.backlog.dirty[part].count).table
             logger.warning("too many ids wait; table %r will be sent in full", table.schema.name)
-            self.load(table, [tray])
+            self.load(table, [queue])
 
     @property
     def memory(self) -> int:
-        return sum(tray.outbox.memory for tray in self.trays)
+        return sum(queue.backlog.memory for queue in self.queues)
 
     def make_room(self, incoming: int) -> None:
         """Spill until `incoming` more bytes fit, or raise. Either way, no change is lost."""
         room = self.bounds.memory // 2  # the other half is for rounds under way
         if self.memory + incoming <= room:
             return
-        outboxes = [tray.outbox for tray in self.trays]
-        for outbox in outboxes:
-            outbox.compact_rows()
+        backlogs = [queue.backlog for queue in self.queues]
+        for backlog in backlogs:
+            backlog.compact_rows()
         excess = self.memory + incoming - room
-        if excess > 0 and sum(outbox.spilled for outbox in outboxes) + excess > self.bounds.spill:
+        if excess > 0 and sum(backlog.spilled for backlog in backlogs) + excess > self.bounds.spill:
             raise BacklogFullError(
                 f"the backlog is at its bounds of {format_size(self.bounds.memory)} in memory and "
                 f"{format_size(self.bounds.spill)} on disk, so this call was refused whole; try "
                 f"it again once the server is back, or raise spill_limit ({self.last_error})"
             )
         while self.memory and self.memory + incoming > room:
-            max(outboxes, key=lambda outbox: outbox.memory).spill_some(self.bounds.spill_dir)
+            max(backlogs, key=lambda backlog: backlog.memory).spill_some(self.bounds.spill_dir)
 
-    def add_rows(self, lane: Lane, batch: RowBatch, withheld: Ids) -> None:
+    def add_rows(self, part: TablePart, batch: RowBatch, withheld: Ids) -> None:
         """Keeps a copy of the batch."""
-        lane.note_refusals(batch, withheld)
+        part.note_refusals(batch, withheld)
         self.rows_refused += len(withheld)
-        if len(self.trays) == 1:
-            self.trays[0].outbox.add_rows(lane, batch.copy(), withheld)
+        if len(self.queues) == 1:
+            self.queues[0].backlog.add_rows(part, batch.copy(), withheld)
             return
         splits = map(self.placement.split, (batch.ids, batch.deleted, withheld))
-        for tray, rows, deleted, bad in zip(self.trays, *splits, strict=True):
-            tray.outbox.add_rows(lane, batch.take(rows, batch.deleted[deleted]), withheld[bad])
+        for queue, rows, deleted, bad in zip(self.queues, *splits, strict=True):
+            queue.backlog.add_rows(part, batch.take(rows, batch.deleted[deleted]), withheld[bad])
 
-    def spread(self, placement: Placement) -> Outbox | None:
-        """Make a tray for each shard. Returns what waited so far; each must send its part."""
+    def spread(self, placement: Placement) -> Backlog | None:
+        """Make a queue for each shard. Returns what waited so far; each must send its part."""
         if len(placement) == 1:
             return None
-        early = self.trays[0]
+        early = self.queues[0]
         self.placement = placement
-        self.trays = [
-            Tray(Outbox(), dict(early.to_claim), dict(early.to_load), dict(early.to_end))
+        self.queues = [
+            ShardQueue(Backlog(), dict(early.to_claim), dict(early.to_load), dict(early.to_end))
             for _ in placement.buckets
         ]
-        return early.outbox
+        return early.backlog

@@ -1,4 +1,4 @@
-"""What waits for one shard. The writer's lock guards an outbox until a link takes it whole."""
+"""What waits for one shard. The writer's lock guards a backlog until a link takes it whole."""
 
 import time
 from collections import defaultdict, deque
@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ps_client.sending.lanes import HeldTable, Lane
 from ps_client.sending.spill import Spill
+from ps_client.sending.tables import HeldTable, TablePart
 from ps_core.arrays import NO_IDS, Ids, distinct
 from ps_core.batch import RowBatch
 
@@ -70,13 +70,13 @@ class RowBacklog:
         self.count += sign * (len(batch) + len(batch.deleted))
 
 
-class Outbox:
+class Backlog:
     def __init__(self) -> None:
-        self.dirty: defaultdict[Lane, IdBacklog] = defaultdict(IdBacklog)
-        self.rows: defaultdict[Lane, RowBacklog] = defaultdict(RowBacklog)
+        self.dirty: defaultdict[TablePart, IdBacklog] = defaultdict(IdBacklog)
+        self.rows: defaultdict[TablePart, RowBacklog] = defaultdict(RowBacklog)
         self.spill: Spill | None = None
         """Older than `rows`."""
-        self.withheld: dict[Lane, Ids] = {}
+        self.withheld: dict[TablePart, Ids] = {}
         self.since: float | None = None
         """When the oldest change came."""
         self.dirty_count = 0
@@ -91,12 +91,12 @@ class Outbox:
     def spilled(self) -> int:
         return self.spill.nbytes if self.spill else 0
 
-    def add_dirty(self, lane: Lane, ids: Ids) -> None:
+    def add_dirty(self, part: TablePart, ids: Ids) -> None:
         self.since = self.since or time.monotonic()
-        backlog = self.dirty[lane]
-        self.dirty_count -= backlog.count
-        backlog.add(ids)
-        self.dirty_count += backlog.count
+        ids_of_part = self.dirty[part]
+        self.dirty_count -= ids_of_part.count
+        ids_of_part.add(ids)
+        self.dirty_count += ids_of_part.count
 
     def compact_dirty(self) -> None:
         for backlog in self.dirty.values():
@@ -105,29 +105,29 @@ class Outbox:
 
     def drop_dirty(self, table: HeldTable) -> None:
         self.since = self.since or time.monotonic()
-        for lane in table.lanes:
-            self.dirty_count -= self.dirty.pop(lane, IdBacklog()).count
+        for part in table.parts:
+            self.dirty_count -= self.dirty.pop(part, IdBacklog()).count
 
-    def add_rows(self, lane: Lane, batch: RowBatch, withheld: Ids) -> None:
+    def add_rows(self, part: TablePart, batch: RowBatch, withheld: Ids) -> None:
         self.since = self.since or time.monotonic()
         if len(withheld):
-            known = self.withheld.get(lane, NO_IDS)
-            self.withheld[lane] = np.concatenate((known, withheld))[:_MAX_WITHHELD]
+            known = self.withheld.get(part, NO_IDS)
+            self.withheld[part] = np.concatenate((known, withheld))[:_MAX_WITHHELD]
         if len(batch) or len(batch.deleted):
-            self.rows[lane].add(batch)
+            self.rows[part].add(batch)
             self.memory += batch.nbytes + _CHUNK_OVERHEAD
 
     def compact_rows(self) -> None:
-        for lane, backlog in self.rows.items():
-            backlog.compact(lane.rows_per_piece)
+        for part, backlog in self.rows.items():
+            backlog.compact(part.rows_per_piece)
         self.memory = sum(backlog.nbytes for backlog in self.rows.values())
 
     def spill_some(self, folder: str | Path | None) -> None:
-        """Move the oldest rows of the largest lane to the disk. A failure loses nothing."""
-        lane, backlog = max(self.rows.items(), key=lambda item: item[1].nbytes)
+        """Move the oldest rows of the largest part to the disk. A failure loses nothing."""
+        part, backlog = max(self.rows.items(), key=lambda item: item[1].nbytes)
         self.spill = self.spill or Spill(folder)
-        for piece in backlog.chunks[0].pieces(lane.rows_per_piece):
-            self.spill.add(lane, piece)
+        for piece in backlog.chunks[0].pieces(part.rows_per_piece):
+            self.spill.add(part, piece)
         self.memory -= backlog.nbytes
         backlog.drop_oldest()
         self.memory += backlog.nbytes
