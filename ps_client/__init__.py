@@ -1,7 +1,7 @@
 """Read, write and follow the tables on a ps-server. Start with `Client`."""
 
 import ps_core  # noqa: F401 - sets gRPC's environment, which must come before its import
-from ps_client import events
+from ps_client import errors, events
 from ps_client.client import Client
 from ps_client.credentials import Credentials
 from ps_client.reading import Lookup
@@ -9,7 +9,6 @@ from ps_client.snapshots import SnapshotInfo
 from ps_client.source import RowSource
 from ps_client.subscription import Subscription
 from ps_client.writer import Writer, WriterStats
-from ps_core import errors
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.placement import Placement
