@@ -6,37 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from ps_client.dirty import DirtyIds
 from ps_client.sending.spill import Spill
 from ps_client.sending.tables import HeldTable, TablePart
-from ps_core.arrays import NO_IDS, Ids, distinct
+from ps_core.arrays import NO_IDS, Ids
 from ps_core.batch import RowBatch
 
 _CHUNK_OVERHEAD = 1024
 """What the Python objects of one chunk take, so that a flood of tiny calls is bounded too."""
 _MAX_WITHHELD = 1 << 16
-
-
-class IdBacklog:
-    """Dirty ids. Repeats are removed whenever the backlog has doubled, at a constant cost an id."""
-
-    def __init__(self) -> None:
-        self._chunks: list[Ids] = []
-        self._settled = 0
-        self.count = 0
-
-    def add(self, ids: Ids) -> None:
-        self._chunks.append(ids)
-        self.count += len(ids)
-        if self.count > 2 * self._settled + 4096 or len(self._chunks) > 1024:
-            self.compact()
-
-    def compact(self) -> None:
-        self._chunks = [self.ids()]
-        self.count = self._settled = len(self._chunks[0])
-
-    def ids(self) -> Ids:
-        ids = np.concatenate((NO_IDS, *self._chunks))
-        return ids if (ids[1:] > ids[:-1]).all() else distinct(ids)  # as one call's often are
 
 
 class RowBacklog:
@@ -72,7 +50,7 @@ class RowBacklog:
 
 class Backlog:
     def __init__(self) -> None:
-        self.dirty: defaultdict[TablePart, IdBacklog] = defaultdict(IdBacklog)
+        self.dirty: defaultdict[TablePart, DirtyIds] = defaultdict(DirtyIds)
         self.rows: defaultdict[TablePart, RowBacklog] = defaultdict(RowBacklog)
         self.spill: Spill | None = None
         """Older than `rows`."""
@@ -106,7 +84,7 @@ class Backlog:
     def drop_dirty(self, table: HeldTable) -> None:
         self.since = self.since or time.monotonic()
         for part in table.parts:
-            self.dirty_count -= self.dirty.pop(part, IdBacklog()).count
+            self.dirty_count -= self.dirty.pop(part, DirtyIds()).count
 
     def add_rows(self, part: TablePart, batch: RowBatch, withheld: Ids) -> None:
         self.since = self.since or time.monotonic()
