@@ -244,7 +244,7 @@ class Writer:
             if self._sender:
                 self._sender.thread.join(_RELEASE_SECONDS)
             for queue in shared.queues:
-                queue.outbox.spill = None
+                queue.backlog.spill = None
 
     @property
     def error(self) -> PSError | None:
