@@ -1,0 +1,56 @@
+"""The one rule by which a model's tensors are named, for the trainer and the replica alike.
+
+A name is a `state_dict` key without what wrappers add to it, so the two may wrap, compile or shard
+the same model differently. Wrappers are told by their classes' names, which needs no torch.
+"""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+_Module = TypeVar("_Module")
+
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DistributedModelParallel": "_dmp_wrapped_module",
+    "OptimizedModule": "_orig_mod",
+}
+"""The child in which each keeps the model."""
+_HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""Children that `state_dict` leaves out of its keys, and that a stored name may have."""
+
+
+def unwrap(module: _Module) -> _Module:
+    """The module inside any wrappers."""
+    while child := _wrapped_child(module):
+        module = getattr(module, child)
+    return module
+
+
+def walk(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each module, wrappers too, after the prefix of its names. A shared one comes each time."""
+    yield prefix, module
+    wrapped = _wrapped_child(module)
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from walk(child, prefix if name in (wrapped, *_HIDDEN) else f"{prefix}{name}.")
+
+
+def plain_key(model: Any, key: str) -> str:
+    """A key of `model.state_dict()`, without the parts that wrappers have added."""
+    kept, module = [], model
+    for part in key.split("."):
+        if part != _wrapped_child(module):
+            kept.append(part)
+            module = unwrap(module)  # a wrapper may also keep its child out of the key
+        module = getattr(module, part, None)
+    return ".".join(kept)
+
+
+def table_name(key: str) -> str:
+    """What a plain key and a stored table's `state_key` are compared by."""
+    return ".".join(part for part in key.split(".") if part not in _HIDDEN).removesuffix(".weight")
+
+
+def _wrapped_child(module: object) -> str | None:
+    names = (kind.__name__ for kind in type(module).__mro__)
+    return next((_WRAPPERS[name] for name in names if name in _WRAPPERS), None)
