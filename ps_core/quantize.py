@@ -22,6 +22,8 @@ Encoding = Literal["exact", "float16", "int8", "int4"]
 SCALE_BIAS_BYTES = 4
 
 _LEVELS = {"int8": 255, "int4": 15}
+_EXPONENT = 0x7C00
+"""The bits of a float16 that are all set in infinity and NaN."""
 
 
 def check_encoding(encoding: str) -> None:
@@ -37,7 +39,7 @@ def fused_width(dim: int, encoding: Encoding) -> int:
 
 
 def encode_rows(rows: Array, encoding: Encoding) -> Array:
-    """Encode a matrix of float32, float16 or bfloat16. Values beyond float16 do not survive."""
+    """Encode a matrix of float32, float16 or bfloat16. See `contain_overflow` for large values."""
     check_encoding(encoding)
     if encoding == "exact":
         return rows
@@ -45,6 +47,24 @@ def encode_rows(rows: Array, encoding: Encoding) -> Array:
         if encoding == "float16":
             return rows.astype(np.float16, copy=False)
         return _quantize(np.require(rows, np.float32, ["C", "A"]), encoding)
+
+
+def contain_overflow(rows: Array, encoding: Encoding) -> tuple[Array, int]:
+    """Encoded rows that are fit to serve, and how many of them were not.
+
+    A value, scale or bias beyond float16 becomes infinite, as in FBGEMM, and NaN once it is used.
+    A float16 value is then set to the largest there is. An int8 or int4 row has lost all its
+    values, and becomes zeros.
+    """
+    if encoding == "exact":
+        return rows, 0
+    halves = rows if encoding == "float16" else rows[:, -SCALE_BIAS_BYTES:]
+    beyond = (halves.view(np.uint16) & _EXPONENT) == _EXPONENT  # far faster than `isfinite` here
+    if not beyond.any():
+        return rows, 0
+    spoilt = beyond.any(axis=1)
+    mended = np.nan_to_num(rows) if encoding == "float16" else rows * ~spoilt[:, None]
+    return mended, int(spoilt.sum())
 
 
 def decode_rows(rows: Array, encoding: Encoding, dim: int) -> Array:

@@ -8,7 +8,7 @@ import torch
 
 from ps_core.arrays import BFLOAT16
 from ps_core.errors import InvalidInputError
-from ps_core.quantize import decode_rows, encode_rows
+from ps_core.quantize import contain_overflow, decode_rows, encode_rows
 
 pytestmark = pytest.mark.torchrec
 
@@ -96,6 +96,22 @@ def test_a_non_finite_row_spoils_only_itself():
     decoded = decode_rows(encode_rows(rows, "int8"), "int8", 2)
     assert not np.isfinite(decoded[:2]).any()
     assert decoded[2].tolist() == [0, 255]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "served"),
+    [
+        ("float16", [[-65504, 1], [0, 65504], [0, 15]]),
+        ("int8", [[0, 0], [0, 0], [0, 15]]),
+        ("int4", [[0, 0], [0, 0], [0, 15]]),
+    ],
+)
+def test_rows_that_overflow_are_counted_and_made_finite(encoding, served):
+    encoded = encode_rows(np.array([[-7e4, 1], [0, 1e9], [0, 15]], np.float32), encoding)
+    encoded.flags.writeable = False
+    rows, count = contain_overflow(encoded, encoding)
+    np.testing.assert_allclose(decode_rows(rows, encoding, 2), served, rtol=1e-3)
+    assert (count, rows[2].tobytes()) == (2, encoded[2].tobytes())
 
 
 def test_a_wrong_encoding_or_width_is_refused():
