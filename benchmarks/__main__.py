@@ -6,16 +6,17 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.report import HEADER, draw_chart
-from benchmarks.suite import BENCHMARKS, run
+from benchmarks.suite import BENCHMARKS, PARTS, run
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; default: all")
+    known = [*BENCHMARKS, *PARTS]
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; default: all")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="draw the figures into this .svg or .png file")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(BENCHMARKS):
+    if unknown := set(arguments.names) - set(known):
         parser.error(f"there is no benchmark {min(unknown)!r}")
     print(HEADER, flush=True)
     figures = []

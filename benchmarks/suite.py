@@ -20,8 +20,16 @@ BENCHMARKS = {
     "variants": "ingest:variants",
     "encodings": "ingest:encodings",
     "limits": "limits:sizes",
+    "crowd": "crowd:everything",
 }
+PARTS = {
+    "crowd-idle": "crowd:idle_followers",
+    "crowd-busy": "crowd:busy_followers",
+    "crowd-ranks": "crowd:many_ranks",
+    "crowd-late": "crowd:late_follower",
+}
+"""Pieces of the above, which run only when they are named."""
 
 
 def run(name: str, repeats: int) -> list[Figure]:
-    return list(pkgutil.resolve_name(f"benchmarks.{BENCHMARKS[name]}")(repeats))
+    return list(pkgutil.resolve_name(f"benchmarks.{(BENCHMARKS | PARTS)[name]}")(repeats))
