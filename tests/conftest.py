@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from ps_client import Client
+from tests.support.released import check_out
 from tests.support.servers import ServerProcess, make_fleet, start_all
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -86,6 +87,12 @@ def any_client(request, model_name):
     found = request.getfixturevalue("shared_server" if lone else "shared_fleet")
     with Client((found if lone else found[-1]).address, model_name) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """A checkout of release 0.1.0, for `ServerProcess.source`. Tests that use it are slow."""
+    return check_out(tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import select
 import shutil
 import signal
@@ -48,8 +49,17 @@ def wait_until(predicate, timeout=60):
     return value
 
 
+def importing_from(source):
+    """The environment of a Python process that takes the project from this checkout, if any."""
+    first = {"PYTHONPATH": str(source), "PYTHONSAFEPATH": "1"} if source else {}
+    return os.environ | first
+
+
 class ServerProcess:
-    """It keeps its port and data directory across restarts. Its stderr goes to `log_path`."""
+    """It keeps its port and data directory across restarts. Its stderr goes to `log_path`.
+
+    Set `source` to a checkout, and the next start runs the code there.
+    """
 
     def __init__(self, data_dir, *flags, port=None, launcher=("-m", "ps_server")):
         self.data_dir = Path(data_dir)
@@ -58,6 +68,7 @@ class ServerProcess:
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.launcher = launcher
+        self.source = None
         self.process = None
 
     @property
@@ -72,7 +83,9 @@ class ServerProcess:
     def launch(self):
         assert not self.running
         with self.log_path.open("ab") as log:
-            self.process = subprocess.Popen(self.command, stdout=subprocess.PIPE, stderr=log)
+            self.process = subprocess.Popen(
+                self.command, stdout=subprocess.PIPE, stderr=log, env=importing_from(self.source)
+            )
 
     def wait_ready(self):
         with self.process.stdout as stdout:
