@@ -18,5 +18,7 @@ SNAPSHOTS = 1024
 TOKEN_LENGTH = 4096
 """A token travels as metadata, which gRPC begins to reject at 8 KiB in all."""
 
+UNANNOUNCED_BYTES = 128 << 10
+"""A writer announces a larger request, so that the server can make room for it first."""
 BATCH_BYTES = 2 * MIB
 """What both ends aim for in one message: large enough for speed, and under gRPC's default 4 MB."""

@@ -182,6 +182,8 @@ class TableInfo(TableSchema):
     loading: bool
     """A full send is under way, so rows may be missing or left from an earlier run."""
     progress: Progress
+    leftover: bool = False
+    """An earlier run's, which the trainer that took that run's place does not have."""
 
     @property
     def schema(self) -> TableSchema:

@@ -14,6 +14,8 @@ from ps_core.v1 import data_pb2 as pb
 
 ERROR_KEY = "ps-error"
 SHARD_KEY = "ps-shard"
+PROTOCOL = 2
+"""The newest that service.proto describes."""
 
 _DTYPE_NUMBERS: dict[DType, Any] = {
     dtype: pb.DataType.Value(f"DATA_TYPE_{dtype.name.upper()}") for dtype in DTYPES
@@ -103,6 +105,7 @@ def decode_table(*shards: pb.Table) -> TableInfo:
         **_schema_fields(max(shards, key=lambda shard: shard.progress.epoch).schema),
         id=table_id,
         loading=any(shard.loading for shard in shards),
+        leftover=all(shard.leftover for shard in shards),
         progress=Progress.of_shards(decode_progress(shard.progress) for shard in shards),
     )
 

@@ -157,6 +157,11 @@ class Service:
     def GetStats(self, request: rpc.GetStatsRequest, _: Context) -> rpc.Stats:
         return collect_stats(self._shard, _model(request.model))
 
+    def ListChanges(self, *_: object) -> None:
+        raise InvalidInputError("this server speaks protocol 1; upgrade it")
+
+    ExpireSnapshot = Promote = ListChanges
+
     def _check_running(self) -> None:
         if self._shard.stopping.is_set():
             raise UnavailableError("the server is shutting down")

@@ -109,16 +109,18 @@ class Progress(_message.Message):
     def __init__(self, run: _Optional[str] = ..., epoch: _Optional[int] = ..., step: _Optional[int] = ..., settled: _Optional[bool] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("schema", "id", "loading", "progress")
+    __slots__ = ("schema", "id", "loading", "progress", "leftover")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     LOADING_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    LEFTOVER_FIELD_NUMBER: _ClassVar[int]
     schema: Schema
     id: int
     loading: bool
     progress: Progress
-    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., id: _Optional[int] = ..., loading: _Optional[bool] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+    leftover: bool
+    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., id: _Optional[int] = ..., loading: _Optional[bool] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., leftover: _Optional[bool] = ...) -> None: ...
 
 class StateValues(_message.Message):
     __slots__ = ("field", "values")

@@ -34,14 +34,16 @@ class Shard(_message.Message):
     def __init__(self, address: _Optional[str] = ..., buckets: _Optional[int] = ...) -> None: ...
 
 class DescribeFleetResponse(_message.Message):
-    __slots__ = ("shards", "index", "highest_epoch")
+    __slots__ = ("shards", "index", "highest_epoch", "protocol")
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     HIGHEST_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
     index: int
     highest_epoch: int
-    def __init__(self, shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., index: _Optional[int] = ..., highest_epoch: _Optional[int] = ...) -> None: ...
+    protocol: int
+    def __init__(self, shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., index: _Optional[int] = ..., highest_epoch: _Optional[int] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class CreateTableRequest(_message.Message):
     __slots__ = ("model", "schema")
@@ -78,7 +80,7 @@ class DropTableResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("model", "run", "writer", "rank", "world_size", "epoch", "takeover", "acknowledged", "claims")
+    __slots__ = ("model", "run", "writer", "rank", "world_size", "epoch", "takeover", "acknowledged", "claims", "protocol", "whole_model")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     WRITER_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +90,8 @@ class Hello(_message.Message):
     TAKEOVER_FIELD_NUMBER: _ClassVar[int]
     ACKNOWLEDGED_FIELD_NUMBER: _ClassVar[int]
     CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_MODEL_FIELD_NUMBER: _ClassVar[int]
     model: str
     run: str
     writer: str
@@ -97,19 +101,23 @@ class Hello(_message.Message):
     takeover: bool
     acknowledged: int
     claims: _containers.RepeatedCompositeFieldContainer[Claim]
-    def __init__(self, model: _Optional[str] = ..., run: _Optional[str] = ..., writer: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., takeover: _Optional[bool] = ..., acknowledged: _Optional[int] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ...) -> None: ...
+    protocol: int
+    whole_model: bool
+    def __init__(self, model: _Optional[str] = ..., run: _Optional[str] = ..., writer: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., takeover: _Optional[bool] = ..., acknowledged: _Optional[int] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., protocol: _Optional[int] = ..., whole_model: _Optional[bool] = ...) -> None: ...
 
 class Claim(_message.Message):
-    __slots__ = ("schema", "declare", "load", "held")
+    __slots__ = ("schema", "declare", "load", "held", "repair")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     DECLARE_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    REPAIR_FIELD_NUMBER: _ClassVar[int]
     schema: _data_pb2.Schema
     declare: bool
     load: int
     held: bool
-    def __init__(self, schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., declare: _Optional[bool] = ..., load: _Optional[int] = ..., held: _Optional[bool] = ...) -> None: ...
+    repair: bool
+    def __init__(self, schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., declare: _Optional[bool] = ..., load: _Optional[int] = ..., held: _Optional[bool] = ..., repair: _Optional[bool] = ...) -> None: ...
 
 class Change(_message.Message):
     __slots__ = ("table", "rows", "load", "ends_load", "withheld")
@@ -126,26 +134,40 @@ class Change(_message.Message):
     def __init__(self, table: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., load: _Optional[int] = ..., ends_load: _Optional[bool] = ..., withheld: _Optional[bytes] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("sequence", "changes", "step", "flushed", "close")
+    __slots__ = ("sequence", "changes", "step", "flushed", "close", "cut")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     FLUSHED_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
+    CUT_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     changes: _containers.RepeatedCompositeFieldContainer[Change]
     step: int
     flushed: bool
     close: bool
-    def __init__(self, sequence: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., step: _Optional[int] = ..., flushed: _Optional[bool] = ..., close: _Optional[bool] = ...) -> None: ...
+    cut: Cut
+    def __init__(self, sequence: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., step: _Optional[int] = ..., flushed: _Optional[bool] = ..., close: _Optional[bool] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ...) -> None: ...
+
+class Cut(_message.Message):
+    __slots__ = ("name", "failure", "step")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    failure: str
+    step: int
+    def __init__(self, name: _Optional[str] = ..., failure: _Optional[str] = ..., step: _Optional[int] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("hello", "batch")
+    __slots__ = ("hello", "batch", "next_bytes")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
+    NEXT_BYTES_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     batch: Batch
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ...) -> None: ...
+    next_bytes: int
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., next_bytes: _Optional[int] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("table", "ids")
@@ -156,18 +178,28 @@ class Refusal(_message.Message):
     def __init__(self, table: _Optional[str] = ..., ids: _Optional[bytes] = ...) -> None: ...
 
 class Ack(_message.Message):
-    __slots__ = ("sequence", "lost", "sweeping", "progress", "refusals")
+    __slots__ = ("sequence", "lost", "sweeping", "progress", "refusals", "protocol", "waiting", "repairable", "snapshot", "cut_failure")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     SWEEPING_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    REPAIRABLE_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    CUT_FAILURE_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     lost: bool
     sweeping: bool
     progress: _data_pb2.Progress
     refusals: _containers.RepeatedCompositeFieldContainer[Refusal]
-    def __init__(self, sequence: _Optional[int] = ..., lost: _Optional[bool] = ..., sweeping: _Optional[bool] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ...) -> None: ...
+    protocol: int
+    waiting: str
+    repairable: _containers.RepeatedScalarFieldContainer[str]
+    snapshot: Snapshot
+    cut_failure: str
+    def __init__(self, sequence: _Optional[int] = ..., lost: _Optional[bool] = ..., sweeping: _Optional[bool] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ..., protocol: _Optional[int] = ..., waiting: _Optional[str] = ..., repairable: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., cut_failure: _Optional[str] = ...) -> None: ...
 
 class SetEmbeddingsRequest(_message.Message):
     __slots__ = ("hello", "batch")
@@ -273,8 +305,34 @@ class DigestResponse(_message.Message):
     next: int
     def __init__(self, hashes: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., ids: _Optional[bytes] = ..., next: _Optional[int] = ...) -> None: ...
 
+class ListChangesRequest(_message.Message):
+    __slots__ = ("model", "table", "snapshot", "first", "last", "modulus", "remainder")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    MODULUS_FIELD_NUMBER: _ClassVar[int]
+    REMAINDER_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    table: str
+    snapshot: str
+    first: int
+    last: int
+    modulus: int
+    remainder: int
+    def __init__(self, model: _Optional[str] = ..., table: _Optional[str] = ..., snapshot: _Optional[str] = ..., first: _Optional[int] = ..., last: _Optional[int] = ..., modulus: _Optional[int] = ..., remainder: _Optional[int] = ...) -> None: ...
+
+class ListChangesResponse(_message.Message):
+    __slots__ = ("ids", "next")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
+    ids: bytes
+    next: int
+    def __init__(self, ids: _Optional[bytes] = ..., next: _Optional[int] = ...) -> None: ...
+
 class SubscribeRequest(_message.Message):
-    __slots__ = ("model", "tables", "cursor", "encoding", "copy", "name", "changes_only")
+    __slots__ = ("model", "tables", "cursor", "encoding", "copy", "name", "changes_only", "snapshot", "table_changes")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
@@ -282,6 +340,8 @@ class SubscribeRequest(_message.Message):
     COPY_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     CHANGES_ONLY_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    TABLE_CHANGES_FIELD_NUMBER: _ClassVar[int]
     model: str
     tables: _containers.RepeatedScalarFieldContainer[str]
     cursor: bytes
@@ -289,10 +349,12 @@ class SubscribeRequest(_message.Message):
     copy: bool
     name: str
     changes_only: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., cursor: _Optional[bytes] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., copy: _Optional[bool] = ..., name: _Optional[str] = ..., changes_only: _Optional[_Iterable[str]] = ...) -> None: ...
+    snapshot: str
+    table_changes: bool
+    def __init__(self, model: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., cursor: _Optional[bytes] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., copy: _Optional[bool] = ..., name: _Optional[str] = ..., changes_only: _Optional[_Iterable[str]] = ..., snapshot: _Optional[str] = ..., table_changes: _Optional[bool] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("cursor", "copy_started", "changes", "copy_finished", "table_dropped", "position", "resynced")
+    __slots__ = ("cursor", "copy_started", "changes", "copy_finished", "table_dropped", "position", "resynced", "table_changed")
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     COPY_STARTED_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
@@ -300,6 +362,7 @@ class Event(_message.Message):
     TABLE_DROPPED_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     RESYNCED_FIELD_NUMBER: _ClassVar[int]
+    TABLE_CHANGED_FIELD_NUMBER: _ClassVar[int]
     cursor: bytes
     copy_started: CopyStarted
     changes: Changes
@@ -307,7 +370,8 @@ class Event(_message.Message):
     table_dropped: TableDropped
     position: Position
     resynced: Resynced
-    def __init__(self, cursor: _Optional[bytes] = ..., copy_started: _Optional[_Union[CopyStarted, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., copy_finished: _Optional[_Union[CopyFinished, _Mapping]] = ..., table_dropped: _Optional[_Union[TableDropped, _Mapping]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., resynced: _Optional[_Union[Resynced, _Mapping]] = ...) -> None: ...
+    table_changed: _data_pb2.Table
+    def __init__(self, cursor: _Optional[bytes] = ..., copy_started: _Optional[_Union[CopyStarted, _Mapping]] = ..., changes: _Optional[_Union[Changes, _Mapping]] = ..., copy_finished: _Optional[_Union[CopyFinished, _Mapping]] = ..., table_dropped: _Optional[_Union[TableDropped, _Mapping]] = ..., position: _Optional[_Union[Position, _Mapping]] = ..., resynced: _Optional[_Union[Resynced, _Mapping]] = ..., table_changed: _Optional[_Union[_data_pb2.Table, _Mapping]] = ...) -> None: ...
 
 class Resynced(_message.Message):
     __slots__ = ("tables", "reason", "complete")
@@ -377,32 +441,75 @@ class CreateSnapshotRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("model", "name", "token", "time", "progress", "tables")
+    __slots__ = ("model", "name", "token", "time", "progress", "tables", "expires")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_FIELD_NUMBER: _ClassVar[int]
     model: str
     name: str
     token: str
     time: float
     progress: _data_pb2.Progress
     tables: int
-    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., token: _Optional[str] = ..., time: _Optional[float] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., tables: _Optional[int] = ...) -> None: ...
+    expires: bool
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., token: _Optional[str] = ..., time: _Optional[float] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., tables: _Optional[int] = ..., expires: _Optional[bool] = ...) -> None: ...
 
 class ListSnapshotsRequest(_message.Message):
-    __slots__ = ("model",)
+    __slots__ = ("model", "unless_version")
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    UNLESS_VERSION_FIELD_NUMBER: _ClassVar[int]
     model: str
-    def __init__(self, model: _Optional[str] = ...) -> None: ...
+    unless_version: int
+    def __init__(self, model: _Optional[str] = ..., unless_version: _Optional[int] = ...) -> None: ...
 
 class ListSnapshotsResponse(_message.Message):
-    __slots__ = ("snapshots",)
+    __slots__ = ("snapshots", "labels", "version")
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
-    def __init__(self, snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ...) -> None: ...
+    labels: _containers.RepeatedCompositeFieldContainer[Label]
+    version: int
+    def __init__(self, snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., version: _Optional[int] = ...) -> None: ...
+
+class Label(_message.Message):
+    __slots__ = ("name", "history")
+    class Promotion(_message.Message):
+        __slots__ = ("snapshot", "version", "time")
+        SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        TIME_FIELD_NUMBER: _ClassVar[int]
+        snapshot: str
+        version: int
+        time: float
+        def __init__(self, snapshot: _Optional[str] = ..., version: _Optional[int] = ..., time: _Optional[float] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    history: _containers.RepeatedCompositeFieldContainer[Label.Promotion]
+    def __init__(self, name: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Label.Promotion, _Mapping]]] = ...) -> None: ...
+
+class PromoteRequest(_message.Message):
+    __slots__ = ("model", "label", "snapshot", "version")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    label: str
+    snapshot: str
+    version: int
+    def __init__(self, model: _Optional[str] = ..., label: _Optional[str] = ..., snapshot: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+
+class ExpireSnapshotResponse(_message.Message):
+    __slots__ = ("kept",)
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    kept: str
+    def __init__(self, kept: _Optional[str] = ...) -> None: ...
 
 class DeleteSnapshotRequest(_message.Message):
     __slots__ = ("model", "name")
@@ -483,7 +590,7 @@ class Stats(_message.Message):
         idle_seconds: float
         def __init__(self, model: _Optional[str] = ..., run: _Optional[str] = ..., writer: _Optional[str] = ..., rank: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., idle_seconds: _Optional[float] = ...) -> None: ...
     class FollowerStats(_message.Message):
-        __slots__ = ("model", "name", "peer", "encoding", "lag_records", "lag_seconds", "bytes_sent", "copying")
+        __slots__ = ("model", "name", "peer", "encoding", "lag_records", "lag_seconds", "bytes_sent", "copying", "snapshot")
         MODEL_FIELD_NUMBER: _ClassVar[int]
         NAME_FIELD_NUMBER: _ClassVar[int]
         PEER_FIELD_NUMBER: _ClassVar[int]
@@ -492,6 +599,7 @@ class Stats(_message.Message):
         LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
         BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
         COPYING_FIELD_NUMBER: _ClassVar[int]
+        SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
         model: str
         name: str
         peer: str
@@ -500,7 +608,8 @@ class Stats(_message.Message):
         lag_seconds: float
         bytes_sent: int
         copying: bool
-        def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., peer: _Optional[str] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., lag_records: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., bytes_sent: _Optional[int] = ..., copying: _Optional[bool] = ...) -> None: ...
+        snapshot: str
+        def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., peer: _Optional[str] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., lag_records: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., bytes_sent: _Optional[int] = ..., copying: _Optional[bool] = ..., snapshot: _Optional[str] = ...) -> None: ...
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

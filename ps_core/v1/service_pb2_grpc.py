@@ -85,6 +85,11 @@ class TrainingParameterServerServiceStub:
                 request_serializer=ps__core_dot_v1_dot_service__pb2.DigestRequest.SerializeToString,
                 response_deserializer=ps__core_dot_v1_dot_service__pb2.DigestResponse.FromString,
                 _registered_method=True)
+        self.ListChanges = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/ListChanges',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.ListChangesRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.ListChangesResponse.FromString,
+                _registered_method=True)
         self.Subscribe = channel.unary_stream(
                 '/raw_embedding_streaming.v1.TrainingParameterServerService/Subscribe',
                 request_serializer=ps__core_dot_v1_dot_service__pb2.SubscribeRequest.SerializeToString,
@@ -104,6 +109,16 @@ class TrainingParameterServerServiceStub:
                 '/raw_embedding_streaming.v1.TrainingParameterServerService/DeleteSnapshot',
                 request_serializer=ps__core_dot_v1_dot_service__pb2.DeleteSnapshotRequest.SerializeToString,
                 response_deserializer=ps__core_dot_v1_dot_service__pb2.DeleteSnapshotResponse.FromString,
+                _registered_method=True)
+        self.ExpireSnapshot = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/ExpireSnapshot',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.DeleteSnapshotRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.ExpireSnapshotResponse.FromString,
+                _registered_method=True)
+        self.Promote = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/Promote',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.PromoteRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.Label.FromString,
                 _registered_method=True)
         self.Rollback = channel.unary_unary(
                 '/raw_embedding_streaming.v1.TrainingParameterServerService/Rollback',
@@ -186,6 +201,13 @@ class TrainingParameterServerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListChanges(self, request, context):
+        """Protocol 2. One page of the ids whose rows were written or deleted since a snapshot.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Subscribe(self, request, context):
         """Follows the shard's change log. A subscriber that reads slowly holds up only itself.
         """
@@ -207,7 +229,25 @@ class TrainingParameterServerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DeleteSnapshot(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """A snapshot that has a label is ALREADY_EXISTS.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExpireSnapshot(self, request, context):
+        """Protocol 2. Deletes a snapshot unless it was given a name, has a label, or is being read: a
+        subscription is open on it, or its rows were read within the lease. It needs only the write role.
+        Go through the shards in order, and stop at the first that keeps it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Promote(self, request, context):
+        """Protocol 2. Points a label at a snapshot. Call shard 0 first: that decides a race with
+        ExpireSnapshot, and from then on the promotion holds even if it reaches no other shard.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -277,6 +317,11 @@ def add_TrainingParameterServerServiceServicer_to_server(servicer, server):
                     request_deserializer=ps__core_dot_v1_dot_service__pb2.DigestRequest.FromString,
                     response_serializer=ps__core_dot_v1_dot_service__pb2.DigestResponse.SerializeToString,
             ),
+            'ListChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListChanges,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.ListChangesRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.ListChangesResponse.SerializeToString,
+            ),
             'Subscribe': grpc.unary_stream_rpc_method_handler(
                     servicer.Subscribe,
                     request_deserializer=ps__core_dot_v1_dot_service__pb2.SubscribeRequest.FromString,
@@ -296,6 +341,16 @@ def add_TrainingParameterServerServiceServicer_to_server(servicer, server):
                     servicer.DeleteSnapshot,
                     request_deserializer=ps__core_dot_v1_dot_service__pb2.DeleteSnapshotRequest.FromString,
                     response_serializer=ps__core_dot_v1_dot_service__pb2.DeleteSnapshotResponse.SerializeToString,
+            ),
+            'ExpireSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExpireSnapshot,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.DeleteSnapshotRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.ExpireSnapshotResponse.SerializeToString,
+            ),
+            'Promote': grpc.unary_unary_rpc_method_handler(
+                    servicer.Promote,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.PromoteRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.Label.SerializeToString,
             ),
             'Rollback': grpc.unary_unary_rpc_method_handler(
                     servicer.Rollback,
@@ -589,6 +644,33 @@ class TrainingParameterServerService:
             _registered_method=True)
 
     @staticmethod
+    def ListChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/ListChanges',
+            ps__core_dot_v1_dot_service__pb2.ListChangesRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.ListChangesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Subscribe(request,
             target,
             options=(),
@@ -686,6 +768,60 @@ class TrainingParameterServerService:
             '/raw_embedding_streaming.v1.TrainingParameterServerService/DeleteSnapshot',
             ps__core_dot_v1_dot_service__pb2.DeleteSnapshotRequest.SerializeToString,
             ps__core_dot_v1_dot_service__pb2.DeleteSnapshotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExpireSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/ExpireSnapshot',
+            ps__core_dot_v1_dot_service__pb2.DeleteSnapshotRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.ExpireSnapshotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Promote(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/Promote',
+            ps__core_dot_v1_dot_service__pb2.PromoteRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.Label.FromString,
             options,
             channel_credentials,
             insecure,

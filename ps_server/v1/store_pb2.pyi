@@ -1,4 +1,5 @@
 from ps_core.v1 import data_pb2 as _data_pb2
+from ps_core.v1 import service_pb2 as _service_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -18,7 +19,7 @@ class Layout(_message.Message):
     def __init__(self, cuts: _Optional[_Iterable[int]] = ..., state: _Optional[_Iterable[_Union[_data_pb2.StateField, _Mapping]]] = ..., raw_ids: _Optional[bool] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("id", "model", "schema", "layouts", "created", "restored", "run", "epoch", "progress", "last_stamp", "first_stamp", "written", "stale", "loading", "loaded")
+    __slots__ = ("id", "model", "schema", "layouts", "created", "restored", "run", "epoch", "progress", "last_stamp", "first_stamp", "written", "stale", "loading", "loaded", "redeclared", "leftover")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +35,8 @@ class Table(_message.Message):
     STALE_FIELD_NUMBER: _ClassVar[int]
     LOADING_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
+    REDECLARED_FIELD_NUMBER: _ClassVar[int]
+    LEFTOVER_FIELD_NUMBER: _ClassVar[int]
     id: int
     model: str
     schema: _data_pb2.Schema
@@ -49,36 +52,66 @@ class Table(_message.Message):
     stale: bool
     loading: bool
     loaded: int
-    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., created: _Optional[int] = ..., restored: _Optional[bool] = ..., run: _Optional[str] = ..., epoch: _Optional[int] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., last_stamp: _Optional[int] = ..., first_stamp: _Optional[int] = ..., written: _Optional[bool] = ..., stale: _Optional[bool] = ..., loading: _Optional[bool] = ..., loaded: _Optional[int] = ...) -> None: ...
+    redeclared: int
+    leftover: bool
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., created: _Optional[int] = ..., restored: _Optional[bool] = ..., run: _Optional[str] = ..., epoch: _Optional[int] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., last_stamp: _Optional[int] = ..., first_stamp: _Optional[int] = ..., written: _Optional[bool] = ..., stale: _Optional[bool] = ..., loading: _Optional[bool] = ..., loaded: _Optional[int] = ..., redeclared: _Optional[int] = ..., leftover: _Optional[bool] = ...) -> None: ...
+
+class DroppedTable(_message.Message):
+    __slots__ = ("id", "model", "name", "created", "dropped", "freed")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CREATED_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    FREED_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    model: str
+    name: str
+    created: int
+    dropped: int
+    freed: bool
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., name: _Optional[str] = ..., created: _Optional[int] = ..., dropped: _Optional[int] = ..., freed: _Optional[bool] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "locked", "rolling_back", "epoch")
+    __slots__ = ("name", "locked", "rolling_back", "epoch", "known_from")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LOCKED_FIELD_NUMBER: _ClassVar[int]
     ROLLING_BACK_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_FROM_FIELD_NUMBER: _ClassVar[int]
     name: str
     locked: bool
     rolling_back: str
     epoch: int
-    def __init__(self, name: _Optional[str] = ..., locked: _Optional[bool] = ..., rolling_back: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
+    known_from: int
+    def __init__(self, name: _Optional[str] = ..., locked: _Optional[bool] = ..., rolling_back: _Optional[str] = ..., epoch: _Optional[int] = ..., known_from: _Optional[int] = ...) -> None: ...
+
+class Label(_message.Message):
+    __slots__ = ("model", "label")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    label: _service_pb2.Label
+    def __init__(self, model: _Optional[str] = ..., label: _Optional[_Union[_service_pb2.Label, _Mapping]] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("model", "name", "epoch", "world_size", "fenced")
+    __slots__ = ("model", "name", "epoch", "world_size", "fenced", "ended")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     FENCED_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
     model: str
     name: str
     epoch: int
     world_size: int
     fenced: str
-    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., epoch: _Optional[int] = ..., world_size: _Optional[int] = ..., fenced: _Optional[str] = ...) -> None: ...
+    ended: int
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., epoch: _Optional[int] = ..., world_size: _Optional[int] = ..., fenced: _Optional[str] = ..., ended: _Optional[int] = ...) -> None: ...
 
 class Writer(_message.Message):
-    __slots__ = ("id", "model", "run", "rank", "sequence", "step", "flushed", "closed", "retired")
+    __slots__ = ("id", "model", "run", "rank", "sequence", "step", "flushed", "closed", "retired", "retired_at")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
@@ -88,6 +121,7 @@ class Writer(_message.Message):
     FLUSHED_FIELD_NUMBER: _ClassVar[int]
     CLOSED_FIELD_NUMBER: _ClassVar[int]
     RETIRED_FIELD_NUMBER: _ClassVar[int]
+    RETIRED_AT_FIELD_NUMBER: _ClassVar[int]
     id: str
     model: str
     run: str
@@ -97,23 +131,28 @@ class Writer(_message.Message):
     flushed: bool
     closed: bool
     retired: bool
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., flushed: _Optional[bool] = ..., closed: _Optional[bool] = ..., retired: _Optional[bool] = ...) -> None: ...
+    retired_at: int
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., flushed: _Optional[bool] = ..., closed: _Optional[bool] = ..., retired: _Optional[bool] = ..., retired_at: _Optional[int] = ...) -> None: ...
 
 class Claim(_message.Message):
-    __slots__ = ("writer", "name", "table", "stamp", "load", "loading")
+    __slots__ = ("writer", "name", "table", "stamp", "load", "loading", "repair", "partial")
     WRITER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     LOADING_FIELD_NUMBER: _ClassVar[int]
+    REPAIR_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_FIELD_NUMBER: _ClassVar[int]
     writer: str
     name: str
     table: int
     stamp: int
     load: int
     loading: bool
-    def __init__(self, writer: _Optional[str] = ..., name: _Optional[str] = ..., table: _Optional[int] = ..., stamp: _Optional[int] = ..., load: _Optional[int] = ..., loading: _Optional[bool] = ...) -> None: ...
+    repair: bool
+    partial: bool
+    def __init__(self, writer: _Optional[str] = ..., name: _Optional[str] = ..., table: _Optional[int] = ..., stamp: _Optional[int] = ..., load: _Optional[int] = ..., loading: _Optional[bool] = ..., repair: _Optional[bool] = ..., partial: _Optional[bool] = ...) -> None: ...
 
 class LogEpoch(_message.Message):
     __slots__ = ("id", "start")
@@ -124,20 +163,24 @@ class LogEpoch(_message.Message):
     def __init__(self, id: _Optional[int] = ..., start: _Optional[int] = ...) -> None: ...
 
 class Entries(_message.Message):
-    __slots__ = ("models", "tables", "runs", "writers", "claims", "epochs")
+    __slots__ = ("models", "tables", "runs", "writers", "claims", "epochs", "dropped", "labels")
     MODELS_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
     WRITERS_FIELD_NUMBER: _ClassVar[int]
     CLAIMS_FIELD_NUMBER: _ClassVar[int]
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedCompositeFieldContainer[Model]
     tables: _containers.RepeatedCompositeFieldContainer[Table]
     runs: _containers.RepeatedCompositeFieldContainer[Run]
     writers: _containers.RepeatedCompositeFieldContainer[Writer]
     claims: _containers.RepeatedCompositeFieldContainer[Claim]
     epochs: _containers.RepeatedCompositeFieldContainer[LogEpoch]
-    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., runs: _Optional[_Iterable[_Union[Run, _Mapping]]] = ..., writers: _Optional[_Iterable[_Union[Writer, _Mapping]]] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., epochs: _Optional[_Iterable[_Union[LogEpoch, _Mapping]]] = ...) -> None: ...
+    dropped: _containers.RepeatedCompositeFieldContainer[DroppedTable]
+    labels: _containers.RepeatedCompositeFieldContainer[Label]
+    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., runs: _Optional[_Iterable[_Union[Run, _Mapping]]] = ..., writers: _Optional[_Iterable[_Union[Writer, _Mapping]]] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., epochs: _Optional[_Iterable[_Union[LogEpoch, _Mapping]]] = ..., dropped: _Optional[_Iterable[_Union[DroppedTable, _Mapping]]] = ..., labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ("removed", "stored", "blocks")
@@ -161,9 +204,33 @@ class Commit(_message.Message):
     def __init__(self, removed: _Optional[_Union[Entries, _Mapping]] = ..., stored: _Optional[_Union[Entries, _Mapping]] = ..., blocks: _Optional[_Iterable[_Union[Commit.Block, _Mapping]]] = ...) -> None: ...
 
 class Checkpoint(_message.Message):
-    __slots__ = ("position", "entries")
+    __slots__ = ("position", "entries", "changed")
+    class ChangedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     POSITION_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_FIELD_NUMBER: _ClassVar[int]
     position: int
     entries: Entries
-    def __init__(self, position: _Optional[int] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ...) -> None: ...
+    changed: _containers.ScalarMap[str, int]
+    def __init__(self, position: _Optional[int] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., changed: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class ChangedIds(_message.Message):
+    __slots__ = ("sections",)
+    class Section(_message.Message):
+        __slots__ = ("table", "count", "checksum")
+        TABLE_FIELD_NUMBER: _ClassVar[int]
+        COUNT_FIELD_NUMBER: _ClassVar[int]
+        CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+        table: int
+        count: int
+        checksum: int
+        def __init__(self, table: _Optional[int] = ..., count: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
+    SECTIONS_FIELD_NUMBER: _ClassVar[int]
+    sections: _containers.RepeatedCompositeFieldContainer[ChangedIds.Section]
+    def __init__(self, sections: _Optional[_Iterable[_Union[ChangedIds.Section, _Mapping]]] = ...) -> None: ...

@@ -28,8 +28,8 @@ def guarded(secrets):
 
 @pytest.mark.parametrize("method", list(METHODS), ids=lambda method: method.name)
 def test_every_call_needs_its_role(guarded, secrets, method):
-    changes_things = method.name.startswith(("Create", "Drop", "Delete", "Set", "Write", "Roll"))
-    assert (ROLES[method.name] > Role.READ) == changes_things
+    only_reads = method.name.startswith(("Describe", "List", "Get", "Scan", "Digest", "Subscribe"))
+    assert (ROLES[method.name] == Role.READ) == only_reads
     tls = grpc.ssl_channel_credentials((secrets.folder / "ca.pem").read_bytes())
     tokens = {0: ["", "wrong" * 8]} | {role: [secrets.tokens[role.name.lower()]] for role in Role}
     with grpc.secure_channel(guarded.address, tls) as channel:
