@@ -5,7 +5,7 @@ import gc
 
 def main() -> None:
     gc.disable()  # `serve` turns it on again
-    from ps_server import cli
+    from ps_server.process import cli
 
     cli.main()
 

@@ -5,14 +5,14 @@ import threading
 from collections import Counter, defaultdict
 
 from ps_core.errors import PSError
-from ps_server.feed import Feed, SharedEncodings
-from ps_server.fleet import Fleet
-from ps_server.ingest import Ingest, TableCounters
-from ps_server.loads import Loads
-from ps_server.reads import Reads
-from ps_server.runs import Runs
-from ps_server.snapshots import Snapshots
-from ps_server.store.store import Store
+from ps_server.admin.snapshots import Snapshots
+from ps_server.engine.committer import Store
+from ps_server.feed.subscriber import Feed, SharedEncodings
+from ps_server.rpc.reads import Reads
+from ps_server.state.batches import Ingest, TableCounters
+from ps_server.state.loads import Loads
+from ps_server.state.membership import Fleet
+from ps_server.state.runs import Runs
 
 logger = logging.getLogger(__name__)
 

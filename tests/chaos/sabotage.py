@@ -8,13 +8,13 @@ import threading
 import time
 
 CRASH_POINTS = {
-    "write-back": "ps_server.store.cold:ColdRows.ingest",
-    "log trimming": "ps_server.store.log:ChangeLog.trim",
-    "log append": "ps_server.store.log:ChangeLog.append",
-    "recovery": "ps_server.store.store:Store._make_room",
-    "snapshot": "ps_server.store.cold:ColdRows.checkpoint",
-    "rollback": "ps_server.rollback:_fencing",
-    "rollback copy": "ps_server.rollback:_replace_tables",
+    "write-back": "ps_server.engine.cold:ColdRows.ingest",
+    "log trimming": "ps_server.engine.log:ChangeLog.trim",
+    "log append": "ps_server.engine.log:ChangeLog.append",
+    "recovery": "ps_server.engine.committer:Store._make_room",
+    "snapshot": "ps_server.engine.cold:ColdRows.checkpoint",
+    "rollback": "ps_server.admin.rollback:_fencing",
+    "rollback copy": "ps_server.admin.rollback:_replace_tables",
 }
 
 
@@ -95,12 +95,12 @@ def _count_nothing(original, state, error):
 
 BUGS = {
     # promise: the process, the code that keeps the promise, its stand-in, and a fault that shows it
-    "Exact": ("shard", "ps_server.edits:RowEdits.delete", _forget_deletes, "cut_connections"),
-    "Durable": ("shard", "ps_server.store.log:ChangeLog.replay", _replay_nothing, "kill_shard"),
-    "Ordered": ("shard", "ps_server.ingest:Ingest.write", _apply_any_batch, "late_batches"),
+    "Exact": ("shard", "ps_server.state.edits:RowEdits.delete", _forget_deletes, "cut_connections"),
+    "Durable": ("shard", "ps_server.engine.log:ChangeLog.replay", _replay_nothing, "kill_shard"),
+    "Ordered": ("shard", "ps_server.state.batches:Ingest.write", _apply_any_batch, "late_batches"),
     "Fenced": (
         "shard",
-        "ps_server.runs:Runs.fence ps_server.runs:Runs._contest",
+        "ps_server.state.runs:Runs.fence ps_server.state.runs:Runs._contest",
         lambda *_: None,
         "old_run_returns",
     ),
@@ -110,10 +110,15 @@ BUGS = {
         _wait_for_the_server,
         "kill_shard",
     ),
-    "Self-healing": ("shard", "ps_server.ingest:Ingest.greet", _never_admit_a_loss, "wipe_shard"),
+    "Self-healing": (
+        "shard",
+        "ps_server.state.batches:Ingest.greet",
+        _never_admit_a_loss,
+        "wipe_shard",
+    ),
     "Followable": (
         "shard",
-        "ps_server.feed:SharedEncodings.get",
+        "ps_server.feed.subscriber:SharedEncodings.get",
         _publish_no_deletes,
         "cut_connections",  # a follower that is away for long gets a full copy, which hides the bug
     ),

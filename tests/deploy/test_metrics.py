@@ -18,7 +18,7 @@ import serving_hooks
 import trainer_hooks
 from ps_client import Client, errors
 from ps_core import limits
-from ps_server.cli import app as server_app
+from ps_server.process.cli import app as server_app
 from tests.support.deployments import DEPLOY, ROOT, tool
 from tests.support.servers import ServerProcess, free_port, wait_until
 from tests.support.valkey import PROGRAM, FollowerProcess, Node

@@ -9,12 +9,12 @@ from ps_core.batch import RowBatch
 from ps_core.errors import ExhaustedError
 from ps_core.placement import Placement
 from ps_core.schema import TableSchema
-from ps_server import tables
-from ps_server.edits import RowEdits
-from ps_server.store import store as store_module
-from ps_server.store.commit import Commit
-from ps_server.store.directory import DataDirectory
-from ps_server.store.store import Store, StoreOptions
+from ps_server.engine import committer as store_module
+from ps_server.engine.committer import Store, StoreOptions
+from ps_server.engine.directory import DataDirectory
+from ps_server.state import tables
+from ps_server.state.commit import Commit
+from ps_server.state.edits import RowEdits
 
 
 @pytest.fixture

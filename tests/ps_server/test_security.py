@@ -4,8 +4,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ps_client import Client, Credentials, errors
 from ps_core.v1 import service_pb2
-from ps_server.guard import ROLES
-from ps_server.tokens import Role, Tokens
+from ps_server.rpc.guard import ROLES
+from ps_server.rpc.tokens import Role, Tokens
 from tests.support.certificates import Secrets
 from tests.support.servers import ServerProcess, free_port
 from tests.support.tables import Mirror, put_once, random_rows

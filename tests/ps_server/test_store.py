@@ -13,12 +13,12 @@ from ps_core.arrays import MAX_ID, MIN_ID
 from ps_core.batch import RowBatch
 from ps_core.placement import Placement
 from ps_core.schema import TableSchema
-from ps_server import tables
-from ps_server.edits import RowEdits
-from ps_server.store.catalog import StoredTable
-from ps_server.store.commit import Commit
-from ps_server.store.directory import DataDirectory
-from ps_server.store.store import Store, StoreOptions
+from ps_server.engine.committer import Store, StoreOptions
+from ps_server.engine.directory import DataDirectory
+from ps_server.state import tables
+from ps_server.state.catalog import StoredTable
+from ps_server.state.commit import Commit
+from ps_server.state.edits import RowEdits
 
 DIM = 4
 IDS = [MIN_ID, -1, *range(8), MAX_ID]

@@ -14,7 +14,7 @@ PINNED = Path(__file__).with_name("surface.txt")
 _PACKAGES = ("ps_client", "trainer_hooks", "serving_hooks")
 _MORE_MODULES = {"ps_client.errors": "ps_core.errors", "ps_client.events": "ps_client.events"}
 _COMMANDS = {
-    "ps-server": "ps_server.cli",
+    "ps-server": "ps_server.process.cli",
     "ps-inspect": "ps_client.inspect.cli",
     "ps-demo": "trainer_hooks.demo",
     "ps-valkey": "serving_hooks.valkey.cli",

@@ -16,10 +16,10 @@ from ps_core.batch import RowBatch
 from ps_core.errors import PSError
 from ps_core.schema import StateField, TableSchema
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.cursors import Cursor
-from ps_server.store import log
-from ps_server.store.commit import Commit
-from ps_server.store.records import Block, Layout
+from ps_server.engine import log
+from ps_server.feed.cursors import Cursor
+from ps_server.state.commit import Commit
+from ps_server.state.records import Block, Layout
 from ps_server.v1 import store_pb2
 from trainer_hooks.criteo import read_clicks
 

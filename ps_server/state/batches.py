@@ -14,14 +14,14 @@ from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
 from ps_core.schema import TableSchema
 from ps_core.v1 import service_pb2 as rpc
-from ps_server import tables
-from ps_server.edits import RowEdits
-from ps_server.fleet import Fleet
-from ps_server.loads import Loads
-from ps_server.runs import Runs, dropped_error
-from ps_server.store.catalog import StoredTable, edited
-from ps_server.store.commit import Commit
-from ps_server.store.store import Store
+from ps_server.engine.committer import Store
+from ps_server.state import tables
+from ps_server.state.catalog import StoredTable, edited
+from ps_server.state.commit import Commit
+from ps_server.state.edits import RowEdits
+from ps_server.state.loads import Loads
+from ps_server.state.membership import Fleet
+from ps_server.state.runs import Runs, dropped_error
 from ps_server.v1 import store_pb2 as pb
 
 logger = logging.getLogger(__name__)

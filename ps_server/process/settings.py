@@ -9,9 +9,9 @@ from pathlib import Path
 import grpc
 
 from ps_core.errors import InvalidInputError
-from ps_server.fleet import Fleet
-from ps_server.store.store import StoreOptions
-from ps_server.tokens import Tokens
+from ps_server.engine.committer import StoreOptions
+from ps_server.rpc.tokens import Tokens
+from ps_server.state.membership import Fleet
 
 
 @dataclass(frozen=True)

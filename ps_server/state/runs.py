@@ -12,10 +12,10 @@ from ps_core.errors import (
     TableBusyError,
 )
 from ps_core.v1 import service_pb2
-from ps_server import tables
-from ps_server.store.catalog import RunKey, StoredTable, edited
-from ps_server.store.commit import Commit
-from ps_server.store.store import Store
+from ps_server.engine.committer import Store
+from ps_server.state import tables
+from ps_server.state.catalog import RunKey, StoredTable, edited
+from ps_server.state.commit import Commit
 from ps_server.v1 import store_pb2 as pb
 
 logger = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ from typer import Option
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.logs import configure_logging
 from ps_core.units import parse_size
-from ps_server import supervisor
-from ps_server.daemon import serve
-from ps_server.fleet import Fleet
-from ps_server.settings import Settings, is_loopback, load_tls, load_tokens
-from ps_server.store.store import StoreOptions
+from ps_server.engine.committer import StoreOptions
+from ps_server.process import supervisor
+from ps_server.process.daemon import serve
+from ps_server.process.settings import Settings, is_loopback, load_tls, load_tokens
+from ps_server.state.membership import Fleet
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 

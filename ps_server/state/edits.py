@@ -9,9 +9,9 @@ import numpy as np
 from ps_core.arrays import NO_IDS, Ids, last_of_each
 from ps_core.batch import RowBatch
 from ps_core.schema import NO_RAW_ID, Columns
-from ps_server.store.catalog import StoredTable
-from ps_server.store.records import MISSING, Block, Records, Space
-from ps_server.store.store import Store
+from ps_server.engine.committer import Store
+from ps_server.state.catalog import StoredTable
+from ps_server.state.records import MISSING, Block, Records, Space
 
 
 class RowEdits:

@@ -21,13 +21,13 @@ from ps_core.errors import CorruptionError, InvalidInputError
 from ps_core.quantize import Encoding, encode_rows
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.cursors import Cursor, epoch_at
-from ps_server.store.catalog import StoredTable
-from ps_server.store.cold import Page
-from ps_server.store.commit import Commit
-from ps_server.store.log import TrimmedError
-from ps_server.store.records import Block
-from ps_server.store.store import Store
+from ps_server.engine.cold import Page
+from ps_server.engine.committer import Store
+from ps_server.engine.log import TrimmedError
+from ps_server.feed.cursors import Cursor, epoch_at
+from ps_server.state.catalog import StoredTable
+from ps_server.state.commit import Commit
+from ps_server.state.records import Block
 
 logger = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from ps_core.errors import InvalidInputError, UnavailableError
 from ps_core.schema import Columns
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.fleet import Fleet
-from ps_server.ingest import TableCounters
-from ps_server.snapshots import SnapshotReader, Snapshots
-from ps_server.store.catalog import StoredTable
-from ps_server.store.records import Records
-from ps_server.store.store import Store
+from ps_server.admin.snapshots import SnapshotReader, Snapshots
+from ps_server.engine.committer import Store
+from ps_server.state.batches import TableCounters
+from ps_server.state.catalog import StoredTable
+from ps_server.state.membership import Fleet
+from ps_server.state.records import Records
 
 _DIGEST_BYTES = 16 * limits.MIB
 

@@ -10,9 +10,9 @@ import grpc
 
 from ps_core import framing, wire
 from ps_core.errors import PSError, WrongShardError
+from ps_server.engine.cold import storage_error
+from ps_server.rpc.tokens import Role, Tokens
 from ps_server.shard import Shard
-from ps_server.store.cold import storage_error
-from ps_server.tokens import Role, Tokens
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from dataclasses import fields, replace
 from ps_core import limits, wire
 from ps_core.errors import ConflictError, InvalidInputError
 from ps_core.schema import TableSchema
-from ps_server.store.catalog import StoredTable, edited
-from ps_server.store.commit import Commit
-from ps_server.store.store import Store
+from ps_server.engine.committer import Store
+from ps_server.state.catalog import StoredTable, edited
+from ps_server.state.commit import Commit
 from ps_server.v1 import store_pb2 as pb
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from ps_core.arrays import NO_IDS, Ids, distinct
 from ps_core.id_map import ABSENT, IdMap
-from ps_server.store.records import Block
+from ps_server.state.records import Block
 
 DELETED = -2
 """The offset of a row that was deleted, and must hide older copies."""

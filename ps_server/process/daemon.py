@@ -22,13 +22,13 @@ from ps_core.arrays import reuse_large_blocks
 from ps_core.errors import ConflictError
 from ps_core.id_map import IdMap
 from ps_core.v1 import service_pb2, service_pb2_grpc
-from ps_server.guard import Guard
-from ps_server.service import Service
-from ps_server.settings import Settings, host_port
+from ps_server.engine.committer import Store
+from ps_server.engine.directory import DataDirectory
+from ps_server.process.settings import Settings, host_port
+from ps_server.rpc.guard import Guard
+from ps_server.rpc.service import Service
+from ps_server.rpc.stats import ShardCollector
 from ps_server.shard import Shard
-from ps_server.stats import ShardCollector
-from ps_server.store.directory import DataDirectory
-from ps_server.store.store import Store
 
 logger = logging.getLogger(__name__)
 

@@ -21,9 +21,9 @@ from ps_core import keys
 from ps_core.arrays import MAX_ID, MIN_ID, NO_IDS, Ids, Mask
 from ps_core.errors import CorruptionError, ExhaustedError, PSError
 from ps_core.files import sync_path
-from ps_server.store import sst_writer
-from ps_server.store.catalog import Catalog
-from ps_server.store.records import Block, Records, Space
+from ps_server.engine import sst_writer
+from ps_server.state.catalog import Catalog
+from ps_server.state.records import Block, Records, Space
 from ps_server.v1 import store_pb2
 
 logger = logging.getLogger(__name__)

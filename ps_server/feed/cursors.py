@@ -5,7 +5,7 @@ import zlib
 from dataclasses import dataclass
 
 from ps_core.errors import InvalidInputError
-from ps_server.store.catalog import Catalog
+from ps_server.state.catalog import Catalog
 
 _VERSION = 1
 _FIELDS = struct.Struct("<B??QQI")

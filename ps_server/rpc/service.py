@@ -11,11 +11,11 @@ from ps_core import names, wire
 from ps_core.errors import ExhaustedError, InvalidInputError, UnavailableError
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
-from ps_server import tables
-from ps_server.feed import Feed
-from ps_server.rollback import roll_back
+from ps_server.admin.rollback import roll_back
+from ps_server.feed.subscriber import Feed
+from ps_server.rpc.stats import collect_stats
 from ps_server.shard import Shard
-from ps_server.stats import collect_stats
+from ps_server.state import tables
 
 Context = grpc.ServicerContext
 

@@ -19,12 +19,12 @@ import numpy as np
 from ps_core.arrays import NO_IDS, Ids, Mask, last_of_each
 from ps_core.errors import PSError, UnavailableError
 from ps_core.id_map import ABSENT
-from ps_server.store.cold import ColdRows, Page, storage_error
-from ps_server.store.commit import Commit
-from ps_server.store.directory import DataDirectory
-from ps_server.store.hot import DELETED, HotRows
-from ps_server.store.log import ChangeLog
-from ps_server.store.records import Block, Records, Space
+from ps_server.engine.cold import ColdRows, Page, storage_error
+from ps_server.engine.directory import DataDirectory
+from ps_server.engine.hot import DELETED, HotRows
+from ps_server.engine.log import ChangeLog
+from ps_server.state.commit import Commit
+from ps_server.state.records import Block, Records, Space
 from ps_server.v1 import store_pb2
 
 logger = logging.getLogger(__name__)

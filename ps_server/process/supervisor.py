@@ -9,8 +9,8 @@ import sys
 import threading
 
 from ps_core.errors import ConflictError, InvalidInputError
-from ps_server.daemon import stop_signal
-from ps_server.settings import Settings, host_port
+from ps_server.process.daemon import stop_signal
+from ps_server.process.settings import Settings, host_port
 
 SUPERVISED = "PS_SERVER_SUPERVISED"
 

@@ -14,13 +14,13 @@ from ps_core import limits, wire
 from ps_core.arrays import MAX_ID, MIN_ID, NO_IDS
 from ps_core.errors import InvalidInputError
 from ps_core.v1 import service_pb2 as rpc
-from ps_server import tables
-from ps_server.runs import Runs
-from ps_server.snapshots import SnapshotReader, Snapshots
-from ps_server.store.catalog import StoredTable, edited
-from ps_server.store.commit import Commit
-from ps_server.store.records import Block
-from ps_server.store.store import Store
+from ps_server.admin.snapshots import SnapshotReader, Snapshots
+from ps_server.engine.committer import Store
+from ps_server.state import tables
+from ps_server.state.catalog import StoredTable, edited
+from ps_server.state.commit import Commit
+from ps_server.state.records import Block
+from ps_server.state.runs import Runs
 
 logger = logging.getLogger(__name__)
 

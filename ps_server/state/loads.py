@@ -8,11 +8,11 @@ import numpy as np
 from ps_core import limits
 from ps_core.arrays import MAX_ID, MIN_ID, Mask
 from ps_core.errors import PSError
-from ps_server.edits import RowEdits
-from ps_server.store.catalog import RunKey, StoredTable, edited
-from ps_server.store.commit import Commit
-from ps_server.store.records import MISSING, Records
-from ps_server.store.store import Store
+from ps_server.engine.committer import Store
+from ps_server.state.catalog import RunKey, StoredTable, edited
+from ps_server.state.commit import Commit
+from ps_server.state.edits import RowEdits
+from ps_server.state.records import MISSING, Records
 from ps_server.v1 import store_pb2 as pb
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from ps_core import names, wire
 from ps_core.errors import NotReadyError
 from ps_core.schema import Progress
 from ps_core.v1 import data_pb2
-from ps_server.store.records import Layout, Space
+from ps_server.state.records import Layout, Space
 from ps_server.v1 import store_pb2 as pb
 
 RunKey = tuple[str, str]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ps_core.arrays import Array
-from ps_server.store.records import Block
+from ps_server.state.records import Block
 from ps_server.v1 import store_pb2
 
 _INDEX_BYTES = 48

@@ -22,10 +22,10 @@ from ps_core.errors import (
 from ps_core.files import sync_path
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.store.catalog import Catalog
-from ps_server.store.cold import ColdRows
-from ps_server.store.records import Records, Space
-from ps_server.store.store import Store
+from ps_server.engine.cold import ColdRows
+from ps_server.engine.committer import Store
+from ps_server.state.catalog import Catalog
+from ps_server.state.records import Records, Space
 
 _MANIFEST = "snapshot.json"
 _OPEN_SNAPSHOTS = 4

@@ -1,0 +1,1 @@
+"""Where commits go: the log, the hot rows, RocksDB and the changed ids."""

@@ -1,1 +1,0 @@
-"""A shard's storage. A row goes to the change log, then the hot rows, then RocksDB."""
