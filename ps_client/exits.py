@@ -1,8 +1,28 @@
-"""Last things: running code as the process exits, and knowing whether it ends well."""
+"""Last things: running code as the process ends, by SIGTERM too, and knowing how it ends."""
 
+import logging
 import multiprocessing.util
+import os
+import signal
+import socket
 import sys
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+logger = logging.getLogger(__name__)
+
+_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+"""What people and schedulers stop a job with."""
+_OUR_PACKAGES = ("ps_client.", "trainer_hooks.")
+_MAIN_THREAD_SECONDS = 1.0
+"""How long a SIGTERM waits for the main thread to come to a place where it may flush."""
+_SPARE_SECONDS = 3.0
+
+_callbacks: dict[multiprocessing.util.Finalize, None] = {}
+_watch: "_SignalWatch | None" = None
 
 
 def at_exit(callback: Callable[[], None]) -> Callable[[], None]:
@@ -10,9 +30,204 @@ def at_exit(callback: Callable[[], None]) -> Callable[[], None]:
 
     Unlike `atexit`, this works in a `multiprocessing` child, and never fires in a forked one.
     """
-    return multiprocessing.util.Finalize(None, callback, exitpriority=100).cancel
+    once = multiprocessing.util.Finalize(None, callback, exitpriority=100)
+    _callbacks[once] = None
+
+    def cancel() -> None:
+        once.cancel()
+        _callbacks.pop(once, None)
+
+    return cancel
 
 
 def is_failing() -> bool:
-    """Whether an exception is on its way up or has ended the program, perhaps in mid-step."""
-    return hasattr(sys, "last_value") or not isinstance(sys.exception(), SystemExit | None)
+    """Whether the program is ending where it did not choose to, perhaps in mid-step."""
+    # A prompt keeps its last error too, but goes on.
+    uncaught = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    cut_off = _watch is not None and _watch.cut_off
+    return uncaught or cut_off or not isinstance(sys.exception(), SystemExit | None)
+
+
+def signalled_since(moment: float) -> bool:
+    """Whether a signal to stop has come since this `time.monotonic()`, whoever handles it."""
+    return _watch is not None and _watch.last_stop() >= moment
+
+
+def watch_signals(seconds: float) -> Callable[[], None] | None:
+    """Have SIGTERM run the exit callbacks, for about `seconds` at most, and then end the process.
+
+    A handler that the program has set, before or after, is left to decide. The result undoes the
+    call. It is None off the main thread, which alone can set handlers.
+    """
+    global _watch
+    if threading.current_thread() is not threading.main_thread():
+        return None
+    watch = _watch = _watch or _SignalWatch()
+    watch.allowances.append(seconds)
+
+    def undo() -> None:
+        global _watch
+        watch.allowances.remove(seconds)
+        on_main = threading.current_thread() is threading.main_thread()
+        if _watch is watch and on_main and not (watch.allowances or watch.last_stop()):
+            _watch = None
+            watch.stop()
+
+    return undo
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Put off the handlers of signals to stop, Ctrl-C among them, until the block ends."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handlers = {n: handler for n in _STOPS if callable(handler := signal.getsignal(n))}
+    missed: list[int] | None = []
+
+    def put_off(number: int, frame: FrameType | None) -> None:
+        if missed is None:  # an interrupt came while the handlers were being put back
+            handlers[signal.Signals(number)](number, frame)
+        else:
+            missed.append(number)
+
+    try:
+        for number in handlers:
+            signal.signal(number, put_off)
+        yield
+    finally:
+        came, missed = missed or [], None
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for late in dict.fromkeys(came):
+            signal.raise_signal(late)
+
+
+class _SignalWatch:
+    """Python runs a handler only on the main thread, which may be stuck in a collective for good.
+
+    So a thread hears of signals too, through the wakeup descriptor, and ends the process in time.
+    """
+
+    def __init__(self) -> None:
+        self.allowances: list[float] = []
+        self.cut_off = False
+        """The callbacks run beside a main thread that may still be changing things."""
+        self._heard_at = 0.0
+        self._terminated_at: float | None = None
+        self._finishing = threading.Lock()  # taken for good, by the thread that runs the callbacks
+        self._heard, self._told = socket.socketpair()
+        self._told.setblocking(False)
+        if (theirs := signal.set_wakeup_fd(self._told.fileno())) != -1:
+            signal.set_wakeup_fd(theirs)  # an event loop's
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+        self._thread = threading.Thread(target=self._listen, name="ps-signals", daemon=True)
+        self._thread.start()
+
+    def last_stop(self) -> float:
+        with suppress(BlockingIOError):  # the thread may not have had its turn yet
+            if set(self._heard.recv(64, socket.MSG_PEEK | socket.MSG_DONTWAIT)) & set(_STOPS):
+                return time.monotonic()
+        return self._heard_at
+
+    def stop(self) -> None:
+        self.let_go()
+        self._thread.join()
+        self._heard.close()
+
+    def let_go(self) -> None:
+        if self._is_in_charge():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if (theirs := signal.set_wakeup_fd(-1)) != self._told.fileno():
+            signal.set_wakeup_fd(theirs)
+        self._told.close()
+
+    def _is_in_charge(self) -> bool:
+        return bool(signal.getsignal(signal.SIGTERM) == self._on_sigterm)
+
+    def _listen(self) -> None:
+        while number := self._heard.recv(1, socket.MSG_PEEK):
+            if number[0] in _STOPS:
+                self._heard_at = time.monotonic()
+            self._heard.recv(1)
+            if number[0] == signal.SIGTERM and self._is_in_charge():
+                self._end_in_time()
+
+    def _end_in_time(self) -> None:
+        began = self._terminated_at = time.monotonic()
+        allowed = max(self.allowances, default=0) + _SPARE_SECONDS
+        while not self._finishing.locked() and time.monotonic() < began + _MAIN_THREAD_SECONDS:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            time.sleep(0.005)
+        if self._finishing.acquire(blocking=False):
+            self.cut_off = True
+            helper = threading.Thread(target=_run_callbacks, name="ps-last-flush", daemon=True)
+            helper.start()
+            helper.join(allowed)
+            late = helper.is_alive()
+        else:
+            time.sleep(allowed)  # the main thread ends the process when it is done
+            late = True
+        if late:
+            logger.error("SIGTERM: the last flush took over %g s, so changes are unsent", allowed)
+        os._exit(128 + signal.SIGTERM)
+
+    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
+        if not self._is_in_charge():  # a later handler passes the signal on, but has the say
+            return
+        self._heard_at = time.monotonic()
+        if self._terminated_at is None:
+            self._told.send(bytes([number]))  # in case the wakeup descriptor is another's
+        if self.cut_off:
+            self._thread.join()  # which ends the process
+        # Our own code may hold what the flush needs. The thread sends the signal again.
+        if not _is_ours(frame) and self._finishing.acquire(blocking=False):
+            try:
+                _run_callbacks()
+            finally:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+                os._exit(128 + number)  # a container's first process ignores that
+
+
+def _is_ours(frame: FrameType | None) -> bool:
+    """Whether the frame is inside a call to one of our packages."""
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith(_OUR_PACKAGES):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _run_callbacks() -> None:
+    for once in reversed(_callbacks.copy()):
+        try:
+            once()
+        except Exception:
+            logger.exception("closing after SIGTERM failed")
+
+
+_before_fork = threading.local()
+
+
+def _block_sigterm() -> None:
+    """Until a child has let go of the wakeup descriptor, its SIGTERM would end the parent."""
+    _before_fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _unblock_sigterm() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _before_fork.mask)
+
+
+def _forget_in_child() -> None:
+    global _watch
+    if _watch is not None:
+        _watch.let_go()
+        _watch = None
+    _unblock_sigterm()
+
+
+os.register_at_fork(
+    before=_block_sigterm, after_in_parent=_unblock_sigterm, after_in_child=_forget_in_child
+)
