@@ -80,17 +80,21 @@ def test_a_pass_that_fails_lets_readers_in_again():
 
 def test_a_flush_drops_the_hold_of_an_optimizer_that_raised():
     clock = StepClock()
-    clock.hold("optimizer")
+    clock.gate.hold("optimizer", "a step", lambda: True)
     clock.settle()
     assert read_step(clock) == 0
 
 
 def test_a_step_is_unfinished_until_the_optimizer_has_applied_it():
     clock = StepClock()
-    loss_that_calls(clock.await_optimizer).backward()
-    assert (clock.step, clock.finished) == (1, 0)
-    clock.optimizer_stepped()
-    assert clock.finished == 1
+    first, second = (torch.ones(1, requires_grad=True) for _ in range(2))
+    for parameter in (first, second):
+        parameter.register_post_accumulate_grad_hook(clock.await_optimizer)
+    (first + second).backward()
+    for parameter in (first, second):
+        assert (clock.step, clock.finished()) == (1, 0)
+        clock.optimizer_stepped(torch.optim.SGD([parameter]))
+    assert clock.finished() == 1
 
 
 @pytest.mark.parametrize("step", [-1, 1.5, "3", 2**63])

@@ -4,15 +4,17 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from numbers import Integral
 
 import torch
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ps_core.arrays import MAX_ID
 from ps_core.errors import InvalidInputError
-
-_BACKWARD = "backward"
+from trainer_hooks.base.gate import Gate
+from trainer_hooks.base.open_step import OpenStep
 
 
 class StepClock:
@@ -32,24 +34,26 @@ class StepClock:
         self.before_step: Callable[[], None] = lambda: None
         """Runs before a pass changes its first row. What it raises, `backward()` raises."""
         self.after_update: Callable[[], None] = lambda: None
+        self.gate = Gate()
+        self.open_step = OpenStep()
         self._counting = counting
-        self._in_pass = False
-        self._has_trained = False
-        self._awaits_optimizer = False
-        self._turn = threading.Condition()
-        self._holds: dict[Hashable, int] = {}  # to the thread that took each
-        self._readers = 0
+        self._pass: _Pass | None = None
+        self._beginning = threading.RLock()  # autograd has a thread for each device
 
-    @property
-    def finished(self) -> int:
-        """The last step that has made all its changes, those of `optimizer.step()` too."""
-        with self._turn:
-            unfinished = self._awaits_optimizer and self._counting and not self._in_pass
-            return max(self.step - unfinished, 0)
+    def finished(self, *, paused: bool = False) -> int:
+        """The last step that has made all its changes, those of its optimizers too.
+
+        Once training has `paused`, a gradient that no known optimizer applies holds nothing up.
+        """
+        step, state = self.step, self.open_step
+        surely = paused and state.knows_optimizers
+        # In a pass, the gradients that wait are already those of the next step.
+        waits = self._counting and self._pass is None and state.awaits_optimizer(surely=surely)
+        return max(step - waits, 0)
 
     def set_step(self, step: int) -> None:
-        with self._turn:
-            self.step, self._awaits_optimizer = check_step(step), False
+        self.step = check_step(step)
+        self.open_step.declare_ended()
 
     def backward(self, *, hold: bool = True) -> None:
         """Call from an autograd hook. However many call, the pass counts as one step when it ends.
@@ -57,77 +61,62 @@ class StepClock:
         With `hold`, readers stay out until then, so call it before the update (from
         `grad_fn.register_prehook`), and mark the rows as dirty at any time in the pass.
         """
-        if not self._in_pass:
-            self.before_step()
-            with self._turn:
-                first, self._in_pass = not self._in_pass, True
-            if first:
-                _PassEnd(self._end_pass).queue()
+        current = self._pass or self._begin_pass()
         if hold:
-            self.hold(_BACKWARD)
+            self.gate.hold(current, "a backward pass", lambda: self._pass is current)
 
-    def _end_pass(self) -> None:
-        with self._turn:
-            self.step += self._counting
-            self._in_pass, self._has_trained = False, True
-            self.release(_BACKWARD)
+    def _begin_pass(self) -> "_Pass":
+        self.before_step()
+        with self._beginning:
+            if self._pass is None:
+                current = _Pass(self._end_pass)
+                current.queue()
+                self._pass, self.open_step.in_pass = current, True
+            return self._pass
+
+    def _end_pass(self, ended: "_Pass", failed: bool) -> None:
+        if ended is not self._pass:
+            return
+        self.open_step.pass_ended(failed=failed)
+        self._pass, self.step = None, self.step + self._counting
+        self.release(ended)
         self.after_update()
 
-    def await_optimizer(self) -> None:
-        """Like `backward`, for a table whose gradient `optimizer.step()` has yet to apply."""
+    def await_optimizer(self, parameter: torch.Tensor) -> None:
+        """Like `backward`, for a parameter whose gradient `optimizer.step()` has yet to apply."""
         self.backward(hold=False)
-        self._awaits_optimizer = True
+        self.open_step.got_gradient(parameter)
 
-    def optimizer_stepped(self) -> None:
-        self._awaits_optimizer = False
-        if self._has_trained and not self._in_pass:
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        self.open_step.optimizer_stepped(optimizer)
+        if self.open_step.passes and self._pass is None:
             self.after_update()
 
-    def hold(self, key: Hashable) -> None:
-        """Keep readers out until `release(key)`. Holding a key twice is holding it once."""
-        with self._turn:
-            self._holds[key] = threading.get_ident()
-            while self._readers:
-                self._turn.wait()
-
     def release(self, key: Hashable) -> None:
-        with self._turn:
-            self._holds.pop(key, None)
-            self.activity += 1
-            self._turn.notify_all()
+        """End a hold on the gate."""
+        self.activity += 1
+        self.gate.release(key)
 
     def settle(self) -> None:
         """Begin a flush. Its thread is between updates, so any hold it has is an exception's."""
-        with self._turn:
-            me = threading.get_ident()
-            self._holds = {key: thread for key, thread in self._holds.items() if thread != me}
-            self.flushes += 1
-            self.activity += 1
-            self._turn.notify_all()
+        self.flushes += 1
+        self.activity += 1
+        self.gate.abandon()
 
     @contextmanager
     def changing(self) -> Iterator[None]:
         """Hold the clock for a change outside the backward pass."""
-        key = object()
-        try:
-            self.hold(key)
-            yield
-        finally:
-            self.release(key)
+        with self.gate.holding("a change outside the backward pass, such as a load"):
+            try:
+                yield
+            finally:
+                self.activity += 1
 
     @contextmanager
     def reading(self) -> Iterator[int]:
         """Keep training from changing rows. Gives the step whose values they have. Do not nest."""
-        with self._turn:
-            while self._holds:
-                self._turn.wait()
-            self._readers += 1
-        try:
+        with self.gate.reading():
             yield self.step
-        finally:
-            with self._turn:
-                self._readers -= 1
-                self._turn.notify_all()
 
 
 def check_step(step: object) -> int:
@@ -136,22 +125,32 @@ def check_step(step: object) -> int:
     return int(step)
 
 
-class _PassEnd:
-    """Runs `action` once, when the backward pass in which it is queued ends or fails."""
+class _Pass:
+    """Calls `end` when the backward pass in which it is queued ends or fails, perhaps twice."""
 
-    def __init__(self, action: Callable[[], None]) -> None:
-        # A pass that fails drops its callbacks without calling them, which the finalizer notices.
-        self._once = weakref.finalize(self, action)
-        self._once.atexit = False
+    def __init__(self, end: Callable[["_Pass", bool], None]) -> None:
+        self._end = end
         self._hook: RemovableHandle | None = None
 
     def queue(self, *_: object) -> None:
         if self._hook:
             self._hook.remove()
-        torch.autograd.Variable._execution_engine.queue_callback(self)
+        torch.autograd.Variable._execution_engine.queue_callback(self._watched(self._ended))
 
-    def __call__(self) -> None:
+    def _ended(self) -> None:
         if outer := torch._C._current_autograd_node():  # a reentrant checkpoint nests its passes
-            self._hook = outer.register_hook(self.queue)
+            self._hook = outer.register_hook(self._watched(self.queue))
         else:
-            self._once()
+            self._end(self, False)
+
+    def _watched(self, method: Callable[..., None]) -> Callable[..., None]:
+        """A pass that fails drops its callbacks without calling them, which a weak reference sees.
+
+        No frame holds the partial while it runs, so a traceback cannot keep it alive.
+        """
+        callback = partial(method)
+        try:
+            self._watch = weakref.ref(callback, lambda _: self._end(self, True))
+            return callback
+        finally:
+            del callback

@@ -88,7 +88,7 @@ class Inventory:
         # Not a load_state_dict hook, which DistributedModelParallel runs for only some modules.
         self.resend_after(module, "_load_from_state_dict", parts)
 
-    def count_steps_of(self, module: nn.Module, *, table: bool = False) -> None:
+    def count_steps_of(self, module: nn.Module) -> None:
         """`count_steps` for a module's own parameters, and for those that a load assigns to it."""
         counted = weakref.WeakValueDictionary[int, torch.Tensor]()
 
@@ -96,19 +96,17 @@ class Inventory:
             for parameter in module._parameters.values():
                 if parameter is not None and id(parameter) not in counted:
                     counted[id(parameter)] = parameter
-                    self.count_steps(parameter, table=table)
+                    self.count_steps(parameter)
 
         if self.binding.watch and module._parameters:
             count()
             handle = module.register_load_state_dict_post_hook(Hook(count))
             self.binding.cleanup.callback(handle.remove)
 
-    def count_steps(self, parameter: torch.Tensor, *, table: bool = False) -> None:
+    def count_steps(self, parameter: torch.Tensor) -> None:
         """A pass that reaches this parameter is a step, even on a rank with no fused table."""
         clock = self.binding.clock
         trains = not nn.parameter.is_lazy(parameter) and parameter.requires_grad
         if self.binding.watch and trains and parameter.is_leaf:
-            handle = parameter.register_post_accumulate_grad_hook(
-                lambda _: clock.await_optimizer() if table else clock.backward(hold=False)
-            )
+            handle = parameter.register_post_accumulate_grad_hook(clock.await_optimizer)
             self.binding.cleanup.callback(handle.remove)

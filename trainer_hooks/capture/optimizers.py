@@ -2,8 +2,10 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from torch.optim.optimizer import (
 )
 
 from ps_core.errors import InvalidInputError
+from trainer_hooks.base.gate import while_running
 from trainer_hooks.base.part import Binding
 
 
@@ -23,17 +26,29 @@ def watch_steps(binding: Binding, listeners: list[Callable[[Optimizer], None]]) 
 
     def before(optimizer: Optimizer, *_: object) -> None:
         if os.getpid() == process:
-            clock.hold(id(optimizer))
+            # No hook runs after a step that raises, so the hold ends with the call itself.
+            what = f"{type(optimizer).__name__}.step()"
+            clock.gate.hold(id(optimizer), what, while_running(_stepping_frame()))
 
     def after(optimizer: Optimizer, *_: object) -> None:
         if os.getpid() == process:
             for listener in listeners:
                 listener(optimizer)
             clock.release(id(optimizer))
-            clock.optimizer_stepped()
+            clock.optimizer_stepped(optimizer)
 
+    for given in binding.options.optimizers:
+        clock.open_step.expect(given)
     binding.cleanup.callback(register_optimizer_step_pre_hook(before).remove)
     binding.cleanup.callback(register_optimizer_step_post_hook(after).remove)
+
+
+def _stepping_frame() -> FrameType:
+    """The call of torch's that runs the hooks and the step between them."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__") != Optimizer.__module__:
+        frame = frame.f_back
+    return frame
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,7 +61,7 @@ def add_embedding(
 ) -> None:
     key = prefix + "weight"
     check_plain(module.weight, key, "shard it with TorchRec instead")
-    inventory.count_steps_of(module, table=True)
+    inventory.count_steps_of(module)
     name = prefix.removesuffix(".") or "weight"
     count, dim = module.weight.shape
     shard = Shard(name, count, dim, range(count), (0, dim))

@@ -76,7 +76,7 @@ def add_tbe(inventory: Inventory, tbe: Any, targets: Sequence[Target | None]) ->
     if optimizer is not None and optimizer.name != "NONE":
         return _FusedTables(tbe, inventory.binding).add(inventory, targets)
     for parameter in tbe.parameters():
-        inventory.count_steps(parameter, table=any(targets))
+        inventory.count_steps(parameter)
     parts = [
         add_table(inventory, target, partial(lambda rows: rows, rows))
         for target, rows in zip(targets, tbe.split_embedding_weights(), strict=True)

@@ -191,7 +191,7 @@ class Pump:
         if self.closed:
             return
         self._start()
-        every, step = self.options.every_steps, self.clock.finished
+        every, step = self.options.every_steps, self.clock.finished()
         if every and step // every != self._woken_at // every:
             self._woken_at = step
             self._wake.set()
@@ -238,7 +238,7 @@ class Pump:
 
     def _send_due(self, paused: bool) -> None:
         with self.sending:
-            step = self.clock.finished  # before the ids are taken, which then cover it
+            step = self.clock.finished()  # before the ids are taken, which then cover it
             slow = paused or time.monotonic() - self._slow_sent >= self.options.dense_interval
             if self._slow_parts and not paused and self.options.every_steps is None:
                 # This step may be the last, and whoever waits for that wants the dense parameters

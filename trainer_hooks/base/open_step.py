@@ -1,0 +1,119 @@
+"""`OpenStep`: what a training step has begun and not yet finished.
+
+A step changes buffers and creates rows in its forward pass, updates fused tables in its backward
+pass, and everything else in any number of optimizers. Only between steps is the model whole.
+"""
+
+import sys
+import time
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ps_client import exits
+
+
+class OpenStep:
+    """Training tells it what happens. Any thread may ask."""
+
+    def __init__(self) -> None:
+        self.passes = 0
+        self.in_pass = False
+        self._broke_off = False  # the last backward pass failed
+        self._looked_up = False
+        self._moved_at = time.monotonic()
+        self._waiting: dict[int, torch.Tensor] = {}  # parameters with a gradient to apply
+        self._optimized: set[int] = set()  # parameters that an optimizer is known to step
+        self._first_stepped_at: int | None = None  # the pass after which an optimizer first ran
+        self._buffers: list[tuple[dict[str, torch.Tensor | None], str]] = []
+        self._versions: list[int] = []
+
+    def watch_buffers(self, modules: Iterable[nn.Module]) -> None:
+        """A forward pass may change these modules' buffers, as BatchNorm's does."""
+        self._buffers += [
+            (module._buffers, name)
+            for module in modules
+            for name in module._buffers.keys() - module._non_persistent_buffers_set
+        ]
+        self.moved_on()
+
+    def expect(self, optimizer: Optimizer) -> set[int]:
+        mine = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        self._optimized |= mine
+        return mine
+
+    def looked_up(self) -> None:
+        """A forward pass is about to create rows."""
+        self._looked_up = True
+
+    def got_gradient(self, parameter: torch.Tensor) -> None:
+        self._waiting[id(parameter)] = parameter
+
+    def pass_ended(self, *, failed: bool) -> None:
+        self.passes += 1
+        self._broke_off = failed
+        self.moved_on()
+        self.in_pass = False
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        applied = self.expect(optimizer)
+        if self._first_stepped_at is None and self.passes:
+            self._first_stepped_at = self.passes
+        # After one round of the optimizers, what none of them steps is frozen or set by hand.
+        first_round = self._first_stepped_at in (None, self.passes)
+        self._waiting = {
+            key: parameter
+            for key, parameter in self._waiting.copy().items()
+            if key not in applied and (first_round or key in self._optimized)
+        }
+        self.moved_on()
+
+    def declare_ended(self) -> None:
+        """The user says so, or has loaded a whole model."""
+        self._waiting, self._broke_off = {}, False
+        self.moved_on()
+
+    def moved_on(self) -> None:
+        self._looked_up, self._moved_at = False, time.monotonic()
+        self._versions = self._buffer_versions()
+
+    def awaits_optimizer(self, *, surely: bool) -> bool:
+        """Whether a gradient is neither applied nor dropped. `surely`: by a known optimizer."""
+        return any(
+            parameter.grad is not None and (not surely or key in self._optimized)
+            for key, parameter in self._waiting.copy().items()
+        )
+
+    @property
+    def knows_optimizers(self) -> bool:
+        """Whether any optimizer that training has would have shown itself by now."""
+        return self.passes > 1 or self._first_stepped_at is not None
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether a signal has come, and training has not gone on since."""
+        return exits.signalled_since(self._moved_at)
+
+    def is_cut_short(self, *, exiting: bool) -> bool:
+        """Whether a flush now would save half a step.
+
+        Whoever calls `flush` with no exception or signal under way vouches for the model.
+        """
+        stopped = self.interrupted or sys.exception() is not None
+        if not (exiting or stopped):
+            return False
+        if self.in_pass or self._broke_off or self.awaits_optimizer(surely=True):
+            return True
+        # These are also what a last evaluation, or a script with no optimizer, leaves behind.
+        doubtful = (
+            self._looked_up
+            or self._versions != self._buffer_versions()
+            or (self.passes < 2 and self.awaits_optimizer(surely=False))
+        )
+        return doubtful and (self.interrupted or (exiting and stopped))
+
+    def _buffer_versions(self) -> list[int]:
+        buffers = (owner.get(name) for owner, name in self._buffers)
+        return [id(t) + t._version for t in buffers if t is not None and not t.is_inference()]
