@@ -91,7 +91,7 @@ def test_a_row_that_returns_to_its_old_value_is_not_left_stale(to, client):
         stream.flush()
         original = model.weight.detach().clone()
         model.weight.data[0] += 1
-        stream._pump.parts[0].read(np.arange(4))  # as a full send does, between two scans
+        stream._parts[0].read(np.arange(4))  # as a full send does, between two scans
         model.weight.data.copy_(original)
         stream.flush()
         assert stream.stats().rows_sent == 5

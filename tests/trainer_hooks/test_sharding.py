@@ -119,7 +119,7 @@ def train_with_an_idle_rank(to):
             model(recsys.batch(step)).values().sum().backward()
         wait_until(lambda: stream.stats().run_step == 3)
         flush_and_compare(stream, model)
-        return len(stream._pump.parts), stream.run
+        return len(stream._parts), stream.run
 
 
 def test_a_rank_that_holds_nothing_still_delivers_its_steps(ranks, to):

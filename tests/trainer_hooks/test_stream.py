@@ -59,14 +59,13 @@ def test_whoever_sees_the_last_step_sees_its_dense_parameters(to, client):
         assert_server_has(client, model.state_dict())
 
 
-def test_every_steps_sends_at_those_steps_and_dense_parameters_wait(to, client):
+def test_every_steps_sends_at_those_steps(to, client):
     model = Model()
     with trainer_hooks.attach(model, **to, interval=600, dense_interval=600, every_steps=3) as s:
         s.flush()
-        expected = copy_of(model.state_dict())
         model.fit(1, 2, 3)
         wait_until(lambda: s.stats().run_step == 3)
-        expected["table.weight"] = model.table.weight.detach().numpy().copy()
+        expected = copy_of(model.state_dict())
         model.fit(4, 5)
         assert_server_has(client, expected)
         assert s.stats().lag_steps == 2

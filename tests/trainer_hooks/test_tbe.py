@@ -108,7 +108,7 @@ def test_a_row_is_never_torn_and_its_state_and_step_are_its_own(to):
     weights.zero_()
     history, seen = [0.0], []
     with trainer_hooks.attach(tbe, **to, every_steps=1, optimizer_state=True) as stream:
-        (part,) = stream._pump.parts
+        (part,) = stream._parts
         read = part.read
         part.read = lambda ids: seen.append(batch := read(ids)) or batch
         while len({int(batch.steps[0]) for batch in seen if len(batch)}) < 15:

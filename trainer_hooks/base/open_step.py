@@ -22,7 +22,7 @@ class OpenStep:
         self.passes = 0
         self.in_pass = False
         self._broke_off = False  # the last backward pass failed
-        self._looked_up = False
+        self._looked_up = self._set_by_caller = False
         self._moved_at = time.monotonic()
         self._waiting: dict[int, torch.Tensor] = {}  # parameters with a gradient to apply
         self._optimized: set[int] = set()  # parameters that an optimizer is known to step
@@ -47,6 +47,10 @@ class OpenStep:
     def looked_up(self) -> None:
         """A forward pass is about to create rows."""
         self._looked_up = True
+
+    def set_by_caller(self) -> None:
+        """Rows have been set directly, so only the caller knows whether their step has more."""
+        self._set_by_caller = True
 
     def got_gradient(self, parameter: torch.Tensor) -> None:
         self._waiting[id(parameter)] = parameter
@@ -76,7 +80,8 @@ class OpenStep:
         self.moved_on()
 
     def moved_on(self) -> None:
-        self._looked_up, self._moved_at = False, time.monotonic()
+        self._looked_up = self._set_by_caller = False
+        self._moved_at = time.monotonic()
         self._versions = self._buffer_versions()
 
     def awaits_optimizer(self, *, surely: bool) -> bool:
@@ -91,28 +96,24 @@ class OpenStep:
         """Whether any optimizer that training has would have shown itself by now."""
         return self.passes > 1 or self._first_stepped_at is not None
 
-    @property
-    def interrupted(self) -> bool:
-        """Whether a signal has come, and training has not gone on since."""
-        return exits.signalled_since(self._moved_at)
-
     def is_cut_short(self, *, exiting: bool) -> bool:
         """Whether a flush now would save half a step.
 
         Whoever calls `flush` with no exception or signal under way vouches for the model.
         """
-        stopped = self.interrupted or sys.exception() is not None
-        if not (exiting or stopped):
+        signalled, error = exits.signalled_since(self._moved_at), sys.exception()
+        if not (exiting or signalled or error):
             return False
         if self.in_pass or self._broke_off or self.awaits_optimizer(surely=True):
             return True
-        # These are also what a last evaluation, or a script with no optimizer, leaves behind.
-        doubtful = (
+        if not (signalled or (exiting and error and getattr(error, "code", 1))):
+            return False  # a last evaluation, or a script with no optimizer, leaves the rest too
+        return (
             self._looked_up
+            or (exiting and self._set_by_caller)
             or self._versions != self._buffer_versions()
             or (self.passes < 2 and self.awaits_optimizer(surely=False))
         )
-        return doubtful and (self.interrupted or (exiting and stopped))
 
     def _buffer_versions(self) -> list[int]:
         buffers = (owner.get(name) for owner, name in self._buffers)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields
-from numbers import Real
+from numbers import Integral, Real
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from ps_core.names import matches
 
 installed: dict[str, Any] = {}
 """The options given to `install`, which are the defaults of every stream."""
+
+_BOUNDS = ("max_bytes_per_second", "memory_limit", "spill_limit", "spill_dir", "dirty_limit")
+_COUNTS = {"every_steps": 1, "memory_limit": 0, "spill_limit": 0, "dirty_limit": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +34,7 @@ class StreamOptions:
     dense: bool = True
     """Whether parameters and buffers that are no tables are included."""
     dense_interval: float = 10.0
+    """The longest that those wait, and with them the reported step, when they are costly."""
     count_steps: bool = True
     """If not, only `set_step` moves the step."""
     full_send: bool = True
@@ -46,6 +51,12 @@ class StreamOptions:
     group: "dist.ProcessGroup | None" = None
     """The ranks that stream this model together."""
     metrics_port: int | None = None
+    max_bytes_per_second: float | None = None
+    """Of each rank. This and the bounds below go to `Client.writer`, which has their defaults."""
+    memory_limit: int | None = None
+    spill_limit: int | None = None
+    spill_dir: str | Path | None = None
+    dirty_limit: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("interval", "timeout", "exit_timeout"):
@@ -57,11 +68,16 @@ class StreamOptions:
             raise InvalidInputError(
                 f"dense_interval must be 0 or more seconds, not {self.dense_interval!r}"
             )
-        if self.every_steps is not None and not (
-            isinstance(self.every_steps, int) and self.every_steps > 0
-        ):
+        for name, least in _COUNTS.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Integral) and int(value) >= least):
+                raise InvalidInputError(
+                    f"{name} must be an integer from {least} up, or None, not {value!r}"
+                )
+        rate = self.max_bytes_per_second
+        if rate is not None and not (isinstance(rate, Real) and float(rate) > 0):
             raise InvalidInputError(
-                f"every_steps must be a positive integer or None, not {self.every_steps!r}"
+                f"max_bytes_per_second must be a positive number or None, not {rate!r}"
             )
         if not isinstance(self.allow_non_finite, Collection):
             raise InvalidInputError(
@@ -74,6 +90,9 @@ class StreamOptions:
         object.__setattr__(self, "optimizers", _as_optimizers(self.optimizers))
         if self.optimizers:
             object.__setattr__(self, "optimizer_state", True)
+
+    def _writer_bounds(self) -> dict[str, Any]:
+        return {name: value for name in _BOUNDS if (value := getattr(self, name)) is not None}
 
 
 def is_seconds(value: object) -> bool:

@@ -12,7 +12,6 @@ from trainer_hooks.base.options import StreamOptions, with_defaults
 from trainer_hooks.base.part import Streamable
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.model import discovery
-from trainer_hooks.streaming.pump import Pump
 from trainer_hooks.streaming.stream import Stream
 
 attached: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -57,7 +56,7 @@ def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stre
         else:
             _hook(model, stream, without=owners[0])
         return stream
-    stream = Stream(Pump(replace(chosen, group=chosen.group or discovery.group_of(model))))
+    stream = Stream(replace(chosen, group=chosen.group or discovery.group_of(model)))
     try:
         _hook(model, stream)
     except BaseException:
@@ -89,12 +88,11 @@ def _own_stream(module: nn.Module) -> Stream | None:
 
 
 def _hook(model: nn.Module, stream: Stream, without: nn.Module | None = None) -> None:
-    pump = stream._pump
-    binding, ranks = pump.binding, pump.ranks
+    binding, ranks = stream._binding, stream._ranks
     inventory = ranks.together(lambda: discovery.find_parts(model, binding, ranks, without=without))
-    pump.add(inventory.tables)
-    pump.add(inventory.dense, slow=True)
-    if not any(ranks.gather(len(pump.parts))):
+    stream._add(inventory.tables, inventory.dense)
+    binding.clock.open_step.watch_buffers(discovery.modules_of(model))
+    if not any(ranks.gather(len(stream._parts))):
         raise InvalidInputError(f"this {type(model).__name__} has nothing to stream")
     attachment = Attachment(discovery.unwrap(model), stream, inventory)
     attached.add(attachment.model)

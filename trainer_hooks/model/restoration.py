@@ -90,7 +90,7 @@ def restore(
         for stream in streams:
             if stream.started or snapshot is not None:
                 held.callback(stream.resend)
-            held.enter_context(stream._pump.clock.changing())
+            held.enter_context(stream._clock.changing())
         ranks.together(lambda: _load(model, source, inventory, loads, step, show))
         if not accept_unsettled:
             now = ranks.together(lambda: _current(source, loads))

@@ -122,7 +122,7 @@ def _tbe_tables(prefix: str, names: list[str] | None, tbe: Any) -> Iterator[_Ent
 
 def _streaming(model: nn.Module) -> Iterator[_Entry]:
     for stream in streams_of(model):
-        marks = sum(getattr(part, "nbytes", 0) for part in stream._pump.parts)
+        marks = sum(getattr(part, "nbytes", 0) for part in stream._parts)
         yield "", "streaming", MemoryUse(ram=marks + stream.stats().backlog_bytes)
 
 

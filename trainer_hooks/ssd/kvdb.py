@@ -174,16 +174,16 @@ class EmbeddingKVDB(StoreOwner):
     def _changing(self, step: int | None) -> Iterator[None]:
         step = None if step is None else check_step(step)
         if self.stream is not None:
-            self.stream._pump.clock.before_step()
+            self.stream._clock.before_step()
         with self._open():
             self._store.begin_changes()
             self._store.step = self._store.step if step is None else step
             yield
             overflowed = [part for part in self._tables.values() if part.outbox.take_overflow()]
         if self.stream is not None:
-            self.stream._pump.updated(self._store.step)
+            self.stream._updated(self._store.step)
             if overflowed:
-                self.stream._pump.resend(overflowed)
+                self.stream._loop.resend(overflowed)
 
     def _holding(self, segment: Segment) -> Holding:
         """A table's only shard holds any id, unless `table_shapes` bounds it."""

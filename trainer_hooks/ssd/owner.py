@@ -8,7 +8,6 @@ from typing import Any, Self
 from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.part import Binding, Part
 from trainer_hooks.ssd.store import close_at_exit
-from trainer_hooks.streaming.pump import Pump
 from trainer_hooks.streaming.stream import Stream
 
 
@@ -59,10 +58,9 @@ class StoreOwner(ABC):
         """The constructor's last call. With `options`, `parts` stream from `step` on."""
         if options is not None:
             with ExitStack() as undo:
-                pump = Pump(options)
-                self.stream = undo.enter_context(Stream(pump))
-                pump.add(parts(pump.binding))
-                pump.set_step(step)
+                self.stream = stream = undo.enter_context(Stream(options))
+                stream._add(parts(stream._binding))
+                stream.set_step(step)
                 undo.pop_all()
         self._cancel_exit = close_at_exit(self.close)
 

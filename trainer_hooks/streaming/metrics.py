@@ -1,18 +1,13 @@
-"""The trainer's Prometheus metrics. They are computed when scraped, so a step pays nothing.
-
-They sit in prometheus_client's default registry, where an exporter that the job already runs
-finds them.
-"""
+"""The trainer's Prometheus metrics, and the port that serves them."""
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from prometheus_client import REGISTRY, start_http_server
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client import start_http_server
 
 from ps_core.errors import InvalidInputError
+from ps_core.metrics import StatsCollector
 from trainer_hooks.streaming.stats import StreamStats
 
 _COUNTERS = {
@@ -30,32 +25,13 @@ _GAUGES = {
     "delivered_step": "The last step that this rank has delivered.",
     "run_step": "The last step that every rank has delivered.",
     "lag_steps": "Steps that this rank has not yet delivered.",
-    "lag_seconds": "Age of the oldest change that the writer has not yet delivered.",
+    "lag_seconds": "How long the oldest change that is due has waited.",
     "backlog_rows": "Rows waiting to be sent.",
     "backlog_bytes": "Memory that the waiting rows take.",
     "connected": "1 if the writer is connected.",
     "failed": "1 if a lasting error has ended streaming.",
 }
-_LABELS = ("model", "run", "rank")
-
-
-class _Streams(Collector):
-    def __init__(self) -> None:
-        self.sources: list[Callable[[], StreamStats]] = []
-
-    def collect(self) -> Iterator[Metric]:
-        streams = [source() for source in list(self.sources)]
-        for kind, fields in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
-            for field, meaning in fields.items():
-                family = kind(f"ps_trainer_{field}", meaning, labels=_LABELS)
-                for stats in streams:
-                    if (value := getattr(stats, field)) is not None:
-                        family.add_metric([str(getattr(stats, name)) for name in _LABELS], value)
-                yield family
-
-
-_streams = _Streams()
-REGISTRY.register(_streams)
+_streams = StatsCollector("ps_trainer", ("model", "run", "rank"), _COUNTERS, _GAUGES)
 
 
 def publish(source: Callable[[], StreamStats], port: int | None) -> Callable[[], None]:
@@ -63,8 +39,7 @@ def publish(source: Callable[[], StreamStats], port: int | None) -> Callable[[],
     first = os.environ.get("PS_TRAINER_METRICS_PORT") if port is None else str(port)
     if first:
         _serve(os.environ.get("PS_TRAINER_METRICS_HOST", "127.0.0.1"), first)
-    _streams.sources.append(source)
-    return functools.partial(_streams.sources.remove, source)
+    return _streams.publish(source)
 
 
 @functools.cache

@@ -19,7 +19,6 @@ from ps_core.schema import TableSchema
 from trainer_hooks.base.clock import check_step
 from trainer_hooks.base.options import pop_stream_options, with_defaults
 from trainer_hooks.streaming.linear_index import LinearIndex, Segment
-from trainer_hooks.streaming.pump import Pump
 from trainer_hooks.streaming.stats import StreamStats
 from trainer_hooks.streaming.stream import Stream
 
@@ -59,8 +58,7 @@ class RawEmbeddingStreamer:
         options |= {"ps_server_port": ps_server_port, "res_server_port": res_server_port}
         options["address"] = address
         stream_options = pop_stream_options(options)
-        self._pump = Pump(with_defaults(**stream_options, **options))
-        self._stream = Stream(self._pump)
+        self._stream = Stream(with_defaults(**stream_options, **options))
         self._schemas: dict[str, TableSchema] = {}
         self._calling = threading.Lock()
 
@@ -126,7 +124,7 @@ class RawEmbeddingStreamer:
         columns = None if start is None or segment.dim is None else (start, start + segment.dim)
         with self._calling:
             step = self._step(step)
-            self._pump.hand_over(lambda w: w.delete(table, ids, step, columns=columns), step)
+            self._stream._hand_over(lambda w: w.delete(table, ids, step, columns=columns), step)
 
     def flush(self, timeout: float | None = None) -> None:
         """Return once the server has acknowledged everything. No collective."""
@@ -167,7 +165,7 @@ class RawEmbeddingStreamer:
                     self._schemas[name] = schemas[name]
                 writer.put_many(batches)
 
-            self._pump.hand_over(write, step)
+            self._stream._hand_over(write, step)
 
     def _step(self, step: int | None) -> int:
         return self._stream.step + 1 if step is None else check_step(step)
@@ -187,7 +185,7 @@ class RawEmbeddingStreamer:
         siblings = self._index.by_name[segment.name]
         widest = max((s.column or 0) + (s.dim or rows.shape[1]) for s in siblings)
         num_rows, dim = segment.shape or (None, widest)
-        schema = self._pump.binding.schema
+        schema = self._stream._binding.schema
         return schema(segment.name, dim, rows.dtype, num_rows, raw_ids=raw_ids is not None)
 
 
