@@ -1,7 +1,10 @@
 """`python -m tests.chaos`: many seeded faults against real processes."""
 
 import argparse
+import itertools
+import logging
 import multiprocessing
+import random
 import shutil
 import tempfile
 from collections import Counter
@@ -9,34 +12,61 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tests.chaos import harness
-from tests.chaos.faults import NAMES
+
+_FAULTS_PER_CLUSTER = 120
+
+
+def schedule(kinds, count, seed):
+    """Gives (workload, faults) for each cluster. Every kind comes once before any comes again."""
+    rng, chosen = random.Random(seed), []
+    while len(chosen) < count:
+        chosen += rng.sample(kinds, len(kinds))
+    for workload in harness.WORKLOADS:
+        names = (name for its, name in chosen[:count] if its == workload)
+        while some := list(itertools.islice(names, _FAULTS_PER_CLUSTER)):
+            yield workload, some
+
+
+def run_cluster(folder, workload, names, seed):
+    folder.mkdir()
+    logging.basicConfig(filename=folder / "harness.stderr", force=True)
+    return harness.run(folder, names, seed, workload=workload)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=500)
+    parser.add_argument("--faults", type=int, help="default: one of each kind")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--jobs", type=int, default=2, help="clusters that share the faults")
-    parser.add_argument("--only", nargs="+", choices=NAMES, help="take turns among these faults")
+    parser.add_argument("--jobs", type=int, default=2, help="clusters that run at once")
+    parser.add_argument("--workloads", nargs="+", choices=harness.WORKLOADS)
+    parser.add_argument("--only", nargs="+", metavar="FAULT", help="take turns among these")
     arguments = parser.parse_args()
 
-    names, jobs = harness.schedule(arguments.seed, arguments.faults), arguments.jobs
-    if arguments.only:
-        names = (arguments.only * arguments.faults)[: arguments.faults]
+    workloads = arguments.workloads or harness.WORKLOADS
+    kinds = [(workload, name) for workload in workloads for name in harness.faults_of(workload)]
+    known = sorted({name for _, name in kinds})
+    if unknown := set(arguments.only or ()).difference(known):
+        parser.error(f"there is no fault {min(unknown)!r}; there are {', '.join(known)}")
+    kinds = [kind for kind in kinds if kind[1] in (arguments.only or known)]
+    clusters = schedule(kinds, arguments.faults or len(kinds), arguments.seed)
+
     root = Path(tempfile.mkdtemp(prefix="ps-chaos-"))
-    print(f"the histories and the logs stay in {root} if a promise breaks", flush=True)
+    print(f"the logs and the disks stay in {root} if a promise breaks", flush=True)
     survived, passed = Counter(), Counter()
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
         runs = []
-        for job in range(jobs):
-            (folder := root / str(job)).mkdir()
-            runs.append(pool.submit(harness.run, folder, names[job::jobs], arguments.seed + job))
-        for faults, checks in (run.result() for run in runs):
-            survived += faults
-            passed += checks
+        for seed, (workload, names) in enumerate(clusters, arguments.seed):
+            folder = root / f"{workload}-{seed}"
+            runs.append(pool.submit(run_cluster, folder, workload, names, seed))
+        try:
+            for faults, checks in (run.result() for run in runs):
+                survived += faults
+                passed += checks
+        finally:
+            pool.shutdown(cancel_futures=True)
     shutil.rmtree(root)
     print(f"survived {survived.total()} faults: {dict(sorted(survived.items()))}")
-    print(f"checks passed: {dict(sorted(passed.items()))}")
+    print(f"passed {passed.total()} checks: {dict(sorted(passed.items()))}")
 
 
 if __name__ == "__main__":

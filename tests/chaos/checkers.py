@@ -1,47 +1,23 @@
 """A checker for each promise. Each judges what was observed against the plain model."""
 
-import time
-from collections import Counter
-
 from tests.chaos.actors import read_rows
+from tests.chaos.judge import Judge, differences
 
 
-class BrokenPromise(AssertionError):
-    def __init__(self, promise, evidence):
-        super().__init__(promise, evidence)  # both, so that it can cross between processes
-        self.promise = promise
-
-
-def _differences(seen, expected):
-    keys = sorted(key for key in {*seen, *expected} if seen.get(key) != expected.get(key))
-    shown = [f"{key} is {seen.get(key)}, not {expected.get(key)}" for key in keys[:3]]
-    return keys and f"{len(keys)} rows differ: {shown}"
-
-
-class Checkers:
-    def __init__(self, cluster, impatient_with):
-        """`impatient_with` is a promise that is meant to break, and so not worth waiting for."""
-        self._cluster = cluster
-        self._impatient_with = impatient_with
-        self.passed = Counter()
-
-    def _require(self, promise, objection):
-        if objection:
-            raise BrokenPromise(promise, objection)
-        self.passed[promise] += 1
-
-    def _eventually(self, promise, find_objection):
-        deadline = time.monotonic() + (3 if promise == self._impatient_with else 120)
-        while (objection := find_objection()) and time.monotonic() < deadline:
-            time.sleep(0.03)
-        self._require(promise, objection)
+class Checkers(Judge):
+    def all_is_well(self):
+        """After each fault: training goes on, and reaches the fleet and the follower."""
+        cluster = self._cluster
+        cluster.train(5)
+        self.exact()
+        self.followable(cluster.expected(), f"run-{cluster.run}")
 
     def exact(self, expected=None, snapshot=None):
         """After every rank's flush, the fleet holds the model's rows and no others."""
         cluster = self._cluster
         if expected is None:
             self.flush()
-        self._require("Exact", _differences(cluster.read(snapshot), expected or cluster.expected()))
+        self._require("Exact", differences(cluster.read(snapshot), expected or cluster.expected()))
 
     def flush(self):
         cluster = self._cluster
@@ -61,9 +37,17 @@ class Checkers:
                     wrong.append(f"{key} is {found}, not one of {versions}")
         self._require("Durable", wrong[:3])
 
+    def snapshots(self, expected):
+        """The fleet has these snapshots with these rows, and no part of any other."""
+        with self._cluster.client() as client:
+            found = {snapshot.name: snapshot.complete for snapshot in client.snapshots()}
+        self._require("Durable", found != dict.fromkeys(expected, True) and f"it has {found}")
+        for name, rows in expected.items():
+            self._require("Durable", differences(self._cluster.read(name), rows))
+
     def ordered(self, before):
         """With training at rest, nothing that arrives late changes a row."""
-        self._require("Ordered", _differences(self._cluster.read(), before))
+        self._require("Ordered", differences(self._cluster.read(), before))
 
     def fenced(self, old_trainers, expected):
         """An old run trains on and flushes. It is refused, and no row is its."""
@@ -71,7 +55,25 @@ class Checkers:
             trainer.ask("train_to", 10**6)
             outcome = trainer.ask("flush", 120)
             self._require("Fenced", not str(outcome).startswith("FencedError") and f"got {outcome}")
-        self._require("Fenced", _differences(self._cluster.read(), expected))
+        self._require("Fenced", differences(self._cluster.read(), expected))
+
+    def one_winner(self, race):
+        """Of two runs that race, one comes to write every row, and stays the only one that can."""
+        winners = []
+
+        def objection():
+            step, met = race.step()
+            if all("fenced" in outcomes for outcomes in met.values()):
+                self._require("Fenced", f"both runs were fenced: {met}")
+            writing = [run for run, outcomes in met.items() if "written" in outcomes]
+            if len(writing) != 1 or met[writing[0]] != {"written"}:
+                return f"the ranks of each run were {met}"
+            if (stored := race.stored()) != {(writing[0], step)}:
+                return f"run {writing[0]} won step {step}, but the rows are of {stored}"
+            winners.append(writing[0])
+            return winners[-2:] != writing * 2 and "no run has won twice running"
+
+        self._eventually("Fenced", objection)
 
     def unblocking(self):
         """Whatever has happened, the trainers reach their limit, with a bounded backlog."""
@@ -88,7 +90,7 @@ class Checkers:
     def self_healing(self):
         """With no flush and no training, the fleet comes to hold the model's rows."""
         expected = self._cluster.expected()
-        self._eventually("Self-healing", lambda: _differences(self._cluster.read(), expected))
+        self._eventually("Self-healing", lambda: differences(self._cluster.read(), expected))
 
     def followable(self, expected, run):
         """The follower has never seen a row torn or go back, and ends with the model's rows."""
@@ -98,7 +100,7 @@ class Checkers:
             status = follower.ask("status")
             if status["progress"].get("run") != run or not status["progress"]["settled"]:
                 return f"it is at {status['progress']}, not at the end of {run}"
-            return _differences(read_rows(follower.ask("rows")), expected)
+            return differences(read_rows(follower.ask("rows")), expected)
 
         self._eventually("Followable", objection)
         self._require("Followable", follower.ask("status")["backwards"])
@@ -117,6 +119,11 @@ class Checkers:
 
     def refusal(self, said, words):
         self._require("Loud", not any(word in said for word in words) and f"it said {said!r}")
+
+    def untouched(self, before, after):
+        """A start that is refused leaves the evidence as it was."""
+        changed = [str(path) for path in {*before, *after} if before.get(path) != after.get(path)]
+        self._require("Durable", changed and f"a refused start changed {changed}")
 
     def one_of(self, seen, *states):
         """A crash in a rollback leaves a shard's old state or its new one."""

@@ -1,90 +1,29 @@
-"""The system under test: two shards behind proxies, two trainer ranks and a follower."""
+"""The system under test: a fleet, two ranks that write rows of known values, and a follower."""
 
 import contextlib
-import json
-import select
-import subprocess
-import sys
 from pathlib import Path
 
-from ps_client import Client, Credentials
+from ps_client import Credentials
 from ps_client.connection import Endpoint
 from ps_core import wire
 from ps_core.errors import NotFoundError
 from ps_core.v1 import service_pb2 as rpc
 from tests.chaos import model
-from tests.support.proxy import Proxy
-from tests.support.servers import ServerProcess, free_port, start_all
-
-_ACTORS = ("-m", "tests.chaos.actors")
-_SMALL = ("--cache-size=256KiB", "--log-size=256KiB", "--lease-seconds=1")
+from tests.chaos.fleet import Actor, Fleet
 
 
-class Actor:
-    def __init__(self, folder, *arguments):
-        with (folder / f"{arguments[0]}.stderr").open("ab") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, *_ACTORS, *map(str, arguments)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-            )
-
-    def ask(self, *request):
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        assert select.select([self.process.stdout], [], [], 180)[0], f"no answer to {request}"
-        return json.loads(self.process.stdout.readline())
-
-    def kill(self):
-        self.process.kill()
-        self.process.communicate()
-
-
-@contextlib.contextmanager
-def _small_disk(path):
-    """Yields whether `path` could be made a file system of its own, which takes root."""
-    path.mkdir()
-    command = ["mount", "-t", "tmpfs", "-o", "size=256m", "tmpfs", path]
-    mounted = not subprocess.run(command, capture_output=True).returncode
-    try:
-        yield mounted
-    finally:
-        if mounted:
-            subprocess.run(["umount", "--lazy", path], check=True)
-
-
-class Cluster:
+class Cluster(Fleet):
     def __init__(self, folder: Path, cleanup: contextlib.ExitStack):
-        self.folder = folder
-        disks = [folder / f"disk-{index}" for index in range(2)]
-        mounted = [cleanup.enter_context(_small_disk(disk)) for disk in disks]
-        self.has_small_disks = all(mounted)
-        ports = [free_port() for _ in disks]
-        self.proxies = [cleanup.enter_context(Proxy(port)) for port in ports]
-        fleet = ",".join(f"{p.address}={n}" for n, p in enumerate(self.proxies, 1))
-        self.address = ",".join(proxy.address for proxy in self.proxies)
-        self.shards = []
-        for index, (disk, port) in enumerate(zip(disks, ports, strict=True)):
-            flags = (*_SMALL, "--fleet", fleet, "--shard", index)
-            shard = ServerProcess(disk / "data", *flags, port=port, launcher=(*_ACTORS, "shard"))
-            shard.log_path = folder / f"shard-{index}.stderr"
-            self.shards.append(shard)
-            cleanup.callback(shard.kill)
+        super().__init__(folder, cleanup)
         self.run, self.trainers, self._actors = 0, [], []
         cleanup.callback(lambda: [actor.kill() for actor in self._actors])
-        start_all(self.shards)
         self.start_run(takeover=False)
         self.start_follower()
-        with self.client() as client:
-            self.placement = client.placement()
 
-    def client(self, timeout=60):
-        return Client(self.address, timeout=timeout)
-
-    def _start(self, *arguments):
+    def _start(self, role, *arguments):
         self._actors = [actor for actor in self._actors if actor.process.poll() is None]
-        self._actors.append(Actor(self.folder, *arguments))
+        log_path = self.folder / f"{role}.stderr"
+        self._actors.append(Actor(log_path, "tests.chaos.actors", role, *arguments))
         return self._actors[-1]
 
     def start_run(self, *, takeover):

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import signal
-import subprocess
 import threading
 import time
 
 from ps_client import errors
+from tests.chaos import damage
+from tests.chaos.fleet import SYNCED, UNSYNCED
+from tests.chaos.race import Race
 from tests.chaos.sabotage import trigger_path
 from tests.support.servers import wait_until
 
@@ -18,8 +20,9 @@ class Faults:
     def __init__(self, cluster, check, rng):
         self._cluster, self._check, self._rng = cluster, check, rng
 
-    def _pick(self):
-        index = self._rng.randrange(len(self._cluster.shards))
+    def _pick(self, index=None):
+        if index is None:
+            index = self._rng.randrange(len(self._cluster.shards))
         return index, self._cluster.shards[index], self._cluster.proxies[index]
 
     def _train_a_while(self):
@@ -50,8 +53,8 @@ class Faults:
 
     # Crashes
 
-    def _crash_and_recover(self, crash):
-        index, shard, proxy = self._pick()
+    def _crash_and_recover(self, crash, index=None):
+        index, shard, proxy = self._pick(index)
         errors_before = self._errors()
         self._train_a_while()
         crash(shard)
@@ -179,6 +182,19 @@ class Faults:
         for trainer in old:
             trainer.kill()
 
+    # Races
+
+    def _race(self, *, apart):
+        for _ in range(3):
+            with contextlib.ExitStack() as cleanup:
+                self._check.one_winner(Race(self._cluster, self._rng, cleanup, apart=apart))
+
+    def race_runs(self):
+        self._race(apart=False)
+
+    def race_runs_with_tables_apart(self):
+        self._race(apart=True)
+
     # The network
 
     def cut_connections(self):
@@ -252,44 +268,90 @@ class Faults:
             thread.join()
             filler.unlink()
 
-    def _lose_data(self, damage):
-        index, shard, proxy = self._pick()
+    def cut_power(self):
+        cluster, earlier = self._cluster, self._cluster.expected()
+        with cluster.client() as client:
+            client.create_snapshot("kept")
+            client.create_snapshot("deleted")
+
+        def crash(_):
+            with cluster.client() as client:
+                client.delete_snapshot("deleted")
+            cluster.cut_power(SYNCED)
+
+        self._crash_and_recover(crash, SYNCED)
+        self._check.snapshots({"kept": earlier})
+        with cluster.client() as client:
+            client.delete_snapshot("kept")
+
+    def _lose_data(self, harm, index=None):
+        index, shard, proxy = self._pick(index)
         self._train_a_while()
         self._cluster.train(3)
         self._check.flush()
         shard.kill()
         proxy.stall()
-        damage(index, shard)
+        harm(index, shard)
         if not shard.running:
             shard.start()
         proxy.resume()
         self._check.self_healing()
+
+    def _all_is_there(self, index):
+        self._check.durable(index, [self._cluster.limit] * len(self._cluster.trainers))
+
+    def cut_power_without_sync(self):
+        self._lose_data(lambda index, _: self._cluster.cut_power(index), UNSYNCED)
+        with self._cluster.client() as client:  # a snapshot's deletion may be lost too
+            for snapshot in client.snapshots():
+                client.delete_snapshot(snapshot.name)
 
     def wipe_shard(self):
         self._lose_data(lambda _, shard: shard.wipe())
 
     def cut_log_tail(self):
         def cut(_, shard):
-            segment = max((shard.data_dir / "log").iterdir())
+            segment = max(shard.data_dir.glob("log/*.log"))
             os.truncate(segment, self._rng.randrange(segment.stat().st_size + 1))
 
         self._lose_data(cut)
 
+    def damage_inside_log(self):
+        def spoil(index, shard):
+            segments = sorted(shard.data_dir.glob("log/*.log"))
+            intact = _files(shard)
+            path, way = damage.spoil_log(segments, self._rng)
+            spoiled = _files(shard)
+            refusal = shard.try_start()
+            print(f"  {way} in {path.name}: {'refused' if refusal else 'started'}", flush=True)
+            if not refusal:  # which is right only if RocksDB has the damaged records' rows
+                self._all_is_there(index)
+                shard.wipe()  # or a later fault would meet this damage too
+                return
+            # A segment that is gone or short shows only as a gap before the next.
+            self._check.refusal(refusal, [s.name for s in segments[segments.index(path) :][:2]])
+            self._check.untouched(spoiled, _files(shard))
+            if self._rng.random() < 0.5:
+                path.write_bytes(intact[path])
+                shard.start()
+                self._all_is_there(index)
+            else:
+                shard.launch("--discard-damaged-log")
+                shard.wait_ready()
+
+        self._cluster.train(60)  # so that even a new shard has several records
+        self._check.unblocking()
+        self._lose_data(spoil)
+
     def flip_byte(self):
         def flip(index, shard):
             files = sorted([*shard.data_dir.glob("rows/*.sst"), *shard.data_dir.glob("log/*")])
-            path = self._rng.choice([path for path in files if path.stat().st_size])
-            data = bytearray(path.read_bytes())
-            data[self._rng.randrange(len(data))] ^= 1 << self._rng.randrange(8)
-            path.write_bytes(data)
-            shard.process = subprocess.Popen(
-                shard.command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-            )
+            damage.flip_bit(self._rng.choice([f for f in files if f.stat().st_size]), self._rng)
             try:
-                if shard.process.stdout.readline():
-                    self._check.durable(index, [self._cluster.limit] * 2)
+                if refusal := shard.try_start():
+                    self._check.refusal(refusal, ["damaged", "checksum"])
                 else:
-                    self._check.refusal(shard.process.communicate()[1], ["damaged", "checksum"])
+                    self._all_is_there(index)
             except errors.CorruptionError as error:
                 self._check.refusal(str(error), ["damaged"])
             shard.wipe()
@@ -297,4 +359,10 @@ class Faults:
         self._lose_data(flip)
 
 
-NAMES = [name for name in vars(Faults) if not name.startswith("_")]
+def _files(shard):
+    """All but RocksDB's, which it rewrites whenever it opens, and unfinished ones."""
+    return {
+        path: path.read_bytes()
+        for path in shard.data_dir.rglob("*")
+        if path.is_file() and path.relative_to(shard.data_dir).parts[0] not in ("rows", "scratch")
+    }

@@ -1,46 +1,40 @@
 """Runs faults one after another, with a full check of the fleet and the follower after each."""
 
 import contextlib
-import json
 import random
 import time
 from collections import Counter
 
 from tests.chaos.checkers import Checkers
 from tests.chaos.cluster import Cluster
-from tests.chaos.faults import NAMES, Faults
+from tests.chaos.faults import Faults
+
+WORKLOADS = {"writers": (Cluster, Checkers, Faults)}
+_NEED_A_DISK = ("fill_disk", "cut_power", "cut_power_without_sync")
 
 
-def schedule(seed, count):
-    """Every kind of fault comes once before any comes again."""
-    rng, names = random.Random(seed), []
-    while len(names) < count:
-        names += rng.sample(NAMES, len(NAMES))
-    return names[:count]
+def faults_of(workload):
+    return [name for name in vars(WORKLOADS[workload][-1]) if not name.startswith("_")]
 
 
-def run(folder, names, seed=0, impatient_with=None):
-    """Returns the faults survived and the checks passed. `folder` keeps the history and the logs.
+def run(folder, names, seed=0, impatient_with=None, workload="writers"):
+    """Returns the faults survived and the checks passed. `folder` keeps the processes' logs.
 
-    The seed fixes the faults, their victims and their delays, but not how the system schedules.
+    The seed fixes the faults' victims and delays, but not how the system schedules.
     """
     survived = Counter()
+    make_cluster, make_checkers, make_faults = WORKLOADS[workload]
     with contextlib.ExitStack() as cleanup:
-        history = cleanup.enter_context((folder / "history.jsonl").open("w", buffering=1))
-        cluster = Cluster(folder, cleanup)
-        check = Checkers(cluster, impatient_with)
-        faults = Faults(cluster, check, random.Random(seed))
-        check.flush()
+        cluster = make_cluster(folder, cleanup)
+        check = make_checkers(cluster, impatient_with)
+        faults = make_faults(cluster, check, random.Random(seed))
+        check.all_is_well()
         for number, name in enumerate(names, 1):
-            if name == "fill_disk" and not cluster.has_small_disks:
-                print("leaving out fill_disk, which needs the right to mount a tmpfs")
+            if name in _NEED_A_DISK and (reason := cluster.disks[0].lacking):
+                print(f"leaving out {name}, which needs ext4 on a loop device: {reason}")
                 continue
-            print(f"seed {seed}, fault {number}: {name}", flush=True)
-            entry = {"time": time.time(), "fault": name, "run": cluster.run, "step": cluster.limit}
-            print(json.dumps(entry | {"trainers": cluster.statuses()}), file=history)
+            print(f"{time.strftime('%X')} {workload}, seed {seed}, {number}: {name}", flush=True)
             getattr(faults, name)()
-            cluster.train(5)
-            check.exact()
-            check.followable(cluster.expected(), f"run-{cluster.run}")
+            check.all_is_well()
             survived[name] += 1
     return survived, check.passed

@@ -1,9 +1,11 @@
+import contextlib
 from pathlib import Path
 
 import pytest
 
-from tests.chaos import harness
-from tests.chaos.checkers import BrokenPromise
+from tests.chaos import fleet, harness
+from tests.chaos.disks import Disk
+from tests.chaos.judge import BrokenPromise
 from tests.chaos.sabotage import BUGS
 
 pytestmark = pytest.mark.slow
@@ -28,6 +30,26 @@ def from_the_root(monkeypatch):
 def test_the_promises_hold_under_a_short_run_of_faults(tmp_path):
     survived, passed = harness.run(tmp_path, SHORT_RUN, seed=1)
     assert set(survived) | {"fill_disk"} == set(SHORT_RUN) and set(passed) == set(BUGS)
+
+
+@pytest.fixture
+def loop_devices(tmp_path_factory):
+    with contextlib.ExitStack() as cleanup:
+        if reason := Disk(tmp_path_factory.mktemp("probe") / "disk", cleanup).lacking:
+            pytest.skip(f"needs ext4 on a loop device: {reason}")
+
+
+@pytest.mark.xfail(reason="a deleted snapshot can come back")
+def test_the_promises_hold_when_the_power_is_cut(loop_devices, tmp_path):
+    survived, _ = harness.run(tmp_path, ["cut_power", "cut_power_without_sync", "cut_power"])
+    assert survived.total() == 3
+
+
+def test_a_cut_of_the_power_loses_rows_that_were_not_synced(loop_devices, tmp_path, monkeypatch):
+    monkeypatch.setitem(fleet.FLAGS, fleet.SYNCED, ())
+    with pytest.raises(BrokenPromise) as caught:
+        harness.run(tmp_path, ["cut_power"] * 8)
+    assert caught.value.promise == "Durable"
 
 
 @pytest.mark.parametrize("promise", BUGS)

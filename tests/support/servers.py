@@ -70,6 +70,7 @@ class ServerProcess:
         self.launcher = launcher
         self.source = None
         self.process = None
+        self._log_start = 0
 
     @property
     def command(self):
@@ -80,23 +81,39 @@ class ServerProcess:
     def running(self):
         return self.process is not None and self.process.poll() is None
 
-    def launch(self):
+    def launch(self, *extra_flags):
         assert not self.running
         with self.log_path.open("ab") as log:
+            self._log_start = log.tell()
             self.process = subprocess.Popen(
-                self.command, stdout=subprocess.PIPE, stderr=log, env=importing_from(self.source)
+                [*self.command, *extra_flags],
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=importing_from(self.source),
             )
 
-    def wait_ready(self):
+    def _refusal(self):
         with self.process.stdout as stdout:
             assert select.select([stdout], [], [], 120)[0], "the server did not start"
             line = stdout.readline().decode()
-        assert line == f"listening on {self.address}\n", self.log_path.read_text()[-2000:]
+        if line == f"listening on {self.address}\n":
+            return None
+        status = self.process.wait(60)
+        return f"status {status}: {self.log_path.read_bytes()[self._log_start :].decode()[-2000:]}"
+
+    def wait_ready(self):
+        refusal = self._refusal()
+        assert not refusal, refusal
         return self
 
     def start(self):
         self.launch()
         return self.wait_ready()
+
+    def try_start(self, *extra_flags):
+        """Start, with these flags for this once. If it exits instead, returns what it said."""
+        self.launch(*extra_flags)
+        return self._refusal()
 
     def kill(self):
         if self.process:
