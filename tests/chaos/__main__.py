@@ -1,6 +1,7 @@
 """`python -m tests.chaos`: many seeded faults against real processes."""
 
 import argparse
+import functools
 import itertools
 import logging
 import multiprocessing
@@ -27,12 +28,6 @@ def schedule(kinds, count, seed):
             yield workload, some
 
 
-def run_cluster(folder, workload, names, seed):
-    folder.mkdir()
-    logging.basicConfig(filename=folder / "harness.stderr", force=True)
-    return harness.run(folder, names, seed, workload=workload)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, help="default: one of each kind")
@@ -53,11 +48,13 @@ def main():
     root = Path(tempfile.mkdtemp(prefix="ps-chaos-"))
     print(f"the logs and the disks stay in {root} if a promise breaks", flush=True)
     survived, passed = Counter(), Counter()
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
+    log_to_a_file = functools.partial(logging.basicConfig, filename=root / "harness.stderr")
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(arguments.jobs, spawn, log_to_a_file) as pool:
         runs = []
         for seed, (workload, names) in enumerate(clusters, arguments.seed):
-            folder = root / f"{workload}-{seed}"
-            runs.append(pool.submit(run_cluster, folder, workload, names, seed))
+            (folder := root / f"{workload}-{seed}").mkdir()
+            runs.append(pool.submit(harness.run, folder, names, seed, workload=workload))
         try:
             for faults, checks in (run.result() for run in runs):
                 survived += faults
