@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterable, Iterator
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -218,19 +219,38 @@ class Client:
         spill_limit: int = 16 * 1024 * limits.MIB,
         spill_dir: str | Path | None = None,
         dirty_limit: int = 1 << 24,
+        cut_limit: int = 1024 * limits.MIB,
+        max_bytes_per_second: float | None = None,
+        whole_model: bool = False,
     ) -> Writer:
         """A writer for one rank of a run, or with `run=None` for a new run of its own.
 
         It waits for tables that another run holds, unless `takeover` or PS_TAKEOVER=1 fences that
         run. If `paced`, it sends only on `advance` and `flush`. Rows that wait take up to
         `memory_limit` bytes, and then `spill_limit` in `spill_dir`. Past `dirty_limit` marked ids,
-        tables are sent whole.
+        tables are sent whole. A cut copies at most `cut_limit` bytes. With `whole_model`, tables
+        of the run before that this one does not claim are leftovers.
         """
-        if min(memory_limit, spill_limit, dirty_limit) < 0:
-            raise InvalidInputError("memory_limit, spill_limit and dirty_limit cannot be negative")
-        bounds = Bounds(memory_limit, spill_limit, spill_dir, dirty_limit)
+        if min(memory_limit, spill_limit, dirty_limit, cut_limit) < 0:
+            raise InvalidInputError(
+                "memory_limit, spill_limit, dirty_limit and cut_limit cannot be negative"
+            )
+        rate = max_bytes_per_second
+        if rate is not None and not (isinstance(rate, Real) and rate > 0):
+            raise InvalidInputError(
+                f"max_bytes_per_second is a positive number, or None for no limit, not {rate!r}"
+            )
+        bounds = Bounds(memory_limit, spill_limit, spill_dir, dirty_limit, cut_limit, rate)
         return Writer(
-            self._connection, self._schema, run, rank, world_size, takeover, paced, bounds
+            self._connection,
+            self._schema,
+            run,
+            rank,
+            world_size,
+            takeover,
+            paced,
+            bounds,
+            whole_model,
         )
 
     # Snapshots

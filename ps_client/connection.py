@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import grpc
 
@@ -21,6 +21,7 @@ _Result = TypeVar("_Result")
 _Item = TypeVar("_Item")
 
 DEFAULT_PORT = 50051
+PROTOCOL = 2
 
 _WRITE = "/raw_embedding_streaming.v1.TrainingParameterServerService/Write"
 _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
@@ -30,10 +31,12 @@ _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.enable_retries", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
+    # Despite its name, how long an attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", 5_000),
     # So that a new channel means a new connection, not a share in one that has gone silent.
     ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.http2.ping_timeout_ms", 5_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 _BY_STATUS: dict[grpc.StatusCode, type[PSError]] = {
@@ -45,6 +48,8 @@ _BY_STATUS: dict[grpc.StatusCode, type[PSError]] = {
     grpc.StatusCode.UNKNOWN: UnavailableError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: errors.ExhaustedError,
 }
+
+_RENEWAL_SECONDS = 1.0
 
 _grpc_process: int | None = None
 
@@ -84,56 +89,112 @@ def _check_not_forked() -> None:
         )
 
 
-class Endpoint:
-    """A channel to one server."""
-
-    def __init__(self, address: str, credentials: Credentials, label: str | None = None) -> None:
-        _check_not_forked()
-        self.address = address
-        self._credentials = credentials
-        self._label = label
-        self._closed = False
-        self.metadata: tuple[tuple[str, str], ...] = ((wire.SHARD_KEY, label),) if label else ()
-        if credentials.token:
-            self.metadata += (("authorization", f"Bearer {credentials.token}"),)
+class _Channel:
+    def __init__(self, address: str, credentials: Credentials) -> None:
         options = list(_CHANNEL_OPTIONS)
         if credentials.server_name:
             options.append(("grpc.ssl_target_name_override", credentials.server_name))
         if tls := channel_credentials(credentials):
-            self._channel = grpc.secure_channel(address, tls, options)
+            self.grpc = grpc.secure_channel(address, tls, options)
         else:
-            self._channel = grpc.insecure_channel(address, options)
-        self.stub: Any = TrainingParameterServerServiceStub(self._channel)  # type: ignore[no-untyped-call]
+            self.grpc = grpc.insecure_channel(address, options)
+        self.stub: Any = TrainingParameterServerServiceStub(self.grpc)  # type: ignore[no-untyped-call]
+        self.opened_at = time.monotonic()
+        self.calls = 0
+        self.failed = False
+
+
+class Endpoint:
+    """One server, by its address. Thread-safe.
+
+    A channel that has failed is replaced, because gRPC would look its name up again only after half
+    a minute or more, and the server may have moved.
+    """
+
+    def __init__(self, address: str, credentials: Credentials, shard: str | None = None) -> None:
+        """`shard` is "INDEX/COUNT", which any other shard refuses."""
+        _check_not_forked()
+        self.address = address
+        self._credentials = credentials
+        self._shard = shard
+        self.metadata: tuple[tuple[str, str], ...] = ((wire.SHARD_KEY, shard),) if shard else ()
+        if credentials.token:
+            self.metadata += (("authorization", f"Bearer {credentials.token}"),)
+        self._lock = threading.Lock()  # guards the rest, and each channel's `calls` and `failed`
+        self._channel = _Channel(address, credentials)
+        self._replaced: set[_Channel] = set()
+        """Each is closed by its last call."""
+        self._closed = False
+
+    @property
+    def stub(self) -> Any:
+        return self._channel.stub
 
     @property
     def name(self) -> str:
-        if self._label in (None, "0/1"):
+        if self._shard in (None, "0/1"):
             return f"ps-server at {self.address}"
-        return f"shard {str(self._label).partition('/')[0]} at {self.address}"
+        return f"shard {str(self._shard).partition('/')[0]} at {self.address}"
 
     def reconnected(self) -> "Endpoint":
         """The same server by a new connection, which the caller must close."""
         try:
-            return Endpoint(self.address, self._credentials, self._label)
+            return Endpoint(self.address, self._credentials, self._shard)
         except InvalidInputError as error:  # certificates are read afresh, and may be in rotation
             raise UnavailableError(str(error)) from None
 
     def attempt(self, method: str, request: Any, timeout: float) -> Any:
         _check_not_forked()
+        channel, failed = self._borrow(), False
+        try:
+            return getattr(channel.stub, method)(request, timeout=timeout, metadata=self.metadata)
+        except grpc.RpcError as failure:
+            error = self.translate(failure)
+            failed = isinstance(error, UnavailableError)
+            raise error from None
+        except ValueError:  # gRPC's word for a channel that another thread has just closed
+            self._check_open()
+            raise
+        finally:
+            self._give_back(channel, failed)
+
+    def _borrow(self) -> _Channel:
+        with self._lock:
+            self._check_open()
+            old = self._channel
+            if old.failed and time.monotonic() - old.opened_at >= _RENEWAL_SECONDS:
+                try:
+                    self._channel = _Channel(self.address, self._credentials)
+                except InvalidInputError as error:  # as in `reconnected`
+                    raise UnavailableError(str(error)) from None
+                if old.calls:
+                    self._replaced.add(old)
+                else:
+                    old.grpc.close()
+            self._channel.calls += 1
+            return self._channel
+
+    def _give_back(self, channel: _Channel, failed: bool) -> None:
+        with self._lock:
+            channel.calls -= 1
+            channel.failed = failed
+            if not channel.calls and channel in self._replaced:
+                self._replaced.remove(channel)
+                channel.grpc.close()
+
+    def _check_open(self) -> None:
         if self._closed:
             raise PSError("the client is closed; make a new one")
-        try:
-            return getattr(self.stub, method)(request, timeout=timeout, metadata=self.metadata)
-        except grpc.RpcError as error:
-            raise self.translate(error) from None
 
     def call(self, method: str, request: Any, timeout: float, patience: float | None = None) -> Any:
         """Retry while the server is away, for `timeout`. `patience` is for a long call."""
         return retrying(lambda left: self.attempt(method, request, patience or left), timeout)
 
     def write(self, requests: Iterator[Any]) -> Iterator[rpc.Ack]:
-        call = self._channel.stream_stream(_WRITE, framing.serialize, rpc.Ack.FromString)
-        acks: Iterator[rpc.Ack] = call(requests, metadata=self.metadata)
+        with self._lock:
+            self._check_open()
+            call = self._channel.grpc.stream_stream(_WRITE, framing.serialize, rpc.Ack.FromString)
+            acks: Iterator[rpc.Ack] = call(requests, metadata=self.metadata)
         return acks
 
     def translate(self, error: grpc.RpcError) -> PSError:
@@ -145,18 +206,27 @@ class Endpoint:
         details = " ".join(str(error.details()).split())
         if not isinstance(kind, type) or not issubclass(kind, PSError):
             kind = PSError
+        if not sent and error.code() == grpc.StatusCode.UNIMPLEMENTED:
+            return PSError(f"{self.name} lacks this call; if it is of an older release, upgrade it")
         if not sent and kind is UnavailableError:
             return kind(
                 f"cannot reach {self.name} ({details.rpartition('last error: ')[2]}); "
                 "check that it runs there, and that both ends agree on TLS"
             )
-        lone = sent and self._label in (None, "0/1")
+        lone = sent and self._shard in (None, "0/1")
         return kind(details if lone else f"{self.name}: {details}")
 
     def close(self) -> None:
-        self._closed = True
-        if _grpc_process == os.getpid():
-            self._channel.close()
+        if _grpc_process != os.getpid():
+            return
+        with self._lock:
+            self._closed, channels = True, [self._channel, *self._replaced]
+        for channel in channels:
+            channel.grpc.close()
+
+
+def outdated_server(shard: Endpoint, feature: str) -> PSError:
+    return PSError(f"{shard.name} is of release 0.1.0, which has no {feature}; upgrade it")
 
 
 def retrying(attempt: Callable[[float], _Result], timeout: float) -> _Result:
@@ -227,6 +297,16 @@ class Connection:
         self._lock = threading.Lock()
         self._fleet: FleetEndpoints | None = None
         self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def another(self) -> "Connection":
+        """One like this, which the caller must close, and which may outlive this one."""
+        return Connection(self.address, self.model, self.credentials, self.timeout)
 
     def discover(self, timeout: float) -> FleetEndpoints:
         """One attempt at a fleet of the caller's own, to outlive this connection if need be."""

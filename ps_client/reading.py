@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ps_client.connection import Connection, Endpoint
+from ps_client.digests import Digests
 from ps_core import limits, wire
-from ps_core.arrays import MAX_ID, NO_IDS, Array, Ids, Mask
+from ps_core.arrays import NO_IDS, Array, Ids, Mask
 from ps_core.batch import RowBatch
 from ps_core.digest import Hashes, IdRange
 from ps_core.errors import NotReadyError
@@ -140,43 +141,9 @@ class Reader:
 
     def digests(self, selection: rpc.Selection, starts: Ids, scope: IdRange) -> tuple[Hashes, Ids]:
         """The digest and row count of each range. The last range ends with `scope`."""
-        sums, counts = np.zeros(len(starts), np.uint64), np.zeros(len(starts), np.int64)
-        for skipped, answer in self._digest_calls(selection, starts, scope, each_row=False):
-            sums[skipped:] += np.frombuffer(answer.hashes, np.uint64)
-            counts[skipped:] += np.frombuffer(answer.counts, np.int64)
-        return sums, counts
-
-    def row_hashes(self, selection: rpc.Selection, scope: IdRange) -> Iterator[tuple[Ids, Hashes]]:
-        """The id and hash of each row, in pieces and in no order."""
-        starts = np.array([scope.first], np.int64)
-        for _, answer in self._digest_calls(selection, starts, scope, each_row=True):
-            yield np.frombuffer(answer.ids, np.int64), np.frombuffer(answer.hashes, np.uint64)
-
-    def _digest_calls(
-        self, selection: rpc.Selection, starts: Ids, scope: IdRange, *, each_row: bool
-    ) -> Iterator[tuple[int, rpc.DigestResponse]]:
-        """Each answer, after the number of ranges that its call had left behind."""
-
-        def ask(job: tuple[Endpoint, int]) -> tuple[int, rpc.DigestResponse]:
-            shard, first = job
-            skipped = int(np.searchsorted(starts, first, side="right")) - 1
-            request = rpc.DigestRequest(
-                selection=selection,
-                starts=np.append(np.int64(first), starts[skipped + 1 :]).tobytes(),
-                last=min(scope.last, MAX_ID),
-                modulus=scope.modulus,
-                remainder=scope.remainder,
-                each_row=each_row,
-            )
-            return skipped, shard.call("Digest", request, self._connection.timeout)
-
         fleet = self._connection.fleet
-        jobs = [(shard, int(starts[0])) for shard in fleet.shards]
-        while jobs:
-            answers = fleet.each(ask, jobs)
-            yield from answers
-            pairs = zip(jobs, answers, strict=True)
-            jobs = [(shard, a.next) for (shard, _), (_, a) in pairs if a.HasField("next")]
+        digests = Digests(fleet.shards, self._connection.timeout, fleet.each)
+        return digests.of_ranges(selection, starts, scope)
 
 
 def _check_unchanged(before: data_pb2.Table, after: data_pb2.Table) -> None:

@@ -22,13 +22,20 @@ class SnapshotInfo:
     tables: int
     complete: bool
     """Every shard has its part."""
+    expires: bool = False
+    """It is a cut that was given no name, so `keep` may delete it."""
+
+    @property
+    def whole(self) -> bool:
+        """It is complete, and at one step."""
+        return self.complete and self.progress.settled
 
 
-def _merge(parts: list[rpc.Snapshot], shards: int) -> SnapshotInfo:
+def merge(parts: list[rpc.Snapshot], shards: int) -> SnapshotInfo:
     complete = len(parts) == shards and len({part.token for part in parts}) == 1
     progress = Progress.of_shards(wire.decode_progress(part.progress) for part in parts)
     first = parts[0]
-    return SnapshotInfo(first.name, first.time, progress, first.tables, complete)
+    return SnapshotInfo(first.name, first.time, progress, first.tables, complete, first.expires)
 
 
 def list_snapshots(connection: Connection) -> list[SnapshotInfo]:
@@ -37,7 +44,7 @@ def list_snapshots(connection: Connection) -> list[SnapshotInfo]:
     for answer in answers:
         for part in answer.snapshots:
             by_name.setdefault(part.name, []).append(part)
-    merged = (_merge(parts, len(answers)) for parts in by_name.values())
+    merged = (merge(parts, len(answers)) for parts in by_name.values())
     return sorted(merged, key=lambda snapshot: snapshot.time)
 
 
@@ -52,12 +59,25 @@ def create_snapshot(connection: Connection, name: str, patience: float) -> Snaps
         with contextlib.suppress(PSError):
             delete_snapshot(connection, name)
         raise
-    return _merge(parts, len(parts))
+    return merge(parts, len(parts))
 
 
 def delete_snapshot(connection: Connection, name: str) -> None:
     request = rpc.DeleteSnapshotRequest(model=connection.model, name=name)
     connection.remove_from_all("DeleteSnapshot", request)
+
+
+def expire(connection: Connection, keep: int) -> None:
+    """Delete snapshots that have no name, but the newest `keep` whole ones and those in use."""
+    # The newest of all stays even if it is not whole, as its other parts may be on their way.
+    expiring = [each for each in list_snapshots(connection) if each.expires]
+    kept = [each for each in expiring if each.whole][-keep:]
+    for snapshot in expiring[:-1]:
+        if snapshot not in kept:
+            request = rpc.DeleteSnapshotRequest(model=connection.model, name=snapshot.name)
+            for shard in connection.fleet.shards:
+                if shard.call("ExpireSnapshot", request, connection.timeout).kept:
+                    break
 
 
 def roll_back(connection: Connection, name: str, patience: float) -> SnapshotInfo:

@@ -12,6 +12,9 @@ class RowSource(Protocol):
     """One rank's part of a table. The writer's threads call it, several at once, at any time.
 
     The sources of one table have equal schemas and, over all ranks, do not overlap.
+
+    Where each read means a wait, as on a GPU, add a method `start_read(ids)`. It begins a `read`,
+    and returns a function that ends it. Several are begun at once, and some are never ended.
     """
 
     @property

@@ -4,6 +4,7 @@ import logging
 import os
 import uuid
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
@@ -13,14 +14,17 @@ import numpy as np
 from ps_client.connection import Connection, wait_limit
 from ps_client.credentials import env_flag
 from ps_client.exits import at_exit, is_failing
-from ps_client.sending.sender import Sender, WriterStats, collect_stats
+from ps_client.sending.cutting import Cutter
+from ps_client.sending.sender import Sender
 from ps_client.sending.state import Bounds, WriterState
-from ps_client.sending.tables import HeldTable, TablePart, screen
+from ps_client.sending.status import WriterStats, collect_stats
+from ps_client.sending.tables import HeldTable, TablePart, non_finite_error, screen
+from ps_client.snapshots import SnapshotInfo
 from ps_client.source import RowSource
 from ps_core import limits, names
 from ps_core.arrays import MAX_ID, Array, Ids, as_array, as_ids, as_steps
 from ps_core.batch import RowBatch
-from ps_core.errors import InvalidInputError, NonFiniteError, PSError
+from ps_core.errors import InvalidInputError, PSError
 from ps_core.schema import NO_RAW_ID, Columns, TableSchema
 from ps_core.v1 import service_pb2 as rpc
 
@@ -52,6 +56,7 @@ class Writer:
         takeover: bool | None,
         paced: bool,
         bounds: Bounds,
+        whole_model: bool = False,
     ) -> None:
         if not 0 <= rank < world_size <= limits.WORLD_SIZE:
             raise InvalidInputError(
@@ -70,6 +75,7 @@ class Writer:
             rank=rank,
             world_size=world_size,
             takeover=bool(takeover) or env_flag("PS_TAKEOVER"),
+            whole_model=whole_model,
         )
         self._connection = connection
         self._look_up = look_up
@@ -78,6 +84,7 @@ class Writer:
         self._sources: dict[int, TablePart] = {}
         self._step: int | None = None
         self._sender: Sender | None = None
+        self._cutter: Cutter | None = None
         self._cancel_exit: Callable[[], None] = lambda: None
         self._closed = False
         self._process = os.getpid()
@@ -106,15 +113,14 @@ class Writer:
             if replace:
                 if table.parts:
                     raise InvalidInputError(f"replace {schema.name!r} before writing to it")
-                self._shared.load(table)
+                self._shared.load(table, at_once=True)
 
     def end_replace(self, table: str) -> None:
         """All rows of a table that was declared with `replace` have been put."""
         with self._shared.lock:
             self._check_open()
             name = names.resolve(table, self._shared.tables, self._connection.model, exact=True)
-            for queue in self._shared.queues:
-                queue.to_end[self._shared.tables[name]] = None
+            self._shared.end_load(self._shared.tables[name])
             self._changed()
 
     def put(
@@ -171,18 +177,33 @@ class Writer:
 
     # Rows that the writer reads for itself
 
-    def track(self, source: RowSource, *, full_send: bool = True) -> None:
-        """Stream a part of a table, from its whole contents on unless `full_send` is off."""
+    def track(
+        self,
+        source: RowSource,
+        *,
+        full_send: bool = True,
+        repair: bool = False,
+        since: str | None = None,
+    ) -> None:
+        """Stream a part of a table, from its whole contents on unless `full_send` is off.
+
+        With `repair`, only the rows that differ from the server's are sent, as digests show. If the
+        source is as it was in the snapshot `since`, but for the rows that are marked, the server
+        names them without any being compared. All ranks must repair a table, or none.
+        """
+        if since is not None:
+            names.check_name(since, "snapshot")
         with self._shared.lock:
             self._check_open()
             table = self._declared(source.schema)
             if len(table.sources) < len(table.parts):
                 raise InvalidInputError(f"rows of {source.schema.name!r} were put; do not track it")
-            part = TablePart(table, source.schema.check_columns(source.columns), source)
+            part = TablePart(table, source.schema.check_columns(source.columns), source, since)
             table.parts.append(part)
             self._sources[id(source)] = part
-            if full_send:
-                self._shared.load(table)
+            repair = repair or since is not None
+            if full_send or repair:
+                self._shared.load(table, at_once=True, repair=repair)
 
     def mark(self, source: RowSource, ids: Any) -> None:
         """These rows of a tracked source have changed or gone. They are read when they are sent."""
@@ -193,10 +214,12 @@ class Writer:
                 self._changed()
 
     def resend(self, source: RowSource) -> None:
-        """Send all of this writer's part of a source's table again, and remove what it lacks."""
+        """Send all of this writer's part of a source's table again, and remove what it lacks.
+
+        That begins once the full sends that are under way have ended.
+        """
         with self._shared.lock:
-            self._shared.load(self._sources[id(source)].table)
-            self._shared.settled = False
+            self._shared.load(self._sources[id(source)].table, at_once=False)
 
     # Progress
 
@@ -206,33 +229,54 @@ class Writer:
         with self._shared.lock:
             if not self._shared.stopped:
                 self._shared.settled &= step == self._shared.step
-                self._step = self._shared.step = step
+                self._step = step
+                self._shared.set_step(step)
                 self._start()
-                self._shared.wake()
+                self._shared.request_round()
+
+    def cut(
+        self, step: int, name: str | None = None, keep: int | None = None
+    ) -> "Future[SnapshotInfo]":
+        """Join this rank to a snapshot at `step`, without waiting for the network or other ranks.
+
+        Every change up to `step` must have been put or marked, and the sources must be at rest
+        until this returns: it copies their unsent rows. All ranks give the same arguments. Of the
+        snapshots that have no `name`, the newest `keep` stay.
+        """
+        step = self._checked_step(step)
+        if name is not None:
+            names.check_name(name, "snapshot")
+        if keep is not None and not (hasattr(keep, "__index__") and keep >= 1):
+            raise InvalidInputError(f"keep at least 1 snapshot, or None for all, not {keep!r}")
+        shared = self._shared
+        with shared.lock:
+            if not shared.fatal:  # which the future tells
+                self._check_open()
+            self._step = step
+            shared.set_step(step)
+            self._cutter = self._cutter or Cutter(shared, self._start(), self._connection)
+        return self._cutter.take(step, name, None if self._identity.rank else keep)
 
     def flush(self, timeout: float | None = 60, *, settle: bool = True) -> None:
         """Return once the servers have acknowledged all changes so far, or raise the reason.
 
         Turn `settle` off if those changes do not make a whole step.
         """
-        shared = self._shared
-        with shared.lock:
-            self._check_open()
-            shared.step, shared.settled = self._step or 0, shared.settled or settle
-            self._start().flush(wait_limit(timeout))
-            self._check_open()
-            if shared.loss:
-                raise shared.loss
-            self._check_finite()
+        self._flush(timeout, settle, last=False)
 
     def close(self, timeout: float | None = 60, *, settle: bool = True) -> None:
-        """Flush and give up the lease. Whatever this raises, the writer is closed."""
+        """Flush and give up the lease. Whatever this raises, the writer is closed.
+
+        If the server has gone and has every change, this only warns, within seconds.
+        """
         shared = self._shared
         if self._closed or os.getpid() != self._process:
             return
         try:
             if self._sender:
-                self.flush(timeout, settle=settle)
+                self._flush(timeout, settle, last=True)
+                if self._cutter:
+                    self._cutter.join(_RELEASE_SECONDS)
         finally:
             self._cancel_exit()
             with shared.lock:
@@ -243,8 +287,9 @@ class Writer:
                 shared.lock.notify_all()
             if self._sender:
                 self._sender.thread.join(_RELEASE_SECONDS)
-            for queue in shared.queues:
-                queue.backlog.spill = None
+            with shared.lock:
+                for queue in shared.queues:
+                    queue.abandon()
 
     @property
     def error(self) -> PSError | None:
@@ -253,7 +298,18 @@ class Writer:
 
     def stats(self) -> WriterStats:
         with self._shared.lock:
-            return self._sender.stats() if self._sender else collect_stats(self._shared, [])
+            return collect_stats(self._shared, self._sender.links if self._sender else ())
+
+    def _flush(self, timeout: float | None, settle: bool, *, last: bool) -> None:
+        shared = self._shared
+        with shared.lock:
+            self._check_open()
+            shared.set_step(self._step or 0)
+            shared.settled |= settle
+            self._start().flush(wait_limit(timeout), last=last)
+            self._check_open()
+            if error := shared.loss or non_finite_error(shared.tables.values()):
+                raise error
 
     def _close_and_log(self, timeout: float) -> None:
         try:
@@ -305,7 +361,7 @@ class Writer:
                 shared.add_rows(part, batch, withheld)
             if step is not None:
                 if not self._paced and self._step is not None and step > self._step:
-                    shared.step = self._step  # a new step has begun, so the one before is whole
+                    shared.set_step(self._step)  # a new step has begun, so the one before is whole
                 self._step = step
             self._changed()
 
@@ -326,7 +382,7 @@ class Writer:
         self._shared.settled = False
         self._start()
         if not self._paced or self._shared.memory > _AHEAD_BYTES:
-            self._shared.wake()
+            self._shared.request_round()
 
     def _start(self) -> Sender:
         if self._sender is None:
@@ -341,23 +397,6 @@ class Writer:
             raise self._shared.fatal.with_traceback(None)
         if self._closed:
             raise PSError("the writer is closed; make a new one")
-
-    def _check_finite(self) -> None:
-        refused: dict[str, list[int]] = {}
-        for name, table in self._shared.tables.items():
-            for part in table.parts:
-                if len(part.refused) or part.overflowed:
-                    refused[name] = sorted({*refused.get(name, ()), *part.refused[:1000].tolist()})
-        if refused:
-            where = "; ".join(
-                f"table {name!r}, ids {', '.join(map(str, ids[:8]))}{', ...' * (len(ids) > 8)}"
-                for name, ids in list(refused.items())[:5]
-            )
-            raise NonFiniteError(
-                f"rows hold NaN or infinity, so the server keeps their last good values ({where}); "
-                "write finite values, or give the table allow_non_finite=True",
-                refused,
-            )
 
 
 def _as_rows(rows: Any, schema: TableSchema, count: int) -> Array:

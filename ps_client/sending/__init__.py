@@ -1,1 +1,2 @@
-"""What is behind a `Writer`. A change waits in a backlog, joins a round, and leaves by a link."""
+"""What is behind a `Writer`. A change waits in its shard's queue, joins a round, is put into a
+batch, and leaves by that shard's link. docs/architecture.md draws the threads."""

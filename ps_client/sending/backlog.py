@@ -1,6 +1,5 @@
-"""What waits for one shard. The writer's lock guards a backlog until a link takes it whole."""
+"""Changes that wait for one shard. The writer's lock guards them until a round takes them whole."""
 
-import time
 from collections import defaultdict, deque
 from pathlib import Path
 
@@ -55,8 +54,6 @@ class Backlog:
         self.spill: Spill | None = None
         """Older than `rows`."""
         self.withheld: dict[TablePart, Ids] = {}
-        self.since: float | None = None
-        """When the oldest change came."""
         self.dirty_count = 0
         self.memory = 0
 
@@ -70,7 +67,6 @@ class Backlog:
         return self.spill.nbytes if self.spill else 0
 
     def add_dirty(self, part: TablePart, ids: Ids) -> None:
-        self.since = self.since or time.monotonic()
         ids_of_part = self.dirty[part]
         self.dirty_count -= ids_of_part.count
         ids_of_part.add(ids)
@@ -82,12 +78,10 @@ class Backlog:
         self.dirty_count = sum(backlog.count for backlog in self.dirty.values())
 
     def drop_dirty(self, table: HeldTable) -> None:
-        self.since = self.since or time.monotonic()
         for part in table.parts:
             self.dirty_count -= self.dirty.pop(part, DirtyIds()).count
 
     def add_rows(self, part: TablePart, batch: RowBatch, withheld: Ids) -> None:
-        self.since = self.since or time.monotonic()
         if len(withheld):
             known = self.withheld.get(part, NO_IDS)
             self.withheld[part] = np.concatenate((known, withheld))[:_MAX_WITHHELD]

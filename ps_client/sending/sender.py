@@ -1,57 +1,96 @@
-"""A writer's links together: starting them, waiting for them, and saying how they are doing."""
+"""A writer's links together: starting them, watching them, and waiting for them."""
 
+import logging
 import threading
 import time
-from dataclasses import dataclass
 
 from ps_client.connection import Connection, backoff
 from ps_client.sending.link import Link
-from ps_client.sending.state import WriterState
+from ps_client.sending.state import LOG_SECONDS, WriterState
+from ps_client.sending.status import cause, collect_stats, main_cause, oldest_change
 from ps_core.errors import FlushTimeoutError, PSError
-from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
 
+logger = logging.getLogger("ps_client.writer")
+
 _DISCOVERY_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class WriterStats:
-    rows_sent: int
-    """Acknowledged, like `rows_deleted` and `bytes_sent`."""
-    rows_deleted: int
-    bytes_sent: int
-    rows_refused: int
-    """For holding NaN or infinity."""
-    backlog_rows: int
-    """Changes not yet acknowledged. An id may count more than once, and full sends do not count."""
-    backlog_bytes: int
-    spilled_bytes: int
-    full_sends: int
-    errors: int
-    last_error: str | None
-    connected: bool
-    """To every shard."""
-    step: int | None
-    delivered_step: int | None
-    """By this writer, to every shard."""
-    run_step: int | None
-    """By every rank of the run."""
-    lag_seconds: float
-    """The age of the oldest change that is not acknowledged."""
+_STALL_SECONDS = 10.0
+_PARTING_SECONDS = 3.0
+"""How long `close` waits for a shard that is away and lacks no change."""
 
 
 class Sender:
-    """Its methods need the state's lock."""
+    """Its thread finds the fleet, and then logs stalls. Its public methods need the lock."""
 
     def __init__(self, state: WriterState, connection: Connection, identity: rpc.Hello) -> None:
         self._state = state
         self._connection = connection
         self._identity = identity
-        self._links: list[Link] = []
+        self._stall_logged_at = -LOG_SECONDS
+        self.links: list[Link] = []
         self.thread = threading.Thread(target=self._run, name="ps-writer", daemon=True)
         self.thread.start()
 
+    def flush(self, timeout: float | None, *, last: bool = False) -> None:
+        """Return once every shard has acknowledged all there is now, or the writer has stopped.
+
+        The `last` flush gives up on a shard that is away, if all it lacks is the flush itself.
+        """
+        state, began = self._state, time.monotonic()
+        state.flushes += 1
+        state.request_round()
+        number = state.flushes
+
+        def behind() -> list[Link]:
+            return [link for link in self.links if link.completed_flush < number]
+
+        def done() -> bool:
+            return state.stopped or bool(self.links and not behind())
+
+        def deserted() -> bool:
+            if not self.links:
+                return last and bool(state.last_error) and not state.queues[0].has_changes
+            away = (link.error or not link.may_claim for link in behind())
+            return last and all(away) and not any(link.has_changes for link in behind())
+
+        patience = _PARTING_SECONDS if timeout is None else min(_PARTING_SECONDS, timeout)
+        if not state.lock.wait_for(done, patience):
+            left = None if timeout is None else began + timeout - time.monotonic()
+            state.lock.wait_for(lambda: done() or deserted(), left)
+        if done():
+            return
+        why = main_cause(state, behind())
+        if deserted():
+            logger.warning(
+                "all changes were delivered, but the writer's last step was not: %s", why
+            )
+            return
+        loading = {table for queue in state.queues for table in queue.loading}
+        rows = collect_stats(state, self.links).backlog_rows
+        raise FlushTimeoutError(
+            f"after {timeout:g} s, about {rows} changed rows and {len(loading)} whole tables are "
+            f"unsent: {why}"
+        )
+
+    def release(self, timeout: float) -> None:
+        """End the lease on the shards that can be reached in time. On others it will run out."""
+        state = self._state
+        state.closing = True
+        state.lock.notify_all()
+        state.lock.wait_for(
+            lambda: state.stopped or all(link.closed or not link.connected for link in self.links),
+            timeout,
+        )
+
     def _run(self) -> None:
+        self._start_links()
+        for link in self.links:
+            while link.thread.is_alive():
+                link.thread.join(_STALL_SECONDS / 10)
+                with self._state.lock:
+                    self._log_stall()
+
+    def _start_links(self) -> None:
         state, pauses = self._state, backoff()
         while not state.stopped:
             try:
@@ -64,81 +103,21 @@ class Sender:
             fleet.close()  # each link makes its own connections
             with state.lock:
                 state.epoch = max(time.time_ns() // 1000, fleet.highest_epoch + 1)
-                early = state.spread(fleet.placement)
-                self._links = [
-                    Link(state, self._identity, index, shard, early)
-                    for index, shard in enumerate(fleet.shards)
-                ]
-                del early
-            for link in self._links:
+                state.spread(fleet.placement)
+                for shard in fleet.shards:
+                    self.links.append(Link(state, self._identity, shard, tuple(self.links)))
+            for link in self.links:
                 link.thread.start()
-            for link in self._links:
-                link.thread.join()
             return
 
-    def flush(self, timeout: float | None) -> None:
-        """Return once every shard has acknowledged all there is now, or the writer has stopped."""
-        state = self._state
-        state.flush_number += 1
-        state.wake()
-        flush_number = state.flush_number
-
-        def done() -> bool:
-            return bool(self._links) and all(
-                link.completed_flush >= flush_number for link in self._links
-            )
-
-        if not state.lock.wait_for(lambda: state.stopped or done(), timeout):
-            loading = {table for link in self._links for table in link.rounds.loading}
-            loading.update(table for queue in state.queues for table in queue.to_load)
-            stats = self.stats()
-            why = "the server is slow; flush again" if stats.connected else stats.last_error
-            raise FlushTimeoutError(
-                f"after {timeout:g} s, about {stats.backlog_rows} changed rows and {len(loading)} "
-                f"whole tables are unsent: {why or 'the server has not answered'}"
-            )
-
-    def release(self, timeout: float) -> None:
-        """End the lease on the shards that can be reached in time. On others it will run out."""
-        state = self._state
-        state.closing = True
-        state.lock.notify_all()
-        state.lock.wait_for(
-            lambda: state.stopped or all(link.closed or not link.connected for link in self._links),
-            timeout,
-        )
-
-    def stats(self) -> WriterStats:
-        return collect_stats(self._state, self._links)
-
-
-def collect_stats(state: WriterState, links: list[Link]) -> WriterStats:
-    backlogs = [queue.backlog for queue in state.queues]
-    in_flight = [outgoing for link in links for outgoing in link.in_flight]
-    times = [
-        *(backlog.since for backlog in backlogs),
-        *(link.rounds.since for link in links),
-        *(outgoing.since for outgoing in in_flight),
-    ]
-    steps = [link.delivered_step for link in links if link.delivered_step is not None]
-    now = time.monotonic()
-    return WriterStats(
-        rows_sent=sum(link.rows_sent for link in links),
-        rows_deleted=sum(link.rows_deleted for link in links),
-        bytes_sent=sum(link.bytes_sent for link in links),
-        rows_refused=state.rows_refused,
-        backlog_rows=sum(backlog.count for backlog in backlogs)
-        + sum(link.rounds.backlog for link in links)
-        + sum(outgoing.rows + outgoing.deleted for outgoing in in_flight),
-        backlog_bytes=sum(backlog.memory + 8 * backlog.dirty_count for backlog in backlogs)
-        + sum(outgoing.nbytes for outgoing in in_flight),
-        spilled_bytes=sum(backlog.spilled for backlog in backlogs),
-        full_sends=state.full_sends,
-        errors=state.errors,
-        last_error=str(state.last_error) if state.last_error else None,
-        connected=bool(links) and all(link.connected for link in links),
-        step=state.step,
-        delivered_step=min(steps) if links and len(steps) == len(links) else None,
-        run_step=Progress.of_shards(link.progress for link in links).step,
-        lag_seconds=now - min(filter(None, times), default=now),
-    )
+    def _log_stall(self) -> None:
+        now = time.monotonic()
+        for link in self.links if now - self._stall_logged_at >= LOG_SECONDS else ():
+            queue, lag = link.queue, now - (oldest_change(link) or now)
+            # A failure has a warning of its own. A full send is far behind by its nature.
+            asked = queue.due or queue.rounds or queue.full_sends or link.in_flight
+            moving = queue.full_sends and now - link.delivered_at < _STALL_SECONDS
+            if lag >= _STALL_SECONDS and asked and not moving and not link.error:
+                self._stall_logged_at = now
+                logger.warning("streaming is %.0f s behind: %s", lag, cause(self._state, link))
+                return

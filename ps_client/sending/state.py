@@ -1,26 +1,27 @@
-"""All that a writer's callers and its links share, under one lock.
+"""`WriterState`: all that a writer's callers and its links share, under one lock.
 
-Callers leave changes here, and links fetch them. Nobody holds the lock while talking to a server or
-reading a source.
+Callers leave changes in the shards' queues, and links fetch them. Nobody holds the lock while
+talking to a server or reading a source.
 """
 
 import logging
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
-from ps_client.sending.backlog import Backlog
+from ps_client.sending.shard_queue import Round, ShardQueue
 from ps_client.sending.tables import HeldTable, TablePart
 from ps_core.arrays import Ids
 from ps_core.batch import RowBatch
-from ps_core.errors import BacklogFullError, PSError
+from ps_core.errors import BacklogFullError, NotReadyError, PSError
 from ps_core.placement import Placement
 from ps_core.units import format_size
 
 logger = logging.getLogger("ps_client.writer")
 
-_LOG_SECONDS = 30.0
+LOG_SECONDS = 30.0
+"""Between two warnings of one kind."""
 
 
 @dataclass(frozen=True)
@@ -29,53 +30,44 @@ class Bounds:
     spill: int
     spill_dir: str | Path | None
     dirty: int
-
-
-@dataclass
-class ShardQueue:
-    """One shard's share of the work."""
-
-    backlog: Backlog = field(default_factory=Backlog)
-    to_claim: dict[HeldTable, None] = field(default_factory=dict)
-    """Tables that are new, or have a new schema."""
-    to_load: dict[HeldTable, None] = field(default_factory=dict)
-    """Tables to be sent in full. Until that begins, their dirty ids need not be kept."""
-    to_end: dict[HeldTable, None] = field(default_factory=dict)
-    """Tables whose replacement has been handed over in full."""
+    cut: int
+    bytes_per_second: float | None
 
 
 class WriterState:
     def __init__(self, bounds: Bounds) -> None:
         self.lock = threading.Condition()
         self.bounds = bounds
-        self.tables: dict[str, HeldTable] = {}
-        # Until a server has told us of its fleet, all changes wait as if for a lone server.
-        self.placement = Placement()
-        self.queues = [ShardQueue()]
 
-        self.epoch = 0
+        # Set by callers.
+        self.tables: dict[str, HeldTable] = {}
         self.step: int | None = None
-        """Every change up to this step waits here or has been sent."""
-        self.sends_requested = 0
-        """Raised to have each link begin a round."""
-        self.flush_number = 0
-        """Raised by each flush."""
+        """Every change up to this step is in the queues or has left them."""
+        self.flushes = 0
         self.settled = False
         """Nothing has changed since the last flush began."""
         self.closing = False
-        self.stopped = False
 
+        # Set when the fleet is found. Until then, all changes wait as if for a lone server.
+        self.placement = Placement()
+        self.queues = [ShardQueue(self.placement, 0)]
+
+        # Set by links.
+        self.epoch = 0
+        self.joined = False
+        """Some shard has accepted a Hello, so `epoch` is the run's and no longer our own guess."""
         self.fatal: PSError | None = None
         self.loss: PSError | None = None
         self.errors = 0
         self.last_error: PSError | None = None
-        self.rows_refused = 0
-        self.full_sends = 0
         self._logged_at: dict[type[PSError], float] = {}
 
-    def wake(self) -> None:
-        self.sends_requested += 1
-        self.lock.notify_all()
+        # Set by either.
+        self.edits = 0
+        """Rises whenever more rows have to be read, so that a cut can tell that it has them all."""
+        self.rows_refused = 0
+        self.snapshots = self.snapshot_failures = 0
+        self.stopped = False
 
     def report(self, error: PSError) -> None:
         """Count and log a failure, and stop the writer if trying again cannot help."""
@@ -88,42 +80,83 @@ class WriterState:
             if not error.transient:
                 logger.error("streaming has stopped: %s", error)
                 self.fatal, self.stopped = error, True
-            elif now - self._logged_at.get(type(error), -_LOG_SECONDS) >= _LOG_SECONDS:
+            elif now - self._logged_at.get(type(error), -LOG_SECONDS) >= LOG_SECONDS:
                 self._logged_at[type(error)] = now
                 logger.warning("%s (changes are kept, and sent once that passes)", error)
             self.lock.notify_all()
 
     # The rest needs the lock.
 
+    def request_round(self) -> None:
+        for queue in self.queues:
+            queue.due = True
+        self.lock.notify_all()
+
+    def seal(self, queue: ShardQueue, *, resend: bool) -> Round:
+        self.lock.notify_all()  # there is room again
+        return queue.seal(self.step, self.flushes, self.settled, resend=resend)
+
+    def spread(self, placement: Placement) -> None:
+        """Make a queue for each shard. They share one round of what has waited so far."""
+        if len(placement) > 1:
+            early, self.placement = self.queues[0], placement
+            if early.to_claim or early.to_load or early.to_resend:
+                early.drop_cut(NotReadyError("a full send was planned before it could be sent"))
+            self.seal(early, resend=True)
+            self.queues = [early.for_shard(placement, shard) for shard in range(len(placement))]
+
+    def set_step(self, step: int) -> None:
+        if step != self.step:
+            self.step = step
+            for queue in self.queues:
+                queue.touch()
+
     def claim(self, table: HeldTable) -> None:
         self.tables[table.schema.name] = table
         self.settled = False
         for queue in self.queues:
+            queue.touch()
             queue.to_claim[table] = None
 
-    def load(self, table: HeldTable, queues: list[ShardQueue] | None = None) -> None:
-        for part in () if queues else table.parts:
+    def load(self, table: HeldTable, *, at_once: bool, repair: bool = False) -> None:
+        self.settled = False
+        self.edits += 1
+        for part in table.parts:
             part.overflowed = False
-        for queue in queues or self.queues:
-            queue.backlog.drop_dirty(table)
-            queue.to_load[table] = None
+        for queue in self.queues:
+            queue.load(table, at_once=at_once)
+            if repair:
+                queue.repaired.add(table)
+
+    def end_load(self, table: HeldTable) -> None:
+        for queue in self.queues:
+            queue.touch()
+            queue.to_end[table] = None
 
     def add_dirty(self, part: TablePart, ids: Ids) -> None:
+        self.edits += 1
         for queue, positions in zip(self.queues, self.placement.split(ids), strict=True):
-            if part.table not in queue.to_load and len(mine := ids[positions]):
+            if len(mine := ids[positions]):
+                queue.touch()
                 queue.backlog.add_dirty(part, mine.copy())
-        if sum(queue.backlog.dirty_count for queue in self.queues) > self.bounds.dirty:
+        if self._dirty_count > self.bounds.dirty:
             self._shed_dirty()
+
+    @property
+    def _dirty_count(self) -> int:
+        return sum(queue.backlog.dirty_count for queue in self.queues)
 
     def _shed_dirty(self) -> None:
         for queue in self.queues:
             queue.backlog.compact_dirty()
         # Well under the bound, or every call from here on would have to compact again.
-        while sum(queue.backlog.dirty_count for queue in self.queues) > self.bounds.dirty * 3 // 4:
+        while self._dirty_count > self.bounds.dirty * 3 // 4:
             queue = max(self.queues, key=lambda queue: queue.backlog.dirty_count)
-            table = max(queue.backlog.dirty, key=lambda part: queue.backlog.dirty[part].count).table
-            logger.warning("too many ids wait; table %r will be sent in full", table.schema.name)
-            self.load(table, [queue])
+            part, _ = max(queue.backlog.dirty.items(), key=lambda item: item[1].count)
+            if part.table not in queue.to_load and part.table not in queue.to_resend:
+                name = part.table.schema.name
+                logger.warning("too many ids wait; table %r will be sent in full", name)
+            queue.load(part.table, at_once=False)
 
     @property
     def memory(self) -> int:
@@ -152,20 +185,12 @@ class WriterState:
         part.note_refusals(batch, withheld)
         self.rows_refused += len(withheld)
         if len(self.queues) == 1:
+            self.queues[0].touch()
             self.queues[0].backlog.add_rows(part, batch.copy(), withheld)
             return
         splits = map(self.placement.split, (batch.ids, batch.deleted, withheld))
         for queue, rows, deleted, bad in zip(self.queues, *splits, strict=True):
-            queue.backlog.add_rows(part, batch.take(rows, batch.deleted[deleted]), withheld[bad])
-
-    def spread(self, placement: Placement) -> Backlog | None:
-        """Make a queue for each shard. Returns what waited so far; each must send its part."""
-        if len(placement) == 1:
-            return None
-        early = self.queues[0]
-        self.placement = placement
-        self.queues = [
-            ShardQueue(Backlog(), dict(early.to_claim), dict(early.to_load), dict(early.to_end))
-            for _ in placement.buckets
-        ]
-        return early.backlog
+            mine = batch.take(rows, batch.deleted[deleted])
+            if len(mine) or len(mine.deleted) or len(withheld[bad]):
+                queue.touch()
+                queue.backlog.add_rows(part, mine, withheld[bad])

@@ -1,5 +1,6 @@
 """The tables that a writer holds, and the parts in which their changes travel."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,7 +9,7 @@ from ps_client.source import RowSource
 from ps_core import limits
 from ps_core.arrays import NO_IDS, Ids, distinct, finite_rows, last_of_each
 from ps_core.batch import RowBatch
-from ps_core.errors import InvalidInputError
+from ps_core.errors import InvalidInputError, NonFiniteError
 from ps_core.schema import Columns, TableSchema
 
 PIECE_BYTES = limits.BATCH_BYTES // 2
@@ -50,6 +51,8 @@ class TablePart:
     table: HeldTable
     columns: Columns
     source: RowSource | None = None
+    since: str | None = None
+    """A snapshot that the source was restored from, for its first repair."""
     refused: Ids = field(default_factory=lambda: NO_IDS)
     """Ids whose newest values were not finite."""
     overflowed: bool = False
@@ -80,3 +83,24 @@ def screen(schema: TableSchema, batch: RowBatch) -> tuple[RowBatch, Ids]:
         return batch, NO_IDS
     last = last_of_each(batch.ids)
     return batch.take(finite, batch.deleted), batch.ids[last[~finite[last]]]
+
+
+def non_finite_error(tables: Iterable[HeldTable]) -> NonFiniteError | None:
+    """Names the rows whose newest values have been left out, if there are any."""
+    refused: dict[str, list[int]] = {}
+    for table in tables:
+        for part in table.parts:
+            if len(part.refused) or part.overflowed:
+                name = table.schema.name
+                refused[name] = sorted({*refused.get(name, ()), *part.refused[:1000].tolist()})
+    if not refused:
+        return None
+    where = "; ".join(
+        f"table {name!r}, ids {', '.join(map(str, ids[:8]))}{', ...' * (len(ids) > 8)}"
+        for name, ids in list(refused.items())[:5]
+    )
+    return NonFiniteError(
+        f"rows hold NaN or infinity, so the server keeps their last good values ({where}); "
+        "write finite values, or give the table allow_non_finite=True",
+        refused,
+    )

@@ -1,0 +1,23 @@
+"""`Cut`: one rank's share in a snapshot, from the call until the last shard has answered."""
+
+from dataclasses import dataclass, field
+
+from ps_core.errors import PSError
+from ps_core.v1 import service_pb2 as rpc
+
+
+@dataclass(eq=False)
+class Cut:
+    """The writer's lock guards it."""
+
+    step: int
+    name: str | None
+    parts: list[rpc.Snapshot] = field(default_factory=list)
+    """Of the shards that have taken it."""
+    error: PSError | None = None
+
+    def fail(self, error: PSError) -> None:
+        self.error = self.error or error
+
+    def marker(self) -> rpc.Cut:
+        return rpc.Cut(name=self.name, step=self.step, failure=str(self.error or "")[:1000])
