@@ -27,11 +27,11 @@ def export_model(
     with _draft(path, folder=folder, overwrite=overwrite) as draft:
         contents, _ = download(source, wanted, meter)
         if format_ is Format.SAFETENSORS:
-            from ps_client._transfer.safetensors_file import write_safetensors
+            from ps_client._transfer.safetensors.writing import write_safetensors
 
             write_safetensors(contents.metered(meter, "Writing rows"), draft, source.state)
         elif folder or len(contents.tables) == 1:
-            from ps_client._transfer.parquet_file import write_parquet  # PyArrow loads slowly
+            from ps_client._transfer.parquet.writing import write_parquet  # PyArrow loads slowly
 
             write_parquet(contents.metered(meter, "Writing rows"), draft)
         else:
@@ -48,11 +48,11 @@ def open_contents(path: Path, hints: Hints) -> Contents:
         raise NotFoundError(f"there is no file or folder {str(path)!r}")
     format_ = Format.PARQUET if path.is_dir() else format_in(path)
     if format_ is Format.PARQUET:
-        from ps_client._transfer.parquet_file import read_parquet
+        from ps_client._transfer.parquet.reading import read_parquet
 
         contents = read_parquet(path, hints)
     elif format_ is Format.SAFETENSORS:
-        from ps_client._transfer.safetensors_file import read_safetensors
+        from ps_client._transfer.safetensors.reading import read_safetensors
 
         contents = read_safetensors(path, hints)
     else:

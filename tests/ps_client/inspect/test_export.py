@@ -8,10 +8,11 @@ import pytest
 from safetensors.numpy import load_file
 
 from ps_client import Client, TableSchema, errors
-from ps_client._transfer import files, parquet_file
+from ps_client._transfer import files
 from ps_client._transfer.contents import Hints
 from ps_client._transfer.download import Digest, Stored
 from ps_client._transfer.formats import Format
+from ps_client._transfer.parquet import writing
 from tests.support.inspecting import ADAGRAD, ODD_IDS, Inspector, contents, fill, stored
 from tests.support.servers import wait_until
 
@@ -177,7 +178,7 @@ def test_export_replaces_a_file_only_when_forced_and_never_a_folder(client, tmp_
 
 
 def test_48_mib_pass_through_files_in_half_that_memory(client, tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet_file, "_GROUP_BYTES", 2 << 20)
+    monkeypatch.setattr(writing, "_GROUP_BYTES", 2 << 20)
     written = Digest().plus(fill(client, "t", range(3072), dim=4096, num_rows=3072))
     system = pa.default_memory_pool()
     arrow = pa.proxy_memory_pool(system)

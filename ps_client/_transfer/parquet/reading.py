@@ -1,4 +1,4 @@
-"""A table as a Parquet file with a row for each id, and a model as a folder of such files."""
+"""The tables in Parquet files."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -17,57 +17,12 @@ from ps_client._transfer import manifest
 from ps_client._transfer.contents import Contents, Hints, TableRows
 from ps_client._transfer.formats import Format, format_in
 from ps_client._transfer.manifest import Manifest
+from ps_client._transfer.parquet import ID, RAW_ID, STATE, STEP, VALUES
 from ps_core import limits
 from ps_core.arrays import BFLOAT16, EMBEDDING_DTYPES, Array, DType, as_ids
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
 from ps_core.schema import Progress, TableSchema
-
-_GROUP_BYTES = 16 * limits.MIB
-_ID, _STEP, _VALUES, _RAW_ID, _STATE = "id", "step", "values", "raw_id", "state:"
-
-
-def write_parquet(contents: Contents, path: Path) -> None:
-    """Into `path` if that is a folder, and else to it."""
-    for number, table in enumerate(contents.tables):
-        # The number keeps apart names that differ only in what a file name cannot hold.
-        name = f"{number:04}-{re.sub(r'[^A-Za-z0-9_.-]', '_', table.schema.name)[-100:]}.parquet"
-        _write_table(table, contents.progress, path / name if path.is_dir() else path)
-
-
-def _write_table(table: TableRows, progress: Progress, path: Path) -> None:
-    metadata = {manifest.KEY: Manifest([table.schema], progress).encode()}
-    schema = _to_arrow(RowBatch.empty(table.schema)).schema.with_metadata(metadata)
-    # An open file, since PyArrow would take some paths for the addresses of remote stores.
-    with (
-        path.open("wb") as file,
-        pq.ParquetWriter(file, schema, use_dictionary=False, write_page_checksum=True) as writer,
-    ):
-        group: list[pa.RecordBatch] = []
-        for batch in table.batches():
-            group.append(_to_arrow(batch))
-            if sum(each.nbytes for each in group) >= _GROUP_BYTES:
-                writer.write_table(pa.Table.from_batches(group, schema))
-                group.clear()
-        if group:
-            writer.write_table(pa.Table.from_batches(group, schema))
-
-
-def _to_arrow(batch: RowBatch) -> pa.RecordBatch:
-    arrays = {_ID: batch.ids, _STEP: batch.steps, _VALUES: batch.rows}
-    if batch.raw_ids is not None:
-        arrays[_RAW_ID] = batch.raw_ids
-    arrays.update({_STATE + name: batch.state[name] for name in sorted(batch.state)})
-    columns = {}
-    for name, values in arrays.items():
-        if values.dtype == BFLOAT16:  # which Parquet lacks; it is the upper half of a float32
-            values = (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-        flat = pa.array(values.reshape(-1))
-        is_list = values.ndim == 2
-        columns[name] = (
-            pa.FixedSizeListArray.from_arrays(flat, values.shape[1]) if is_list else flat
-        )
-    return pa.record_batch(columns)
 
 
 @dataclass(frozen=True)
@@ -94,7 +49,7 @@ def read_parquet(path: Path, hints: Hints) -> Contents:
         about = Manifest.decode(text, each)
         progresses.append(about.progress)
         for schema in about.schemas:
-            batches = partial(_batches, each, schema, _Columns(_ID, _VALUES, _STEP), convert=False)
+            batches = partial(_batches, each, schema, _Columns(ID, VALUES, STEP), convert=False)
             tables.append(TableRows(schema, count, batches))
     if foreign:
         name = hints.name or re.sub(r"(?i)\.parquet$", "", path.resolve().name)
@@ -156,11 +111,11 @@ def _foreign_table(paths: list[Path], name: str, hints: Hints) -> TableRows:
     if first is None:
         raise InvalidInputError(f"{str(paths[0])!r} has no rows, so its width is unknown")
     found = first.schema
-    has_steps = _STEP in found.names and pa.types.is_integer(found.field(_STEP).type)
+    has_steps = STEP in found.names and pa.types.is_integer(found.field(STEP).type)
     columns = _Columns(
-        _find(found, hints.id_column, _ID, pa.types.is_integer, "integers", "--id-column"),
-        _find(found, hints.values_column, _VALUES, _is_list, "lists", "--values-column"),
-        _STEP if has_steps else None,
+        _find(found, hints.id_column, ID, pa.types.is_integer, "integers", "--id-column"),
+        _find(found, hints.values_column, VALUES, _is_list, "lists", "--values-column"),
+        STEP if has_steps else None,
     )
     sample = first.column(columns.values).flatten().to_numpy(zero_copy_only=False)
     dtype = sample.dtype if hints.dtype is None else hints.dtype
@@ -192,7 +147,7 @@ def _find(
     fitting: list[str] = [field.name for field in schema if fits(field.type)]
     if (asked or usual) in fitting:
         return asked or usual
-    if asked is None and len(fitting) == 1 and fitting != [_STEP]:
+    if asked is None and len(fitting) == 1 and fitting != [STEP]:
         return fitting[0]
     raise InvalidInputError(
         f"name a column of {what} with {flag}; the file has "
@@ -204,7 +159,7 @@ def _batches(
     path: Path, schema: TableSchema, columns: _Columns, *, convert: bool
 ) -> Iterator[RowBatch]:
     wanted = [columns.ids, columns.values, *filter(None, [columns.steps])]
-    wanted += [_RAW_ID] * schema.raw_ids + [_STATE + field.name for field in schema.state]
+    wanted += [RAW_ID] * schema.raw_ids + [STATE + field.name for field in schema.state]
     with _opened(path) as file:
         for name in wanted:
             if file.schema_arrow.names.count(name) != 1:
@@ -218,12 +173,12 @@ def _batches(
             yield RowBatch(
                 as_ids(take(columns.ids)),
                 values,
-                as_ids(take(_STEP), "steps") if columns.steps else np.zeros(len(rows), np.int64),
+                as_ids(take(STEP), "steps") if columns.steps else np.zeros(len(rows), np.int64),
                 {
-                    f.name: _exact(take(_STATE + f.name, 0 if f.per_row else schema.dim), f.dtype)
+                    f.name: _exact(take(STATE + f.name, 0 if f.per_row else schema.dim), f.dtype)
                     for f in schema.state
                 },
-                as_ids(take(_RAW_ID), "raw ids") if schema.raw_ids else None,
+                as_ids(take(RAW_ID), "raw ids") if schema.raw_ids else None,
             )
             done += len(rows)
 

@@ -1,0 +1,62 @@
+"""`Contents` as Parquet files."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ps_client._transfer import manifest
+from ps_client._transfer.contents import Contents, TableRows
+from ps_client._transfer.manifest import Manifest
+from ps_client._transfer.parquet import ID, RAW_ID, STATE, STEP, VALUES
+from ps_core import limits
+from ps_core.arrays import BFLOAT16
+from ps_core.batch import RowBatch
+from ps_core.schema import Progress
+
+_GROUP_BYTES = 16 * limits.MIB
+
+
+def write_parquet(contents: Contents, path: Path) -> None:
+    """Into `path` if that is a folder, and else to it."""
+    for number, table in enumerate(contents.tables):
+        # The number keeps apart names that differ only in what a file name cannot hold.
+        name = f"{number:04}-{re.sub(r'[^A-Za-z0-9_.-]', '_', table.schema.name)[-100:]}.parquet"
+        _write_table(table, contents.progress, path / name if path.is_dir() else path)
+
+
+def _write_table(table: TableRows, progress: Progress, path: Path) -> None:
+    metadata = {manifest.KEY: Manifest([table.schema], progress).encode()}
+    schema = _to_arrow(RowBatch.empty(table.schema)).schema.with_metadata(metadata)
+    # An open file, since PyArrow would take some paths for the addresses of remote stores.
+    with (
+        path.open("wb") as file,
+        pq.ParquetWriter(file, schema, use_dictionary=False, write_page_checksum=True) as writer,
+    ):
+        group: list[pa.RecordBatch] = []
+        for batch in table.batches():
+            group.append(_to_arrow(batch))
+            if sum(each.nbytes for each in group) >= _GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group, schema))
+                group.clear()
+        if group:
+            writer.write_table(pa.Table.from_batches(group, schema))
+
+
+def _to_arrow(batch: RowBatch) -> pa.RecordBatch:
+    arrays = {ID: batch.ids, STEP: batch.steps, VALUES: batch.rows}
+    if batch.raw_ids is not None:
+        arrays[RAW_ID] = batch.raw_ids
+    arrays.update({STATE + name: batch.state[name] for name in sorted(batch.state)})
+    columns = {}
+    for name, values in arrays.items():
+        if values.dtype == BFLOAT16:  # which Parquet lacks; it is the upper half of a float32
+            values = (values.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        flat = pa.array(values.reshape(-1))
+        is_list = values.ndim == 2
+        columns[name] = (
+            pa.FixedSizeListArray.from_arrays(flat, values.shape[1]) if is_list else flat
+        )
+    return pa.record_batch(columns)
