@@ -1,10 +1,9 @@
 """`Contents`: some tables as a source offers them, to be read a batch at a time."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
-from ps_core import names
-from ps_core.arrays import DType
 from ps_core.batch import RowBatch
 from ps_core.schema import Progress, TableSchema
 
@@ -13,11 +12,22 @@ Meter = Callable[[str, int], Callable[[int], None]]
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The columns or tensors in which a table was found."""
+
+    ids: str | None = None
+    """None if a row's number is its id."""
+    values: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class TableRows:
     schema: TableSchema
     count: int
     batches: Callable[[], Iterator[RowBatch]]
     """May be called again. It may raise after its last batch, if the rows prove to be wrong."""
+    origin: Origin = field(default_factory=Origin)
 
 
 @dataclass(frozen=True)
@@ -25,11 +35,6 @@ class Contents:
     tables: list[TableRows]
     progress: Progress
     """Empty for a file that some other program wrote."""
-
-    def only(self, wanted: Collection[str], source: str) -> "Contents":
-        by_name = {table.schema.name: table for table in self.tables}
-        chosen = dict.fromkeys(names.resolve(name, by_name, source) for name in wanted)
-        return replace(self, tables=[by_name[name] for name in chosen]) if wanted else self
 
     def metered(self, meter: Meter, phase: str) -> "Contents":
         """The same, for one pass that reports its rows."""
@@ -47,14 +52,9 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class Hints:
-    """What a file from another program does not say about its tables."""
+class Listing:
+    """The tables that some files hold, by name. Only those that are wanted need be looked into."""
 
-    existing: Mapping[str, TableSchema] = field(default_factory=dict)
-    """The destination's tables. Rows that fit one of them take its schema."""
-    dense: Sequence[str] = ()
-    """Patterns for the keys of matrices that are not embedding tables."""
-    name: str | None = None
-    id_column: str | None = None
-    values_column: str | None = None
-    dtype: DType | None = None
+    files: list[Path]
+    tables: list[tuple[str, Callable[[], TableRows]]]
+    progress: Progress = field(default_factory=Progress)

@@ -1,4 +1,4 @@
-"""`Contents` to and from a path. An export appears under its name only once it is whole."""
+"""Exporting a model to a path. The file appears under its name only once it is whole."""
 
 import shutil
 import uuid
@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ps_client._transfer.contents import Contents, Hints, Meter
+from ps_client._transfer.contents import Contents, Meter
 from ps_client._transfer.download import Stored, download
-from ps_client._transfer.formats import Format, format_in
-from ps_core.errors import ConflictError, InvalidInputError, NotFoundError, PSError
+from ps_client._transfer.formats import Format
+from ps_core.errors import ConflictError, InvalidInputError, PSError
 from ps_core.files import sync_path
 
 
@@ -39,33 +39,6 @@ def export_model(
                 f"a Parquet file holds one table, not {len(contents.tables)}; name one, or give a "
                 "new folder and --format parquet"
             )
-    return contents
-
-
-def open_contents(path: Path, hints: Hints) -> Contents:
-    """By what the file holds, whatever its name. This reads only headers."""
-    if not (path.is_dir() or path.is_file()):
-        raise NotFoundError(f"there is no file or folder {str(path)!r}")
-    format_ = Format.PARQUET if path.is_dir() else format_in(path)
-    if format_ is Format.PARQUET:
-        from ps_client._transfer.parquet.reading import read_parquet
-
-        contents = read_parquet(path, hints)
-    elif format_ is Format.SAFETENSORS:
-        from ps_client._transfer.safetensors.reading import read_safetensors
-
-        contents = read_safetensors(path, hints)
-    else:
-        raise InvalidInputError(f"{str(path)!r} is neither safetensors nor Parquet; convert it")
-    seen = set()
-    for table in contents.tables:
-        if table.schema.name in seen:
-            raise InvalidInputError(
-                f"{str(path)!r} holds table {table.schema.name!r} twice; remove or rename one"
-            )
-        seen.add(table.schema.name)
-    if not seen:
-        raise InvalidInputError(f"{str(path)!r} holds no tables")
     return contents
 
 

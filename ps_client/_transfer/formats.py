@@ -2,8 +2,22 @@
 
 from enum import StrEnum
 from pathlib import Path
+from typing import Literal
+
+from numpy.lib.format import MAGIC_PREFIX
 
 from ps_core.errors import InvalidInputError
+
+_CURES = {
+    **dict.fromkeys(
+        [".bin", ".ckpt", ".pt", ".pth"],
+        "if torch saved it, load it and save it with safetensors.torch.save_file or save_model",
+    ),
+    **dict.fromkeys(
+        [".csv", ".tsv", ".txt"], "read it with pandas or DuckDB, and write it as Parquet"
+    ),
+    **dict.fromkeys([".gz", ".npz", ".tar", ".zip", ".zst"], "unpack it, and import what it holds"),
+}
 
 
 class Format(StrEnum):
@@ -21,12 +35,24 @@ def format_for(path: Path, asked: Format | None) -> Format:
         ) from None
 
 
-def format_in(path: Path) -> Format | None:
+def format_in(path: Path) -> Format | Literal["npy"] | None:
     """By how the file begins, whatever its name."""
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        start = file.read(9)
+    start = _start_of(path) if path.is_file() else b""
     if start.startswith(b"PAR1"):
         return Format.PARQUET
-    return Format.SAFETENSORS if start[8:] == b"{" else None
+    if start.startswith(MAGIC_PREFIX):
+        return "npy"
+    return Format.SAFETENSORS if start[8:9] == b"{" else None
+
+
+def unknown_format(path: Path) -> InvalidInputError:
+    """Its first bytes tell a reader more than we could: an error page, a Git LFS pointer, a zip."""
+    start = _start_of(path)
+    found = f"it begins with {start!r}" if start else "it is empty"
+    cure = _CURES.get(path.suffix.lower(), "convert it or, if it should be one, fetch it again")
+    return InvalidInputError(f"{str(path)!r} is not safetensors, Parquet or .npy ({found}); {cure}")
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(32)

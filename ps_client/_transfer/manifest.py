@@ -1,16 +1,23 @@
-"""What an exported file says about its tables, as JSON in its metadata. See docs/files.md."""
+"""What an exported file says about its tables, as JSON in its metadata. See docs/files.md.
+
+Other tools carry metadata along when they change a file, so it is a claim, and the contents decide.
+"""
 
 import json
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from google.protobuf import json_format
 
 from ps_core import wire
-from ps_core.arrays import MAX_ID
+from ps_core.arrays import MAX_ID, Ids
 from ps_core.errors import InvalidInputError
 from ps_core.schema import Progress, TableSchema
 from ps_core.v1 import data_pb2
+
+logger = logging.getLogger(__name__)
 
 KEY = "raw_embedding_streaming"
 FORMAT = 1
@@ -47,9 +54,37 @@ class Manifest:
                 )
         except (ValueError, KeyError, TypeError, RecursionError, json_format.ParseError) as error:
             raise InvalidInputError(
-                f"the metadata {KEY!r} of {str(path)!r} is damaged ({error}); export it again"
+                f"the metadata {KEY!r} of {str(path)!r} is damaged ({error}); export it again, "
+                "or save it without that metadata"
             ) from None
         raise InvalidInputError(
             f"{str(path)!r} has the newer format {fields['format']}, and this ps-inspect reads up "
             f"to {FORMAT}; upgrade it"
         )
+
+
+def with_room_for(schema: TableSchema, batches: Iterable[Ids], count: int) -> TableSchema:
+    """The claimed bound if it holds these `count` ids, a higher one if they fill that, or none."""
+    if schema.num_rows is None:
+        return schema
+    # Seen as unsigned, negative ids are huge.
+    highest = max((int(ids.view("u8").max()) for ids in batches if len(ids)), default=-1)
+    if highest < schema.num_rows:
+        return schema
+    return replace(schema, num_rows=highest + 1 if highest < count else None, shape=None)
+
+
+def warn_if_changed(claimed: TableSchema, found: TableSchema) -> None:
+    def traits(schema: TableSchema) -> dict[str, object]:
+        return {
+            "width": schema.dim,
+            "type": schema.dtype,
+            "bound": schema.num_rows,
+            "optimizer state": [field.name for field in schema.state],
+            "raw ids": schema.raw_ids,
+        }
+
+    was, now = traits(claimed), traits(found)
+    changes = [f"{key} {now[key]}, not {was[key]}" for key in was if was[key] != now[key]]
+    if changes:
+        logger.warning("table %r differs from its export: %s", found.name, "; ".join(changes))

@@ -4,11 +4,13 @@ import time
 from collections.abc import Collection
 from dataclasses import replace
 
-from ps_client._transfer.contents import Contents, Meter
+import numpy as np
+
+from ps_client._transfer.contents import Contents, Meter, TableRows
 from ps_client._transfer.download import Stored, download
 from ps_client.client import Client
 from ps_client.writer import Writer
-from ps_core.arrays import finite_rows
+from ps_core.arrays import NO_IDS, finite_rows
 from ps_core.errors import (
     ConflictError,
     CorruptionError,
@@ -16,7 +18,7 @@ from ps_core.errors import (
     InvalidInputError,
     UnavailableError,
 )
-from ps_core.schema import TableSchema
+from ps_core.schema import Progress, TableSchema
 
 _POLL_SECONDS = 0.02
 
@@ -29,8 +31,11 @@ def import_contents(
     overwrite: bool,
     takeover: bool,
     allow_non_finite: bool,
-) -> None:
-    """Read the file twice, so that a flaw in its last row is found before the first is sent."""
+) -> dict[str, int]:
+    """Returns how many rows each table has kept, which is fewer than were read if ids repeat.
+
+    The file is read twice, so that a flaw in its last row is found before the first is sent.
+    """
     if allow_non_finite:
         tables = [
             replace(table, schema=replace(table.schema, allow_non_finite=True))
@@ -38,8 +43,18 @@ def import_contents(
         ]
         contents = replace(contents, tables=tables)
     _check_destination(contents, client, overwrite)
-    _check_rows(contents.metered(meter, "Checking rows"))
-    _write(contents.metered(meter, "Sending rows"), client, takeover)
+    checked = contents.metered(meter, "Checking rows")
+    unordered = [table.schema.name for table in checked.tables if not _check_rows(table)]
+    with client.writer(takeover=takeover) as writer:
+        _write(contents.metered(meter, "Sending rows"), writer, client)
+        # To find repeats here would take memory for every id. The servers have them sorted.
+        kept = {table.schema.name: table.count for table in contents.tables}
+        advance = meter("Counting the rows kept", len(unordered))
+        for name in unordered:
+            kept[name] = client.count(name)
+            advance(1)
+        _close(writer, contents.progress)
+    return kept
 
 
 def copy_model(
@@ -58,7 +73,9 @@ def copy_model(
         raise InvalidInputError("that would copy the model onto itself; change --to or --to-model")
     contents, digests = download(source, wanted, meter)
     _check_destination(contents, client, overwrite)
-    _write(contents.metered(meter, "Copying rows"), client, takeover)
+    with client.writer(takeover=takeover) as writer:
+        _write(contents.metered(meter, "Copying rows"), writer, client)
+        _close(writer, contents.progress)
     advance = meter("Comparing digests", len(digests))
     for name, digest in digests.items():
         if destination.digest(name) != digest:
@@ -88,33 +105,46 @@ def _shape(schema: TableSchema) -> str:
     return f"{rows} rows of {schema.dim} x {schema.dtype}"
 
 
-def _check_rows(contents: Contents) -> None:
-    for table in contents.tables:
-        for batch in table.batches():
-            batch.check(table.schema)
-            if table.schema.refuses_non_finite and (finite := finite_rows(batch.rows)) is not None:
+def _check_rows(table: TableRows) -> bool:
+    """Raise what the server would. Returns whether the ids ascend, in which case none repeats."""
+    schema, ascending, last = table.schema, True, NO_IDS
+    for batch in table.batches():
+        if schema.num_rows is not None:
+            strays = batch.ids[(batch.ids < 0) | (batch.ids >= schema.num_rows)]
+            if len(strays):
                 raise InvalidInputError(
-                    f"row {batch.ids[~finite][0]} of table {table.schema.name!r} holds NaN or "
-                    "infinity; mend it, or pass --allow-non-finite"
+                    f"id {strays[0]} is outside table {schema.name!r}, which has {schema.num_rows} "
+                    "rows; mend the id, or drop the table first"
                 )
+        batch.check(schema)
+        if schema.refuses_non_finite and (finite := finite_rows(batch.rows)) is not None:
+            raise InvalidInputError(
+                f"the row with id {batch.ids[~finite][0]} of table {schema.name!r} holds NaN or "
+                "infinity; mend it, or pass --allow-non-finite"
+            )
+        ids = np.concatenate((last, batch.ids))
+        ascending, last = ascending and bool((ids[1:] > ids[:-1]).all()), ids[-1:]
+    return ascending
 
 
-def _write(contents: Contents, client: Client, takeover: bool) -> None:
+def _write(contents: Contents, writer: Writer, client: Client) -> None:
     """Every table is loading until the last row is in, so no reader trusts half of the job."""
     patience, newest = client._connection.timeout, 0
-    with client.writer(takeover=takeover) as writer:
-        for table in contents.tables:
-            writer.declare(table.schema, replace=True)
-        for table in contents.tables:
-            for batch in table.batches():
-                writer.put_many([(table.schema.name, batch)], wait=True)
-                newest = max(newest, int(batch.steps.max(initial=0)))
-                _await_connection(writer, patience)
-        for table in contents.tables:
-            writer.end_replace(table.schema.name)
-        writer.advance(newest if contents.progress.step is None else contents.progress.step)
-        _flush(writer, patience)
-        writer.close(settle=contents.progress.settled or not contents.progress.epoch)
+    for table in contents.tables:
+        writer.declare(table.schema, replace=True)
+    for table in contents.tables:
+        for batch in table.batches():
+            writer.put_many([(table.schema.name, batch)], wait=True)
+            newest = max(newest, int(batch.steps.max(initial=0)))
+            _await_connection(writer, patience)
+    for table in contents.tables:
+        writer.end_replace(table.schema.name)
+    writer.advance(newest if contents.progress.step is None else contents.progress.step)
+    _flush(writer, patience)
+
+
+def _close(writer: Writer, source: Progress) -> None:
+    writer.close(settle=source.settled or not source.epoch)
 
 
 def _await_connection(writer: Writer, patience: float) -> None:

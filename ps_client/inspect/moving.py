@@ -2,25 +2,30 @@
 
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from ps_client import Credentials
 from ps_client._transfer import files, upload
-from ps_client._transfer.contents import Contents, Hints
+from ps_client._transfer.contents import Contents, Origin
 from ps_client._transfer.download import Stored
 from ps_client._transfer.formats import Format, format_for
+from ps_client._transfer.hints import Hints
+from ps_client._transfer.opening import open_contents
 from ps_client.credentials import read_token
 from ps_client.inspect import output
 from ps_client.inspect.invocation import Invocation, Snapshot, Tables
 from ps_client.inspect.meter import metering
 from ps_core.arrays import as_dtype
+from ps_core.errors import InvalidInputError
+from ps_core.schema import Progress
 
 _Replace = Annotated[bool, Option("--replace", help="Replace all the rows of tables that exist.")]
 _Takeover = Annotated[
     bool, Option("--takeover", help="Fence the run that holds them. Needed after a rollback.")
 ]
+_SHOWN_COLUMNS = 4
 _FOREIGN = "For files of other programs"
 _DESTINATION = "If the destination takes other credentials"
 _ToFile = Annotated[Path | None, Option(rich_help_panel=_DESTINATION)]
@@ -62,7 +67,7 @@ def export(
 def import_(
     invocation: Invocation,
     path: Annotated[
-        Path, Argument(metavar="PATH", help="A safetensors or Parquet file, or a Parquet folder.")
+        Path, Argument(metavar="PATH", help="A safetensors, Parquet or .npy file, or a folder.")
     ],
     tables: Tables = None,
     overwrite: _Replace = False,
@@ -70,7 +75,7 @@ def import_(
     allow_non_finite: Annotated[
         bool, Option("--allow-non-finite", help="Let these tables hold NaN and infinity.")
     ] = False,
-    name: Annotated[str | None, Option(help="For a Parquet table. By default, its own.")] = None,
+    name: Annotated[str | None, Option(help="For a Parquet or .npy table.")] = None,
     dense: Annotated[
         list[str] | None,
         Option(
@@ -83,20 +88,45 @@ def import_(
         str | None, Option(help="The Parquet column of ids.", rich_help_panel=_FOREIGN)
     ] = None,
     values_column: Annotated[
-        str | None, Option(help="The Parquet column of rows.", rich_help_panel=_FOREIGN)
+        str | None,
+        Option(
+            help="The Parquet column of vectors, or columns of numbers as 'e*' or x,y,z.",
+            rich_help_panel=_FOREIGN,
+        ),
+    ] = None,
+    row_numbers: Annotated[
+        bool,
+        Option(
+            "--row-numbers",
+            help="The rows of this Parquet file are ids 0, 1, 2 and so on.",
+            rich_help_panel=_FOREIGN,
+        ),
+    ] = False,
+    ids_file: Annotated[
+        Path | None,
+        Option(help="A .npy file with the ids of a .npy matrix.", rich_help_panel=_FOREIGN),
     ] = None,
     dtype: Annotated[
-        str | None, Option(help="Convert Parquet values to this type.", rich_help_panel=_FOREIGN)
+        str | None, Option(help="Convert embedding rows to this type.", rich_help_panel=_FOREIGN)
     ] = None,
 ) -> None:
-    """Load tables from safetensors or Parquet. The whole file is checked first."""
+    """Load tables from safetensors, Parquet or .npy. The whole file is checked first."""
+    if row_numbers and (id_column or ids_file):
+        raise InvalidInputError("ids are either row numbers or stored; leave one option out")
     client = invocation.connect_for_long()
-    existing = {table.name: table.schema for table in client.tables()}
-    converted = None if dtype is None else as_dtype(dtype)
-    hints = Hints(existing, dense or (), name, id_column, values_column, converted)
-    contents = files.open_contents(path, hints).only(tables or (), str(path))
+    hints = Hints(
+        existing={table.name: table.schema for table in client.tables()},
+        dense=dense or (),
+        name=name,
+        id_column=id_column,
+        values_column=values_column,
+        dtype=None if dtype is None else as_dtype(dtype),
+        row_numbers=row_numbers,
+        ids_file=ids_file,
+    )
+    contents = open_contents(path, hints, tables or ())
     with metering() as meter:
-        upload.import_contents(
+        kept = upload.import_contents(
             contents,
             client,
             meter,
@@ -104,7 +134,7 @@ def import_(
             takeover=takeover,
             allow_non_finite=allow_non_finite,
         )
-    _report(invocation, contents, "Imported", f"into model {client.model!r}")
+    _report_import(invocation, contents, kept, client.model)
     _warn_if_unsettled(contents)
 
 
@@ -154,12 +184,45 @@ def _report(invocation: Invocation, contents: Contents, verb: str, where: str) -
         {"name": table.schema.name, "kind": table.schema.kind, "rows": table.count}
         for table in contents.tables
     ]
-    rows, progress = sum(table.count for table in contents.tables), contents.progress
+    if not invocation.json:
+        cells = [[t.schema.name, t.schema.kind, f"{t.count:,}"] for t in contents.tables]
+        output.show(output.grid(["table", "kind", ">rows"], cells))
+    _sum_up(invocation, tables, contents.progress, verb, where)
+
+
+def _report_import(
+    invocation: Invocation, contents: Contents, kept: dict[str, int], model: str
+) -> None:
+    tables, cells = [], []
+    for table in contents.tables:
+        name, kind, read = table.schema.name, table.schema.kind, table.count
+        counts = {"read": read, "rows": kept[name], "repeated": read - kept[name]}
+        tables.append({"name": name, "kind": kind, **counts, **asdict(table.origin)})
+        cells.append([name, kind, *(f"{n:,}" for n in counts.values()), *_in_words(table.origin)])
+    if not invocation.json:
+        headings = ["table", "kind", ">read", ">kept", ">repeated", "ids", "values", "ignored"]
+        output.show(output.grid(headings, cells))
+    _sum_up(invocation, tables, contents.progress, "Imported", f"into model {model!r}")
+    if repeated := sum(table.count for table in contents.tables) - sum(kept.values()):
+        output.warn(f"{output.counted(repeated, 'row')} gave way to a later one with the same id")
+
+
+def _in_words(origin: Origin) -> list[str | None]:
+    def some(names: tuple[str, ...]) -> str:
+        if len(names) <= _SHOWN_COLUMNS:
+            return ", ".join(names)
+        return f"{names[0]}, {names[1]} ... {names[-1]} ({len(names):,} columns)"
+
+    return [origin.ids or "(row numbers)", some(origin.values), some(origin.ignored) or None]
+
+
+def _sum_up(
+    invocation: Invocation, tables: list[dict[str, Any]], progress: Progress, verb: str, where: str
+) -> None:
+    rows = sum(table["rows"] for table in tables)
     if invocation.json:
         output.show_json({"tables": tables, "rows": rows, "progress": asdict(progress)})
         return
-    cells = [[t.schema.name, t.schema.kind, f"{t.count:,}"] for t in contents.tables]
-    output.show(output.grid(["table", "kind", ">rows"], cells))
     amount = f"{output.counted(rows, 'row')} of {output.counted(len(tables), 'table')}"
     output.say(f"{verb} {amount} {where}.")
     if progress.epoch:

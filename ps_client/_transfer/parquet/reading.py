@@ -1,217 +1,238 @@
 """The tables in Parquet files."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from ps_client._transfer import manifest
-from ps_client._transfer.contents import Contents, Hints, TableRows
-from ps_client._transfer.formats import Format, format_in
-from ps_client._transfer.manifest import Manifest
-from ps_client._transfer.parquet import ID, RAW_ID, STATE, STEP, VALUES
+from ps_client._transfer.contents import Listing, Origin, TableRows
+from ps_client._transfer.hints import Hints, converted
+from ps_client._transfer.manifest import Manifest, warn_if_changed, with_room_for
+from ps_client._transfer.parquet import RAW_ID, STATE, STEP
+from ps_client._transfer.parquet.cells import Cells, element_type, is_number
+from ps_client._transfer.parquet.columns import id_column, values_columns
+from ps_client._transfer.parquet.parts import Header, Part
 from ps_core import limits
-from ps_core.arrays import BFLOAT16, EMBEDDING_DTYPES, Array, DType, as_ids
+from ps_core.arrays import BFLOAT16, Array, DType, Ids
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
-from ps_core.schema import Progress, TableSchema
+from ps_core.schema import Progress, StateField, TableSchema
+
+
+def list_parquet(paths: list[Path], root: Path, hints: Hints) -> Listing:
+    """Files with the same metadata are parts of one table. With none, it is named after `root`."""
+    ids_option = "id_column" if hints.id_column else "row_numbers"
+    hints.allow_only("Parquet", "name", "dtype", "values_column", ids_option)
+    groups = defaultdict(list)
+    for part in sorted((Part(path, root) for path in paths), key=lambda part: part.order):
+        groups[part.manifest].append(part)
+    found: list[tuple[str, list[Part], TableSchema | None, int]] = []
+    progresses = []
+    for text, parts in groups.items():
+        if text is None:
+            found.append((re.sub(r"(?i)\.parquet$", "", root.resolve().name), parts, None, 0))
+            continue
+        about = Manifest.decode(text, parts[0].path)
+        progresses.append(about.progress)
+        found += [(each.name, parts, each, about.progress.step or 0) for each in about.schemas]
+    if hints.name and len(found) > 1:
+        raise InvalidInputError(
+            f"--name is for one table, and {str(root)!r} holds several; give the path of one file"
+        )
+    tables = [
+        (hints.name or name, partial(_table, hints.name or name, parts, claim, step, hints))
+        for name, parts, claim, step in found
+    ]
+    return Listing(paths, list(tables), Progress.of_tables(progresses))
 
 
 @dataclass(frozen=True)
-class _Columns:
-    """Where a table's arrays are in a file."""
+class _Field:
+    """The columns that make one array of a batch."""
 
-    ids: str
-    values: str
-    steps: str | None
+    names: list[str]
+    width: int | None
+    """Of the vectors in its one column, or None for columns of numbers."""
 
+    def __str__(self) -> str:
+        first, last = self.names[0], self.names[-1]
+        return f"column {first!r}" if first == last else f"columns {first!r} to {last!r}"
 
-def read_parquet(path: Path, hints: Hints) -> Contents:
-    """Files without our metadata are parts of one table, which is named after `path`."""
-    if hints.dense:
-        raise InvalidInputError("--dense is only for safetensors files")
-    tables, foreign, progresses = [], [], []
-    for each in _parts(path) if path.is_dir() else [path]:
-        with _opened(each) as file:
-            text = (file.schema_arrow.metadata or {}).get(manifest.KEY.encode())
-            count = file.metadata.num_rows
-        if text is None:
-            foreign.append(each)
-            continue
-        about = Manifest.decode(text, each)
-        progresses.append(about.progress)
-        for schema in about.schemas:
-            batches = partial(_batches, each, schema, _Columns(ID, VALUES, STEP), convert=False)
-            tables.append(TableRows(schema, count, batches))
-    if foreign:
-        name = hints.name or re.sub(r"(?i)\.parquet$", "", path.resolve().name)
-        tables.append(_foreign_table(foreign, name, hints))
-    elif hints.id_column or hints.values_column or hints.dtype:
-        raise InvalidInputError("--dtype and the column options are for files of other programs")
-    if hints.name:
-        if len(tables) > 1:
-            raise InvalidInputError(f"--name is for one table, and {str(path)!r} holds several")
-        tables = [_renamed(table, hints.name) for table in tables]
-    return Contents(tables, Progress.of_tables(progresses))
+    def take(self, cells: Cells) -> Array:
+        if self.width is not None:
+            return cells.vectors(self.names[0], self.width)
+        return np.stack([cells.numbers(name) for name in self.names], axis=1)
 
 
-def _parts(folder: Path) -> list[Path]:
-    """Hive and Trino give parts no suffix. A damaged part may be known by nothing else."""
-    parts = []
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith((".", "_")):
-            continue
-        if path.is_dir():
+@dataclass(frozen=True)
+class _Source:
+    """A table's parts, and the columns that were chosen from the first of them that has rows."""
+
+    parts: list[Part]
+    first: Part
+    header: Header
+    ids: str | None
+    values: _Field
+
+    @property
+    def dim(self) -> int:
+        return self.values.width or len(self.values.names)
+
+    def cells(self, names: list[str], row_bytes: int) -> Iterator[Cells]:
+        most = max(limits.BATCH_BYTES // row_bytes, 1)
+        for part in self.parts:
+            yield from part.read(names, most)
+
+    def ids_in(self, cells: Cells) -> Ids:
+        return np.arange(len(cells)) + cells.start if self.ids is None else cells.ids(self.ids)
+
+    def dtype_of(self, field: _Field, claimed: DType | None = None) -> DType:
+        """Parquet lacks bfloat16, so only a look at all rows bears out a claim of that."""
+        stored = field.take(self.first.head(field.names, 1)).dtype
+        if claimed == BFLOAT16 and stored == np.float32:
+            arrays = map(field.take, self.cells(field.names, 4 * self.dim))
+            return BFLOAT16 if all(map(_is_widened, arrays)) else stored
+        return stored
+
+
+def _table(
+    name: str, parts: list[Part], claim: TableSchema | None, step: int, hints: Hints
+) -> TableRows:
+    source, count = _source(parts, claim, hints), sum(part.count for part in parts)
+    if claim is None:
+        dtype = hints.embedding_dtype(source.dtype_of(source.values), str(source.values))
+        num_rows = count if source.ids is None else None
+        schema = hints.fitted(TableSchema(name, source.dim, dtype, num_rows))
+    else:
+        schema = _as_found(claim, source, count, hints)
+        if name != schema.name:
+            schema = replace(schema, name=name, state_key="")
+    used = [*filter(None, [source.ids]), *source.values.names]
+    has_steps = STEP not in used and pa.types.is_integer(source.header.types.get(STEP, pa.null()))
+    used += [STEP] * has_steps + [RAW_ID] * schema.raw_ids + [STATE + f.name for f in schema.state]
+    ignored = tuple(column for column in source.header.shown if column not in used)
+    origin = Origin(source.ids, tuple(source.values.names), ignored)
+    batches = partial(_batches, source, schema, used, None if has_steps else step, hints)
+    return TableRows(schema, count, batches, origin)
+
+
+def _source(parts: list[Part], claim: TableSchema | None, hints: Hints) -> _Source:
+    filled = [part for part in parts if part.count]
+    if not filled and claim is None:
+        raise InvalidInputError(
+            f"{str(parts[0].path)!r} has no rows, so its width is unknown; check what wrote it"
+        )
+    if hints.row_numbers and len(filled) > 1:
+        raise InvalidInputError(
+            f"--row-numbers is for a single file, since {len(filled)} parts have no sure order; "
+            "write them with a column of ids"
+        )
+    first = (filled or parts)[0]
+    header = first.header()
+    names = values_columns(first, header, hints)
+    width = None
+    if element_type(header.types[names[0]]) is not None:
+        width = _width_of(first, names[0], claim.dim if claim else 0)
+        if not width:
             raise InvalidInputError(
-                f"{str(folder)!r} has the folder {path.name!r} in it, whose rows would be left "
-                "out; put all the parts of one table side by side"
+                f"row 0 of {str(first.path)!r} has no values in column {names[0]!r}; mend that row "
+                "or leave it out"
             )
-        if path.suffix.lower() == ".parquet" or format_in(path) is Format.PARQUET:
-            parts.append(path)
-    return parts
-
-
-def _renamed(table: TableRows, name: str) -> TableRows:
-    if name == table.schema.name:
-        return table
-    return replace(table, schema=replace(table.schema, name=name, state_key=""))
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
-    with path.open("rb") as file:
-        try:
-            # With a buffer, not even a row group has to fit in memory.
-            yield pq.ParquetFile(
-                file, buffer_size=limits.MIB, pre_buffer=False, page_checksum_verification=True
-            )
-        except (pa.ArrowException, OSError) as error:
-            raise InvalidInputError(f"cannot read {str(path)!r} as Parquet: {error}") from None
-
-
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-
-
-def _foreign_table(paths: list[Path], name: str, hints: Hints) -> TableRows:
-    count, first = 0, None
-    for path in paths:
-        with _opened(path) as file:
-            count += file.metadata.num_rows
-            if first is None and file.metadata.num_rows:
-                first = next(file.iter_batches(1, use_threads=False))
-    if first is None:
-        raise InvalidInputError(f"{str(paths[0])!r} has no rows, so its width is unknown")
-    found = first.schema
-    has_steps = STEP in found.names and pa.types.is_integer(found.field(STEP).type)
-    columns = _Columns(
-        _find(found, hints.id_column, ID, pa.types.is_integer, "integers", "--id-column"),
-        _find(found, hints.values_column, VALUES, _is_list, "lists", "--values-column"),
-        STEP if has_steps else None,
-    )
-    sample = first.column(columns.values).flatten().to_numpy(zero_copy_only=False)
-    dtype = sample.dtype if hints.dtype is None else hints.dtype
-    if sample.dtype.kind not in "fiu" or not len(sample):
+    else:
+        for part in filled[1:]:
+            if (others := values_columns(part, part.header(), hints)) != names:
+                raise InvalidInputError(
+                    f"{str(part.path)!r} has {len(others)} values in {_Field(others, None)}, "
+                    f"unlike {str(first.path)!r}; give all parts the same columns"
+                )
+    ids = None
+    if not hints.row_numbers:
+        taken = [*names, RAW_ID] if claim and claim.raw_ids else names
+        ids = id_column(filled or parts, header, hints.id_column, taken)
+    if ids in names:
         raise InvalidInputError(
-            f"column {columns.values!r} must hold a list of numbers in each row"
+            f"column {ids!r} would hold both ids and values; change --id-column or --values-column"
         )
-    if dtype not in EMBEDDING_DTYPES:
-        raise InvalidInputError(
-            f"embedding rows are float32, float16 or bfloat16, not {dtype}; pass --dtype float32 "
-            "to convert them"
-        )
-    schema = TableSchema(name, len(sample), dtype)
-    if (known := hints.existing.get(name)) and (known.dim, known.dtype) == (schema.dim, dtype):
-        schema = replace(known, state=(), raw_ids=False)
-    read = partial(_batches, schema=schema, columns=columns, convert=hints.dtype is not None)
-    return TableRows(schema, count, lambda: chain.from_iterable(map(read, paths)))
+    return _Source(parts, first, header, ids, _Field(names, width))
 
 
-def _find(
-    schema: pa.Schema,
-    asked: str | None,
-    usual: str,
-    fits: Callable[[pa.DataType], bool],
-    what: str,
-    flag: str,
-) -> str:
-    """The column that was asked for, else that of the usual name, else the only one that fits."""
-    fitting: list[str] = [field.name for field in schema if fits(field.type)]
-    if (asked or usual) in fitting:
-        return asked or usual
-    if asked is None and len(fitting) == 1 and fitting != [STEP]:
-        return fitting[0]
-    raise InvalidInputError(
-        f"name a column of {what} with {flag}; the file has "
-        + ", ".join(f"{field.name!r} ({field.type})" for field in list(schema)[:20])
+def _width_of(part: Part, name: str, if_empty: int) -> int:
+    return int(part.head([name], 1).widths(name)[0]) if part.count else if_empty
+
+
+def _as_found(claim: TableSchema, source: _Source, count: int, hints: Hints) -> TableSchema:
+    """An export's schema, less what its columns do not bear out."""
+    dtype = source.dtype_of(source.values, claim.dtype)
+    if claim.kind == "embedding":
+        dtype = hints.embedding_dtype(dtype, str(source.values))
+    state = tuple(
+        replace(each, dtype=source.dtype_of(_state_field(each, source.dim), each.dtype))
+        for each in claim.state
+        if _holds_state(source, each)
     )
+    schema = replace(
+        claim,
+        dim=source.dim,
+        dtype=dtype,
+        shape=claim.shape if source.dim == claim.dim else None,
+        state=state,
+        raw_ids=claim.raw_ids and RAW_ID in source.header.types and source.ids != RAW_ID,
+    )
+    column = source.ids or source.values.names[0]  # any will do to number the rows
+    ids = map(source.ids_in, source.cells([column], schema.row_bytes))
+    schema = with_room_for(schema, ids, count)
+    warn_if_changed(claim, schema)
+    return schema
+
+
+def _holds_state(source: _Source, state: StateField) -> bool:
+    kind = source.header.types.get(name := STATE + state.name, pa.null())
+    if state.per_row:
+        return is_number(kind)
+    is_vector = element_type(kind) is not None
+    return is_vector and _width_of(source.first, name, source.dim) == source.dim
+
+
+def _state_field(state: StateField, dim: int) -> _Field:
+    return _Field([STATE + state.name], None if state.per_row else dim)
 
 
 def _batches(
-    path: Path, schema: TableSchema, columns: _Columns, *, convert: bool
+    source: _Source, schema: TableSchema, names: list[str], step: int | None, hints: Hints
 ) -> Iterator[RowBatch]:
-    wanted = [columns.ids, columns.values, *filter(None, [columns.steps])]
-    wanted += [RAW_ID] * schema.raw_ids + [STATE + field.name for field in schema.state]
-    with _opened(path) as file:
-        for name in wanted:
-            if file.schema_arrow.names.count(name) != 1:
-                raise InvalidInputError(f"{str(path)!r} must have one column named {name!r}")
-        most, done = max(limits.BATCH_BYTES // schema.row_bytes, 1), 0
-        for rows in file.iter_batches(most, columns=sorted(set(wanted)), use_threads=False):
-            take = partial(_array, rows, path, done)
-            values = take(columns.values, schema.dim)
-            with np.errstate(over="ignore"):  # the infinities are refused later, by id
-                values = values.astype(schema.dtype) if convert else _exact(values, schema.dtype)
-            yield RowBatch(
-                as_ids(take(columns.ids)),
-                values,
-                as_ids(take(STEP), "steps") if columns.steps else np.zeros(len(rows), np.int64),
-                {
-                    f.name: _exact(take(STATE + f.name, 0 if f.per_row else schema.dim), f.dtype)
-                    for f in schema.state
-                },
-                as_ids(take(RAW_ID), "raw ids") if schema.raw_ids else None,
-            )
-            done += len(rows)
-
-
-def _array(rows: pa.RecordBatch, path: Path, done: int, name: str, width: int = 0) -> Array:
-    """A column of numbers or, with `width`, of lists of that many. `done` rows came before."""
-
-    def refuse(flawed: pa.Array, flaw: str, per_row: int = 1) -> None:
-        if (index := pc.index(flawed, True).as_py()) >= 0:
-            raise InvalidInputError(
-                f"row {done + index // per_row} of {str(path)!r}, counted from 0, {flaw} in "
-                f"column {name!r}"
-            )
-
-    column = rows.column(name)
-    kind = column.type.value_type if _is_list(column.type) else column.type
-    if bool(width) != _is_list(column.type) or not pa.types.is_primitive(kind):
-        raise InvalidInputError(
-            f"column {name!r} of {str(path)!r} has the wrong type {column.type}"
+    """`step` is that of every row, or None if a column has them."""
+    convert = hints.dtype == schema.dtype
+    for cells in source.cells(names, schema.row_bytes):
+        count, state = len(cells), {}
+        for each in schema.state:
+            values = _typed(cells, _state_field(each, schema.dim), each.dtype, convert=False)
+            state[each.name] = values.reshape(each.shape(count, schema.dim))
+        yield RowBatch(
+            source.ids_in(cells),
+            _typed(cells, source.values, schema.dtype, convert=convert),
+            cells.steps(STEP) if step is None else np.full(count, step, np.int64),
+            state,
+            cells.ids(RAW_ID) if schema.raw_ids else None,
         )
-    refuse(column.is_null(), "has nothing")
-    if width:
-        refuse(pc.not_equal(pc.list_value_length(column), width), f"does not have {width} values")
-        column = column.flatten()
-        refuse(column.is_null(), "has a null", width)
-    values: Array = column.to_numpy(zero_copy_only=False)
-    return values.reshape(-1, width) if width else values
 
 
-def _exact(values: Array, dtype: DType) -> Array:
-    """Undo the widening of bfloat16. Any other difference in type is left for the check to name."""
-    if dtype == BFLOAT16 and values.dtype == np.float32:
-        bits = values.view(np.uint32)
-        if not (bits & 0xFFFF).any():
-            return (bits >> 16).astype(np.uint16).view(BFLOAT16)
-    return values
+def _typed(cells: Cells, field: _Field, dtype: DType, *, convert: bool) -> Array:
+    values, where = field.take(cells), f"{field} of {str(cells.path)!r}"
+    if dtype == BFLOAT16 and _is_widened(values):
+        return (values.view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16)
+    if values.dtype != dtype and not convert:
+        raise InvalidInputError(
+            f"{where}: its type is {values.dtype}, but {dtype} in the first part; give the parts "
+            "one type, or pass --dtype to convert the values"
+        )
+    return converted(values, dtype, where)
+
+
+def _is_widened(values: Array) -> bool:
+    """A bfloat16 is the upper half of a float32."""
+    return values.dtype == np.float32 and not (values.view(np.uint32) & 0xFFFF).any()

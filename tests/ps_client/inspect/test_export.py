@@ -9,9 +9,10 @@ from safetensors.numpy import load_file
 
 from ps_client import Client, TableSchema, errors
 from ps_client._transfer import files
-from ps_client._transfer.contents import Hints
 from ps_client._transfer.download import Digest, Stored
 from ps_client._transfer.formats import Format
+from ps_client._transfer.hints import Hints
+from ps_client._transfer.opening import open_contents
 from ps_client._transfer.parquet import writing
 from tests.support.inspecting import ADAGRAD, ODD_IDS, Inspector, contents, fill, stored
 from tests.support.servers import wait_until
@@ -187,7 +188,7 @@ def test_48_mib_pass_through_files_in_half_that_memory(client, tmp_path, monkeyp
     try:
         for path in (tmp_path / "t.safetensors", tmp_path / "t.parquet"):
             Inspector(client).text("export", path)
-            (table,) = files.open_contents(path, Hints()).tables
+            (table,) = open_contents(path, Hints()).tables
             assert functools.reduce(Digest.plus, table.batches(), Digest()) == written
             path.unlink()
         peak = tracemalloc.get_traced_memory()[1] + arrow.max_memory()

@@ -7,16 +7,11 @@ import pytest
 from safetensors.numpy import save_file
 
 from ps_client import Client, errors
+from tests.support.importing import MATRIX, VECTORS, parquet, refusal, rows_by_id
 from tests.support.inspecting import Inspector, contents, fill, stored
 from tests.support.servers import wait_until
 
 FLOATS = pa.list_(pa.float32())
-MATRIX = np.arange(12, dtype=np.float32).reshape(4, 3)
-
-
-def rows_by_id(client, name):
-    batch = stored(client, name)
-    return dict(zip(batch.ids.tolist(), batch.rows.tolist(), strict=True))
 
 
 def test_a_state_dict_from_another_program_becomes_tables(client, tmp_path):
@@ -74,8 +69,9 @@ def test_a_folder_is_refused_if_some_of_its_rows_cannot_be_taken(client, tmp_pat
     pq.write_table(pa.table({"id": [2], "values": [["x"]]}), tmp_path / "b.parquet")
     arguments = ["import", tmp_path, "--dtype", "float32"]
     assert "b.parquet' has the wrong type" in Inspector(client).error(*arguments)
-    (tmp_path / "day=2").mkdir()
-    assert "the folder 'day=2'" in Inspector(client).error(*arguments)
+    (tmp_path / "old").mkdir()
+    (tmp_path / "b.parquet").rename(tmp_path / "old" / "b.parquet")
+    assert "the folder 'old'" in Inspector(client).error(*arguments)
     assert client.tables() == []
 
 
@@ -138,15 +134,6 @@ def test_a_damaged_export_is_refused_before_anything_is_created(client, tmp_path
         ({"format": 2}, "newer format 2"),
         ({"format": 1}, "damaged"),
         ([], "damaged"),
-        (
-            {
-                "format": 1,
-                "progress": {},
-                "checksums": {},
-                "tables": [{"name": "u", "dim": 3, "dtype": "DATA_TYPE_FLOAT32"}],
-            },
-            "missing",
-        ),
     ],
 )
 def test_metadata_that_cannot_be_trusted_is_refused(client, tmp_path, manifest, cause):
@@ -182,3 +169,50 @@ def test_a_live_trainer_keeps_its_table_unless_it_is_taken_over(shared_server, c
         with pytest.raises(errors.FencedError):
             trainer.close()
     assert contents(stored(client, "t")) == contents(kept)
+
+
+def test_the_summary_names_the_columns_and_counts_only_the_rows_kept(any_client, tmp_path):
+    fill(any_client, "t", range(50), dim=3)
+    for part, ids in enumerate([[1, 2, 3, 4], [4, 5, 6, 7], [9, 8, 9, 1]]):
+        columns = {"id": ids, "emb": VECTORS, "label": [0] * 4, "step": [9 - part] * 4}
+        parquet(tmp_path / "t" / f"{part}.parquet", columns)
+    inspect = Inspector(any_client)
+    report = inspect.json("import", tmp_path / "t", "--replace")
+    counts = {"read": 12, "rows": 9, "repeated": 3}
+    origin = {"ids": "id", "values": ["emb"], "ignored": ["label"]}
+    assert report["tables"] == [{"name": "t", "kind": "embedding", **counts, **origin}]
+    assert report["rows"] == len(rows := rows_by_id(any_client, "t")) == 9
+    assert [rows[1], rows[4], rows[9]] == MATRIX[[3, 0, 2]].tolist()
+    result = inspect.run("import", tmp_path / "t", "--replace")
+    assert "t embedding 12 9 3 id emb label Imported 9 rows" in " ".join(result.stdout.split())
+    assert "3 rows gave way" in result.stderr
+
+
+def test_a_repeat_between_two_ascending_parts_is_counted(client, tmp_path):
+    for first in (0, 3):
+        parquet(tmp_path / f"{first}.parquet", {"id": np.arange(4) + first, "emb": VECTORS})
+    assert Inspector(client).json("import", tmp_path)["tables"][0]["repeated"] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "said"),
+    [
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git-lfs"),
+        ("pytorch_model.bin", b"PK\3\4", "save_file"),
+        ("vectors.csv", b"id,e0\n1,2\n", "write it as Parquet"),
+        ("vectors.npz", b"PK\3\4", "unpack it"),
+        ("t.parquet", b"", "it is empty"),
+        ("config.json", b"{}", "not an index"),
+    ],
+)
+def test_a_file_of_another_format_is_told_for_what_it_is(client, tmp_path, name, data, said):
+    (tmp_path / name).write_bytes(data)
+    assert said in refusal(client, tmp_path / name)
+    assert name in refusal(client, tmp_path)
+
+
+def test_a_second_path_and_an_option_of_another_format_are_refused(client, tmp_path):
+    a, b = (parquet(tmp_path / name, {"id": range(4), "emb": VECTORS}) for name in "ab")
+    assert "give their folder" in refusal(client, a, b)
+    assert "--dense is not for Parquet" in refusal(client, a, "--dense", "*")
+    assert "leave one option out" in refusal(client, a, "--row-numbers", "--id-column", "id")
