@@ -180,11 +180,12 @@ class Cells:
     def _refuse(self, name: str, flawed: pa.Array | Array, flaw: str, cure: str) -> None:
         """Raise for the first flawed row, if any. Its cell takes the place of `{}` in `flaw`."""
         if len(rows := np.flatnonzero(flawed)):
-            cell = self.plain(name)[rows[0]].as_py()
-            shown = repr(cell[:60]) if isinstance(cell, str | bytes) else cell
+            cell = self.plain(name)[rows[0]]
+            if is_text(cell.type):
+                cell = repr(cell.as_buffer().to_pybytes()[:60].decode(errors="replace"))
             raise InvalidInputError(
                 f"row {self.start + rows[0]} of {str(self.path)!r}, counted from 0, "
-                f"{flaw.format(shown)} in column {name!r}; {cure}"
+                f"{flaw.format(cell)} in column {name!r}; {cure}"
             )
 
     def _wrong_type(self, name: str, cure: str) -> InvalidInputError:

@@ -92,6 +92,8 @@ class Part:
                         columns[name] = pa.repeat(self.partition[name], len(batch))
                 yield Cells(columns, self.path, start)
                 start += len(batch)
+            if start != self.count:  # PyArrow stops without a word at some damaged pages
+                raise pa.ArrowInvalid(f"it gives {start:,} of its {self.count:,} rows")
 
     def _check(self, name: str, header: Header, times_stored: int) -> None:
         if name not in header.types or times_stored > 1:

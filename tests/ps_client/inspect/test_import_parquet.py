@@ -136,3 +136,12 @@ def test_a_step_is_no_id(client, tmp_path, step):
     steps = pa.array([step], pa.uint64() if step and step > 0 else pa.int64())
     path = parquet(tmp_path / "t.parquet", {"id": [1], "emb": VECTORS[:1], "step": steps})
     assert "rename the column" in refusal(client, path)
+
+
+def test_a_file_that_gives_fewer_rows_than_it_declares_is_refused(client, tmp_path):
+    path = parquet(tmp_path / "t.parquet", {"id": IDS, "emb": VECTORS}, use_dictionary=False)
+    data = bytearray(path.read_bytes())
+    for column in range(2):  # Thrift's code for the type of a page: from data to index
+        data[pq.read_metadata(path).row_group(0).column(column).data_page_offset + 1] = 2
+    path.write_bytes(data)
+    assert "gives 0 of its 4 rows" in refusal(client, path)
