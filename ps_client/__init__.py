@@ -4,6 +4,7 @@ import ps_core  # noqa: F401 - sets gRPC's environment, which must come before i
 from ps_client import errors, events
 from ps_client.client import Client
 from ps_client.credentials import Credentials
+from ps_client.labels import LabelInfo
 from ps_client.reading import Lookup
 from ps_client.snapshots import SnapshotInfo
 from ps_client.source import RowSource
@@ -18,6 +19,7 @@ __all__ = [
     "Client",
     "Credentials",
     "IdRange",
+    "LabelInfo",
     "Lookup",
     "Placement",
     "Progress",

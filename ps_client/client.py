@@ -2,16 +2,18 @@
 
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from ps_client import snapshots
+from ps_client import labels, snapshots
 from ps_client.connection import Connection, resolve_address
 from ps_client.credentials import Credentials, channel_credentials
+from ps_client.labels import LabelInfo
 from ps_client.reading import Lookup, Reader
 from ps_client.sending.state import Bounds
 from ps_client.snapshots import SnapshotInfo
@@ -22,12 +24,14 @@ from ps_core import limits, names, wire
 from ps_core.arrays import as_ids, id_bounds, reuse_large_blocks
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
-from ps_core.errors import InvalidInputError, UnavailableError
+from ps_core.errors import InvalidInputError, NotFoundError, UnavailableError
 from ps_core.placement import Placement
 from ps_core.quantize import Encoding
 from ps_core.schema import Columns, Progress, TableInfo, TableSchema
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
+
+_Result = TypeVar("_Result")
 
 _HOUR = 3600.0
 
@@ -35,8 +39,8 @@ _HOUR = 3600.0
 class Client:
     """Thread-safe. It connects at its first call, and retries for `timeout` while a shard is away.
 
-    Reads take any unique dotted suffix of a table's name, and with `snapshot` read that snapshot.
-    Writes and destructive calls take the exact name.
+    Reads take any unique dotted suffix of a table's name. With `snapshot` they read that snapshot,
+    and with `label` the one that it points at. Writes and destructive calls take the exact name.
     """
 
     def __init__(
@@ -94,8 +98,10 @@ class Client:
         self._schemas[name] = table.schema
         return table
 
-    def tables(self, *, snapshot: str | None = None) -> list[TableInfo]:
+    def tables(self, *, snapshot: str | None = None, label: str | None = None) -> list[TableInfo]:
         """In order of name. A table that some shard lacks counts as loading."""
+        if label is not None:
+            return self._at_label(label, snapshot, lambda name: self.tables(snapshot=name))
         request = rpc.ListTablesRequest(model=self.model, snapshot=snapshot)
         answers = self._connection.ask_all("ListTables", request)
         by_name: dict[str, list[data_pb2.Table]] = {}
@@ -106,8 +112,10 @@ class Client:
             parts += [data_pb2.Table(loading=True)] * (len(answers) - len(parts))
         return [wire.decode_table(*by_name[name]) for name in sorted(by_name)]
 
-    def table(self, name: str, *, snapshot: str | None = None) -> TableInfo:
-        tables = {table.name: table for table in self.tables(snapshot=snapshot)}
+    def table(
+        self, name: str, *, snapshot: str | None = None, label: str | None = None
+    ) -> TableInfo:
+        tables = {table.name: table for table in self.tables(snapshot=snapshot, label=label)}
         return tables[names.resolve(name, tables, self.model)]
 
     def drop_table(self, name: str) -> None:
@@ -117,10 +125,12 @@ class Client:
         self._schemas.pop(name, None)
 
     def progress(self, tables: Iterable[str] | None = None) -> Progress:
-        """Of the newest run among these tables, or among all."""
-        found = {table.name: table.progress for table in self.tables()}
-        wanted = found if tables is None else [names.resolve(n, found, self.model) for n in tables]
-        return Progress.of_tables(found[name] for name in wanted)
+        """Of the newest run among these tables, or among all that are not leftovers."""
+        found = {table.name: table for table in self.tables()}
+        if tables is None:
+            return Progress.of_tables(each.progress for each in found.values() if not each.leftover)
+        wanted = (names.resolve(name, found, self.model) for name in tables)
+        return Progress.of_tables(found[name].progress for name in wanted)
 
     # Reading
 
@@ -133,8 +143,12 @@ class Client:
         state: bool = False,
         by_raw_id: bool = False,
         snapshot: str | None = None,
+        label: str | None = None,
     ) -> Lookup:
         """Look up any number of ids. With `by_raw_id`, the result's `ids` are the rows' own."""
+        if label is not None:
+            get = partial(self.get, table, ids, columns=columns, state=state, by_raw_id=by_raw_id)
+            return self._at_label(label, snapshot, lambda name: get(snapshot=name))
         selection = self._selection(table, columns, state, snapshot)
         return self._reader.get(selection, as_ids(ids), by_raw_id)
 
@@ -147,10 +161,11 @@ class Client:
         columns: Columns | None = None,
         state: bool = False,
         snapshot: str | None = None,
+        label: str | None = None,
     ) -> Iterator[RowBatch]:
         """All rows from id `first` to `last`, inclusive and ascending, in bounded batches."""
         scope = IdRange(*id_bounds(first, last))
-        selection = self._selection(table, columns, state, snapshot)
+        selection = self._selection(table, columns, state, self._snapshot_name(snapshot, label))
         return self._reader.scan(selection, scope.first, scope.last)
 
     def count(
@@ -160,10 +175,11 @@ class Client:
         first: int | None = None,
         last: int | None = None,
         snapshot: str | None = None,
+        label: str | None = None,
     ) -> int:
         """How many rows `scan` would give. The servers read them all to tell."""
         scope = IdRange(*id_bounds(first, last))
-        selection = self._selection(table, None, False, snapshot)
+        selection = self._selection(table, None, False, self._snapshot_name(snapshot, label))
         return int(self._reader.digests(selection, np.array([scope.first]), scope)[1][0])
 
     def subscribe(
@@ -175,11 +191,17 @@ class Client:
         copy: bool = False,
         changes_only: Iterable[str] = (),
         name: str = "",
+        snapshot: str | None = None,
+        label: str | None = None,
+        table_changes: bool = False,
     ) -> Subscription:
         """Follow tables: a full copy unless `cursor` can resume, and then every change.
 
         `copy` asks for a full copy even so. Of tables in `changes_only`, copies hold no rows.
-        `name` shows in the server's stats.
+        `name` shows in the server's stats. `table_changes` asks for `TableChanged` events.
+
+        With `snapshot`, or the one that `label` points at now, the changes lead from the cursor to
+        that snapshot, forwards or back, and no further. It does not expire while this is open.
         """
         wanted = _table_names(() if tables is None else tables)
         if tables is not None and not wanted:
@@ -191,6 +213,8 @@ class Client:
             copy=copy,
             changes_only=_table_names(changes_only),
             name=name,
+            snapshot=self._snapshot_name(snapshot, label),
+            table_changes=table_changes,
         )
         subscription = Subscription(self._connection, request, cursor)
         self._subscriptions.add(subscription)
@@ -271,6 +295,40 @@ class Client:
     def rollback(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
         """Replace the model with a snapshot and fence its runs. If cut short, call it again."""
         return snapshots.roll_back(self._connection, name, timeout)
+
+    # Labels
+
+    def promote(self, snapshot: str, label: str = "production") -> LabelInfo:
+        """Point a label at a snapshot, newer or older, or at that of another label."""
+        return labels.promote(self._connection, names.check_name(snapshot, "snapshot"), label)
+
+    def labels(self) -> dict[str, LabelInfo]:
+        """By name, with "latest" if there is a snapshot that is at one step and complete."""
+        return labels.list_labels(self._connection)
+
+    def remove_label(self, label: str) -> None:
+        """Its followers keep the snapshot that they have, and wait for the label to come back."""
+        labels.remove(self._connection, label)
+
+    def _snapshot_name(self, snapshot: str | None, label: str | None) -> str | None:
+        """The snapshot to read, if any. Resolving a label once keeps a long read to one."""
+        if label is None:
+            return None if snapshot is None else names.check_name(snapshot, "snapshot")
+        if snapshot is not None:
+            raise InvalidInputError("give a snapshot or a label, not both")
+        return labels.resolve(self._connection, label).name
+
+    def _at_label(
+        self, label: str, snapshot: str | None, read: Callable[[str | None], _Result]
+    ) -> _Result:
+        """Read again if the label has moved on meanwhile, and its old snapshot has expired."""
+        name = self._snapshot_name(snapshot, label)
+        try:
+            return read(name)
+        except NotFoundError:
+            if (newer := self._snapshot_name(None, label)) == name:
+                raise
+        return read(newer)
 
     def _selection(
         self, table: str, columns: Columns | None, state: bool, snapshot: str | None

@@ -296,6 +296,7 @@ class Connection:
         self.timeout = timeout
         self._lock = threading.Lock()
         self._fleet: FleetEndpoints | None = None
+        self._upgraded = False
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -304,9 +305,9 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def another(self) -> "Connection":
+    def another(self, timeout: float | None = None) -> "Connection":
         """One like this, which the caller must close, and which may outlive this one."""
-        return Connection(self.address, self.model, self.credentials, self.timeout)
+        return Connection(self.address, self.model, self.credentials, timeout or self.timeout)
 
     def discover(self, timeout: float) -> FleetEndpoints:
         """One attempt at a fleet of the caller's own, to outlive this connection if need be."""
@@ -323,6 +324,15 @@ class Connection:
             if self._fleet is not found:
                 found.close()
         return self._fleet
+
+    def require_protocol_2(self, feature: str) -> None:
+        """Raise unless every shard has it. Shards are upgraded one by one, and never go back."""
+        if not self._upgraded:
+            answers = self.ask_all("DescribeFleet", rpc.DescribeFleetRequest())
+            for shard, answer in zip(self.fleet.shards, answers, strict=True):
+                if answer.protocol < 2:
+                    raise outdated_server(shard, feature)
+            self._upgraded = True
 
     def ask_all(self, method: str, request: Any, patience: float | None = None) -> list[Any]:
         fleet = self.fleet
@@ -343,7 +353,10 @@ class Connection:
         return retrying(attempt, timeout)
 
     def remove_from_all(self, method: str, request: Any) -> None:
-        """Delete something wherever it is, which may be on only some shards after a failure."""
+        """Delete something wherever it is, which may be on only some shards after a failure.
+
+        If the first shard refuses, no other is asked.
+        """
 
         def remove(shard: Endpoint) -> PSError | None:
             try:
@@ -352,7 +365,8 @@ class Connection:
                 return error
             return None
 
-        missing = self.fleet.each(remove, self.fleet.shards)
+        first, *others = self.fleet.shards
+        missing = [remove(first), *self.fleet.each(remove, others)]
         if all(missing) and missing[0]:
             raise missing[0]
 

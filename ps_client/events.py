@@ -53,6 +53,14 @@ class CopyFinished:
 
 
 @dataclass(frozen=True)
+class TableChanged:
+    """The table may have another schema, such as more rows. Only with `table_changes`."""
+
+    table: TableInfo
+    shard: int
+
+
+@dataclass(frozen=True)
 class TableDropped:
     table: str
     shard: int
@@ -69,4 +77,4 @@ class Position:
     """When the slowest shard stood here, by its clock, in seconds since 1970."""
 
 
-Event = Resynced | CopyStarted | Changes | CopyFinished | TableDropped | Position
+Event = Resynced | CopyStarted | Changes | CopyFinished | TableChanged | TableDropped | Position

@@ -3,6 +3,7 @@
 import contextlib
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ps_client.connection import Connection
@@ -38,8 +39,31 @@ def merge(parts: list[rpc.Snapshot], shards: int) -> SnapshotInfo:
     return SnapshotInfo(first.name, first.time, progress, first.tables, complete, first.expires)
 
 
+def ask_for_lists(connection: Connection) -> list[rpc.ListSnapshotsResponse]:
+    return connection.ask_all("ListSnapshots", rpc.ListSnapshotsRequest(model=connection.model))
+
+
 def list_snapshots(connection: Connection) -> list[SnapshotInfo]:
-    answers = connection.ask_all("ListSnapshots", rpc.ListSnapshotsRequest(model=connection.model))
+    return merge_all(ask_for_lists(connection))
+
+
+def find_complete(model: str, snapshots: Sequence[SnapshotInfo], name: str) -> SnapshotInfo:
+    found = find(model, snapshots, name)
+    if not found.complete:
+        raise NotFoundError(f"snapshot {name!r} is missing on some shards; use another")
+    return found
+
+
+def find(model: str, snapshots: Sequence[SnapshotInfo], name: str) -> SnapshotInfo:
+    for snapshot in snapshots:
+        if snapshot.name == name:
+            return snapshot
+    known = ", ".join(repr(snapshot.name) for snapshot in snapshots[-5:]) or "none"
+    raise NotFoundError(f"model {model!r} has no snapshot {name!r}; it has {known}")
+
+
+def merge_all(answers: Sequence[rpc.ListSnapshotsResponse]) -> list[SnapshotInfo]:
+    """Oldest first."""
     by_name: dict[str, list[rpc.Snapshot]] = {}
     for answer in answers:
         for part in answer.snapshots:
@@ -81,12 +105,7 @@ def expire(connection: Connection, keep: int) -> None:
 
 
 def roll_back(connection: Connection, name: str, patience: float) -> SnapshotInfo:
-    snapshots = {snapshot.name: snapshot for snapshot in list_snapshots(connection)}
-    if name not in snapshots:
-        known = ", ".join(map(repr, list(snapshots)[-5:])) or "none"
-        raise NotFoundError(f"model {connection.model!r} has no snapshot {name!r}; it has {known}")
-    if not snapshots[name].complete:
-        raise NotFoundError(f"snapshot {name!r} is missing on some shards; use another")
+    snapshot = find_complete(connection.model, list_snapshots(connection), name)
     shards = connection.ask_all("DescribeFleet", rpc.DescribeFleetRequest())
     epoch = max(time.time_ns() // 1000, *(shard.highest_epoch + 1 for shard in shards))
     phases = (
@@ -97,4 +116,4 @@ def roll_back(connection: Connection, name: str, patience: float) -> SnapshotInf
             model=connection.model, snapshot=name, phase=phase, epoch=epoch
         )
         connection.ask_all("Rollback", request, patience)
-    return snapshots[name]
+    return snapshot

@@ -31,6 +31,7 @@ def decode_stats(stats: rpc.Stats, address: str) -> ShardStats:
             {
                 "name": entry.table.schema.name,
                 "loading": entry.table.loading,
+                "leftover": entry.table.leftover,
                 **_fields(entry.table.progress),
                 **_fields(entry, "model", "table"),
             }

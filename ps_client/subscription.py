@@ -16,7 +16,7 @@ from typing import Any, Self
 import grpc
 
 from ps_client import events
-from ps_client.connection import Connection, Endpoint, backoff, wait_limit
+from ps_client.connection import Connection, Endpoint, backoff, outdated_server, wait_limit
 from ps_client.events import Event
 from ps_core import wire
 from ps_core.errors import InvalidInputError, PSError, UnavailableError
@@ -52,6 +52,8 @@ class Subscription:
     ) -> None:
         self._connection = connection
         self._request = request
+        self.snapshot = request.snapshot or None
+        """The snapshot that it leads to, or None if it follows the live model."""
         self._cursors = _parse_cursor(cursor)
         self._lock = threading.Condition()  # guards the fields from here to `last_error`
         self._queue: deque[tuple[int, rpc.Event]] = deque()
@@ -142,6 +144,8 @@ class Subscription:
         elif kind == "copy_finished":
             end = message.copy_finished
             yield events.CopyFinished(end.table, shard, end.complete)
+        elif kind == "table_changed":
+            yield events.TableChanged(wire.decode_table(message.table_changed), shard)
         elif kind == "table_dropped":
             yield events.TableDropped(message.table_dropped.table, shard)
         else:  # a position, or some newer server's event that we may pass over
@@ -213,6 +217,15 @@ class Subscription:
             if self._closed:
                 return ()
             endpoint = self._open[index] = shard.reconnected()
+        if request.snapshot:  # which an older shard would ignore, and send its live rows
+            fleet = endpoint.attempt(
+                "DescribeFleet", rpc.DescribeFleetRequest(), _DISCOVERY_SECONDS
+            )
+            if fleet.protocol < 2:
+                raise outdated_server(shard, "subscriptions to a snapshot")
+        with self._lock:
+            if self._closed:
+                return ()
             return endpoint.stub.Subscribe(request, metadata=endpoint.metadata)
 
     def _may_retry(self, error: PSError, pause: float) -> bool:

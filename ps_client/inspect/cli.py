@@ -4,7 +4,7 @@ from functools import partial
 
 import typer
 
-from ps_client.inspect import describe, moving, rows, snapshots, status, tables, tail
+from ps_client.inspect import describe, labels, moving, rows, snapshots, status, tables, tail
 from ps_client.inspect.invocation import command, take_shared_options
 
 app = typer.Typer(
@@ -33,6 +33,11 @@ _move("export")(command(moving.export))
 _move("import")(command(moving.import_))
 _move("copy")(command(moving.copy))
 _move("drop")(command(tables.drop))
+
+_release = partial(app.command, rich_help_panel="Release")
+_release("promote")(command(labels.promote))
+_release("labels")(command(labels.list_labels))
+_release("unlabel")(command(labels.unlabel))
 
 _keep = partial(app.command, rich_help_panel="Go back")
 _keep("diff")(command(snapshots.diff))

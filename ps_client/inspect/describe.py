@@ -11,7 +11,7 @@ from typer import Option
 
 from ps_client import Client, RowBatch, TableInfo
 from ps_client.inspect import output
-from ps_client.inspect.invocation import Invocation, Snapshot
+from ps_client.inspect.invocation import Invocation, Label, Snapshot
 from ps_client.inspect.meter import metering
 from ps_client.inspect.rows import TableName
 from ps_core.arrays import Array
@@ -94,9 +94,11 @@ def describe(
     table: TableName,
     limit: Annotated[int, Option(min=0, help="Read only the lowest so many ids; 0 for all.")] = 0,
     snapshot: Snapshot = None,
+    label: Label = None,
 ) -> None:
     """Show histograms of the rows' norms, and of their ages in steps."""
     client = invocation.connect_for_long()
+    snapshot = client._snapshot_name(snapshot, label)
     info = client.table(table, snapshot=snapshot)
     survey = _Survey(_current_step(client, info, snapshot))
     with metering() as meter:

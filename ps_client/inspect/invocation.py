@@ -20,6 +20,9 @@ from ps_core.errors import PSError
 Snapshot = Annotated[
     str | None, Option("--snapshot", metavar="NAME", help="Read this snapshot, not the live model.")
 ]
+Label = Annotated[
+    str | None, Option("--label", metavar="LABEL", help="Read the snapshot that this points at.")
+]
 Tables = Annotated[
     list[str] | None, Argument(metavar="TABLE", help="By default, all.", show_default=False)
 ]

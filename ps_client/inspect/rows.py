@@ -9,7 +9,7 @@ import numpy as np
 from typer import Argument, Option
 
 from ps_client.inspect import output
-from ps_client.inspect.invocation import Invocation, Snapshot
+from ps_client.inspect.invocation import Invocation, Label, Snapshot
 from ps_core.arrays import FLOAT_DTYPES, MAX_ID, MAX_UNSIGNED_ID, MIN_ID, Array, as_ids, id_bounds
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
@@ -49,11 +49,12 @@ def get(
     state: _State = False,
     full: _Full = False,
     snapshot: Snapshot = None,
+    label: Label = None,
 ) -> None:
     """Look up rows by id."""
     asked = as_ids([parse_id(text) for text in ids])
     client = invocation.connect()
-    got = client.get(table, asked, state=state, by_raw_id=raw, snapshot=snapshot)
+    got = client.get(table, asked, state=state, by_raw_id=raw, snapshot=snapshot, label=label)
     rows = []
     for wanted, found, row in zip(asked.tolist(), got.found.tolist(), rows_of(got), strict=True):
         missing = dict.fromkeys(row) | {"raw_id" if raw else "id": wanted}
@@ -72,12 +73,14 @@ def scan(
     state: _State = False,
     full: _Full = False,
     snapshot: Snapshot = None,
+    label: Label = None,
 ) -> None:
     """Show rows in ascending order of id."""
     low, high = id_bounds(*(None if text is None else parse_id(text) for text in (first, last)))
     if low > high:
         raise InvalidInputError(f"--first {low} is above --last {high}; ids are signed")
     client = invocation.connect()
+    snapshot = client._snapshot_name(snapshot, label)
     info = client.table(table, snapshot=snapshot)
     batches = client.scan(info.name, first=low, last=high, state=state, snapshot=snapshot)
     rows = (row for batch in batches for row in rows_of(batch))

@@ -1,7 +1,6 @@
 """`snapshot create|list|delete`, `diff` and `rollback`. Each says if a state is at one step."""
 
 from dataclasses import asdict
-from datetime import UTC, datetime
 from typing import Annotated
 
 from typer import Argument, Option
@@ -11,8 +10,10 @@ from ps_client._transfer.difference import TableDifference, differences
 from ps_client._transfer.download import Stored
 from ps_client.inspect import output
 from ps_client.inspect.invocation import Invocation, Yes, confirm
+from ps_client.inspect.labels import labels_of
 from ps_client.inspect.meter import metering
-from ps_core.errors import NotFoundError
+from ps_client.labels import LATEST, Listing
+from ps_client.snapshots import find
 
 _Name = Annotated[str, Argument(metavar="SNAPSHOT")]
 
@@ -27,25 +28,31 @@ def create(invocation: Invocation, name: _Name) -> None:
 def list_snapshots(invocation: Invocation) -> None:
     """List the model's snapshots, oldest first."""
     client = invocation.connect()
-    snapshots = client.snapshots()
+    listing = Listing.of(client._connection)
+    snapshots = [(each, labels_of(listing, each.name)) for each in listing.snapshots.values()]
     if invocation.json:
-        output.show_json_array(map(asdict, snapshots))
+        output.show_json_array({**asdict(each), "labels": labels} for each, labels in snapshots)
     elif snapshots:
         headings = ["snapshot", "taken (UTC)", ">tables", "run", ">step", "at one step"]
-        output.show(output.grid(headings, map(_cells, snapshots)))
+        if any(each.expires or set(labels) - {LATEST} for each, labels in snapshots):
+            headings += ["expires", "labels"]
+        rows = (_cells(each, labels)[: len(headings)] for each, labels in snapshots)
+        output.show(output.grid(headings, rows))
     else:
         output.say(f"Model {client.model!r} has no snapshots.")
 
 
-def _cells(snapshot: SnapshotInfo) -> list[object]:
+def _cells(snapshot: SnapshotInfo, labels: list[str]) -> list[object]:
     settled = "yes" if snapshot.progress.settled else "no"
     return [
         snapshot.name,
-        datetime.fromtimestamp(snapshot.time, UTC).strftime("%Y-%m-%d %H:%M:%S"),
+        output.utc(snapshot.time),
         snapshot.tables,
         snapshot.progress.run or None,
         snapshot.progress.step,
         settled if snapshot.complete else "no: some shards lack it",
+        "yes" if snapshot.expires else "no",
+        ", ".join(labels) or None,
     ]
 
 
@@ -122,11 +129,7 @@ def _difference_cells(found: TableDifference) -> list[object]:
 
 
 def _find(client: Client, name: str) -> SnapshotInfo:
-    snapshots = {snapshot.name: snapshot for snapshot in client.snapshots()}
-    if name not in snapshots:
-        latest = ", ".join(map(repr, list(snapshots)[-5:])) or "none"
-        raise NotFoundError(f"model {client.model!r} has no snapshot {name!r}; it has {latest}")
-    return snapshots[name]
+    return find(client.model, client.snapshots(), name)
 
 
 def _report(invocation: Invocation, snapshot: SnapshotInfo, opening: str) -> None:

@@ -100,6 +100,7 @@ def _tables(shards: list[ShardStats]) -> list[_Entry]:
                 "name": name,
                 "step": progress.step,
                 "loading": any(part["loading"] for part in found),
+                "leftover": all(part["leftover"] for part in found),
                 **{count: sum(part[count] for part in found) for count in _COUNTS},
             }
         )
@@ -128,7 +129,7 @@ def _render(
     table_rows = [
         [
             table["name"],
-            "loading" if table["loading"] else table["step"],
+            "left over" if table["leftover"] else "loading" if table["loading"] else table["step"],
             *(f"{table[count + suffix]:,.0f}" for count in _COUNTS),
         ]
         for table in tables
@@ -141,7 +142,7 @@ def _render(
         ),
         (["run", ">rank", ">step", ">idle", ">shards"], list(_writer_rows(shards))),
         (
-            ["follower", "peer", ">shard", "encoding", ">sent", ">lag"],
+            ["follower", "peer", ">shard", "encoding", ">sent", ">lag", "snapshot"],
             [_follower_cells(f, shard["shard"]) for shard in shards for f in shard["followers"]],
         ),
         (["table", ">step", *(f">{c.removeprefix('rows_')}{unit}" for c in _COUNTS)], table_rows),
@@ -190,4 +191,5 @@ def _follower_cells(follower: _Entry, shard: int) -> list[object]:
         follower["encoding"],
         format_size(follower["bytes_sent"]),
         "copying" if follower["copying"] else f"{follower['lag_seconds']:.1f} s",
+        follower["snapshot"] or None,
     ]

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ps_client.inspect import output
-from ps_client.inspect.invocation import Invocation, Snapshot, Yes, confirm
+from ps_client.inspect.invocation import Invocation, Label, Snapshot, Yes, confirm
 from ps_core import names
 from ps_core.schema import TableInfo
 
@@ -14,12 +14,14 @@ from ps_core.schema import TableInfo
 def list_tables(
     invocation: Invocation,
     snapshot: Snapshot = None,
+    label: Label = None,
     count: Annotated[
         bool, Option("--count", help="Count the stored rows, which reads them all.")
     ] = False,
 ) -> None:
     """List the model's tables."""
     client = invocation.connect_for_long() if count else invocation.connect()
+    snapshot = client._snapshot_name(snapshot, label)
     tables = client.tables(snapshot=snapshot)
     stored = [client.count(table.name, snapshot=snapshot) if count else None for table in tables]
     if invocation.json:
@@ -41,6 +43,8 @@ def list_tables(
 def _as_cells(table: TableInfo) -> list[object]:
     progress = table.progress
     status = "settled" if progress.settled else "changing" if progress.epoch else "new"
+    if table.leftover or table.loading:
+        status = "left over" if table.leftover else "loading"
     return [
         table.name,
         table.kind,
@@ -48,7 +52,7 @@ def _as_cells(table: TableInfo) -> list[object]:
         table.dtype,
         "any id" if table.num_rows is None else f"{table.num_rows:,}",
         progress.step,
-        "loading" if table.loading else status,
+        status,
     ]
 
 

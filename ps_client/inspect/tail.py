@@ -89,6 +89,8 @@ def _as_json(event: events.Event, values: bool) -> dict[str, Any]:
             return {"event": "copy_started", "table": table.name, "shard": shard, "reason": reason}
         case events.CopyFinished():
             return {"event": "copy_finished", **asdict(event)}
+        case events.TableChanged(table, shard):
+            return {"event": "table_changed", "table": table.name, "shard": shard}
         case events.TableDropped():
             return {"event": "table_dropped", **asdict(event)}
         case events.Resynced():
@@ -110,6 +112,8 @@ def _as_line(event: events.Event) -> str:
             return f"{table.name}: full copy from shard {shard} begins ({reason.replace('_', ' ')})"
         case events.CopyFinished(name, shard):
             return f"{name}: full copy from shard {shard} has ended"
+        case events.TableChanged(table, shard):
+            return f"{table.name}: its schema has changed on shard {shard}"
         case events.TableDropped(name, shard):
             return f"{name}: dropped on shard {shard}"
         case events.Resynced(_, shard, reason):

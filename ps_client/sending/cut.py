@@ -12,8 +12,8 @@ class Cut:
 
     step: int
     name: str | None
-    parts: list[rpc.Snapshot] = field(default_factory=list)
-    """Of the shards that have taken it."""
+    parts: dict[int, rpc.Snapshot] = field(default_factory=dict)
+    """By shard."""
     error: PSError | None = None
 
     def fail(self, error: PSError) -> None:

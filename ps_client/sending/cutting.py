@@ -150,7 +150,9 @@ class Cutter:
         if cut.error:
             self._fail(future, cut)
         else:
-            future.set_result(snapshots.merge(cut.parts, len(cut.parts)))
+            future.set_result(
+                snapshots.merge([cut.parts[i] for i in sorted(cut.parts)], len(cut.parts))
+            )
 
     def _await_shards(self, cut: Cut) -> None:
         state, reached_at = self._state, time.monotonic()

@@ -300,7 +300,7 @@ class Link:
     def _on_batch_ack(self, outgoing: Outgoing, ack: rpc.Ack) -> None:
         if cut := outgoing.cut:
             if ack.HasField("snapshot"):
-                cut.parts.append(ack.snapshot)
+                cut.parts[self.queue.shard] = ack.snapshot
             elif ack.protocol < 2:
                 cut.fail(outdated_server(self.shard, "snapshots that do not pause training"))
             else:
