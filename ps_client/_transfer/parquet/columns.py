@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from itertools import chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -31,7 +32,11 @@ def values_columns(part: Part, header: Header, hints: Hints) -> list[str]:
     types, asked = header.types, hints.values_column
     keys = [*header.index, *_named(hints.id_column or ID, types)]
     vectors = [name for name in types if element_type(types[name]) is not None]
-    numbers = [name for name in types if is_number(types[name]) and name not in keys]
+    scalars = [name for name in types if name not in (*vectors, *keys)]
+    # One stray cell makes a column text. It stays in its run, to be refused and not passed over.
+    runs = [run for run in _runs(scalars) if any(is_number(types[name]) for name in run)]
+    in_runs = set(chain.from_iterable(runs))
+    numbers = [name for name in scalars if is_number(types[name]) or name in in_runs]
     if asked is not None:
         if len(found := _named(asked, vectors)) == 1:
             return found
@@ -44,7 +49,7 @@ def values_columns(part: Part, header: Header, hints: Hints) -> list[str]:
     vectors = [name for name in vectors if not name.startswith(STATE)]
     floats = [name for name in vectors if pa.types.is_floating(element_type(types[name]))]
     # Lists of integers, such as tokens or genres, often stand beside the embedding.
-    runs = [run for run in _runs(numbers) if any(not is_integer(types[name]) for name in run)]
+    runs = [run for run in runs if any(_has_fractions(types[name]) for name in run)]
     choices = [[name] for name in floats] or [*([name] for name in vectors), *runs]
     if len(choices) != 1:
         raise _ask(part, header, "does not make plain which columns hold the values")
@@ -111,6 +116,10 @@ def _only_candidate(part: Part, header: Header, names: list[str]) -> str | None:
     if called_ids and candidate in unique:  # then a title, or the index left by a sort, is none
         rivals &= {name for name in (*integers, *index) if not header.numbers_rows(name)}
     return candidate if not rivals and (called_ids or candidate in unique) else None
+
+
+def _has_fractions(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_floating(kind) or (pa.types.is_decimal(kind) and kind.scale > 0))
 
 
 def _named(wanted: str, names: Collection[str]) -> list[str]:

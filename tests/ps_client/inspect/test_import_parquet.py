@@ -91,6 +91,14 @@ def test_values_that_are_in_doubt_must_be_named(client, tmp_path, columns, said,
     assert imported(client, path, "--values-column", cure) == ROWS
 
 
+@pytest.mark.parametrize("options", [[], ["--values-column", "e*"]])
+@pytest.mark.parametrize("name", ["e0", "e2"])
+def test_a_dimension_that_is_text_is_never_passed_over(client, tmp_path, name, options):
+    columns = {"id": IDS, "email": ["a"] * 4, **wide(["e0", "e1", "e2"]), name: ["#N/A"] * 4}
+    line = refusal(client, parquet(tmp_path / "t.parquet", columns), *options)
+    assert f"column {name!r}" in line and "wrong type string" in line
+
+
 def test_parts_must_agree_in_their_columns_and_types(client, tmp_path):
     columns = {"id": IDS, **wide(["e0", "e1", "e2"])}
     parquet(tmp_path / "a.parquet", columns)
