@@ -12,11 +12,12 @@ import numpy as np
 from ps_client import Client
 from tests.chaos.disks import Disk
 from tests.support.proxy import Proxy
-from tests.support.servers import ServerProcess, free_port, start_all
+from tests.support.servers import ServerProcess, free_port, importing_from, start_all
 
 LOG_BYTES = 256 << 10
 UNSYNCED, SYNCED = 0, 1
 FLAGS = {UNSYNCED: (), SYNCED: ("--sync",)}
+_ROOT = Path(__file__).parents[2]
 _SMALL = ("--cache-size=256KiB", f"--log-size={LOG_BYTES}", "--lease-seconds=3")
 
 
@@ -30,6 +31,7 @@ class Actor:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
+                env=importing_from(_ROOT),
                 text=True,
             )
 
@@ -56,7 +58,7 @@ class Fleet:
             flags = (*_SMALL, *FLAGS[index], "--fleet", fleet, "--shard", index)
             launcher = ("-m", "tests.chaos.actors", "shard")
             shard = ServerProcess(disk.path / "data", *flags, port=port, launcher=launcher)
-            shard.log_path = folder / f"shard-{index}.stderr"
+            shard.source, shard.log_path = _ROOT, folder / f"shard-{index}.stderr"
             self.shards.append(shard)
             cleanup.callback(shard.kill)
         start_all(self.shards)

@@ -1,6 +1,7 @@
 """Runs faults one after another, with a full check of the fleet and the follower after each."""
 
 import contextlib
+import functools
 import random
 import time
 from collections import Counter
@@ -8,8 +9,14 @@ from collections import Counter
 from tests.chaos.checkers import Checkers
 from tests.chaos.cluster import Cluster
 from tests.chaos.faults import Faults
+from tests.chaos.training.checkers import TrainingCheckers
+from tests.chaos.training.cluster import TrainingCluster
+from tests.chaos.training.faults import TrainingFaults
 
-WORKLOADS = {"writers": (Cluster, Checkers, Faults)}
+WORKLOADS = {"writers": (Cluster, Checkers, Faults)} | {
+    kind: (functools.partial(TrainingCluster, kind), TrainingCheckers, TrainingFaults)
+    for kind in ("fused", "ssd", "fsdp2")
+}
 _NEED_A_DISK = ("fill_disk", "cut_power", "cut_power_without_sync")
 
 

@@ -1,5 +1,4 @@
 import contextlib
-from pathlib import Path
 
 import pytest
 
@@ -20,11 +19,6 @@ SHORT_RUN = [
     "lose_acknowledgements",
     "cut_log_tail",
 ]
-
-
-@pytest.fixture(autouse=True)
-def from_the_root(monkeypatch):
-    monkeypatch.chdir(Path(__file__).parents[2])  # where the actors are importable
 
 
 def test_the_promises_hold_under_a_short_run_of_faults(tmp_path):

@@ -1,0 +1,16 @@
+import pytest
+
+from tests.chaos import harness
+
+pytestmark = [pytest.mark.slow, pytest.mark.torchrec]
+
+SHORT_RUNS = {
+    "fused": ["terminate_job", "interrupt_idle_job", "kill_shard"],
+    "ssd": ["interrupt_job", "terminate_idle_job", "wipe_shard"],
+}
+
+
+@pytest.mark.parametrize("workload", SHORT_RUNS)
+def test_every_settled_step_is_the_trainers_own_under_a_short_run_of_faults(tmp_path, workload):
+    survived, passed = harness.run(tmp_path, SHORT_RUNS[workload], workload=workload)
+    assert list(survived) == SHORT_RUNS[workload] and passed["settled steps"] > len(survived)

@@ -1,0 +1,162 @@
+"""`python -m tests.chaos.training.actors`: imports TorchRec once, and forks the other processes.
+
+A child runs on in the main thread of a whole interpreter, so it exits as a user's script would:
+with exit handlers and a traceback, which a child of `multiprocessing` has not.
+"""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections import Counter
+from dataclasses import asdict
+from datetime import timedelta
+from multiprocessing.connection import Client as connect
+from pathlib import Path
+
+import torch
+import torch._dynamo  # which the first optimizer would import
+import torch.distributed as dist
+
+import serving_hooks
+import trainer_hooks
+from ps_client import errors
+from tests.chaos import sabotage
+from tests.chaos.actors import answer, in_background
+from tests.chaos.training import models
+from tests.chaos.training.cluster import RANKS
+
+_FLUSH_EVERY, _SNAPSHOT_EVERY = 7, 20
+
+
+def _join(kind, folder, rank, seed):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
+    patience = timedelta(seconds=180)
+    dist.init_process_group("gloo", f"file://{folder}/store", patience, RANKS, rank)
+    return models.Training(kind, Path(folder, "ssd"), seed)
+
+
+class Twin:
+    """A rank of the same job that never streams and never fails."""
+
+    def __init__(self, kind, folder, rank):
+        self._training, self._state = _join(kind, folder, rank, seed=0), {}
+
+    def advance(self, steps):
+        """Gives what each step changed, from step 0 on, with None for a deleted row."""
+        changes = []
+        for _ in range(steps):
+            if self._state:
+                self._training.step()
+            old, new = self._state, self._training.state()
+            changes.append({k: new.get(k) for k in {*old, *new} if old.get(k) != new.get(k)})
+            self._state = new
+        return changes
+
+
+class Rank:
+    def __init__(self, kind, folder, rank, address, resume, takeover):
+        # Under another seed, all that `resume` leaves out is wrong.
+        self._training = training = _join(kind, folder, rank, seed=100 * resume)
+        self._reached = os.open(Path(folder, f"reached-{rank}"), os.O_WRONLY | os.O_CREAT)
+        options = {"address": address, "interval": 0.05, "takeover": takeover}
+        options |= {"optimizers": training.optimizers}
+        if CUTS:
+            options |= {"stateful": training.stateful}
+            options |= {"snapshot_every": _SNAPSHOT_EVERY, "keep_snapshots": 2}
+        start = trainer_hooks.resume if resume else trainer_hooks.attach
+        self._stream = start(training.model, **options)
+        self._step = self._stream.step
+
+    def train_to(self, limit, flushing):
+        while self._step < limit:
+            os.pwrite(self._reached, b"%12d" % (self._step + 1), 0)
+            self._training.step()
+            self._step += 1
+            if flushing and self._step % _FLUSH_EVERY == 0:
+                with contextlib.suppress(errors.FlushTimeoutError):
+                    self._stream.flush(0.1)
+
+    def flush(self):
+        try:
+            self._stream.flush(90)
+        except errors.PSError as error:
+            return f"{type(error).__name__}: {error}"
+        return None
+
+    def begin_snapshot(self, name):
+        self._snapshot = self._stream.async_snapshot(name)
+
+    def snapshot_failure(self):
+        return (error := self._snapshot.exception(90)) and f"{type(error).__name__}: {error}"
+
+    def state(self):
+        return self._training.state()
+
+    def stats(self):
+        return asdict(self._stream.stats())
+
+
+CUTS = hasattr(trainer_hooks, "resume")
+
+
+class Replica:
+    """An int8 model that follows live or, with a label, predicts without pause."""
+
+    def __init__(self, kind, address, label):
+        self._kind, self._model = kind, models.served(kind)
+        options = {"label": label} if label else {}
+        self._replica = serving_hooks.follow(self._model, address, **options)
+        self._predictions, self._lock = Counter(), threading.Lock()
+        if label:
+            in_background(self._serve)
+
+    def _serve(self):
+        self._replica.wait_until_ready()
+        while True:
+            prediction = self.predict()
+            with self._lock:
+                self._predictions[prediction] += 1
+            time.sleep(0.002)
+
+    def predict(self):
+        return models.prediction(self._model)
+
+    def predictions(self):
+        with self._lock:
+            return dict(self._predictions)
+
+    def prediction_at(self, state):
+        return models.prediction_at(self._kind, state)
+
+    def stats(self):
+        return asdict(self._replica.stats()) | {
+            "snapshot": getattr(self._replica, "snapshot", None)
+        }
+
+
+class Parent:
+    def fork(self, address, log_path, role, *arguments):
+        if pid := os.fork():
+            return pid
+        harness = connect(address)
+        log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        for output in (1, 2):
+            os.dup2(log, output)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+        sabotage.break_code(role)
+        actor = {"twin": Twin, "rank": Rank, "replica": Replica}[role](*arguments)
+        while True:
+            method, *arguments = harness.recv()
+            harness.send(getattr(actor, method)(*arguments))
+
+    def exit_status(self, pid):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        return os.waitstatus_to_exitcode(status) if ended else None
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    answer(Parent())

@@ -1,0 +1,111 @@
+"""The promises as a training job and its replicas meet them, judged against the job's twin."""
+
+from ps_client import errors
+from tests.chaos.judge import BrokenPromise, Judge, differences
+from tests.chaos.training.cluster import ask_all
+
+
+def _differences(seen, expected):
+    def short(state):
+        return {key: row[:8].hex() + f"..{hash(row) % 997}" for key, row in state.items()}
+
+    return seen != expected and (differences(short(seen), short(expected)) or "rows differ")
+
+
+class TrainingCheckers(Judge):
+    def __init__(self, cluster, impatient_with):
+        super().__init__(cluster, impatient_with)
+        self._good_snapshots = set()
+
+    def all_is_well(self):
+        """After each fault: training goes on, and trainer, twin, fleet and replica agree."""
+        cluster = self._cluster
+        cluster.train(5)
+        self.flush()
+        state = self.on_course("Exact")
+        self._require("Exact", _differences(cluster.read(), state))
+        self.serves(cluster.replica, state, "Followable")
+        self.reported_steps()
+        self.whole_snapshots()
+
+    def flush(self):
+        self.unblocking()
+        for _ in range(2):  # a load ends only once the last rank has flushed
+            for failure in ask_all(self._cluster.ranks, "flush"):
+                self._require("Exact", failure)
+
+    def unblocking(self, promise="Unblocking"):
+        """Whatever has happened to the fleet, the ranks end the steps that they were given."""
+        try:
+            for rank in self._cluster.ranks:
+                rank.wait(60)
+        except TimeoutError as error:
+            raise BrokenPromise(promise, f"training stands still: {error}") from None
+        self.passed[promise] += 1
+
+    def on_course(self, promise):
+        """The trainer's own state is its twin's, bit for bit. Gives that state."""
+        cluster = self._cluster
+        state = ask_all(cluster.ranks, "state")[0]
+        wrong = _differences(state, cluster.reference.state(cluster.step))
+        self._require(promise, wrong and f"the trainer at step {cluster.step}: {wrong}")
+        return state
+
+    def comes_to_hold(self, step, promise):
+        expected = self._cluster.reference.state(step)
+        self._eventually(promise, lambda: _differences(self._cluster.read(), expected))
+
+    def reported_steps(self):
+        """At a settled step a shard held just that step's rows, and at any other none older."""
+        cluster, reference = self._cluster, self._cluster.reference
+        reference.reach(cluster.reached)
+        keys = reference.keys
+        shards = cluster.placement.shard_of([row_id for _, row_id in keys])
+        known = {table for table, _ in keys}
+        for index, witness in enumerate(cluster.witnesses):
+            its_keys = {key for key, shard in zip(keys, shards, strict=True) if shard == index}
+            while witness.reports:
+                run, step, settled, tables = witness.reports.popleft()
+                seen = {(t, i): row for t in known for i, row in tables.get(t, {}).items()}
+                is_right = reference.is_at if settled else reference.is_no_older
+                wrong = sorted(
+                    k for k in its_keys.union(seen) if not is_right(k, seen.get(k), step)
+                )
+                said = f"shard {index} reported {'settled ' * settled}step {step} of run {run}"
+                self._require("Exact", wrong and f"{said} with {len(wrong)} rows off: {wrong[:5]}")
+                self.passed["settled steps"] += settled
+
+    def ends(self, ranks, status=None):
+        """A signal ends the process within the bound on its last flush, and not as a success."""
+
+        def objection():
+            found = [rank.exit_status for rank in ranks]
+            wrong = any(not each or status not in (None, each) for each in found)
+            return wrong and f"the ranks' exit statuses are {found}"
+
+        self._eventually("Unblocking", objection)
+
+    def serves(self, replica, state, promise):
+        """It comes to predict as a model that is freshly quantized from this state."""
+        expected = replica.ask("prediction_at", state)
+        self._eventually(
+            promise,
+            lambda: replica.ask("predict") != expected and f"wrong at {replica.ask('stats')}",
+        )
+
+    def whole_snapshots(self):
+        """Each snapshot that says that it is whole holds its step's rows. Gives their steps."""
+        cluster, steps = self._cluster, []
+        with cluster.client() as client:
+            whole = [each for each in client.snapshots() if each.complete and each.progress.settled]
+        for snapshot in whole:
+            steps.append(step := snapshot.progress.step)
+            if (snapshot.name, snapshot.time) not in self._good_snapshots:
+                try:
+                    rows = cluster.read(snapshot.name)
+                except errors.NotFoundError:  # it has just expired
+                    continue
+                wrong = _differences(rows, cluster.reference.state(step))
+                self._require("Resumable", wrong and f"snapshot {snapshot.name}: {wrong}")
+                self._good_snapshots.add((snapshot.name, snapshot.time))
+        return steps
