@@ -77,7 +77,10 @@ def download(
         )
         for table in tables
     ]
-    return Contents(rows, Progress.of_tables(now[t.name].progress for t in tables)), digests
+    # What an earlier run left behind is carried, but says nothing of the step that the model is at.
+    chosen = [now[table.name] for table in tables]
+    current = [table for table in chosen if not table.leftover] or chosen
+    return Contents(rows, Progress.of_tables(table.progress for table in current)), digests
 
 
 def _choose(source: Stored, wanted: Collection[str]) -> list[TableInfo]:
@@ -89,6 +92,10 @@ def _choose(source: Stored, wanted: Collection[str]) -> list[TableInfo]:
     if not chosen:
         raise NotFoundError(f"model {model!r} has no tables; check the address and the model name")
     for table in chosen:
+        if table.loading and table.leftover:
+            raise NotReadyError(
+                f"an earlier run left table {table.name!r} half sent; drop it, or name the others"
+            )
         if table.loading:
             raise NotReadyError(
                 f"table {table.name!r} is loading; wait for its trainer's flush, or use --snapshot"

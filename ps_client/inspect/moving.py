@@ -15,7 +15,7 @@ from ps_client._transfer.hints import Hints
 from ps_client._transfer.opening import open_contents
 from ps_client.credentials import read_token
 from ps_client.inspect import output
-from ps_client.inspect.invocation import Invocation, Snapshot, Tables
+from ps_client.inspect.invocation import Invocation, Label, Snapshot, Tables
 from ps_client.inspect.meter import metering
 from ps_core.arrays import as_dtype
 from ps_core.errors import InvalidInputError
@@ -44,14 +44,15 @@ def export(
         bool, Option("--state", help="Everything: optimizer state, steps and raw ids too.")
     ] = False,
     snapshot: Snapshot = None,
+    label: Label = None,
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write tables to safetensors or Parquet."""
     format_ = format_for(path, format_)
-    source = Stored(invocation.connect_for_long(), snapshot, state)
+    source = _source(invocation, snapshot, label, state=state)
     with metering() as meter:
         contents = files.export_model(source, tables or (), path, format_, meter, overwrite=force)
-    _report(invocation, contents, "Exported", f"to {path}")
+    _report(invocation, source, contents, "Exported", f"to {path}")
     if format_ is not Format.SAFETENSORS:
         return
     if not state and any(table.schema.raw_ids for table in contents.tables):
@@ -148,6 +149,7 @@ def copy(
         str | None, Option(metavar="NAME", help="By default, the same name.")
     ] = None,
     snapshot: Snapshot = None,
+    label: Label = None,
     overwrite: _Replace = False,
     takeover: _Takeover = False,
     to_token_file: _ToFile = None,
@@ -163,15 +165,23 @@ def copy(
         credentials = replace(credentials, ca=to_tls_ca, server_name=None)
     if to_tls_cert or to_tls_key:
         credentials = replace(credentials, cert=to_tls_cert, key=to_tls_key)
-    source = Stored(invocation.connect_for_long(), snapshot)
+    source = _source(invocation, snapshot, label, state=True)
     client = invocation.connect_for_long(to, to_model, credentials)
     with metering() as meter:
         contents = upload.copy_model(
             source, tables or (), client, meter, overwrite=overwrite, takeover=takeover
         )
     where = f"to model {client.model!r} at {client.address}, and the digests match"
-    _report(invocation, contents, "Copied", where)
+    _report(invocation, source, contents, "Copied", where)
     _warn_if_unsettled(contents)
+
+
+def _source(
+    invocation: Invocation, snapshot: str | None, label: str | None, *, state: bool
+) -> Stored:
+    """A label is resolved once, so that all tables are of one snapshot even if it moves."""
+    client = invocation.connect_for_long()
+    return Stored(client, client._snapshot_name(snapshot, label), state)
 
 
 def _warn_if_unsettled(contents: Contents) -> None:
@@ -179,7 +189,9 @@ def _warn_if_unsettled(contents: Contents) -> None:
         output.warn("the source was not at one step, so the new tables are not settled either")
 
 
-def _report(invocation: Invocation, contents: Contents, verb: str, where: str) -> None:
+def _report(
+    invocation: Invocation, source: Stored, contents: Contents, verb: str, where: str
+) -> None:
     tables = [
         {"name": table.schema.name, "kind": table.schema.kind, "rows": table.count}
         for table in contents.tables
@@ -187,7 +199,7 @@ def _report(invocation: Invocation, contents: Contents, verb: str, where: str) -
     if not invocation.json:
         cells = [[t.schema.name, t.schema.kind, f"{t.count:,}"] for t in contents.tables]
         output.show(output.grid(["table", "kind", ">rows"], cells))
-    _sum_up(invocation, tables, contents.progress, verb, where)
+    _sum_up(invocation, tables, contents.progress, verb, where, source.snapshot)
 
 
 def _report_import(
@@ -217,13 +229,20 @@ def _in_words(origin: Origin) -> list[str | None]:
 
 
 def _sum_up(
-    invocation: Invocation, tables: list[dict[str, Any]], progress: Progress, verb: str, where: str
+    invocation: Invocation,
+    tables: list[dict[str, Any]],
+    progress: Progress,
+    verb: str,
+    where: str,
+    snapshot: str | None = None,
 ) -> None:
     rows = sum(table["rows"] for table in tables)
     if invocation.json:
-        output.show_json({"tables": tables, "rows": rows, "progress": asdict(progress)})
+        source = {"progress": asdict(progress), "snapshot": snapshot}
+        output.show_json({"tables": tables, "rows": rows, **source})
         return
     amount = f"{output.counted(rows, 'row')} of {output.counted(len(tables), 'table')}"
     output.say(f"{verb} {amount} {where}.")
     if progress.epoch:
-        output.say(f"The source is {output.standing(progress)}.")
+        which = f", snapshot {snapshot!r}," if snapshot else ""
+        output.say(f"The source{which} is {output.standing(progress)}.")

@@ -1,5 +1,6 @@
 import functools
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ from safetensors.numpy import load_file
 
 from ps_client import Client, TableSchema, errors
 from ps_client._transfer import files
-from ps_client._transfer.download import Digest, Stored
+from ps_client._transfer.download import Digest, Stored, download
 from ps_client._transfer.formats import Format
 from ps_client._transfer.hints import Hints
 from ps_client._transfer.opening import open_contents
@@ -197,3 +198,32 @@ def test_48_mib_pass_through_files_in_half_that_memory(client, tmp_path, monkeyp
         pa.set_memory_pool(system)
         client.drop_table("t")
     assert peak < 24 << 20
+
+
+def test_export_and_copy_read_the_snapshot_that_a_label_points_at(any_client, tmp_path):
+    inspect, path = Inspector(any_client), tmp_path / "m.safetensors"
+    approved = fill(any_client, "t", range(3), num_rows=3)
+    assert "latest" in inspect.error("export", path, "--label", "latest")
+    any_client.create_snapshot("s")
+    fill(any_client, "t", range(3), num_rows=3, step=2, seed=1)
+    assert "snapshot 's', is at one step (1)" in inspect.text("export", path, "--label", "latest")
+    assert load_file(path)["t.weight"].tolist() == approved.rows.tolist()
+    with Client(any_client.address, any_client.model + "-new") as new:
+        assert inspect.json("copy", "--label", "latest", "--to-model", new.model)["snapshot"] == "s"
+        assert contents(stored(new, "t")) == contents(approved)
+
+
+def test_a_leftover_table_is_carried_but_does_not_count_towards_the_step(client):
+    class WithLeftover(Stored):
+        def tables(self):
+            return {n: replace(t, leftover=n == "old") for n, t in super().tables().items()}
+
+    def summary(source, *wanted):
+        found, _ = download(source, wanted, lambda *_: lambda done: None)
+        return [t.count for t in found.tables], found.progress.step, found.progress.settled
+
+    fill(client, "old", range(2), step=9)
+    fill(client, "new", range(3), step=4)
+    assert summary(Stored(client)) == ([3, 2], 4, False)
+    assert summary(WithLeftover(client)) == ([3, 2], 4, True)
+    assert summary(WithLeftover(client), "old") == ([2], 9, True)
