@@ -1,9 +1,12 @@
+import os
+import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from ps_client import Client
@@ -42,6 +45,45 @@ def test_tail_shows_only_new_changes_as_they_come_and_ends_quietly(any_client):
             process.terminate()
         assert (rows, deleted, process.stderr.read()) == ({-7: [1, 2, 3, 4]}, [5], "")
         assert process.wait() == 130
+
+
+@pytest.mark.slow
+def test_sigterm_ends_a_sleeping_command_whichever_thread_gets_it(server):
+    with Client(server.address) as client:
+        fill(client, "t", [1])
+        command = [COMMAND, *Inspector(client).options, "tail"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        try:
+            assert "step 1" in process.stdout.readline()
+            server.kill()  # so that no event wakes the main thread
+            assert "subscription resumes" in process.stderr.readline()
+            threads = sorted(thread.id for thread in psutil.Process(process.pid).threads())
+            os.kill(next(each for each in threads if each != process.pid), signal.SIGTERM)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+
+
+def test_sigterm_ends_a_command_that_cannot_unwind():
+    script = (
+        "import threading\n"
+        "from ps_client.inspect import signals\n"
+        "signals._UNWIND_SECONDS = 0.1\n"
+        "signals.end_on_sigterm()\n"
+        "try:\n"
+        "    print(flush=True)\n"
+        "    threading.Event().wait()\n"
+        "finally:\n"
+        "    threading.Event().wait()\n"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            process.terminate()
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
 
 
 def test_tail_begins_with_a_copy_and_resumes_from_a_cursor(client):
