@@ -8,10 +8,10 @@ from tests.support.servers import free_port
 
 
 class Proxy:
-    def __init__(self, target_port, port=None):
+    def __init__(self, target_port, port=None, host="127.0.0.1"):
         self._target = ("127.0.0.1", target_port)
-        self._listener = socket.create_server(("127.0.0.1", port or free_port()))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._listener = socket.create_server((host, port or free_port()))
+        self.address = f"{host}:{self._listener.getsockname()[1]}"
         self._lock = threading.Lock()
         self._sockets = set()
         self._deaf = set()
