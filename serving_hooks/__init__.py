@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from serving_hooks.cache.modules import CachedEmbeddingBag, CachedEmbeddingBagCollection
-    from serving_hooks.follower.standing import FollowerStats
+    from serving_hooks.follower.status import FollowerStats
     from serving_hooks.replica.replica import Replica, follow
 
 __all__ = [
@@ -25,7 +25,7 @@ __all__ = [
 _HOMES = {
     "CachedEmbeddingBag": "cache.modules",
     "CachedEmbeddingBagCollection": "cache.modules",
-    "FollowerStats": "follower.standing",
+    "FollowerStats": "follower.status",
     "Replica": "replica.replica",
     "follow": "replica.replica",
 }

@@ -11,7 +11,7 @@ from torch import nn
 from ps_core import limits
 from ps_core.errors import InvalidInputError
 from ps_core.quantize import SCALE_BIAS_BYTES
-from serving_hooks.cache.table import CacheTarget
+from serving_hooks.cache.table import CachedTable
 
 Mode = Literal["sum", "mean"] | None
 
@@ -56,7 +56,7 @@ class CachedEmbeddingBag(nn.Module):
         if mode not in (*_POOLING, None):
             raise InvalidInputError(f"mode must be 'sum', 'mean' or None, not {mode!r}")
         self.dim, self.capacity, self.mode = dim, capacity, mode
-        self._target = CacheTarget(table, dim, capacity, timeout, strict)
+        self._table = CachedTable(table, dim, capacity, timeout, strict)
 
     def forward(
         self,
@@ -72,7 +72,7 @@ class CachedEmbeddingBag(nn.Module):
         else:
             # A TBE keeps scale and bias first. Its own kernel pools, so that the result is that of
             # a quantized model bit for bit.
-            rows = np.roll(self._target.lookup(keys), SCALE_BIAS_BYTES, axis=1)
+            rows = np.roll(self._table.lookup(keys), SCALE_BIAS_BYTES, axis=1)
             weights = per_sample_weights
             pooled = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function(
                 dev_weights=torch.from_numpy(rows.reshape(-1)),
@@ -186,13 +186,13 @@ class CachedEmbeddingBagCollection(nn.Module):
         return self._is_weighted
 
 
-def target_of(module: CachedEmbeddingBag, path: str) -> CacheTarget:
-    target = module._target
-    if not target.named:
+def table_of(module: CachedEmbeddingBag, path: str) -> CachedTable:
+    table = module._table
+    if not table.named:
         if not path:
             raise InvalidInputError("a CachedEmbeddingBag that is in no model needs table=NAME")
-        target.name = path
-    return target
+        table.name = path
+    return table
 
 
 def _on_host(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""`RowCache`: a bounded set of one table's int8 rows, which a subscription keeps fresh.
+"""`LookupCache`: a bounded set of one table's int8 rows, which a subscription keeps fresh.
 
 Predictions call `read` and `fetching`; the follower's thread calls the rest. One lock covers all,
 and is never held during a call to the server.
@@ -37,7 +37,7 @@ class Fetch:
     void: bool = False
 
 
-class RowCache:
+class LookupCache:
     """Keys are the ids that predictions ask for. In a managed-collision table those are raw ids,
     and a row id is the slot that one occupies on the server; in any other, the two are the same.
     """

@@ -1,4 +1,4 @@
-"""`CacheTarget`: joins a `RowCache` to the server, by the subscription and by fetching misses."""
+"""`CachedTable`: keeps a `LookupCache` fresh from a subscription, and fetches its misses."""
 
 import logging
 import threading
@@ -16,13 +16,13 @@ from ps_core.placement import Placement
 from ps_core.quantize import Encoding, encode_rows, fused_width
 from ps_core.schema import TableSchema
 from serving_hooks.cache.fetcher import Fetcher
-from serving_hooks.cache.rows import RowCache
-from serving_hooks.replica.targets import Target, Write
+from serving_hooks.cache.rows import LookupCache
+from serving_hooks.replica.tensors import Destination, Write
 
 _log = logging.getLogger(__name__)
 
 
-class CacheTarget(Target):
+class CachedTable(Destination):
     """Any thread calls `lookup`. The cache has its own lock, so updates here need no gate."""
 
     encoding: Encoding = "int8"
@@ -35,7 +35,7 @@ class CacheTarget(Target):
         self.fetcher: Fetcher | None = None
         """Set while a replica follows."""
         self._dim, self._capacity, self._strict = dim, capacity, strict
-        self._cache = RowCache(capacity, fused_width(dim, "int8"))
+        self._cache = LookupCache(capacity, fused_width(dim, "int8"))
         self._table: tuple[TableSchema, Placement] | None = None
         self._num_rows: int | None = None
         """No id from here on has a row. No event says that a table has grown, but its rows do."""
@@ -46,7 +46,7 @@ class CacheTarget(Target):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a model starts with an empty cache, and follows nothing."""
         table = self.name if self.named else None
-        return CacheTarget, (table, self._dim, self._capacity, self.timeout, self._strict)
+        return CachedTable, (table, self._dim, self._capacity, self.timeout, self._strict)
 
     def counts(self) -> Counter[str]:
         with self._lock:
@@ -132,6 +132,6 @@ class CacheTarget(Target):
 def _compile_loops() -> None:
     """Numba compiles at the first call, which would otherwise be a prediction's."""
     rows = encode_rows(np.zeros((1, 1), np.float32), "int8")
-    scratch, keys = RowCache(1, rows.shape[1]), np.zeros(1, np.int64)
+    scratch, keys = LookupCache(1, rows.shape[1]), np.zeros(1, np.int64)
     with scratch.fetching() as fetch:
         scratch.fill(fetch, keys, rows, np.ones(1, bool), row_ids=keys)

@@ -7,7 +7,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from serving_hooks.follower.standing import FollowerStats
+from serving_hooks.follower.status import FollowerStats
 
 _COUNTERS = {
     "rows_applied": "Rows received and applied.",

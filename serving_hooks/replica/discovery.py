@@ -9,13 +9,13 @@ from torch import nn
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from ps_core.errors import InvalidInputError
-from serving_hooks.cache.modules import CachedEmbeddingBag, target_of
+from serving_hooks.cache.modules import CachedEmbeddingBag, table_of
 from serving_hooks.replica import torchrec_internals
 from serving_hooks.replica.matching import table_name
-from serving_hooks.replica.targets import Piece, TableTarget, Target, TensorTarget
+from serving_hooks.replica.tensors import Destination, MatrixDestination, Piece, TensorDestination
 
 
-def find_targets(model: nn.Module, exclude: Sequence[str]) -> list[Target]:
+def find_destinations(model: nn.Module, exclude: Sequence[str]) -> list[Destination]:
     """Every table, parameter and buffer whose name matches no pattern of `exclude`."""
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise InvalidInputError(
@@ -25,31 +25,31 @@ def find_targets(model: nn.Module, exclude: Sequence[str]) -> list[Target]:
     def wanted(name: str) -> bool:
         return not any(fnmatchcase(name, p) or fnmatchcase(name + ".weight", p) for p in exclude)
 
-    targets: list[Target] = []
+    destinations: list[Destination] = []
     covered: tuple[str, ...] = ()
     for prefix, module in _walk(model, ""):
         if isinstance(module, CachedEmbeddingBag):
-            targets.append(target_of(module, prefix[:-1]))
+            destinations.append(table_of(module, prefix[:-1]))
         tables, prefixes = torchrec_internals.tables_of(module, prefix)
-        targets += tables
+        destinations += tables
         covered += prefixes
-    targets = [target for target in targets if wanted(target.name)]
+    destinations = [destination for destination in destinations if wanted(destination.name)]
 
     tied = set()
     for key, value in model.state_dict(keep_vars=True).items():
         if not key.startswith(covered) and wanted(table_name(key)) and id(value) not in tied:
             tied.add(id(value))
-            targets += _plain(table_name(key), value)
+            destinations += _plain(table_name(key), value)
 
-    if not targets:
+    if not destinations:
         raise InvalidInputError("the model has no tables, parameters or buffers to follow")
-    for target in targets:
-        if torch.device("meta") in target.devices:
+    for destination in destinations:
+        if torch.device("meta") in destination.devices:
             raise InvalidInputError(
-                f"{target.name!r} is on the meta device and has no memory to update; wrap the "
+                f"{destination.name!r} is on the meta device and has no memory to update; wrap the "
                 "model in DistributedModelParallel first, or build it on a real device"
             )
-    return targets
+    return destinations
 
 
 def find_readers(model: nn.Module) -> list[tuple[object, str]]:
@@ -72,13 +72,13 @@ def _walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
             yield from _walk(child, f"{prefix}{name}.")
 
 
-def _plain(name: str, value: Any) -> list[Target]:
+def _plain(name: str, value: Any) -> list[Destination]:
     if isinstance(value, ShardedTensor) and value.dim() == 2:
         pieces = [Piece(s.tensor, *s.metadata.shard_offsets) for s in value.local_shards()]
-        return [TableTarget(name, value.size(), value.dtype, pieces)] if pieces else []
+        return [MatrixDestination(name, value.size(), value.dtype, pieces)] if pieces else []
     if type(value) not in (torch.Tensor, nn.Parameter) or value.is_quantized or value.is_sparse:
         raise InvalidInputError(
             f"{name!r} is not a plain tensor, so it cannot be updated in place; "
             f"to leave it as it is, pass exclude=[{name!r}]"
         )
-    return [TensorTarget(name, value)] if value.numel() else []
+    return [TensorDestination(name, value)] if value.numel() else []

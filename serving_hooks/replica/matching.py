@@ -8,7 +8,7 @@ from ps_core import names
 from ps_core.errors import ConflictError, NotFoundError
 from ps_core.quantize import Encoding
 from ps_core.schema import TableInfo
-from serving_hooks.replica.targets import Target
+from serving_hooks.replica.tensors import Destination
 
 _SHOWN = 5
 
@@ -19,12 +19,12 @@ def table_name(key: str) -> str:
 
 @dataclass
 class Match:
-    targets: dict[str, list[Target]] = field(default_factory=dict)
+    destinations: dict[str, list[Destination]] = field(default_factory=dict)
     """By the server's name. Several caches may share a table."""
     missing: list[str] = field(default_factory=list)
     different: list[str] = field(default_factory=list)
     encoding: Encoding = "exact"
-    """The smallest in which every target still gets the bytes that it keeps."""
+    """The smallest in which every destination still gets the bytes that it keeps."""
 
     def error(self, model: str) -> ConflictError:
         problems = self.different + self.missing
@@ -37,29 +37,31 @@ class Match:
 
 
 def match(
-    targets: Sequence[Target], tables: Sequence[TableInfo], model: str, prefix: str | None
+    destinations: Sequence[Destination], tables: Sequence[TableInfo], model: str, prefix: str | None
 ) -> Match:
     """Tables that the model has no use for are no mismatch: it may be one tower of several."""
     by_name = {table_name(table.state_key or table.name): table for table in tables}
     by_name |= {table.name: table for table in tables}
-    by_path = [target.name for target in targets if not target.named]
+    by_path = [destination.name for destination in destinations if not destination.named]
     strip, add = _wrappers(by_path, by_name) if prefix is None else ("", prefix)
 
     found = Match()
     encodings = set()
-    for target in targets:
-        wanted = target.name if target.named else add + target.name.removeprefix(strip)
+    for destination in destinations:
+        wanted = (
+            destination.name if destination.named else add + destination.name.removeprefix(strip)
+        )
         try:
-            table = by_name[names.resolve(wanted, by_name, model, exact=not target.named)]
+            table = by_name[names.resolve(wanted, by_name, model, exact=not destination.named)]
         except NotFoundError as error:
             hint = str(error).rpartition("; ")[2].replace("this call takes the exact name: ", "")
             found.missing.append(f"the server has no table {wanted!r}; {hint}")
             continue
-        if problem := target.difference(table):
+        if problem := destination.difference(table):
             found.different.append(f"table {table.name!r}: {problem}")
-        found.targets.setdefault(table.name, []).append(target)
+        found.destinations.setdefault(table.name, []).append(destination)
         if table.kind == "embedding":
-            encodings.add(target.encoding)
+            encodings.add(destination.encoding)
     if len(encodings) == 1:
         found.encoding = encodings.pop()
     return found

@@ -1,6 +1,6 @@
 """`follow` and `Replica`: keep a running inference model equal to the server's tables.
 
-One thread takes rounds of changes from a subscription, readies them while predictions go on, and
+One thread takes groups of changes from a subscription, readies them while predictions go on, and
 then holds predictions off just long enough to copy the rows in.
 """
 
@@ -24,14 +24,14 @@ from ps_core.errors import ConflictError, PSError
 from ps_core.names import check_name
 from ps_core.schema import Progress
 from serving_hooks.cache.fetcher import Fetcher
-from serving_hooks.cache.table import CacheTarget
+from serving_hooks.cache.table import CachedTable
+from serving_hooks.follower.event_groups import EventGroup, next_group
 from serving_hooks.follower.metrics import FollowerMetrics
-from serving_hooks.follower.rounds import Round, next_round
-from serving_hooks.follower.standing import CALL_SECONDS, FollowerStats, Standing
-from serving_hooks.replica.discovery import find_readers, find_targets
+from serving_hooks.follower.status import CALL_SECONDS, FollowerStats, Status
+from serving_hooks.replica.discovery import find_destinations, find_readers
 from serving_hooks.replica.gate import Gate, GateClosedError
 from serving_hooks.replica.matching import Match, match
-from serving_hooks.replica.targets import Write
+from serving_hooks.replica.tensors import Write
 
 _log = logging.getLogger(__name__)
 _numbers = itertools.count()
@@ -97,10 +97,16 @@ class Replica:
     ) -> None:
         self._client = cleanup.enter_context(connect(CALL_SECONDS))
         self._prefix = prefix
-        self._standing = Standing(self._client, check_name(name, "replica"))
-        self._targets = find_targets(model, exclude)
-        self._caches = [target for target in self._targets if isinstance(target, CacheTarget)]
-        self._gpus = {d for target in self._targets for d in target.devices if d.type == "cuda"}
+        self._status = Status(self._client, check_name(name, "replica"))
+        self._destinations = find_destinations(model, exclude)
+        self._caches = [
+            destination
+            for destination in self._destinations
+            if isinstance(destination, CachedTable)
+        ]
+        self._gpus = {
+            d for destination in self._destinations for d in destination.devices if d.type == "cuda"
+        }
         self._waiting_for = ""
         self._stop = threading.Event()
         self._gate = Gate()
@@ -108,37 +114,37 @@ class Replica:
         cleanup.callback(self._gate.close)
         self._match = self._try_to_match()
         timeouts = (cache.timeout for cache in self._caches)
-        self._fetcher = Fetcher(connect, timeouts, self._standing.count_error)
+        self._fetcher = Fetcher(connect, timeouts, self._status.count_error)
         cleanup.callback(self._fetcher.close)
         for cache in self._caches:
             cache.fetcher = self._fetcher
             cleanup.callback(setattr, cache, "fetcher", None)
         cleanup.callback(_metrics.publish(self.stats))
-        self._thread = threading.Thread(target=self._run, name="ps-replica", daemon=True)
+        self._thread = threading.Thread(destination=self._run, name="ps-replica", daemon=True)
         self._thread.start()
         self._cleanup = cleanup.pop_all()
 
     @property
     def ready(self) -> bool:
         """Whether the model has had a full copy of every table. An outage does not undo this."""
-        return self._standing.ready
+        return self._status.ready
 
     @property
     def step(self) -> int | None:
         """All changes up to this step are in the model, and some later ones may be."""
-        return self._standing.progress.step
+        return self._status.progress.step
 
     @property
     def error(self) -> PSError | None:
         """What ended following, if anything did. The model serves on with the rows that it has."""
-        return self._standing.error
+        return self._status.error
 
     def stats(self) -> FollowerStats:
-        return self._standing.stats(**sum((cache.counts() for cache in self._caches), Counter()))
+        return self._status.stats(**sum((cache.counts() for cache in self._caches), Counter()))
 
     def wait_until_ready(self, timeout: float = 600) -> None:
         """Raises `TimeoutError`, saying what it still waits for, or else `error`."""
-        if not self._standing.wait(lambda: self.ready, timeout):
+        if not self._status.wait(lambda: self.ready, timeout):
             raise TimeoutError(f"the replica is not ready after {timeout} s: {self._describe()}")
 
     def wait_for_step(self, step: int, timeout: float = 30) -> None:
@@ -149,17 +155,17 @@ class Replica:
         """
         deadline = time.monotonic() + timeout
         # Ask first: the step that we have may be of a run that is over, or from before a flush.
-        latest = self._standing.ask_server(timeout)
+        latest = self._status.ask_server(timeout)
         flushed = latest.settled and latest.step == step
 
         def reached() -> bool:
-            ours = self._standing.progress
+            ours = self._status.progress
             if ours.step is None or ours.epoch < latest.epoch:
                 return False
             awaits_flush = flushed and ours.epoch == latest.epoch and not ours.settled
             return ours.step >= step + awaits_flush
 
-        if not self._standing.wait(reached, deadline - time.monotonic()):
+        if not self._status.wait(reached, deadline - time.monotonic()):
             raise TimeoutError(
                 f"the replica lacks step {step} after {timeout} s: {self._describe()}"
             )
@@ -204,9 +210,9 @@ class Replica:
             if not error.transient:
                 raise
             self._waiting_for = str(error)
-            self._standing.count_error(error)
+            self._status.count_error(error)
             return None
-        found = match(self._targets, tables, self._client.model, self._prefix)
+        found = match(self._destinations, tables, self._client.model, self._prefix)
         if not found.missing and not found.different:
             return found
         # The ranks of a run create their tables one after another.
@@ -218,7 +224,7 @@ class Replica:
             raise found.error(self._client.model)
         reason = str(found.error(self._client.model)) if tables else "the server has no tables yet"
         if tables and not starting and reason != self._waiting_for:
-            self._standing.count_error(reason)
+            self._status.count_error(reason)
         self._waiting_for = reason
         return None
 
@@ -233,39 +239,41 @@ class Replica:
             pass  # `close` was called
         except Exception as cause:
             error = cause if isinstance(cause, PSError) else PSError(f"replica failed: {cause!r}")
-            _log.exception("%s has stopped following", self._standing.name)
-        self._standing.end(error)
+            _log.exception("%s has stopped following", self._status.name)
+        self._status.end(error)
 
     def _follow(self, found: Match) -> None:
         self._fetcher.learn_fleet()
-        tables = list(found.targets)
-        cached = [t for t in tables if all(isinstance(x, CacheTarget) for x in found.targets[t])]
+        tables = list(found.destinations)
+        cached = [
+            t for t in tables if all(isinstance(x, CachedTable) for x in found.destinations[t])
+        ]
         with (
             self._client.subscribe(
-                tables, encoding=found.encoding, changes_only=cached, name=self._standing.name
+                tables, encoding=found.encoding, changes_only=cached, name=self._status.name
             ) as subscription,
-            self._standing.following(subscription, tables, required=True),
+            self._status.following(subscription, tables, required=True),
         ):
             while not self._stop.is_set():
-                taken = next_round(subscription, _POLL_SECONDS)
+                taken = next_group(subscription, _POLL_SECONDS)
                 self._apply(taken, found, subscription)
-                self._standing.applied(taken)
+                self._status.applied(taken)
 
-    def _apply(self, taken: Round, found: Match, subscription: Subscription) -> None:
+    def _apply(self, taken: EventGroup, found: Match, subscription: Subscription) -> None:
         writes = []
         for changes in taken.changes:
-            for target in found.targets.get(changes.table, ()):
-                writes += target.prepare(changes.batch, changes.encoding, changes.shard)
+            for destination in found.destinations.get(changes.table, ()):
+                writes += destination.prepare(changes.batch, changes.encoding, changes.shard)
         self._write(writes)
 
         match taken.boundary:
             case CopyStarted(table=table, shard=shard):
                 assert subscription.placement is not None
-                for target in found.targets.get(table.name, ()):
-                    problem = target.difference(table)
+                for destination in found.destinations.get(table.name, ()):
+                    problem = destination.difference(table)
                     if table.kind == "embedding" and found.encoding not in (
                         "exact",
-                        target.encoding,
+                        destination.encoding,
                     ):
                         problem = f"it is an embedding table, and would come as {found.encoding}"
                     if problem:
@@ -273,19 +281,19 @@ class Replica:
                             f"table {table.name!r} has changed, and now {problem}; "
                             "build the model as the trainer does and follow again"
                         )
-                    target.start_copy(table, shard, subscription.placement)
+                    destination.start_copy(table, shard, subscription.placement)
             case CopyFinished(table=name, shard=shard, complete=complete):
-                for target in found.targets.get(name, ()):
-                    for writes in target.finish_copy(shard, complete):
+                for destination in found.destinations.get(name, ()):
+                    for writes in destination.finish_copy(shard, complete):
                         self._write(writes)
             case TableDropped(table=name):
-                self._report_gone(found.targets.keys() & {name})
+                self._report_gone(found.destinations.keys() & {name})
             case Resynced(tables=tables):
-                self._report_gone(found.targets.keys() - set(tables))
+                self._report_gone(found.destinations.keys() - set(tables))
 
     def _report_gone(self, tables: set[str]) -> None:
         if tables:
-            self._standing.count_error(
+            self._status.count_error(
                 f"{len(tables)} of its tables are gone from the server, such as {min(tables)!r}; "
                 "the model keeps their rows until they are back"
             )

@@ -11,7 +11,7 @@ from torch import nn
 
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.quantize import SCALE_BIAS_BYTES, Encoding, fused_width
-from serving_hooks.replica.targets import Piece, TableTarget
+from serving_hooks.replica.tensors import MatrixDestination, Piece
 
 _TESTED = ("1.8", "1.9")
 _ENCODINGS: dict[str, Encoding] = {
@@ -54,7 +54,7 @@ def reading_methods(module: nn.Module) -> list[str]:
     return []
 
 
-def tables_of(module: nn.Module, prefix: str) -> tuple[list[TableTarget], tuple[str, ...]]:
+def tables_of(module: nn.Module, prefix: str) -> tuple[list[MatrixDestination], tuple[str, ...]]:
     """The tables that the state_dict does not show as they are, and the prefixes of their keys."""
     if _is(module, *_MANAGED_COLLISION):
         raise InvalidInputError(
@@ -74,16 +74,18 @@ def tables_of(module: nn.Module, prefix: str) -> tuple[list[TableTarget], tuple[
     return [], ()
 
 
-def _pool(module: Any, name: str) -> TableTarget:
+def _pool(module: Any, name: str) -> MatrixDestination:
     pieces, first_row = [], 0
     for local in _get(module, "_local_shard_pools"):
         shard = _get(local, "_shard")
         pieces.append(Piece(shard, first_row))
         first_row += len(shard)
-    return TableTarget(name, (module.pool_size, module.dim), module.dtype, pieces)
+    return MatrixDestination(name, (module.pool_size, module.dim), module.dtype, pieces)
 
 
-def _quantized_tables(module: nn.Module, prefix: str, configs: list[Any]) -> list[TableTarget]:
+def _quantized_tables(
+    module: nn.Module, prefix: str, configs: list[Any]
+) -> list[MatrixDestination]:
     shards: dict[str, list[tuple[Any, ...]]] = {config.name: [] for config in configs}
     for tbe, offsets in _tbes(module):
         specs = _get(tbe, "embedding_specs")
@@ -109,7 +111,7 @@ def _tbes(module: nn.Module) -> Iterator[tuple[Any, list[list[int]]]]:
             yield tbe, [[0, 0] for _ in _get(tbe, "embedding_specs")]
 
 
-def _quantized_table(name: str, config: Any, shards: list[tuple[Any, ...]]) -> TableTarget:
+def _quantized_table(name: str, config: Any, shards: list[tuple[Any, ...]]) -> MatrixDestination:
     encoding = _ENCODINGS.get(config.data_type.name)
     if encoding is None:
         raise InvalidInputError(
@@ -132,7 +134,7 @@ def _quantized_table(name: str, config: Any, shards: list[tuple[Any, ...]]) -> T
             pieces.append(Piece(codes, row, column // 2 if encoding == "int4" else column))
             pieces.append(Piece(scale_bias, row, tail))
     shape = (config.num_embeddings, config.embedding_dim)
-    return TableTarget(name, shape, torch.float32, pieces, encoding)
+    return MatrixDestination(name, shape, torch.float32, pieces, encoding)
 
 
 def _is(module: nn.Module, *classes: str) -> bool:

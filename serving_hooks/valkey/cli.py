@@ -15,10 +15,10 @@ from ps_core.errors import InvalidInputError, PSError
 from ps_core.logs import configure_logging
 from ps_core.quantize import Encoding
 from serving_hooks.follower.metrics import FollowerMetrics
-from serving_hooks.follower.standing import CALL_SECONDS
+from serving_hooks.follower.status import CALL_SECONDS
 from serving_hooks.valkey.connection import connect
-from serving_hooks.valkey.follower import ValkeyFollower
-from serving_hooks.valkey.layout import PARTITIONS, Layout
+from serving_hooks.valkey.keys import PARTITIONS, KeyScheme
+from serving_hooks.valkey.sink import ValkeyFollower
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -55,11 +55,11 @@ def run(
     configure_logging(as_json=log_json)
     try:
         with Client(address, model, timeout=CALL_SECONDS) as client:
-            layout = Layout(
+            scheme = KeyScheme(
                 namespace or client.model, client.model, cast(Encoding, encoding), partitions
             )
             connecting = partial(connect, url, password_file)
-            follower = ValkeyFollower(client, connecting, layout, table or ())
+            follower = ValkeyFollower(client, connecting, scheme, table or ())
             if metrics_port:
                 _serve_metrics(follower, metrics_host, metrics_port)
             _stop_on_signals(follower)

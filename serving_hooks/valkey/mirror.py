@@ -19,7 +19,7 @@ import numpy as np
 from ps_core.arrays import Array, Ids
 from ps_core.errors import FencedError, PSError
 from ps_core.keys import split_bytes
-from serving_hooks.valkey.layout import Layout, fields_of, ids_of
+from serving_hooks.valkey.keys import KeyScheme, fields_of, ids_of
 
 STATE, META, TABLES = "state", "meta", "tables"
 """Hashes other than rows. Each partition has the first; only partition 0 has the others."""
@@ -87,13 +87,13 @@ class Resumption:
 class Mirror:
     """One thread uses it. After `LostWritesError`, call `recover` before anything else."""
 
-    def __init__(self, layout: Layout, selection: str) -> None:
+    def __init__(self, scheme: KeyScheme, selection: str) -> None:
         """`selection` says what is followed. A cursor is good only for the same."""
-        self.layout = layout
+        self.scheme = scheme
         self.valkey: Any = None
         self._selection = selection
-        self._all = np.arange(layout.partitions)
-        self._prefixes = [layout.key(partition, "") for partition in range(layout.partitions)]
+        self._all = np.arange(scheme.partitions)
+        self._prefixes = [scheme.key(partition, "") for partition in range(scheme.partitions)]
         self._stamps: list[bytes] = []
         self._session = 0
         self._count = 0
@@ -101,7 +101,7 @@ class Mirror:
     def recover(self) -> Resumption:
         """Begin a session, and say from where to follow so that every partition ends up exact."""
         if stored := self.valkey.hget(self._prefixes[0] + META, "layout"):
-            self.layout.check_stored(stored)
+            self.scheme.check_stored(stored)
         states = self._each_partition("HMGET", STATE, "stamp", "saved", "cursor", "selection")
         self._stamps = [stamp or b"" for stamp, *_ in states]
         self._check_fence(self._stamps)
@@ -115,7 +115,7 @@ class Mirror:
         # Replaying takes the other partitions back in time, so their cursors go back first.
         self.write(
             [
-                self.entry(META, "layout", self.layout.describe()),
+                self.entry(META, "layout", self.scheme.describe()),
                 *self._saving(cursor or "", self._selection if whole else ""),
             ]
         )
@@ -132,7 +132,7 @@ class Mirror:
         return Edits.alike(name, self._all, "", "")
 
     def rows(self, name: str, ids: Ids, values: Array) -> Edits:
-        return Edits(name, self.layout.partition_of(ids), fields_of(ids), values)
+        return Edits(name, self.scheme.partition_of(ids), fields_of(ids), values)
 
     def deletes(self, name: str, ids: Ids) -> Edits:
         return self.rows(name, ids, np.empty((len(ids), 0), np.uint8))
@@ -162,7 +162,7 @@ class Mirror:
         if wrong := [at for at, answer in zip(touched, answers, strict=True) if answer != stamp]:
             self._check_fence(answers)
             raise LostWritesError(
-                f"Valkey has lost writes to {len(wrong)} of {self.layout.partitions} partitions; "
+                f"Valkey has lost writes to {len(wrong)} of {self.scheme.partitions} partitions; "
                 "sending them again"
             )
         self._count += 1
@@ -199,7 +199,7 @@ class Mirror:
     def _check_fence(self, stamps: Sequence[bytes]) -> None:
         if self._session and max(map(_session_of, stamps)) > self._session:
             raise FencedError(
-                f"a newer ps-valkey now writes namespace {self.layout.namespace!r}; "
+                f"a newer ps-valkey now writes namespace {self.scheme.namespace!r}; "
                 "run only one for each namespace"
             )
 

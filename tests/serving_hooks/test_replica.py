@@ -15,7 +15,7 @@ from torchrec.modules.tensor_pool import TensorPool
 
 import serving_hooks
 from ps_client import errors
-from serving_hooks.replica import targets, torchrec_internals
+from serving_hooks.replica import tensors, torchrec_internals
 from tests.support import inference
 from tests.support.inference import (
     CPU,
@@ -131,7 +131,7 @@ def assorted():
 @pytest.mark.parametrize("through", ["numpy", "torch"])
 def test_a_float_model_gets_tensors_of_every_rank_and_type(client, writer, monkeypatch, through):
     if through == "torch":  # the path that a GPU takes
-        monkeypatch.setattr(targets, "as_array", lambda _: None)
+        monkeypatch.setattr(tensors, "as_array", lambda _: None)
     source, model = assorted(), assorted()
     publish(writer, source.state_dict(), 1)
     with follow(model, client) as replica:

@@ -11,9 +11,9 @@ import pytest
 from ps_client import Client, TableSchema, errors
 from ps_core.quantize import encode_rows
 from serving_hooks.valkey.connection import connect
-from serving_hooks.valkey.follower import ValkeyFollower
-from serving_hooks.valkey.layout import Layout
+from serving_hooks.valkey.keys import KeyScheme
 from serving_hooks.valkey.seen import SeenIds
+from serving_hooks.valkey.sink import ValkeyFollower
 from tests.support.certificates import Secrets
 from tests.support.followers import SMALL_LOG, overrun_the_log
 from tests.support.servers import free_port, wait_until
@@ -267,7 +267,7 @@ def test_what_retrying_cannot_mend_ends_it(client, cluster, rights, database, pl
     rules = ["reset", "on", ">word", "~ps:*", *RIGHTS.split(), *rights.split()]
     for node in cluster.nodes:
         node.client.execute_command("ACL", "SETUSER", "limited", *rules)
-    layout = Layout(client.model, client.model, partitions=3)
+    layout = KeyScheme(client.model, client.model, partitions=3)
     if plant:
         cluster.client.execute_command(plant[0], layout.key(0, "meta"), *plant[1:])
     url = cluster.url.replace("//", "//limited:word@") + database
@@ -316,8 +316,10 @@ def test_a_cluster_that_stalls_is_reported_and_does_not_hold_up_a_stop(
     table.change(put=range(20))
     process = start(client, "--url", cluster.url)
     table.check(Reader(cluster.client, client.model))
-    monkeypatch.setattr("serving_hooks.valkey.follower.TIMEOUT_SECONDS", 0.2)
-    follower = ValkeyFollower(client, lambda: connect([cluster.url]), Layout("idle", client.model))
+    monkeypatch.setattr("serving_hooks.valkey.sink.TIMEOUT_SECONDS", 0.2)
+    follower = ValkeyFollower(
+        client, lambda: connect([cluster.url]), KeyScheme("idle", client.model)
+    )
     thread = threading.Thread(target=follower.run)
     for primary, _ in cluster.pairs:
         primary.client.client_pause(120_000, all=False)

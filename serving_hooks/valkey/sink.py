@@ -14,10 +14,10 @@ from ps_client.events import Changes, CopyFinished, CopyStarted, Resynced, Table
 from ps_core.errors import PSError
 from ps_core.names import matches
 from ps_core.placement import Placement
-from serving_hooks.follower.rounds import Round, next_round
-from serving_hooks.follower.standing import FollowerStats, Standing
+from serving_hooks.follower.event_groups import EventGroup, next_group
+from serving_hooks.follower.status import FollowerStats, Status
 from serving_hooks.valkey.connection import TIMEOUT_SECONDS, VALKEY_ERRORS, raise_if_lasting
-from serving_hooks.valkey.layout import Layout, rows_name, values_of
+from serving_hooks.valkey.keys import KeyScheme, rows_name, values_of
 from serving_hooks.valkey.mirror import META, TABLES, Edits, LostWritesError, Mirror, Resumption
 from serving_hooks.valkey.seen import SeenIds
 
@@ -40,22 +40,22 @@ class ValkeyFollower:
         self,
         client: Client,
         connect: Callable[[], Any],
-        layout: Layout,
+        scheme: KeyScheme,
         tables: Sequence[str] = (),
     ) -> None:
         self._stopping = False
         self._client = client
         self._connect = connect
-        self._layout = layout
+        self._scheme = scheme
         self._tables = sorted(set(tables)) or None
-        self._mirror = Mirror(layout, json.dumps(self._tables))
-        self._standing = Standing(client, f"valkey-{layout.namespace}")
+        self._mirror = Mirror(scheme, json.dumps(self._tables))
+        self._status = Status(client, f"valkey-{scheme.namespace}")
         self._seen: dict[tuple[str, int], SeenIds] = {}
         self._dropped: dict[str, set[int]] = {}
         self._recoveries = 0
 
     def stats(self) -> FollowerStats:
-        return self._standing.stats(recoveries=self._recoveries)
+        return self._status.stats(recoveries=self._recoveries)
 
     def stop(self) -> None:
         self._stopping = True  # takes no lock, as a signal handler calls it
@@ -68,14 +68,14 @@ class ValkeyFollower:
                     self._follow(self._insist(self._mirror.recover))
                 except LostWritesError as error:
                     self._recoveries += 1
-                    self._standing.count_error(error)
+                    self._status.count_error(error)
                 finally:
                     while self._seen:
                         self._seen.popitem()[1].close()
         except _StoppedError:
             _log.warning("stopped while Valkey was away; the next start resumes")
         except PSError as error:
-            self._standing.end(error)
+            self._status.end(error)
             raise
         finally:
             self._use(None)
@@ -90,43 +90,39 @@ class ValkeyFollower:
             self._client.subscribe(
                 self._tables,
                 resumption.cursor,
-                encoding=self._layout.encoding,
+                encoding=self._scheme.encoding,
                 copy=resumption.copy,
-                name=self._standing.name,
+                name=self._status.name,
             ) as subscription,
-            self._standing.following(subscription, self._tables),
+            self._status.following(subscription, self._tables),
         ):
             stopping = False
             while not stopping:
-                taken = next_round(subscription, _POLL_SECONDS)
-                before = self._standing.progress
+                taken = next_group(subscription, _POLL_SECONDS)
+                before = self._status.progress
                 self._apply(taken, subscription)
-                self._standing.applied(taken)
+                self._status.applied(taken)
                 current = taken.position is not None and not taken.position.loading
                 if current and not caught_up:
                     whole = caught_up = True
-                    _log.info("caught up, at step %s", self._standing.progress.step)
+                    _log.info("caught up, at step %s", self._status.progress.step)
                     self._warn_of_leftovers()
                 stopping = self._stopping
                 due = stopping or time.monotonic() - saved_at >= _SAVE_SECONDS
                 if due:
                     self._insist(partial(self._mirror.save, subscription.cursor, whole))
                     saved_at = time.monotonic()
-                if (
-                    caught_up
-                    and self._standing.ready
-                    and (due or self._standing.progress != before)
-                ):
+                if caught_up and self._status.ready and (due or self._status.progress != before):
                     self._report(ready=True)
 
-    def _apply(self, taken: Round, subscription: Subscription) -> None:
+    def _apply(self, taken: EventGroup, subscription: Subscription) -> None:
         self._write([edits for changes in taken.changes for edits in self._edits(changes)])
         match taken.boundary:
             case CopyStarted(table=table, shard=shard):
                 self._forget(table.name, shard)
                 self._dropped.get(table.name, set()).discard(shard)
                 self._seen[table.name, shard] = SeenIds()
-                description = self._layout.describe_table(table)
+                description = self._scheme.describe_table(table)
                 self._write([self._mirror.entry(TABLES, table.name, description)])
             case CopyFinished(table=name, shard=shard, complete=complete):
                 if complete:
@@ -185,7 +181,7 @@ class ValkeyFollower:
         try:
             names = {table.name for table in self._client.tables()}
         except PSError as error:
-            self._standing.count_error(error)
+            self._status.count_error(error)
             return
         for wanted in self._tables or ():
             if not any(matches(name, wanted) for name in names):
@@ -210,7 +206,7 @@ class ValkeyFollower:
         for attempt in itertools.count():
             # A cluster's pipeline repeats each unanswered command by itself, for as long as hours.
             overdue = threading.Timer(
-                TIMEOUT_SECONDS, self._standing.count_error, ["Valkey does not answer; waiting"]
+                TIMEOUT_SECONDS, self._status.count_error, ["Valkey does not answer; waiting"]
             )
             overdue.daemon = True
             overdue.start()
@@ -222,7 +218,7 @@ class ValkeyFollower:
                 return call()
             except VALKEY_ERRORS as error:
                 raise_if_lasting(error)
-                self._standing.count_error(f"Valkey: {str(error)[:300]}; trying again")
+                self._status.count_error(f"Valkey: {str(error)[:300]}; trying again")
             finally:
                 overdue.cancel()
             if self._stopping:

@@ -7,7 +7,7 @@ import pytest
 
 from ps_core.batch import RowBatch
 from ps_core.schema import NO_RAW_ID
-from serving_hooks.cache.rows import RowCache
+from serving_hooks.cache.rows import LookupCache
 
 
 def ids(*values):
@@ -27,7 +27,7 @@ def fill(cache, keys):
 @pytest.mark.parametrize("seed", range(5))
 def test_once_the_changes_have_arrived_no_cached_row_is_out_of_date(seed, raw):
     rng = np.random.default_rng(seed)
-    cache, everything = RowCache(12, 8), np.arange(-10, 10)
+    cache, everything = LookupCache(12, 8), np.arange(-10, 10)
     server = {}  # row id: (key, value)
     shards, calls = [deque(), deque()], []
 
@@ -71,7 +71,7 @@ def test_once_the_changes_have_arrived_no_cached_row_is_out_of_date(seed, raw):
 
 
 def test_the_least_recently_used_rows_make_room():
-    cache = RowCache(4, 8)
+    cache = LookupCache(4, 8)
     fill(cache, ids(1, 2, 3, 4))
     cache.read(ids(1, 3))
     fill(cache, ids(5, 6))
@@ -79,7 +79,7 @@ def test_the_least_recently_used_rows_make_room():
 
 
 def test_an_answer_from_before_a_new_copy_is_served_but_not_kept():
-    cache = RowCache(4, 8)
+    cache = LookupCache(4, 8)
     with cache.fetching() as fetch:
         cache.start_copy(0)
         served = cache.fill(fetch, ids(1), as_rows([9]), np.array([True]), None)

@@ -21,7 +21,7 @@ Write = Callable[[], None]
 _SWEEP_VALUES = 1 << 22
 
 
-class Target(ABC):
+class Destination(ABC):
     """A part of a model that one table feeds. Only the follower's thread calls it."""
 
     name: str
@@ -76,7 +76,7 @@ class Piece:
         )
 
 
-class TableTarget(Target):
+class MatrixDestination(Destination):
     """A matrix with a row for each id, in any number of pieces."""
 
     def __init__(
@@ -160,7 +160,7 @@ class TableTarget(Target):
         return self._put(ids, np.broadcast_to(zeros, (len(ids), zeros.shape[1])))
 
 
-class TensorTarget(TableTarget):
+class TensorDestination(MatrixDestination):
     """A tensor of any rank, whose values fill the table's rows in order."""
 
     def __init__(self, name: str, tensor: torch.Tensor) -> None:

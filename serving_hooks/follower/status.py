@@ -1,4 +1,4 @@
-"""`Standing`: how far a follower has come and how it fares, for other threads to ask and await."""
+"""`Status`: how far a follower has come and how it fares, for other threads to ask and await."""
 
 import logging
 import threading
@@ -13,7 +13,7 @@ from ps_client.connection import wait_limit
 from ps_client.events import CopyFinished, CopyStarted, Resynced, TableDropped
 from ps_core.errors import PSError, UnavailableError
 from ps_core.schema import Progress
-from serving_hooks.follower.rounds import Round
+from serving_hooks.follower.event_groups import EventGroup
 
 _log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class FollowerStats:
     """Times that Valkey was found to have lost writes."""
 
 
-class Standing:
+class Status:
     """The follower's thread reports to it. Any thread may read it."""
 
     def __init__(self, client: Client, name: str) -> None:
@@ -119,7 +119,7 @@ class Standing:
                 if not slow or time.monotonic() >= deadline:
                     return self._latest
 
-    def applied(self, done: Round) -> None:
+    def applied(self, done: EventGroup) -> None:
         with self._changed:
             for changes in done.changes:
                 self._counts["rows_applied"] += len(changes.batch)

@@ -21,7 +21,7 @@ _MAX_PARTITIONS = 16_384
 
 
 @dataclass(frozen=True)
-class Layout:
+class KeyScheme:
     """A table is one hash for each partition. The keys of a partition share a cluster slot."""
 
     namespace: str
