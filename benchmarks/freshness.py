@@ -15,8 +15,9 @@ import trainer_hooks
 from benchmarks import models, stores
 from benchmarks.report import Figure, in_turns
 from benchmarks.workload import CAPPED_ROWS, DIM, TABLES
-from ps_client import Placement, RowBatch, TableSchema
+from ps_client import Client, Placement, RowBatch, TableSchema
 from ps_core.arrays import distinct
+from serving_hooks.follower.status import Status
 from serving_hooks.replica.discovery import find_destinations
 
 _STEPS = 60
@@ -57,10 +58,10 @@ def _train(address: str, redis_port: int, orders: Connection) -> None:
 def _relay_into(model: torch.nn.Module, port: int) -> Callable[[int], None]:
     """Apply the stream's next entry with the replica's own code."""
     relay, last = redis.Redis("127.0.0.1", port, protocol=2), b"0"
-    by_table = {target.name.rpartition(".")[2]: target for target in find_destinations(model, ())}
+    by_table = {each.name.rpartition(".")[2]: each for each in find_destinations(model, ())}
     for name, rows in zip(TABLES, CAPPED_ROWS, strict=True):
-        by_table[name].start_copy(TableSchema(name, DIM, num_rows=rows), 0, Placement())
-        assert not list(by_table[name].finish_copy(0, complete=False))
+        by_table[name].status = Status(Client(), "relay")  # which never connects
+        by_table[name].describe(TableSchema(name, DIM, num_rows=rows), Placement())
 
     def apply(_: int) -> None:
         nonlocal last

@@ -3,6 +3,13 @@
     replica = serving_hooks.follow(model, address)
     replica.wait_until_ready()
 
+Its folders:
+
+    follower/   the one loop from a subscription to a sink, with its status and metrics
+    replica/    the sink that is a model: finding its tensors, and keeping predictions off updates
+    cache/      modules that look rows up by raw id, and hold only those in use
+    valkey/     the sink that is Valkey or Redis
+
 Names are imported at first use, because `ps-valkey` runs without torch.
 """
 
@@ -11,22 +18,25 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from serving_hooks.cache.modules import CachedEmbeddingBag, CachedEmbeddingBagCollection
-    from serving_hooks.follower.status import FollowerStats
+    from serving_hooks.follower.stats import FollowerStats
     from serving_hooks.replica.replica import Replica, follow
+    from serving_hooks.replica.sink import Update
 
 __all__ = [
     "CachedEmbeddingBag",
     "CachedEmbeddingBagCollection",
     "FollowerStats",
     "Replica",
+    "Update",
     "follow",
 ]
 
 _HOMES = {
     "CachedEmbeddingBag": "cache.modules",
     "CachedEmbeddingBagCollection": "cache.modules",
-    "FollowerStats": "follower.status",
+    "FollowerStats": "follower.stats",
     "Replica": "replica.replica",
+    "Update": "replica.sink",
     "follow": "replica.replica",
 }
 

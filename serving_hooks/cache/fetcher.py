@@ -29,6 +29,8 @@ class Fetcher:
         timeouts: Iterable[float],
         report: Callable[[PSError], None],
     ) -> None:
+        self.snapshot: str | None = None
+        """The one to read, if any. It changes only while no prediction runs."""
         self._clients = {timeout: connect(timeout) for timeout in set(timeouts)}
         self._report = report
         self._closed = threading.Event()
@@ -53,7 +55,7 @@ class Fetcher:
     def get(self, schema: TableSchema, placement: Placement, keys: Ids, timeout: float) -> Lookup:
         client = self._clients[timeout]
         try:
-            return client.get(schema.name, keys, by_raw_id=schema.raw_ids)
+            return client.get(schema.name, keys, by_raw_id=schema.raw_ids, snapshot=self.snapshot)
         except PSError as error:
             self._report(error)
             if isinstance(error, UnavailableError):
@@ -74,7 +76,7 @@ class Fetcher:
     def _suspect(self, shard: int, client: Client, schema: TableSchema, key: int) -> None:
         def answers() -> bool:
             try:
-                client.get(schema.name, [key], by_raw_id=schema.raw_ids)
+                client.get(schema.name, [key], by_raw_id=schema.raw_ids, snapshot=self.snapshot)
             except PSError as error:  # a refusal is an answer, and the next miss will report it
                 return not isinstance(error, UnavailableError)
             return True

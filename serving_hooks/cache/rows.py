@@ -43,7 +43,7 @@ class LookupCache:
     """
 
     def __init__(self, capacity: int, width: int) -> None:
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         self._rows = np.zeros((capacity, width), np.uint8)
         self._keys = np.zeros(capacity, np.int64)
         self._row_ids = np.full(capacity, _NO_ROW, np.int64)
@@ -61,7 +61,7 @@ class LookupCache:
 
     def read(self, keys: Ids) -> tuple[Array, Mask]:
         """A copy of these keys' rows, zeros where there is none, and which of them to fetch."""
-        with self._lock:
+        with self.lock:
             places = self._by_key.get(keys)
             absent = places == ABSENT
             self._clock += 1
@@ -73,17 +73,17 @@ class LookupCache:
     @contextmanager
     def fetching(self) -> Iterator[Fetch]:
         fetch = Fetch()
-        with self._lock:
+        with self.lock:
             self._fetches.add(fetch)
         try:
             yield fetch
         finally:
-            with self._lock:
+            with self.lock:
                 self._fetches.remove(fetch)
 
     def fill(self, fetch: Fetch, keys: Ids, rows: Array, found: Mask, row_ids: Ids | None) -> Array:
         """Cache the server's answer for distinct keys, and return the rows to serve."""
-        with self._lock:
+        with self.lock:
             places = self._by_key.get(keys)
             rows = rows * found[:, None]
             states = np.full(len(keys), _FRESH, np.uint8)
@@ -107,12 +107,12 @@ class LookupCache:
                 self._link(places, np.where(found, row_ids, _NO_ROW)[stored])
             return rows
 
-    def apply(self, batch: RowBatch, rows: Array) -> None:
-        """Take the changes that concern cached keys. `rows` are the batch's, as int8."""
-        with self._lock:
+    def apply(self, batch: RowBatch) -> None:
+        """Take the changes that concern cached keys, from a batch of int8 rows."""
+        with self.lock:
             if batch.raw_ids is None:
                 self._tell_fetches([batch.ids, batch.deleted], [])
-                self._update(batch.ids, rows)
+                self._update(batch.ids, batch.rows)
                 places = self._by_key.get(batch.deleted)
                 places = places[places != ABSENT]
                 self._rows[places], self._states[places] = 0, _FRESH
@@ -122,20 +122,22 @@ class LookupCache:
             self._evicted(batch.ids[last])
             last = last[batch.raw_ids[last] != NO_RAW_ID]
             last = last[last_of_each(batch.raw_ids[last])]
-            places, cached = self._update(batch.raw_ids[last], rows[last])
+            places, cached = self._update(batch.raw_ids[last], batch.rows[last])
             self._link(places, batch.ids[last][cached])
             self._evicted(batch.deleted)
 
-    def start_copy(self, shard: int) -> None:
+    def start_copy(self, shard: int, keep_values: bool = True) -> None:
         """Changes may have been missed, so nothing that is cached or on its way can be trusted."""
-        with self._lock:
+        with self.lock:
             self._copying.add(shard)
             self._states[:] = _STALE
+            if not keep_values:
+                self._rows[:] = 0
             for fetch in self._fetches:
                 fetch.void = True
 
     def finish_copy(self, shard: int) -> None:
-        with self._lock:
+        with self.lock:
             self._copying.discard(shard)
             if not self._copying:
                 self._states[self._states == _KEPT] = _STALE

@@ -3,13 +3,14 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from ps_core.arrays import EMBEDDING_DTYPES, Array, Ids
+from ps_core.arrays import EMBEDDING_DTYPES, NO_IDS, Array, Ids, Mask
 from ps_core.batch import RowBatch
 from ps_core.errors import ConflictError, NotReadyError, PSError, UnavailableError
 from ps_core.placement import Placement
@@ -17,15 +18,16 @@ from ps_core.quantize import Encoding, encode_rows, fused_width
 from ps_core.schema import TableSchema
 from serving_hooks.cache.fetcher import Fetcher
 from serving_hooks.cache.rows import LookupCache
-from serving_hooks.replica.tensors import Destination, Write
+from serving_hooks.follower.destination import Destination, Write
 
 _log = logging.getLogger(__name__)
 
 
 class CachedTable(Destination):
-    """Any thread calls `lookup`. The cache has its own lock, so updates here need no gate."""
+    """Any thread calls `lookup`. The cache has its own lock, so live updates need no gate."""
 
     encoding: Encoding = "int8"
+    holds_all = False
 
     def __init__(
         self, table: str | None, dim: int, capacity: int, timeout: float, strict: bool
@@ -38,7 +40,8 @@ class CachedTable(Destination):
         self._cache = LookupCache(capacity, fused_width(dim, "int8"))
         self._table: tuple[TableSchema, Placement] | None = None
         self._num_rows: int | None = None
-        """No id from here on has a row. No event says that a table has grown, but its rows do."""
+        """No id from here on has a row. A 0.1.0 server tells of growth only by rows."""
+        self._raw_ids: bool | None = None
         self._warned = False
         self._lock = threading.Lock()  # for the counts
         self._counts: Counter[str] = Counter()
@@ -52,34 +55,63 @@ class CachedTable(Destination):
         with self._lock:
             return self._counts + Counter(cache_rows=len(self._cache))
 
-    def difference(self, schema: TableSchema) -> str | None:
+    def attach(self, fetcher: Fetcher) -> Callable[[], None]:
+        """Fetch misses through it, until the returned function is called."""
+        _compile_loops()
+        self.fetcher, self._table = fetcher, None
+        return partial(setattr, self, "fetcher", None)
+
+    @contextmanager
+    def at_rest(self) -> Iterator[None]:
+        with self._lock, self._cache.lock:
+            yield
+
+    def difference(self, schema: TableSchema, *, resized: bool = False) -> str | None:
         if schema.dim != self._dim:
             return f"its rows are {self._dim} wide in the model and {schema.dim} on the server"
         if schema.dtype not in EMBEDDING_DTYPES:
             return f"its rows are {schema.dtype}, which cannot be quantized"
+        if self._raw_ids not in (None, schema.raw_ids):
+            return "it has raw ids only in the model or only on the server"
         return None
 
-    def start_copy(self, schema: TableSchema, shard: int, placement: Placement) -> None:
-        if self._table and self._table[0].raw_ids != schema.raw_ids:
-            raise ConflictError(
-                f"table {schema.name!r} has changed whether it has raw ids; build the model again"
-            )
-        _compile_loops()
-        self._cache.start_copy(shard)
-        self._num_rows = None if schema.raw_ids else schema.num_rows
-        self._table = schema, placement
+    def describe(self, schema: TableSchema, placement: Placement) -> list[Write]:
+        def take_schema() -> None:
+            self._raw_ids = schema.raw_ids
+            self._num_rows = None if schema.raw_ids else schema.num_rows
+            self._table = schema, placement
+
+        self._server_name = schema.name
+        return [Write(take_schema)]
+
+    def start_copy(self, shard: int) -> list[Write]:
+        def distrust_rows() -> None:
+            # If its fetch fails, an old row is better than none, but not in another snapshot.
+            live = self.fetcher is None or self.fetcher.snapshot is None
+            self._cache.start_copy(shard, keep_values=live)
+
+        return [Write(distrust_rows)]
 
     def prepare(self, batch: RowBatch, encoding: Encoding, shard: int) -> list[Write]:
-        rows = encode_rows(batch.rows, "int8") if encoding == "exact" else batch.rows
-        if self._num_rows is not None and len(batch):
-            self._num_rows = max(self._num_rows, int(batch.ids.max()) + 1)
-        self._cache.apply(batch, rows)
-        return []
+        exact = encoding == "exact"
+        rows = self._encode(self._server_name, batch.rows, "int8") if exact else batch.rows
+        raw_ids = () if batch.raw_ids is None else (batch.raw_ids,)
+        return [Write(self._apply, (batch.ids, rows, batch.deleted, *raw_ids))]
 
-    def finish_copy(self, shard: int, complete: bool) -> Iterator[list[Write]]:
+    def _apply(self, ids: Ids, rows: Array, deleted: Ids, raw_ids: Ids | None = None) -> None:
+        if self._num_rows is not None and len(ids):
+            self._num_rows = max(self._num_rows, int(ids.max()) + 1)
+        self._cache.apply(RowBatch(ids, rows, NO_IDS, raw_ids=raw_ids, deleted=deleted))
+
+    def finish_copy(self, shard: int, complete: bool) -> Iterator[tuple[list[Write], Ids]]:
         if complete:
-            self._cache.finish_copy(shard)
-        return iter(())
+            yield [Write(partial(self._cache.finish_copy, shard))], NO_IDS
+
+    def abandon_copies(self) -> None:
+        """It knows of a copy only by its writes."""
+
+    def has_room_for(self, ids: Ids) -> Mask:
+        return np.ones(len(ids), bool)
 
     def lookup(self, keys: Ids) -> Array:
         """The int8 rows of distinct keys."""
@@ -123,7 +155,8 @@ class CachedTable(Destination):
                 got = fetcher.get(schema, placement, keys[asked], self.timeout)
                 if problem := self.difference(got.table):
                     raise ConflictError(f"table {schema.name!r} has changed, and now {problem}")
-                fused, row_ids = encode_rows(got.rows, "int8"), got.ids if schema.raw_ids else None
+                fused = self._encode(schema.name, got.rows, "int8")
+                row_ids = got.ids if schema.raw_ids else None
                 rows[asked] = self._cache.fill(fetch, keys[asked], fused, got.found, row_ids)
         return len(misses) - int((~reachable).sum())
 

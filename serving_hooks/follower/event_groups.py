@@ -3,7 +3,17 @@
 from dataclasses import dataclass, field
 
 from ps_client import Subscription
-from ps_client.events import Changes, CopyFinished, CopyStarted, Position, Resynced, TableDropped
+from ps_client.events import (
+    Changes,
+    CopyFinished,
+    CopyStarted,
+    Position,
+    Resynced,
+    TableChanged,
+    TableDropped,
+)
+
+TableEvent = Resynced | CopyStarted | CopyFinished | TableChanged | TableDropped
 
 _GROUP_BYTES = 2 << 20
 _GROUP_EVENTS = 4096
@@ -16,24 +26,28 @@ class EventGroup:
     changes: list[Changes] = field(default_factory=list)
     position: Position | None = None
     """The last one among the changes. Rows may be newer than a position, so it can come after."""
-    boundary: Resynced | CopyStarted | CopyFinished | TableDropped | None = None
+    boundary: TableEvent | None = None
     """The event that ended the group, as later changes depend on it."""
+
+    @property
+    def caught_up(self) -> bool:
+        return self.position is not None and not self.position.loading
 
 
 def next_group(subscription: Subscription, timeout: float) -> EventGroup:
     """Wait for one event, then take those that have already arrived. Empty if none came."""
-    taken = EventGroup()
+    group = EventGroup()
     size = 0
     for count in range(_GROUP_EVENTS):
         event = subscription.poll(0 if count else timeout)
         if isinstance(event, Changes):
-            taken.changes.append(event)
+            group.changes.append(event)
             size += event.batch.nbytes
             if size >= _GROUP_BYTES:
                 break
         elif isinstance(event, Position):
-            taken.position = event
+            group.position = event
         else:
-            taken.boundary = event
+            group.boundary = event
             break
-    return taken
+    return group

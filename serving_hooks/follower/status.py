@@ -4,69 +4,39 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 
-from ps_client import Client, Subscription
+from ps_client import Client, SnapshotInfo, Subscription
 from ps_client.connection import wait_limit
 from ps_client.events import CopyFinished, CopyStarted, Resynced, TableDropped
 from ps_core.errors import PSError, UnavailableError
+from ps_core.quantize import Encoding
 from ps_core.schema import Progress
 from serving_hooks.follower.event_groups import EventGroup
+from serving_hooks.follower.stats import COUNTERS, FollowerStats
 
 _log = logging.getLogger(__name__)
 
-CALL_SECONDS = 2.0
-"""The timeout of a follower's client. Its calls are small, and closing waits for one."""
-_ASK_SECONDS = 2.0
-
-
-@dataclass(frozen=True)
-class FollowerStats:
-    model: str
-    name: str
-    ready: bool
-    """It has had a full copy of every table. An outage or a later copy does not undo this."""
-    connected: bool
-    copying: bool
-    run: str
-    step: int | None
-    """Every change of `run` up to this step is applied. Some rows may be newer."""
-    lag_steps: int | None
-    """Steps behind the server, as of the last few seconds. None if they are on different runs."""
-    lag_seconds: float | None
-    """Since the last moment for which it has all that the server had. Up to 1 when idle."""
-    rows_applied: int
-    rows_deleted: int
-    bytes_received: int
-    table_copies: int
-    """Full copies begun, one for each table and shard."""
-    errors: int
-    """Failures, those that a retry mended too."""
-    last_error: str
-    failed: bool
-    """A lasting error has ended following."""
-    cache_hits: int = 0
-    cache_misses: int = 0
-    cache_unanswered: int = 0
-    """Misses that the server did not answer."""
-    cache_rows: int = 0
-    recoveries: int = 0
-    """Times that Valkey was found to have lost writes."""
+_REPEAT_SECONDS = 60.0
+_REMEMBERED_ERRORS = 256
 
 
 class Status:
-    """The follower's thread reports to it. Any thread may read it."""
+    """The follower's thread reports to it. Any thread may read it, count errors, or stop it."""
 
     def __init__(self, client: Client, name: str) -> None:
         self.name = name
         self.ready = False
         self.progress = Progress()
+        self.snapshot: str | None = None
+        self.switching_to: str | None = None
+        self.waiting_for = "it is starting"
+        """Why it has no subscription to what it should follow, if so."""
         self.error: PSError | None = None
+        self.stopping = threading.Event()
         self._client = client
         self._changed = threading.Condition()
-        self._subscription: Subscription | None = None
+        self._subscriptions: list[Subscription] = []
         self._tables: Collection[str] | None = None
         self._copying: set[tuple[str, int]] = set()
         self._copied: set[tuple[str, int]] = set()
@@ -75,64 +45,43 @@ class Status:
         self._time: float | None = None
         self._counts: Counter[str] = Counter()
         self._last_error = ""
+        self._logged_at: dict[str, float] = {}
         self._ended = False
 
-    @contextmanager
-    def following(
-        self, subscription: Subscription, tables: Collection[str] | None, *, required: bool = False
-    ) -> Iterator[None]:
-        """If `required`, it is not ready without a copy of each table; if not, without a run.
-
-        A follower that is behind cannot tell from its events by how much, so a thread asks.
-        """
-        done = threading.Event()
-
-        def ask() -> None:
-            while not done.wait(_ASK_SECONDS):
-                self.ask_server()
-
+    def opened(
+        self,
+        subscription: Subscription,
+        tables: Collection[str] | None,
+        required: bool,
+        snapshot: SnapshotInfo | None,
+    ) -> None:
+        """If `required`, it is not ready without a copy of each table; if not, without a run."""
         with self._changed:
-            self._subscription, self._tables = subscription, tables
+            self._subscriptions.append(subscription)
+            self._tables, self.waiting_for = tables, ""
             self._required = tables if required and tables else ()
-            self._copying.clear()
-        asking = threading.Thread(target=ask, name="ps-follower-lag", daemon=True)
-        asking.start()
-        try:
-            yield
-        finally:
-            done.set()
-            with self._changed:
-                self._counts["errors"] += subscription.errors
-                self._subscription = None
-            asking.join()
+            self.switching_to = snapshot.name if snapshot else None
 
-    def ask_server(self, patience: float = 0) -> Progress:
-        """The server's progress or, if it is down, the last that is known of it."""
-        deadline = time.monotonic() + patience
-        while True:
-            try:
-                self._latest = latest = self._client.progress(self._tables)
-                return latest  # the lag's thread may already have stored an older answer
-            except PSError as error:  # the subscription counts and reports the same outage
-                _log.debug("%s could not ask for the server's step: %s", self.name, error)
-                slow = isinstance(error, UnavailableError) and self.stats().connected
-                if not slow or time.monotonic() >= deadline:
-                    return self._latest
-
-    def applied(self, done: EventGroup) -> None:
+    def closed(self, subscription: Subscription) -> None:
         with self._changed:
-            for changes in done.changes:
+            self._subscriptions.remove(subscription)
+            self._counts["errors"] += subscription.errors
+            self._copying.clear()
+
+    def applied(self, group: EventGroup) -> None:
+        with self._changed:
+            for changes in group.changes:
                 self._counts["rows_applied"] += len(changes.batch)
                 self._counts["rows_deleted"] += len(changes.batch.deleted)
                 self._counts["bytes_received"] += changes.batch.nbytes
-            if done.position:
-                self._time = done.position.time
-                if not done.position.loading:
-                    self.ready = self.ready or self._is_whole(done.position.progress)
+            if group.position and self.switching_to is None:
+                self._time = group.position.time
+                if group.caught_up:
+                    self.ready = self.ready or self._is_whole(group.position.progress)
                     if self.ready:
-                        self.progress = done.position.progress
+                        self.progress = group.position.progress
                     self._changed.notify_all()
-            match done.boundary:
+            match group.boundary:
                 case Resynced(shard=shard):
                     self._copying = {copy for copy in self._copying if copy[1] != shard}
                 case CopyStarted(table=table, shard=shard):
@@ -148,16 +97,63 @@ class Status:
     def _is_whole(self, progress: Progress) -> bool:
         if not self._required:
             return progress.epoch > 0
-        assert self._subscription is not None and self._subscription.placement is not None
-        shards = range(len(self._subscription.placement))
+        shards = range(len(self._subscriptions[-1].placement or ()))
         return all((name, shard) in self._copied for name in self._required for shard in shards)
 
-    def count_error(self, error: BaseException | str) -> None:
-        """Of a failure that will be tried again."""
+    def serve(self, snapshot: SnapshotInfo) -> None:
+        """At the very moment from which the sink's readers see it."""
         with self._changed:
-            self._counts["errors"] += 1
-            repeated, self._last_error = self._last_error == str(error), str(error)
-        _log.log(logging.DEBUG if repeated else logging.WARNING, "%s: %s", self.name, error)
+            self._counts["switches"] += snapshot.name != self.snapshot
+            self.snapshot, self.progress = snapshot.name, snapshot.progress
+
+    def arrived(self, at: float) -> None:
+        with self._changed:
+            self.ready, self._time = True, at
+
+    def end_switch(self) -> None:
+        with self._changed:
+            self.switching_to = None
+            self._changed.notify_all()
+
+    def confirm(self, heard_at: float | None) -> None:
+        """It serves the snapshot that it should."""
+        with self._changed:
+            self.waiting_for, self._time = "", heard_at or self._time
+
+    def ask_server(self, patience: float = 0) -> Progress:
+        """The server's progress or, if it is down, the last that is known of it."""
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                self._latest = latest = self._client.progress(self._tables)
+                return latest  # the lag's thread may already have stored an older answer
+            except PSError as error:  # the subscription counts and reports the same outage
+                _log.debug("%s could not ask for the server's step: %s", self.name, error)
+                slow = isinstance(error, UnavailableError) and self.stats().connected
+                if not slow or time.monotonic() >= deadline:
+                    return self._latest
+
+    def count_error(self, error: BaseException | str, **more: int) -> None:
+        """Of a failure that following survives. `more` are added to the stats of those names."""
+        said, now = str(error), time.monotonic()
+        with self._changed:
+            self._counts.update(more, errors=1)
+            self._last_error = said
+            if now - self._logged_at.get(said, -_REPEAT_SECONDS) < _REPEAT_SECONDS:
+                return
+            if len(self._logged_at) >= _REMEMBERED_ERRORS:
+                self._logged_at.clear()
+            self._logged_at[said] = now
+        _log.warning("%s: %s", self.name, said)
+
+    def count_overflow(self, table: str, encoding: Encoding, rows: int) -> None:
+        if rows:
+            served = "clamped" if encoding == "float16" else "served as zeros"
+            self.count_error(
+                f"table {table!r} has rows whose values are too large for {encoding}, and they "
+                f"are {served}; check whether training has diverged",
+                rows_overflowed=rows,
+            )
 
     def end(self, error: PSError | None = None) -> None:
         with self._changed:
@@ -167,6 +163,13 @@ class Status:
             self._ended = True
             self._changed.notify_all()
 
+    def after_fork(self, error: PSError) -> None:
+        """In the child, which has none of the threads that follow or may be holding a lock."""
+        self._changed, self.stopping = threading.Condition(), threading.Event()
+        self._subscriptions, self.ready = [], False
+        self.stopping.set()
+        self.end(error)
+
     def wait(self, reached: Callable[[], bool], timeout: float) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self._ended or reached(), wait_limit(timeout))
@@ -174,31 +177,50 @@ class Status:
                 raise self.error
             return reached()
 
-    def stats(self, **more: int) -> FollowerStats:
+    def explain(self) -> str:
+        """What it is doing, for one who waits for it."""
         with self._changed:
-            ours, latest, subscription = self.progress, self._latest, self._subscription
-            outage = subscription and not subscription.connected and subscription.last_error
+            if self.stopping.is_set():
+                return str(self.error or "it is closed")
+            if self.waiting_for:
+                return self.waiting_for
+            if not self._connected():
+                return f"it cannot reach {self._client.address}"
+            if self.switching_to is not None:
+                return f"it is fetching snapshot {self.switching_to!r}"
+            if self._copying or not self.ready:
+                return "it is taking a full copy, which ends once the trainer has sent all rows"
+            if self.snapshot is not None:
+                return f"it serves snapshot {self.snapshot!r}, of step {self.progress.step}"
+            return f"it is at step {self.progress.step} of run {self.progress.run!r}"
+
+    def _connected(self) -> bool:
+        return any(subscription.connected for subscription in self._subscriptions)
+
+    def stats(self, **more: float) -> FollowerStats:
+        with self._changed:
+            ours, latest = self.progress, self._latest
+            outages = (each.last_error for each in self._subscriptions if not each.connected)
             lag_steps = None
-            if ours.step is not None and ours.epoch > latest.epoch:
-                lag_steps = 0
-            elif ours.step is not None and ours.epoch == latest.epoch:
-                lag_steps = max(0, (latest.step or 0) - ours.step)
+            if ours.step is not None and self.snapshot is None and ours.epoch >= latest.epoch:
+                behind = (latest.step or 0) - ours.step if ours.epoch == latest.epoch else 0
+                lag_steps = max(0, behind)
+            counts = self._counts + Counter(errors=sum(s.errors for s in self._subscriptions))
             return FollowerStats(
                 model=self._client.model,
                 name=self.name,
                 ready=self.ready,
-                connected=subscription is not None and subscription.connected,
+                connected=self._connected(),
                 copying=bool(self._copying),
                 run=ours.run,
                 step=ours.step,
                 lag_steps=lag_steps,
                 lag_seconds=None if self._time is None else max(0.0, time.time() - self._time),
-                rows_applied=self._counts["rows_applied"],
-                rows_deleted=self._counts["rows_deleted"],
-                bytes_received=self._counts["bytes_received"],
-                table_copies=self._counts["table_copies"],
-                errors=self._counts["errors"] + (subscription.errors if subscription else 0),
-                last_error=outage or self._last_error,
+                last_error=next(filter(None, outages), self._last_error),
                 failed=self.error is not None,
-                **more,
+                snapshot=self.snapshot,
+                switching=self.switching_to is not None,
+                waiting_for=self.explain() if self.waiting_for or not self.ready else "",
+                **{name: counts[name] for name in {*COUNTERS, *counts}},
+                **more,  # type: ignore[arg-type]
             )

@@ -1,6 +1,8 @@
 """Finds what a model has to be updated, and the methods through which predictions read it."""
 
-from collections.abc import Iterator, Sequence
+import re
+import sys
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,67 +11,92 @@ from torch import nn
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from ps_core.errors import InvalidInputError
+from ps_core.module_names import plain_key, table_name, unwrap, walk
 from serving_hooks.cache.modules import CachedEmbeddingBag, table_of
+from serving_hooks.follower.destination import Destination
 from serving_hooks.replica import torchrec_internals
-from serving_hooks.replica.matching import table_name
-from serving_hooks.replica.tensors import Destination, MatrixDestination, Piece, TensorDestination
+from serving_hooks.replica.tensors import MatrixDestination, Piece, TensorDestination
+
+_TRACED_CONSTANT = re.compile(r"(.*\.)?_tensor_constant\d+")
+_SHARE_TENSORS = "and call the converted one inside `with replica.paused():`"
+_WAYS_ROUND = {
+    "ExportedProgram": "follow and call its .module()",
+    "AOTICompiledModel": "give it the eager model's tensors with load_constants(state_dict, "
+    f"check_full_update=False, user_managed=True), follow the eager model, {_SHARE_TENSORS}",
+}
 
 
 def find_destinations(model: nn.Module, exclude: Sequence[str]) -> list[Destination]:
     """Every table, parameter and buffer whose name matches no pattern of `exclude`."""
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise InvalidInputError(
-            f"a replica needs an eager torch.nn.Module, not a {type(model).__name__}"
-        )
+    _check_reachable(model)
 
     def wanted(name: str) -> bool:
         return not any(fnmatchcase(name, p) or fnmatchcase(name + ".weight", p) for p in exclude)
 
-    destinations: list[Destination] = []
+    found: list[Destination] = []
     covered: tuple[str, ...] = ()
-    for prefix, module in _walk(model, ""):
+    for prefix, module in walk(model):
         if isinstance(module, CachedEmbeddingBag):
-            destinations.append(table_of(module, prefix[:-1]))
-        tables, prefixes = torchrec_internals.tables_of(module, prefix)
-        destinations += tables
-        covered += prefixes
-    destinations = [destination for destination in destinations if wanted(destination.name)]
+            found.append(table_of(module, prefix[:-1]))
+        elif not prefix.startswith(covered):
+            tables, prefixes = torchrec_internals.tables_of(module, prefix)
+            found += tables
+            covered += prefixes
+    found = [destination for destination in found if wanted(destination.name)]
 
     tied = set()
-    for key, value in model.state_dict(keep_vars=True).items():
+    for wrapped_key, value in model.state_dict(keep_vars=True).items():
+        key = plain_key(model, wrapped_key)
         if not key.startswith(covered) and wanted(table_name(key)) and id(value) not in tied:
             tied.add(id(value))
-            destinations += _plain(table_name(key), value)
+            found += _plain(table_name(key), value)
 
-    if not destinations:
-        raise InvalidInputError("the model has no tables, parameters or buffers to follow")
-    for destination in destinations:
+    if not found:
+        frozen = "; torch.jit.freeze makes constants of them, so follow a model that is not frozen"
+        raise InvalidInputError(
+            "the model has no tables, parameters or buffers to follow"
+            + (frozen if isinstance(model, torch.jit.ScriptModule) else "")
+        )
+    for destination in found:
         if torch.device("meta") in destination.devices:
             raise InvalidInputError(
-                f"{destination.name!r} is on the meta device and has no memory to update; wrap the "
-                "model in DistributedModelParallel first, or build it on a real device"
+                f"{destination.name!r} is on the meta device and has no memory to update; wrap "
+                "the model in DistributedModelParallel first, or build it on a real device"
             )
-    return destinations
+    return found
 
 
 def find_readers(model: nn.Module) -> list[tuple[object, str]]:
     """The methods of all modules, since a caller may enter the model at any of them."""
-    modules = {id(module): module for _, module in _walk(model, "")}
-    return [
-        (module, name)
-        for module in modules.values()
-        for name in ("forward", *torchrec_internals.reading_methods(module))
-    ]
+    modules = {id(module): module for _, module in walk(model)}
+    return [(module, name) for module in modules.values() for name in _reading_methods(module)]
 
 
-def _walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
-    """Each module, with the prefix of its state_dict keys."""
-    yield prefix, module
-    if (inner := torchrec_internals.unwrap(module)) is not None:
-        yield from _walk(inner, prefix)
-    else:
-        for name, child in module.named_children():
-            yield from _walk(child, f"{prefix}{name}.")
+def _reading_methods(module: nn.Module) -> list[str]:
+    if isinstance(module, torch.jit.ScriptModule):
+        return [name for name in module._c._method_names() if not name.startswith("_")]
+    return ["forward", *torchrec_internals.reading_methods(module)]
+
+
+def _check_reachable(model: object) -> None:
+    """Refuse a model whose predictions would not read the tensors that we write."""
+    if not isinstance(model, nn.Module):
+        kind = type(model).__name__
+        cure = _WAYS_ROUND.get(kind, "follow the module that holds the tensors")
+        raise InvalidInputError(
+            f"a replica needs an eager, compiled, traced or scripted torch.nn.Module, and this "
+            f"is of type {kind}; {cure}"
+        )
+    inductor = sys.modules.get("torch._inductor.config")
+    if inductor and inductor.freezing and any(map(_is_compiled, (m for _, m in walk(model)))):
+        raise InvalidInputError(
+            "with Inductor's freezing, a compiled model serves its own copy of the weights; "
+            "unset TORCHINDUCTOR_FREEZING and torch._inductor.config.freezing"
+        )
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or unwrap(module)._compiled_call_impl is not None
 
 
 def _plain(name: str, value: Any) -> list[Destination]:
@@ -81,4 +108,15 @@ def _plain(name: str, value: Any) -> list[Destination]:
             f"{name!r} is not a plain tensor, so it cannot be updated in place; "
             f"to leave it as it is, pass exclude=[{name!r}]"
         )
-    return [TensorDestination(name, value)] if value.numel() else []
+    constant = _TRACED_CONSTANT.fullmatch(name)
+    if value.dtype == torch.uint8 and value.numel() and (constant or _is_a_table(name)):
+        raise InvalidInputError(
+            f"{name!r} looks like quantized tables whose layout was lost in a conversion; trace "
+            "the model with its TBEs registered and kept as leaves, or follow it as it was "
+            f"before, {_SHARE_TENSORS}. If it is no table, pass exclude=[{name!r}]"
+        )
+    return [TensorDestination(name, value)] if value.numel() and not constant else []
+
+
+def _is_a_table(name: str) -> bool:
+    return name.split(".")[-2:-1] in (["embedding_bags"], ["embeddings"])

@@ -4,23 +4,25 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from ps_client import Client
 from ps_core import names
-from ps_core.errors import ConflictError, NotFoundError
+from ps_core.errors import ConflictError, NotFoundError, PSError
+from ps_core.module_names import table_name
+from ps_core.placement import Placement
 from ps_core.quantize import Encoding
-from ps_core.schema import TableInfo
-from serving_hooks.replica.tensors import Destination
+from ps_core.schema import Progress, TableInfo
+from serving_hooks.follower.destination import Destination
+from serving_hooks.follower.status import Status
 
 _SHOWN = 5
-
-
-def table_name(key: str) -> str:
-    return key.removesuffix(".weight")
+_EXACT_HINT = "this call takes the exact name: "
 
 
 @dataclass
 class Match:
     destinations: dict[str, list[Destination]] = field(default_factory=dict)
     """By the server's name. Several caches may share a table."""
+    tables: dict[str, TableInfo] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     different: list[str] = field(default_factory=list)
     encoding: Encoding = "exact"
@@ -36,35 +38,104 @@ class Match:
         )
 
 
-def match(
-    destinations: Sequence[Destination], tables: Sequence[TableInfo], model: str, prefix: str | None
-) -> Match:
-    """Tables that the model has no use for are no mismatch: it may be one tower of several."""
-    by_name = {table_name(table.state_key or table.name): table for table in tables}
-    by_name |= {table.name: table for table in tables}
-    by_path = [destination.name for destination in destinations if not destination.named]
-    strip, add = _wrappers(by_path, by_name) if prefix is None else ("", prefix)
+class Matcher:
+    """Asks the server for its tables, and decides whether a mismatch is one to wait out."""
 
-    found = Match()
-    encodings = set()
-    for destination in destinations:
-        wanted = (
-            destination.name if destination.named else add + destination.name.removeprefix(strip)
-        )
+    def __init__(
+        self, client: Client, status: Status, destinations: list[Destination], prefix: str | None
+    ) -> None:
+        self.destinations = destinations
+        self._client, self._status, self._prefix = client, status, prefix
+        self._found: Match | None = None
+        self._reason = ""
+
+    def check_now(self, label: str | None, snapshot: str | None) -> None:
+        """Raise for a mismatch that shows already."""
+        if label is None and snapshot is None:
+            self.live()
+            return
         try:
-            table = by_name[names.resolve(wanted, by_name, model, exact=not destination.named)]
-        except NotFoundError as error:
-            hint = str(error).rpartition("; ")[2].replace("this call takes the exact name: ", "")
-            found.missing.append(f"the server has no table {wanted!r}; {hint}")
-            continue
-        if problem := destination.difference(table):
-            found.different.append(f"table {table.name!r}: {problem}")
-        found.destinations.setdefault(table.name, []).append(destination)
-        if table.kind == "embedding":
-            encodings.add(destination.encoding)
-    if len(encodings) == 1:
-        found.encoding = encodings.pop()
-    return found
+            self._whole(self._client.tables(label=label, snapshot=snapshot), resized=False)
+        except PSError as error:
+            if not error.transient and not isinstance(error, NotFoundError):
+                raise
+            self._status.waiting_for = str(error)
+
+    def snapshot(self, name: str, *, resized: bool) -> Match:
+        return self._whole(self._client.tables(snapshot=name), resized)
+
+    def placement(self) -> Placement:
+        return self._client.placement()
+
+    def live(self) -> Match | None:
+        """None if the server's tables may be yet to come."""
+        self._found = self._found or self._try_live()
+        return self._found
+
+    def _try_live(self) -> Match | None:
+        try:
+            tables = self._client.tables()
+        except PSError as error:
+            if not error.transient:
+                raise
+            self._status.waiting_for = self._reason = str(error)
+            self._status.count_error(error)
+            return None
+        found = self._match(tables, resized=False)
+        if not found.missing and not found.different:
+            return found
+        # The ranks of a run create their tables one after another.
+        progress = Progress.of_tables(table.progress for table in tables)
+        starting = any(table.loading for table in tables) or (
+            progress.epoch > 0 and progress.step is None
+        )
+        if found.different or (tables and not starting and not self._reason):
+            raise found.error(self._client.model)
+        reason = str(found.error(self._client.model)) if tables else "the server has no tables yet"
+        if tables and not starting and reason != self._reason:
+            self._status.count_error(reason)
+        self._status.waiting_for = self._reason = reason
+        return None
+
+    def _whole(self, tables: Sequence[TableInfo], resized: bool) -> Match:
+        found = self._match(tables, resized)
+        if found.missing or found.different:
+            raise found.error(self._client.model)
+        return found
+
+    def _match(self, tables: Sequence[TableInfo], resized: bool) -> Match:
+        """An earlier run's leftovers may fit too, but nobody updates them."""
+        found = self._match_among([table for table in tables if not table.leftover], resized)
+        if found.missing and any(table.leftover for table in tables):
+            return self._match_among(tables, resized)
+        return found
+
+    def _match_among(self, tables: Sequence[TableInfo], resized: bool) -> Match:
+        """Tables that the model has no use for are no mismatch: it may be one tower of several."""
+        by_name = {table_name(table.state_key or table.name): table for table in tables}
+        by_name |= {table.name: table for table in tables}
+        by_path = [each.name for each in self.destinations if not each.named]
+        strip, add = _wrappers(by_path, by_name) if self._prefix is None else ("", self._prefix)
+
+        found = Match()
+        encodings = set()
+        for each in self.destinations:
+            wanted = each.name if each.named else add + each.name.removeprefix(strip)
+            try:
+                name = names.resolve(wanted, by_name, self._client.model, exact=not each.named)
+            except NotFoundError as error:
+                hint = str(error).rpartition("; ")[2].removeprefix(_EXACT_HINT)
+                found.missing.append(f"the server has no table {wanted!r}; {hint}")
+                continue
+            table = found.tables[by_name[name].name] = by_name[name]
+            if problem := each.difference(table, resized=resized):
+                found.different.append(f"table {table.name!r}: {problem}")
+            found.destinations.setdefault(table.name, []).append(each)
+            if table.kind == "embedding":
+                encodings.add(each.encoding)
+        if len(encodings) == 1:
+            found.encoding = encodings.pop()
+        return found
 
 
 def _wrappers(ours: list[str], theirs: Collection[str]) -> tuple[str, str]:

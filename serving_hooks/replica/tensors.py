@@ -1,9 +1,7 @@
-"""Where a table's rows land in a model, and how they are written there in place."""
+"""Where a table's rows land in a model's tensors, and how they are written there in place."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -14,66 +12,49 @@ from ps_core.errors import ConflictError
 from ps_core.placement import Placement
 from ps_core.quantize import Encoding, encode_rows
 from ps_core.schema import TableSchema
-
-Write = Callable[[], None]
-"""The last and shortest part of an update, which runs while no prediction does."""
+from serving_hooks.follower.destination import Destination, Write
 
 _SWEEP_VALUES = 1 << 22
 
 
-class Destination(ABC):
-    """A part of a model that one table feeds. Only the follower's thread calls it."""
-
-    name: str
-    """Its state_dict key, without `.weight`."""
-    named = False
-    """`name` is instead what the user called the server's table."""
-    encoding: Encoding
-    """The form in which it keeps rows. It takes them in that form, or exact."""
-    devices: frozenset[torch.device] = frozenset()
-
-    @abstractmethod
-    def difference(self, schema: TableSchema) -> str | None:
-        """What keeps this table from feeding it, if anything."""
-
-    @abstractmethod
-    def start_copy(self, schema: TableSchema, shard: int, placement: Placement) -> None:
-        """Comes before any rows."""
-
-    @abstractmethod
-    def prepare(self, batch: RowBatch, encoding: Encoding, shard: int) -> list[Write]: ...
-
-    @abstractmethod
-    def finish_copy(self, shard: int, complete: bool) -> Iterator[list[Write]]:
-        """Drop what the copy did not bring, in steps between which predictions may run."""
-
-
 class Piece:
-    """A view of the model's memory that holds a rectangle of a table's encoded rows."""
+    """A view of the model's memory that holds some columns of a range of a table's encoded rows."""
 
-    def __init__(self, tensor: torch.Tensor, first_row: int = 0, first_column: int = 0) -> None:
+    def __init__(
+        self, tensor: torch.Tensor, first_row: int = 0, columns: int | Sequence[slice] = 0
+    ) -> None:
+        """`columns` is the first of them, or all their ranges in the order that the view has."""
         self.tensor = tensor.detach()
-        self.first_row = first_row
-        self._columns = slice(first_column, first_column + math.prod(tensor.shape[1:]))
-        # NumPy scatters a row with one memcpy. Torch goes value by value, and wakes its threads.
+        self._first_row = first_row
+        width = math.prod(tensor.shape[1:])
+        self._columns = [slice(columns, columns + width)] if isinstance(columns, int) else columns
+        self._dtype = as_dtype(tensor.dtype)
+        # NumPy scatters rows without waking a pool of threads, and fastest if each is one item.
         self._array = as_array(tensor) if tensor.device.type == "cpu" else None
+        self._item = np.dtype((np.void, width * self._dtype.itemsize))
+        if self._array is not None and self._array[:1].flags.c_contiguous:
+            self._array = self._array.reshape(len(tensor), width).view(self._item)
 
     def prepare(self, ids: Ids, rows: Array, lowest: int, highest: int) -> Write:
-        end = self.first_row + len(self.tensor)
-        if lowest < self.first_row or highest >= end:
-            inside = (ids >= self.first_row) & (ids < end)
-            ids, rows = ids[inside], rows[inside]
-        index = ids - self.first_row if self.first_row else ids
-        values = rows[:, self._columns].reshape(len(ids), *self.tensor.shape[1:])
+        """A single row stands for all the ids."""
+        end = self._first_row + len(self.tensor)
+        if lowest < self._first_row or highest >= end:
+            inside = (ids >= self._first_row) & (ids < end)
+            ids, rows = ids[inside], rows if len(rows) == 1 else rows[inside]
+        index = ids - self._first_row
+        parts = [rows[:, columns] for columns in self._columns]
+        values = np.concatenate(parts, axis=1, dtype=self._dtype, casting="unsafe")
+        if self._array is not None and self._array.dtype == self._item:
+            return Write(self._array[:, 0].__setitem__, (index, values.view(self._item)[:, 0]))
+        values = values.reshape(len(values), *self.tensor.shape[1:])
         if self._array is not None:
-            return partial(self._array.__setitem__, index, values)
+            return Write(self._array.__setitem__, (index, values))
         last = last_of_each(index)  # unlike NumPy, a device may keep any one of repeated indices
-        cast = values[last].astype(as_dtype(self.tensor.dtype), order="C")
-        bits = torch.from_numpy(cast.view(f"i{cast.itemsize}")).view(self.tensor.dtype)
-        device = self.tensor.device
-        return partial(
-            self.tensor.__setitem__, torch.from_numpy(index[last]).to(device), bits.to(device)
-        )
+        return Write(self._put_on_device, (index[last], values if len(rows) == 1 else values[last]))
+
+    def _put_on_device(self, index: Ids, values: Array) -> None:
+        bits = torch.from_numpy(values.view(f"i{values.itemsize}")).view(self.tensor.dtype)
+        self.tensor[torch.from_numpy(index).to(self.tensor.device)] = bits.to(self.tensor.device)
 
 
 class MatrixDestination(Destination):
@@ -97,45 +78,57 @@ class MatrixDestination(Destination):
         self._seen: Mask = np.zeros(0, bool)
         """While any shard is copying: the rows that have come since their shard began."""
 
-    def difference(self, schema: TableSchema) -> str | None:
-        unbounded = schema.num_rows is None and self._shape[1:] == (schema.dim,)
+    def difference(self, schema: TableSchema, *, resized: bool = False) -> str | None:
         theirs = (schema.num_rows, schema.dim) if schema.shape is None else schema.shape
-        if theirs != self._shape and not unbounded:
+        any_length = schema.num_rows is None or (resized and schema.kind in ("embedding", "pool"))
+        if theirs != self._shape and not (any_length and self._shape[1:] == theirs[1:]):
             return f"its shape is {self._shape} in the model and {theirs} on the server"
         if schema.dtype != self._dtype and not {schema.dtype, self._dtype} <= set(FLOAT_DTYPES):
             return f"it is {self._dtype} in the model and {schema.dtype} on the server"
         return None
 
-    def start_copy(self, schema: TableSchema, shard: int, placement: Placement) -> None:
+    def describe(self, schema: TableSchema, placement: Placement) -> list[Write]:
         self._schema, self._placement = schema, placement
-        self._num_rows = self._shape[0] if schema.num_rows is None else schema.num_rows
+        self._num_rows = self._shape[0] if self._has_rows_of(schema.dim) else schema.num_rows or 0
+        if (schema.num_rows or 0) > self._num_rows:
+            self._report_growth(0)
+        return []
+
+    def start_copy(self, shard: int) -> list[Write]:
         if len(self._seen) != self._num_rows:
             self._seen = np.zeros(self._num_rows, bool)
         elif self._copying:
             for ids in self._ids_of(shard, seen=True):
                 self._seen[ids] = False
         self._copying.add(shard)
+        return []
 
     def prepare(self, batch: RowBatch, encoding: Encoding, shard: int) -> list[Write]:
         writes = []
-        if len(batch):
-            exact = encoding == "exact"
-            writes += self._put(
-                batch.ids, encode_rows(batch.rows, self.encoding) if exact else batch.rows
-            )
+        if len(batch := self._that_fit(batch)):
+            rows = self._as_kept(batch.rows) if encoding == "exact" else batch.rows
+            writes += self._put(batch.ids, rows)
             if shard in self._copying:
                 self._seen[batch.ids] = True
         if len(batch.deleted):
-            inside = (batch.deleted >= 0) & (batch.deleted < self._num_rows)
-            writes += self._erase(batch.deleted[inside])
+            writes += self._erase(batch.deleted[self.has_room_for(batch.deleted)])
         return writes
 
-    def finish_copy(self, shard: int, complete: bool) -> Iterator[list[Write]]:
+    def finish_copy(self, shard: int, complete: bool) -> Iterator[tuple[list[Write], Ids]]:
         if complete:
-            yield from map(self._erase, self._ids_of(shard, seen=False))
+            yield from ((self._erase(ids), ids) for ids in self._ids_of(shard, seen=False))
         self._copying.discard(shard)
         if not self._copying:
-            self._seen = np.zeros(0, bool)
+            self.abandon_copies()
+
+    def abandon_copies(self) -> None:
+        self._copying, self._seen = set(), np.zeros(0, bool)
+
+    def has_room_for(self, ids: Ids) -> Mask:
+        return ids.view(np.uint64) < self._num_rows  # seen as unsigned, a negative id is huge
+
+    def _has_rows_of(self, dim: int) -> bool:
+        return len(self._shape) > 1 and math.prod(self._shape[1:]) == dim
 
     def _ids_of(self, shard: int, seen: bool) -> Iterator[Ids]:
         step = max(1, _SWEEP_VALUES // self._schema.dim)
@@ -143,21 +136,40 @@ class MatrixDestination(Destination):
             ids = start + np.flatnonzero(self._seen[start : start + step] == seen)
             yield ids[self._placement.shard_of(ids) == shard]
 
+    def _that_fit(self, batch: RowBatch) -> RowBatch:
+        beyond = ~self.has_room_for(batch.ids)
+        if not beyond.any():
+            return batch
+        if self._schema.num_rows is None:
+            raise ConflictError(
+                f"table {self._schema.name!r} has id {batch.ids[beyond][0]}, but the model has "
+                f"only {self._num_rows} rows for it; build the model with more rows, or serve "
+                "unbounded ids with a CachedEmbeddingBag"
+            )
+        self._report_growth(int(beyond.sum()))
+        return batch.take(~beyond, batch.deleted)
+
+    def _report_growth(self, skipped: int) -> None:
+        self.status.count_error(
+            f"table {self._schema.name!r} has grown past the model's {self._num_rows} rows, and "
+            "only those are followed; to serve the others, build the model with more rows",
+            rows_skipped=skipped,
+        )
+
+    def _as_kept(self, rows: Array) -> Array:
+        """A buffer is cast as `load_state_dict` would: in a mask, infinity is meant."""
+        halved = self._dtype == np.float16 and self._schema.refuses_non_finite
+        return self._encode(self._schema.name, rows, "float16" if halved else self.encoding)
+
     def _put(self, ids: Ids, rows: Array) -> list[Write]:
         lowest, highest = int(ids.min()), int(ids.max())
-        if lowest < 0 or highest >= self._num_rows:
-            raise ConflictError(
-                f"table {self._schema.name!r} has id {lowest if lowest < 0 else highest}, but the "
-                f"model has only {self._num_rows} rows for it; build the model with more rows, or "
-                "serve unbounded ids with a CachedEmbeddingBag"
-            )
         return [piece.prepare(ids, rows, lowest, highest) for piece in self._pieces]
 
     def _erase(self, ids: Ids) -> list[Write]:
         if not len(ids):
             return []
-        zeros = encode_rows(np.zeros((1, self._schema.dim), self._schema.dtype), self.encoding)
-        return self._put(ids, np.broadcast_to(zeros, (len(ids), zeros.shape[1])))
+        zeros = np.zeros((1, self._schema.dim), self._schema.dtype)
+        return self._put(ids, encode_rows(zeros, self.encoding))
 
 
 class TensorDestination(MatrixDestination):
@@ -168,14 +180,14 @@ class TensorDestination(MatrixDestination):
         self.devices = frozenset([tensor.device])
         self._tensor = tensor.detach()
 
-    def difference(self, schema: TableSchema) -> str | None:
-        if problem := super().difference(schema):
+    def difference(self, schema: TableSchema, *, resized: bool = False) -> str | None:
+        if problem := super().difference(schema, resized=resized):
             return problem
         if not self._has_rows_of(schema.dim) and not self._tensor.is_contiguous():
             return "it is not contiguous in the model"
         return None
 
-    def start_copy(self, schema: TableSchema, shard: int, placement: Placement) -> None:
+    def describe(self, schema: TableSchema, placement: Placement) -> list[Write]:
         if self._has_rows_of(schema.dim):
             self._pieces = [Piece(self._tensor)]
         else:
@@ -184,7 +196,4 @@ class TensorDestination(MatrixDestination):
             self._pieces = [Piece(flat[: len(flat) - rest].view(whole, schema.dim))]
             if rest:
                 self._pieces.append(Piece(flat[-rest:].view(1, rest), first_row=whole))
-        super().start_copy(schema, shard, placement)
-
-    def _has_rows_of(self, dim: int) -> bool:
-        return len(self._shape) > 1 and math.prod(self._shape[1:]) == dim
+        return super().describe(schema, placement)

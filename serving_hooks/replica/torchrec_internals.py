@@ -1,5 +1,6 @@
 """All that `serving_hooks` knows of TorchRec's insides. Tests cover each attribute named here."""
 
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -10,8 +11,11 @@ import torch
 from torch import nn
 
 from ps_core.errors import InvalidInputError, PSError
-from ps_core.quantize import SCALE_BIAS_BYTES, Encoding, fused_width
+from ps_core.quantize import SCALE_BIAS_BYTES, Encoding
 from serving_hooks.replica.tensors import MatrixDestination, Piece
+
+_Shard = tuple[Any, ...]
+"""Its codes, its scales and biases if it has them, and its first row and column."""
 
 _TESTED = ("1.8", "1.9")
 _ENCODINGS: dict[str, Encoding] = {
@@ -30,19 +34,13 @@ _SEQUENCES = (
     f"{_QUANTIZED}.EmbeddingCollection",
     "torchrec.distributed.quant_embedding.ShardedQuantEmbeddingCollection",
 )
+_TBE = "IntNBitTableBatchedEmbeddingBagsCodegen"
+_NO_POOLING = 2
 _MANAGED_COLLISION = (
     "torchrec.modules.mc_modules.ManagedCollisionModule",
     "torchrec.distributed.mc_modules.ShardedManagedCollisionCollection",
     "torchrec.distributed.mc_modules.ShardedQuantManagedCollisionCollection",
 )
-
-
-def unwrap(module: nn.Module) -> nn.Module | None:
-    """What a wrapper holds, if it adds nothing to state_dict keys."""
-    if _is(module, "torchrec.distributed.model_parallel.DistributedModelParallel"):
-        inner: nn.Module = _get(module, "module")
-        return inner
-    return None
 
 
 def reading_methods(module: nn.Module) -> list[str]:
@@ -71,6 +69,9 @@ def tables_of(module: nn.Module, prefix: str) -> tuple[list[MatrixDestination], 
     if _is(module, "torchrec.distributed.tensor_pool.ShardedInferenceTensorPool"):
         _warn_if_untested()
         return [_pool(module, prefix + "_pool")], (prefix,)
+    registered = re.fullmatch(r"(.*\.|)tbes\.\d+\.", prefix)
+    if registered and getattr(module, "original_name", type(module).__name__) == _TBE:
+        return _traced_tables(module, registered[1]), (prefix,)
     return [], ()
 
 
@@ -86,18 +87,44 @@ def _pool(module: Any, name: str) -> MatrixDestination:
 def _quantized_tables(
     module: nn.Module, prefix: str, configs: list[Any]
 ) -> list[MatrixDestination]:
-    shards: dict[str, list[tuple[Any, ...]]] = {config.name: [] for config in configs}
+    shards: dict[str, list[_Shard]] = {config.name: [] for config in configs}
     for tbe, offsets in _tbes(module):
-        specs = _get(tbe, "embedding_specs")
-        if any(spec[4].name == "MANAGED_CACHING" for spec in specs):
+        for (spec, views), offset in zip(_held_by(tbe, prefix), offsets, strict=True):
+            shards[spec[0]].append((*views, *offset))
+    tables = []
+    for config in configs:
+        name, shape = prefix + config.name, (config.num_embeddings, config.embedding_dim)
+        if _get(config, "use_virtual_table") or _get(config, "num_embeddings_post_pruning"):
             raise InvalidInputError(
-                f"table {prefix + specs[0][0]!r} is behind a UVM cache, which would go on serving "
-                "old rows; plan it with the quant or quant_uvm kernel"
+                f"table {name!r} is pruned or virtual, so its rows are not at their ids; "
+                "serve it with a CachedEmbeddingBag"
             )
-        views = _get(tbe, "split_embedding_weights")()
-        for spec, view, offset in zip(specs, views, offsets, strict=True):
-            shards[spec[0]].append((*view, *offset))
-    return [_quantized_table(prefix + c.name, c, shards[c.name]) for c in configs]
+        tables.append(_quantized_table(name, shape, config.data_type.name, shards[config.name]))
+    return tables
+
+
+def _traced_tables(tbe: nn.Module, collection: str) -> list[MatrixDestination]:
+    """Tracing keeps nothing of a collection but its TBEs, which do not say where a shard begins.
+
+    Each is taken for a whole table, so a shard of one is refused for its shape.
+    """
+    sequences = _get(tbe, "pooling_mode") == _NO_POOLING
+    prefix = collection + ("embeddings." if sequences else "embedding_bags.")
+    return [
+        _quantized_table(prefix + name, (rows, dim), kind.name, [(*views, 0, 0)])
+        for (name, rows, dim, kind, _), views in _held_by(tbe, prefix)
+    ]
+
+
+def _held_by(tbe: nn.Module, prefix: str) -> Iterator[tuple[Any, Any]]:
+    """The spec of each table, with the views of its codes and of its scales and biases."""
+    specs = _get(tbe, "embedding_specs")
+    if any(spec[4].name == "MANAGED_CACHING" for spec in specs):
+        raise InvalidInputError(
+            f"table {prefix + specs[0][0]!r} is behind a UVM cache, which would go on serving "
+            "old rows; plan it with the quant or quant_uvm kernel"
+        )
+    return zip(specs, _get(tbe, "split_embedding_weights")(), strict=True)
 
 
 def _tbes(module: nn.Module) -> Iterator[tuple[Any, list[list[int]]]]:
@@ -111,29 +138,30 @@ def _tbes(module: nn.Module) -> Iterator[tuple[Any, list[list[int]]]]:
             yield tbe, [[0, 0] for _ in _get(tbe, "embedding_specs")]
 
 
-def _quantized_table(name: str, config: Any, shards: list[tuple[Any, ...]]) -> MatrixDestination:
-    encoding = _ENCODINGS.get(config.data_type.name)
+def _quantized_table(
+    name: str, shape: tuple[int, int], data_type: str, shards: list[_Shard]
+) -> MatrixDestination:
+    encoding = _ENCODINGS.get(data_type)
     if encoding is None:
         raise InvalidInputError(
-            f"table {name!r} is {config.data_type.name}; quantize it to one of "
-            + ", ".join(_ENCODINGS)
-        )
-    if _get(config, "use_virtual_table") or _get(config, "num_embeddings_post_pruning"):
-        raise InvalidInputError(
-            f"table {name!r} is pruned or virtual, so its rows are not at their ids; "
-            "serve it with a CachedEmbeddingBag"
+            f"table {name!r} is {data_type}; quantize it to one of " + ", ".join(_ENCODINGS)
         )
     pieces = []
     for codes, scale_bias, row, column in shards:
         if scale_bias is None:
             dtype = torch.float32 if encoding == "exact" else torch.float16
             pieces.append(Piece(codes.view(dtype), row, column))
-        else:
-            # The TBE keeps scale and bias first, and in each column shard; the wire has them last.
-            tail = fused_width(config.embedding_dim, encoding) - SCALE_BIAS_BYTES
-            pieces.append(Piece(codes, row, column // 2 if encoding == "int4" else column))
-            pieces.append(Piece(scale_bias, row, tail))
-    shape = (config.num_embeddings, config.embedding_dim)
+            continue
+        # Each column shard has the scale and bias beside its codes; the wire has them once, last.
+        start = column // 2 if encoding == "int4" else column
+        parts = [
+            (codes, slice(start, start + codes.shape[1])),
+            (scale_bias, slice(-SCALE_BIAS_BYTES, None)),
+        ]
+        parts.sort(key=lambda part: part[0].storage_offset())
+        first = parts[0][0]
+        rows = first.as_strided((len(first), codes.shape[1] + SCALE_BIAS_BYTES), first.stride())
+        pieces.append(Piece(rows, row, [columns for _, columns in parts]))
     return MatrixDestination(name, shape, torch.float32, pieces, encoding)
 
 

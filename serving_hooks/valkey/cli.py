@@ -1,5 +1,7 @@
 """The options of `ps-valkey`, and its life as a process."""
 
+import logging
+import os
 import signal
 import sys
 from functools import partial
@@ -14,17 +16,20 @@ from ps_client import Client
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.logs import configure_logging
 from ps_core.quantize import Encoding
-from serving_hooks.follower.metrics import FollowerMetrics
-from serving_hooks.follower.status import CALL_SECONDS
+from serving_hooks.follower.loop import CALL_SECONDS, Follower
+from serving_hooks.follower.snapshots import choose_snapshot
+from serving_hooks.follower.stats import collector
+from serving_hooks.follower.status import Status
 from serving_hooks.valkey.connection import connect
 from serving_hooks.valkey.keys import PARTITIONS, KeyScheme
-from serving_hooks.valkey.sink import ValkeyFollower
+from serving_hooks.valkey.sink import ValkeySink
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
+_WAKE_SECONDS = 0.1
 _STOP_SECONDS = 3
 
-_metrics = FollowerMetrics(
+_metrics = collector(
     "ps_valkey", {"recoveries": "Times that Valkey was found to have lost writes."}, gauges={}
 )
 
@@ -40,6 +45,10 @@ def run(
     table: Annotated[
         list[str] | None, Option(help="Follow only this table. It may be repeated.")
     ] = None,
+    label: Annotated[
+        str | None, Option(help="Keep to the snapshot that has this label, and not live.")
+    ] = None,
+    snapshot: Annotated[str | None, Option(help="Keep to this snapshot, and not live.")] = None,
     encoding: Annotated[str, Option(help="exact, float16, int8 or int4.")] = "exact",
     namespace: Annotated[
         str | None, Option(help="Part of every key. By default the model's name.")
@@ -53,37 +62,37 @@ def run(
 ) -> None:
     """Keep a Valkey or Redis cluster, or one node, equal to a parameter server's tables."""
     configure_logging(as_json=log_json)
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda received, _: signals.append(received))
     try:
-        with Client(address, model, timeout=CALL_SECONDS) as client:
-            scheme = KeyScheme(
-                namespace or client.model, client.model, cast(Encoding, encoding), partitions
-            )
-            connecting = partial(connect, url, password_file)
-            follower = ValkeyFollower(client, connecting, scheme, table or ())
-            if metrics_port:
-                _serve_metrics(follower, metrics_host, metrics_port)
-            _stop_on_signals(follower)
-            follower.run()
+        client = Client(address, model, timeout=CALL_SECONDS)
+        scheme = KeyScheme(
+            namespace or client.model, client.model, cast(Encoding, encoding), partitions
+        )
+        status = Status(client, f"valkey-{scheme.namespace}")
+        choice = choose_snapshot(client, label, snapshot)
+        connecting = partial(connect, url, password_file)
+        sink = ValkeySink(client, status, connecting, scheme, table or (), live=choice is None)
+        if metrics_port:
+            _serve_metrics(sink, metrics_host, metrics_port)
     except (PSError, OSError) as error:
         sys.exit(f"ps-valkey: {error}")
-    finally:
-        signal.alarm(0)
+    follower = Follower(client, status, sink, choice)
+    # Python runs a handler on this thread alone, and only when it wakes. Linux may hand the signal
+    # to another thread, which would not end a wait without a timeout here.
+    while not signals and not status.stopping.wait(_WAKE_SECONDS):
+        pass
+    status.stopping.set()
+    # A moment to save its cursor. Without that, the next start only replays more.
+    follower.join(_STOP_SECONDS)
+    # The follower has logged its error. Threads that wait for Valkey or a shard must not hold us.
+    logging.shutdown()
+    os._exit(1 if status.error else 0)
 
 
-def _stop_on_signals(follower: ValkeyFollower) -> None:
-    """Give it a moment to save its cursor. Without that, the next start only replays more."""
-
-    def stop(*_: object) -> None:
-        follower.stop()
-        signal.alarm(signal.alarm(0) or _STOP_SECONDS)
-
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit(0))
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, stop)
-
-
-def _serve_metrics(follower: ValkeyFollower, host: str, port: int) -> None:
-    _metrics.publish(follower.stats)
+def _serve_metrics(sink: ValkeySink, host: str, port: int) -> None:
+    _metrics.publish(sink.stats)
     try:
         start_http_server(port, host)
     except OSError as error:

@@ -87,11 +87,13 @@ class Resumption:
 class Mirror:
     """One thread uses it. After `LostWritesError`, call `recover` before anything else."""
 
-    def __init__(self, scheme: KeyScheme, selection: str) -> None:
+    def __init__(self, scheme: KeyScheme, selection: str, live: bool) -> None:
         """`selection` says what is followed. A cursor is good only for the same."""
+        self.losses = 0
+        self._live = live
         self.scheme = scheme
         self.valkey: Any = None
-        self._selection = selection
+        self._selection = selection if live else f"{selection} at snapshots"
         self._all = np.arange(scheme.partitions)
         self._prefixes = [scheme.key(partition, "") for partition in range(scheme.partitions)]
         self._stamps: list[bytes] = []
@@ -110,6 +112,8 @@ class Mirror:
         cursor = min(cursors)[1] if cursors else None
         # Counts of different sessions do not say which cursor is older.
         whole = len(sessions) == 1 and all(state[3] == self._selection.encode() for state in states)
+        # The way from one snapshot to another undoes nothing that a partition got beside that way.
+        whole &= self._live or len({cursor for _, cursor in cursors}) == 1
 
         self._session = max(time.time_ns() // 1000, max(sessions) + 1)
         # Replaying takes the other partitions back in time, so their cursors go back first.
@@ -161,6 +165,7 @@ class Mirror:
         # A partition that took this write in an earlier attempt answers with the new stamp too.
         if wrong := [at for at, answer in zip(touched, answers, strict=True) if answer != stamp]:
             self._check_fence(answers)
+            self.losses += 1
             raise LostWritesError(
                 f"Valkey has lost writes to {len(wrong)} of {self.scheme.partitions} partitions; "
                 "sending them again"

@@ -1,149 +1,156 @@
-"""`ValkeyFollower`: applies a subscription to a `Mirror`, and starts over when writes are lost."""
+"""`ValkeySink`: applies a follower's events to a `Mirror`, row by row."""
 
-import itertools
 import json
 import logging
-import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from ps_client import Client, Subscription
-from ps_client.events import Changes, CopyFinished, CopyStarted, Resynced, TableDropped
+from ps_client import Client, SnapshotInfo
+from ps_client.events import (
+    Changes,
+    CopyFinished,
+    CopyStarted,
+    Resynced,
+    TableChanged,
+    TableDropped,
+)
 from ps_core.errors import PSError
 from ps_core.names import matches
 from ps_core.placement import Placement
-from serving_hooks.follower.event_groups import EventGroup, next_group
-from serving_hooks.follower.status import FollowerStats, Status
-from serving_hooks.valkey.connection import TIMEOUT_SECONDS, VALKEY_ERRORS, raise_if_lasting
+from ps_core.schema import Progress, TableSchema
+from serving_hooks.follower.event_groups import TableEvent
+from serving_hooks.follower.sink import Request, Sink
+from serving_hooks.follower.stats import FollowerStats
+from serving_hooks.follower.status import Status
 from serving_hooks.valkey.keys import KeyScheme, rows_name, values_of
-from serving_hooks.valkey.mirror import META, TABLES, Edits, LostWritesError, Mirror, Resumption
+from serving_hooks.valkey.mirror import META, TABLES, Edits, Mirror, Resumption
+from serving_hooks.valkey.retries import Retrier
 from serving_hooks.valkey.seen import SeenIds
 
 _log = logging.getLogger(__name__)
-_Result = TypeVar("_Result")
 
-_POLL_SECONDS = 0.2
 _SAVE_SECONDS = 1.0
-_RETRY_SECONDS = 0.5
 
 
-class _StoppedError(Exception):
-    """Asked to stop while Valkey was away."""
-
-
-class ValkeyFollower:
-    """One thread calls `run`. Any may call `stats` and `stop`."""
+class ValkeySink(Sink):
+    """Raises `LostWritesError` when Valkey has lost writes, and then begins from what is left."""
 
     def __init__(
         self,
         client: Client,
+        status: Status,
         connect: Callable[[], Any],
         scheme: KeyScheme,
         tables: Sequence[str] = (),
+        *,
+        live: bool = True,
     ) -> None:
-        self._stopping = False
-        self._client = client
-        self._connect = connect
-        self._scheme = scheme
+        self._client, self._status, self._scheme, self._live = client, status, scheme, live
         self._tables = sorted(set(tables)) or None
-        self._mirror = Mirror(scheme, json.dumps(self._tables))
-        self._status = Status(client, f"valkey-{scheme.namespace}")
+        self._mirror = Mirror(scheme, json.dumps(self._tables), live)
+        self._retrier = Retrier(self._mirror, connect, status)
+        self._insist = self._retrier.insist
+        self._place: Resumption | None = None
+        """Up to where Valkey has all. None until it has been asked."""
+        self._caught_up = False
+        self._snapshot: str | None = None
+        """The one that Valkey equals, if any."""
+        self._saved_at = 0.0
+        self._reported: Progress | None = None
         self._seen: dict[tuple[str, int], SeenIds] = {}
         self._dropped: dict[str, set[int]] = {}
-        self._recoveries = 0
 
     def stats(self) -> FollowerStats:
-        return self._status.stats(recoveries=self._recoveries)
+        return self._status.stats(recoveries=self._mirror.losses)
 
-    def stop(self) -> None:
-        self._stopping = True  # takes no lock, as a signal handler calls it
-
-    def run(self) -> None:
-        """Follow until stopped. Raises only what trying again cannot mend."""
-        try:
-            while not self._stopping:
-                try:
-                    self._follow(self._insist(self._mirror.recover))
-                except LostWritesError as error:
-                    self._recoveries += 1
-                    self._status.count_error(error)
-                finally:
-                    while self._seen:
-                        self._seen.popitem()[1].close()
-        except _StoppedError:
-            _log.warning("stopped while Valkey was away; the next start resumes")
-        except PSError as error:
-            self._status.end(error)
-            raise
-        finally:
-            self._use(None)
-
-    def _follow(self, resumption: Resumption) -> None:
-        _log.info("taking a full copy" if resumption.copy else "resuming from the saved cursor")
-        whole, caught_up = not resumption.copy, False
-        if resumption.copy:
+    def begin(self, snapshot: SnapshotInfo | None) -> Request:
+        place = self._recovered()
+        _log.info("taking a full copy" if place.copy else "resuming from the saved cursor")
+        if snapshot is not None:
+            self._snapshot, self._place = None, Resumption(place.cursor, copy=True)
+            self._save()
+        if place.copy:
+            self._caught_up = False
             self._report(ready=False)
-        saved_at = time.monotonic()
-        with (
-            self._client.subscribe(
-                self._tables,
-                resumption.cursor,
-                encoding=self._scheme.encoding,
-                copy=resumption.copy,
-                name=self._status.name,
-            ) as subscription,
-            self._status.following(subscription, self._tables),
-        ):
-            stopping = False
-            while not stopping:
-                taken = next_group(subscription, _POLL_SECONDS)
-                before = self._status.progress
-                self._apply(taken, subscription)
-                self._status.applied(taken)
-                current = taken.position is not None and not taken.position.loading
-                if current and not caught_up:
-                    whole = caught_up = True
-                    _log.info("caught up, at step %s", self._status.progress.step)
-                    self._warn_of_leftovers()
-                stopping = self._stopping
-                due = stopping or time.monotonic() - saved_at >= _SAVE_SECONDS
-                if due:
-                    self._insist(partial(self._mirror.save, subscription.cursor, whole))
-                    saved_at = time.monotonic()
-                if caught_up and self._status.ready and (due or self._status.progress != before):
-                    self._report(ready=True)
+        elif snapshot is not None:
+            self._report(ready=True)
+        return Request(self._tables, self._scheme.encoding, place.cursor, place.copy)
 
-    def _apply(self, taken: EventGroup, subscription: Subscription) -> None:
-        self._write([edits for changes in taken.changes for edits in self._edits(changes)])
-        match taken.boundary:
+    def write(self, changes: Sequence[Changes]) -> None:
+        self._write([edits for each in changes for edits in self._edits(each)])
+
+    def handle(self, event: TableEvent, placement: Placement) -> None:
+        match event:
             case CopyStarted(table=table, shard=shard):
                 self._forget(table.name, shard)
                 self._dropped.get(table.name, set()).discard(shard)
                 self._seen[table.name, shard] = SeenIds()
-                description = self._scheme.describe_table(table)
-                self._write([self._mirror.entry(TABLES, table.name, description)])
+                self._describe([table])
+            case TableChanged(table=table):
+                self._describe([table])
             case CopyFinished(table=name, shard=shard, complete=complete):
                 if complete:
-                    self._sweep(name, shard, subscription.placement, self._seen[name, shard])
+                    self._sweep(name, shard, placement, self._seen[name, shard])
                 self._forget(name, shard)
             case TableDropped(table=name, shard=shard):
-                self._drop(name, shard, subscription.placement)
+                self._drop(name, shard, placement)
             case Resynced(tables=tables, shard=shard, complete=complete):
                 for name, _ in list(self._seen):
                     self._forget(name, shard)
                 if complete:
                     for name in set(self._insist(self._mirror.tables)) - set(tables):
                         if self._follows(name):
-                            self._drop(name, shard, subscription.placement)
+                            self._drop(name, shard, placement)
 
-    def _drop(self, table: str, shard: int, placement: Placement | None) -> None:
+    def arrive(self, snapshot: SnapshotInfo | None, cursor: str | None) -> None:
+        self._review_tables(snapshot.name if snapshot else None)
+        self._place, self._caught_up = Resumption(cursor, copy=False), True
+        if snapshot is None:
+            _log.info("caught up, at step %s", self._status.progress.step)
+            return
+        self._save()
+        self._snapshot, self._reported = snapshot.name, None
+        self._status.serve(snapshot)
+
+    def checkpoint(self, cursor: str | None) -> None:
+        place = self._recovered()
+        if cursor is not None:
+            self._place = Resumption(cursor, place.copy)
+        due = self._status.stopping.is_set() or time.monotonic() - self._saved_at >= _SAVE_SECONDS
+        if due:
+            self._save()
+        news = due or self._status.progress != self._reported
+        if news and self._caught_up and self._status.ready:
+            self._report(ready=True)
+
+    def abandon(self) -> None:
+        self._place, self._caught_up = None, False
+        while self._seen:
+            self._seen.popitem()[1].close()
+        if self._status.stopping.is_set():
+            self._retrier.disconnect()
+
+    def _recovered(self) -> Resumption:
+        self._place = self._place or self._insist(self._mirror.recover)
+        return self._place
+
+    def _save(self) -> None:
+        place = self._recovered()
+        self._insist(partial(self._mirror.save, place.cursor, whole=not place.copy))
+        self._saved_at = time.monotonic()
+
+    def _describe(self, tables: Sequence[TableSchema]) -> None:
+        entry, describe = self._mirror.entry, self._scheme.describe_table
+        self._write([entry(TABLES, table.name, describe(table)) for table in tables])
+
+    def _drop(self, table: str, shard: int, placement: Placement) -> None:
         """One shard at a time: another may already have sent rows of a new table of this name."""
         self._forget(table, shard)
         self._sweep(table, shard, placement, None)
         self._dropped.setdefault(table, set()).add(shard)
-        if placement is not None and len(self._dropped[table]) == len(placement):
+        if len(self._dropped[table]) == len(placement):
             self._write([self._mirror.entry(TABLES, table, "")])
             del self._dropped[table]
 
@@ -159,10 +166,7 @@ class ValkeyFollower:
             self._mirror.deletes(name, batch.deleted),
         ]
 
-    def _sweep(
-        self, table: str, shard: int, placement: Placement | None, keep: SeenIds | None
-    ) -> None:
-        assert placement is not None
+    def _sweep(self, table: str, shard: int, placement: Placement, keep: SeenIds | None) -> None:
         name = rows_name(table)
         if keep is None and len(placement) == 1:
             self._write([self._mirror.removal(name)])
@@ -176,57 +180,32 @@ class ValkeyFollower:
         if seen := self._seen.pop((table, shard), None):
             seen.close()
 
-    def _warn_of_leftovers(self) -> None:
-        """Not removed: a mistyped --table, or a new and empty server, must not empty Valkey."""
+    def _review_tables(self, snapshot: str | None) -> None:
+        """Others stay: a mistyped --table, or a new and empty server, must not empty Valkey."""
         try:
-            names = {table.name for table in self._client.tables()}
+            tables = self._client.tables(snapshot=snapshot)
         except PSError as error:
             self._status.count_error(error)
             return
         for wanted in self._tables or ():
-            if not any(matches(name, wanted) for name in names):
+            if not any(matches(table.name, wanted) for table in tables):
                 _log.warning("the server has no table %r yet", wanted)
-        names = set(filter(self._follows, names))
-        if left := sorted(set(self._insist(self._mirror.tables)) - names):
+        tables = [table for table in tables if self._follows(table.name)]
+        if snapshot is not None:  # a switch back may shrink one
+            self._describe(tables)
+        if left := sorted(set(self._insist(self._mirror.tables)) - {t.name for t in tables}):
             _log.warning("Valkey keeps %d tables that are not followed: %r", len(left), left[:10])
 
     def _report(self, ready: bool) -> None:
-        stats = self.stats()
+        stats, self._reported = self.stats(), self._status.progress
         status = {"ready": ready, "run": "", "step": None, "time": None}
         if ready and stats.lag_seconds is not None:
             as_of = round(time.time() - stats.lag_seconds, 3)
             status |= {"run": stats.run, "step": stats.step, "time": as_of}
+        if not self._live:
+            status["snapshot"] = self._snapshot
         self._write([self._mirror.entry(META, "status", json.dumps(status))])
 
     def _write(self, edits: list[Edits]) -> None:
-        self._insist(partial(self._mirror.write, edits))
-
-    def _insist(self, call: Callable[[], _Result]) -> _Result:
-        """Repeat a call until Valkey takes it. Meanwhile the server keeps our place in its log."""
-        for attempt in itertools.count():
-            # A cluster's pipeline repeats each unanswered command by itself, for as long as hours.
-            overdue = threading.Timer(
-                TIMEOUT_SECONDS, self._status.count_error, ["Valkey does not answer; waiting"]
-            )
-            overdue.daemon = True
-            overdue.start()
-            try:
-                # By turns: the old client knows nodes that the URLs do not name, and a new one
-                # finds a cluster whose addresses have all changed.
-                if self._mirror.valkey is None or attempt % 2:
-                    self._use(self._connect())
-                return call()
-            except VALKEY_ERRORS as error:
-                raise_if_lasting(error)
-                self._status.count_error(f"Valkey: {str(error)[:300]}; trying again")
-            finally:
-                overdue.cancel()
-            if self._stopping:
-                break
-            time.sleep(_RETRY_SECONDS)
-        raise _StoppedError
-
-    def _use(self, valkey: Any) -> None:
-        old, self._mirror.valkey = self._mirror.valkey, valkey
-        if old is not None:
-            old.close()
+        if edits:
+            self._insist(partial(self._mirror.write, edits))

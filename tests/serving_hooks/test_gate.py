@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ps_core.errors import ConflictError
+from serving_hooks.follower.sink import StoppedError
 from serving_hooks.replica import gate as gate_module
-from serving_hooks.replica.gate import Gate, GateClosedError
+from serving_hooks.replica.gate import Gate
+from serving_hooks.replica.guards import guard
 from tests.support.servers import wait_until
 
 
@@ -66,7 +68,7 @@ def test_closing_from_inside_a_reader_cancels_the_waiting_update(threads):
         updating = threads.submit(update, gate, log)
         wait_until(lambda: gate._wanted)
         gate.close()
-        with pytest.raises(GateClosedError):
+        with pytest.raises(StoppedError):
             updating.result(60)
     assert not log
 
@@ -81,7 +83,7 @@ def test_a_guarded_method_releases_the_gate_when_it_is_interrupted():
         raise KeyboardInterrupt
 
     gate, model, log = Gate(), Model(), []
-    gate.guard([(model, "forward")])
+    guard(gate, [(model, "forward")])
     assert model.forward(lambda: gate._readers) == 1
     with pytest.raises(KeyboardInterrupt):
         model.forward(interrupt)
@@ -93,10 +95,10 @@ def test_a_guarded_method_releases_the_gate_when_it_is_interrupted():
 
 def test_neither_a_copy_nor_a_released_model_is_guarded():
     gate, model = Gate(), Model()
-    gate.guard([(model, "forward")])
+    remove = guard(gate, [(model, "forward")])
     twin = copy.deepcopy(model)
     assert twin.forward.__self__ is twin
     with pytest.raises(ConflictError, match="already follows"):
-        Gate().guard([(model, "forward")])
-    gate.close()
+        guard(Gate(), [(model, "forward")])
+    remove()
     assert vars(model) == {}

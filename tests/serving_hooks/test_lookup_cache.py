@@ -54,7 +54,7 @@ def test_once_the_changes_have_arrived_no_cached_row_is_out_of_date(seed, raw):
             change(row, key if rng.random() < 0.8 else NO_RAW_ID, value)
         elif action < 4 and (queue := shards[rng.integers(2)]):
             batch = queue.popleft()
-            cache.apply(batch, batch.rows)
+            cache.apply(batch)
         elif action < 6:
             keys = rng.choice(everything, rng.integers(1, 16), replace=False)
             if len(keys := keys[cache.read(keys)[1]]):

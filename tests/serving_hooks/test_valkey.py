@@ -2,18 +2,20 @@
 
 import os
 import signal
-import threading
 import urllib.request
 
 import numpy as np
+import psutil
 import pytest
 
 from ps_client import Client, TableSchema, errors
 from ps_core.quantize import encode_rows
+from serving_hooks.follower.loop import Follower
+from serving_hooks.follower.status import Status
 from serving_hooks.valkey.connection import connect
 from serving_hooks.valkey.keys import KeyScheme
 from serving_hooks.valkey.seen import SeenIds
-from serving_hooks.valkey.sink import ValkeyFollower
+from serving_hooks.valkey.sink import ValkeySink
 from tests.support.certificates import Secrets
 from tests.support.followers import SMALL_LOG, overrun_the_log
 from tests.support.servers import free_port, wait_until
@@ -54,6 +56,12 @@ def start(tmp_path):
     for follower in started:
         follower.kill()
         print(follower.output)
+
+
+def follow_here(client, url, scheme):
+    status = Status(client, "here")
+    sink = ValkeySink(client, status, lambda: connect([url]), scheme)
+    return Follower(client, status, sink, None), status
 
 
 class Table:
@@ -271,12 +279,12 @@ def test_what_retrying_cannot_mend_ends_it(client, cluster, rights, database, pl
     if plant:
         cluster.client.execute_command(plant[0], layout.key(0, "meta"), *plant[1:])
     url = cluster.url.replace("//", "//limited:word@") + database
-    follower = ValkeyFollower(client, lambda: connect([url]), layout)
-    giving_up = threading.Timer(10, follower.stop)
-    giving_up.start()
-    with pytest.raises(errors.PSError, match=message):
-        follower.run()
-    giving_up.cancel()
+    _, status = follow_here(client, url, layout)
+    try:
+        with pytest.raises(errors.PSError, match=message):
+            status.wait(lambda: False, 60)
+    finally:
+        status.stopping.set()
 
 
 def test_a_node_that_may_evict_rows_is_warned_of(node, tmp_path, caplog):
@@ -316,22 +324,29 @@ def test_a_cluster_that_stalls_is_reported_and_does_not_hold_up_a_stop(
     table.change(put=range(20))
     process = start(client, "--url", cluster.url)
     table.check(Reader(cluster.client, client.model))
-    monkeypatch.setattr("serving_hooks.valkey.sink.TIMEOUT_SECONDS", 0.2)
-    follower = ValkeyFollower(
-        client, lambda: connect([cluster.url]), KeyScheme("idle", client.model)
-    )
-    thread = threading.Thread(target=follower.run)
+    monkeypatch.setattr("serving_hooks.valkey.retries.TIMEOUT_SECONDS", 0.2)
     for primary, _ in cluster.pairs:
         primary.client.client_pause(120_000, all=False)
+    follower, status = follow_here(client, cluster.url, KeyScheme("idle", client.model))
     try:
-        thread.start()
-        wait_until(lambda: "does not answer" in follower.stats().last_error)
+        wait_until(lambda: "does not answer" in status.stats().last_error)
         assert process.stop() == 0
     finally:
         for primary, _ in cluster.pairs:
             primary.client.client_unpause()
-        follower.stop()
-        thread.join()
+        status.stopping.set()
+        follower.join()
+
+
+def test_sigterm_ends_it_whichever_thread_gets_the_signal(client, node, start):
+    table = Table(client)
+    table.change(put=[1])
+    follower = start(client, *node.flags)
+    table.check(Reader(node.client, client.model))
+    # A signal for a thread's id is the process's, but that thread is the first to be offered it.
+    threads = sorted(thread.id for thread in psutil.Process(follower.process.pid).threads())
+    os.kill(next(each for each in threads if each != follower.process.pid), signal.SIGTERM)
+    assert follower.process.wait(60) == 0
 
 
 def test_a_newer_format_is_refused_untouched(client, node, start):

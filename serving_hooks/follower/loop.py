@@ -1,0 +1,221 @@
+"""`Follower`: the one loop that takes a subscription's events to a `Sink`.
+
+Live, it is one subscription without end. On a label, each move of the label is a subscription from
+where the sink is to the new snapshot. That call then stays open, and so keeps its snapshot from
+expiring, until the sink has arrived at the next.
+"""
+
+import logging
+import threading
+import time
+from dataclasses import replace
+
+from ps_client import Client, SnapshotInfo, Subscription
+from ps_client.events import Changes, CopyFinished, Resynced
+from ps_core.errors import ConflictError, NotFoundError, PSError
+from ps_core.quantize import contain_overflow
+from serving_hooks.follower.event_groups import EventGroup, next_group
+from serving_hooks.follower.sink import Sink, StoppedError
+from serving_hooks.follower.snapshots import SnapshotChoice
+from serving_hooks.follower.status import Status
+
+_log = logging.getLogger(__name__)
+
+CALL_SECONDS = 2.0
+"""The timeout of a follower's client. Its calls are small, and closing waits for one."""
+_POLL_SECONDS = 0.2
+_ASK_SECONDS = 2.0
+_RETRY_SECONDS = 0.5
+_LONGEST_RETRY_SECONDS = 30.0
+
+
+class Follower:
+    """Runs on a thread of its own. Any thread may call its methods."""
+
+    def __init__(
+        self, client: Client, status: Status, sink: Sink, choice: SnapshotChoice | None
+    ) -> None:
+        """Without a `choice` of snapshot, it follows live."""
+        self._client, self._status, self._sink, self._choice = client, status, sink, choice
+        self.live = choice is None
+        self._held: Subscription | None = None
+        """At the snapshot that the sink serves."""
+        self._reached: SnapshotInfo | None = None
+        self._refused: SnapshotInfo | None = None
+        self._retry_seconds = _RETRY_SECONDS
+        self._asking = threading.Thread(target=self._ask, name="ps-lag", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="ps-follower", daemon=True)
+        self._asking.start()
+        self._thread.start()
+
+    def join(self, timeout: float | None = None) -> None:
+        """Wait for its end, which comes once its status is `stopping`."""
+        if threading.current_thread() is not self._thread:  # as when `on_update` closes a replica
+            self._thread.join(timeout)
+
+    def _ask(self) -> None:
+        """A follower that is behind cannot tell from its events by how much."""
+        while self.live and not self._status.stopping.wait(_ASK_SECONDS):
+            self._status.ask_server()
+
+    def _run(self) -> None:
+        error = bug = None
+        try:
+            while not self._status.stopping.is_set():
+                self._turn()
+        except StoppedError:
+            pass
+        except PSError as cause:
+            error = cause
+        except Exception as cause:
+            error, bug = PSError(f"following failed: {cause!r}"), cause
+        self._status.stopping.set()
+        self._hold(None)
+        self._sink.abandon()
+        if error:
+            _log.error("%s has stopped following: %s", self._status.name, error, exc_info=bug)
+        self._status.end(error)
+        self._asking.join()
+
+    def _turn(self) -> None:
+        try:
+            if self._choice is None:
+                self._subscribe(None)
+            else:
+                self._keep_to(self._choice)
+        except PSError as error:
+            gone = self._choice is not None and isinstance(error, NotFoundError)
+            if not error.transient and not gone:
+                raise
+            self._start_over(error)
+
+    def _start_over(self, cause: PSError) -> None:
+        self._sink.abandon()
+        self._status.count_error(cause)
+        self._status.waiting_for = str(cause)
+        self._reached = None
+        # Each attempt may cost the servers a full copy, as when our disk is full.
+        self._status.stopping.wait(self._retry_seconds)
+        self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+
+    def _keep_to(self, choice: SnapshotChoice) -> None:
+        wanted = choice.wait(0)
+        self._sink.checkpoint(None)
+        heard_at = self._drain_held()
+        if wanted is None:
+            self._status.waiting_for = choice.reason or "its label is moving"
+        elif wanted == self._reached:
+            self._refused = None
+            self._status.confirm(heard_at)
+        elif wanted != self._refused:
+            self._go_to(wanted)
+            return
+        choice.wait(_POLL_SECONDS)
+
+    def _go_to(self, snapshot: SnapshotInfo) -> None:
+        self._refused = None
+        try:
+            self._subscribe(snapshot)
+        except ConflictError as error:
+            if not self._sink.atomic:
+                raise
+            self._refused = snapshot
+            self._sink.abandon()
+            self._status.waiting_for = f"snapshot {snapshot.name!r} is refused, as {error}"
+            self._status.count_error(self._status.waiting_for)
+
+    def _subscribe(self, snapshot: SnapshotInfo | None) -> None:
+        """Apply events until it is stopped, or has arrived at the snapshot."""
+        if (request := self._sink.begin(snapshot)) is None:
+            self._status.stopping.wait(_RETRY_SECONDS)
+            return
+        subscription = self._client.subscribe(
+            **vars(request),
+            name=self._status.name,
+            snapshot=snapshot.name if snapshot else None,
+            table_changes=True,
+        )
+        self._status.opened(subscription, request.tables, self._sink.needs_every_table, snapshot)
+        try:
+            if snapshot is None:
+                self._follow_live(subscription)
+            else:
+                self._switch(subscription, snapshot)
+        finally:
+            self._status.end_switch()
+            if subscription is not self._held:
+                self._close(subscription)
+
+    def _follow_live(self, subscription: Subscription) -> None:
+        arrived = stopping = False
+        while not stopping:
+            group = self._apply_next(subscription)
+            if group.caught_up and not arrived:
+                arrived, self._retry_seconds = True, _RETRY_SECONDS
+                self._sink.arrive(None, subscription.cursor)
+            stopping = self._status.stopping.is_set()
+            self._sink.checkpoint(subscription.cursor)
+
+    def _switch(self, subscription: Subscription, snapshot: SnapshotInfo) -> None:
+        while not self._status.stopping.is_set():
+            group = self._apply_next(subscription)
+            self._drain_held()
+            if self._is_taken_back(snapshot):
+                self._sink.abandon()
+                return
+            if group.caught_up:
+                self._sink.arrive(snapshot, subscription.cursor)
+                self._hold(subscription)
+                self._reached, self._retry_seconds = snapshot, _RETRY_SECONDS
+                self._status.arrived(time.time())
+                _log.info("%s serves snapshot %r", self._status.name, snapshot.name)
+                return
+            self._sink.checkpoint(None)
+
+    def _is_taken_back(self, snapshot: SnapshotInfo) -> bool:
+        """A label that has moved on is caught up with afterwards, or a fast one never would be."""
+        assert self._choice is not None
+        wanted = self._choice.wait(0) if self._sink.atomic else None
+        return wanted not in (None, snapshot) and (
+            wanted == self._reached or (wanted is not None and wanted.time < snapshot.time)
+        )
+
+    def _apply_next(self, subscription: Subscription) -> EventGroup:
+        group = next_group(subscription, _POLL_SECONDS)
+        self._sink.write([self._finite(changes) for changes in group.changes])
+        if event := group.boundary:
+            if self._choice and isinstance(event, Resynced | CopyFinished):
+                event = replace(event, complete=True)  # as a snapshot is, whatever its history
+            assert subscription.placement is not None
+            self._sink.handle(event, subscription.placement)
+        self._status.applied(group)
+        return group
+
+    def _finite(self, changes: Changes) -> Changes:
+        rows, overflowed = contain_overflow(changes.batch.rows, changes.encoding)
+        self._status.count_overflow(changes.table, changes.encoding, overflowed)
+        return replace(changes, batch=replace(changes.batch, rows=rows)) if overflowed else changes
+
+    def _drain_held(self) -> float | None:
+        """When the servers last said that they have the snapshot which is served, if they have."""
+        if self._held is None:
+            return None
+        try:
+            group = next_group(self._held, 0)
+            if not group.changes and not group.boundary:
+                return group.position.time if group.position and group.caught_up else None
+        except NotFoundError as error:
+            self._status.count_error(f"the snapshot that it serves is gone: {error}")
+        # Or else another has taken its name, and the sink gets that by a switch of its own.
+        self._hold(None)
+        self._reached = None
+        return None
+
+    def _hold(self, subscription: Subscription | None) -> None:
+        if self._held is not None:
+            self._close(self._held)
+        self._held = subscription
+
+    def _close(self, subscription: Subscription) -> None:
+        subscription.close()
+        self._status.closed(subscription)

@@ -1,0 +1,90 @@
+"""Makes a model's methods readers of a `Gate`, in a way that torch's compilers can see through.
+
+Forward hooks would not do: they miss `module.forward(...)` and a `KeyboardInterrupt`.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import update_wrapper
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from ps_core.errors import ConflictError
+from serving_hooks.replica.gate import Gate
+
+_INSIDE_A_GRAPH = (
+    "serving_hooks cannot hold updates off from inside a compiled graph; pass the compiled "
+    "module to follow(), or make this call inside `with replica.paused():`"
+)
+
+
+def guard(gate: Gate, methods: Sequence[tuple[object, str]]) -> Callable[[], None]:
+    """Guard each named method of these objects, until the returned function is called."""
+    if any(isinstance(vars(owner).get(name), _Guard) for owner, name in methods):
+        raise ConflictError("this model already follows a server; close that replica first")
+    guards = [_Guard(gate, owner, name) for owner, name in methods]
+
+    def remove() -> None:
+        while guards:
+            guards.pop().remove()
+
+    return remove
+
+
+class _Guard:
+    """Stands in for one method of one object."""
+
+    def __init__(self, gate: Gate, owner: object, name: str) -> None:
+        method: Callable[..., Any] = getattr(owner, name)
+        self._gate, self._owner, self._name, self._method = gate, owner, name, method
+        update_wrapper(self, method, updated=())
+        # Dynamo keeps a few graphs for each code object, so each guard needs its own.
+        self._call = FunctionType(_call.__code__.replace(), globals())
+        self._was_own = name in vars(owner)
+        vars(owner)[name] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            if self._gate.held or torch.compiler.is_exporting():
+                return self._method(*args, **kwargs)
+            torch._dynamo.graph_break(msg=_INSIDE_A_GRAPH)
+        with self._gate:
+            return self._call(self._method, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """TorchScript and `torch.export` read the method's code, globals and closure."""
+        return getattr(self._method, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """TorchScript finds the source of nothing but a function. Dynamo must not see one."""
+        return _Guard if torch.jit._script._TOPLEVEL else FunctionType  # type: ignore[attr-defined]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the model follows nothing, so it gets its class's plain method.
+        return getattr, (self._owner, self._name)
+
+    def remove(self) -> None:
+        if self._was_own:
+            vars(self._owner)[self._name] = self._method
+        else:
+            del vars(self._owner)[self._name]
+
+
+def _call(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Where a graph begins if the model is compiled later, as none does in torch's own modules."""
+    return method(*args, **kwargs)
+
+
+def _begin_no_graph(function: Callable[..., Any], *, nor_below: bool) -> None:
+    """Unlike `torch.compiler.disable`, this lets a graph that has begun pass through."""
+    frames = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_below else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+_begin_no_graph(_Guard.__call__, nor_below=False)
+_begin_no_graph(Gate.__enter__, nor_below=True)
+_begin_no_graph(Gate.__exit__, nor_below=True)

@@ -1,0 +1,54 @@
+"""`Retrier`: repeats a `Mirror`'s calls until Valkey takes them, and keeps it connected."""
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from serving_hooks.follower.sink import StoppedError
+from serving_hooks.follower.status import Status
+from serving_hooks.valkey.connection import TIMEOUT_SECONDS, VALKEY_ERRORS, raise_if_lasting
+from serving_hooks.valkey.mirror import Mirror
+
+_log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+
+_RETRY_SECONDS = 0.5
+
+
+class Retrier:
+    def __init__(self, mirror: Mirror, connect: Callable[[], Any], status: Status) -> None:
+        self._mirror, self._connect, self._status = mirror, connect, status
+
+    def insist(self, call: Callable[[], _Result]) -> _Result:
+        """Meanwhile the server keeps our place in its log."""
+        for attempt in itertools.count():
+            # A cluster's pipeline repeats each unanswered command by itself, for as long as hours.
+            overdue = threading.Timer(
+                TIMEOUT_SECONDS, self._status.count_error, ["Valkey does not answer; waiting"]
+            )
+            overdue.daemon = True
+            overdue.start()
+            try:
+                # By turns: the old client knows nodes that the URLs do not name, and a new one
+                # finds a cluster whose addresses have all changed.
+                if self._mirror.valkey is None or attempt % 2:
+                    fresh = self._connect()
+                    self.disconnect()
+                    self._mirror.valkey = fresh
+                return call()
+            except VALKEY_ERRORS as error:
+                raise_if_lasting(error)
+                self._status.count_error(f"Valkey: {str(error)[:300]}; trying again")
+            finally:
+                overdue.cancel()
+            if self._status.stopping.wait(_RETRY_SECONDS):
+                break
+        _log.warning("stopped while Valkey was away; the next start resumes")
+        raise StoppedError
+
+    def disconnect(self) -> None:
+        old, self._mirror.valkey = self._mirror.valkey, None
+        if old is not None:
+            old.close()

@@ -1,0 +1,232 @@
+"""Models that are compiled, traced, scripted or exported, before `follow` or after it."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
+from torchrec.fx import symbolic_trace
+from torchrec.quant.embedding_modules import quant_prep_enable_register_tbes
+
+import serving_hooks
+import trainer_hooks
+from ps_client import errors
+from tests.support import inference
+from tests.support.inference import dlrm, every_row, freshly_quantized, publish, quantized
+
+pytestmark = [pytest.mark.torchrec, pytest.mark.filterwarnings("ignore::UserWarning")]
+
+IDS = torch.arange(10)
+TBE = "IntNBitTableBatchedEmbeddingBagsCodegen"
+
+
+class Ranker(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.items = nn.Embedding(10, 4)
+        self.top = nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 1))
+
+    def forward(self, ids):
+        return self.top(self.items(ids)) * torch.tensor(2.0)
+
+
+def compiled(model, backend="eager"):
+    return torch.compile(model, backend=backend, fullgraph=True)
+
+
+def in_place(model):
+    model.compile(backend="eager", fullgraph=True)
+    return model
+
+
+def in_part(model):
+    model.top = compiled(model.top)
+    return model
+
+
+def saved_and_loaded(model):
+    torch.jit.save(torch.jit.script(model), file := io.BytesIO())
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+CONVERSIONS = {
+    "compile": compiled,
+    "compile in place": in_place,
+    "compile a part": in_part,
+    "fx": torch.fx.symbolic_trace,
+    "script": torch.jit.script,
+    "trace": lambda model: torch.jit.trace(model, IDS),
+    "export": lambda model: torch.export.export(model, (IDS,)).module(),
+    "strict export": lambda model: torch.export.export(model, (IDS,), strict=True).module(),
+}
+
+
+@pytest.fixture(autouse=True)
+def no_graphs_of_other_tests():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def writer(client):
+    with client.writer() as writer:
+        yield writer
+
+
+def follow(model, client, **options):
+    return serving_hooks.follow(model, client.address, model_name=client.model, **options)
+
+
+def check_two_steps(replica, writer, predict, first=1):
+    for step in (first, first + 1):
+        publish(writer, (source := Ranker()).state_dict(), step)
+        replica.wait_for_step(step)
+        torch.testing.assert_close(predict(IDS), source(IDS))
+
+
+@pytest.mark.parametrize("how", [*CONVERSIONS, "load"])
+def test_a_converted_model_follows(client, writer, how):
+    model = CONVERSIONS.get(how, saved_and_loaded)(Ranker())
+    model(IDS)
+    with follow(model, client) as replica:
+        check_two_steps(replica, writer, model)
+        assert not replica.stats().errors
+    model(IDS)
+
+
+@pytest.mark.parametrize("how", CONVERSIONS)
+def test_a_followed_model_converts_and_shares_its_updates(client, writer, how):
+    model = Ranker()
+    with follow(model, client) as replica:
+        converted = CONVERSIONS[how](model)
+        check_two_steps(replica, writer, converted)
+
+
+@pytest.mark.parametrize("build", [Ranker, lambda: nn.Sequential(nn.Embedding(10, 2), nn.ReLU())])
+@pytest.mark.parametrize("first", ["compile", "follow"])
+def test_a_compiled_model_is_one_graph_that_holds_updates_off(client, build, first):
+    held = []
+
+    def backend(graph, _):
+        def run(*inputs):
+            held.append(replica._gate.held)
+            return graph(*inputs)
+
+        return run
+
+    model = compiled(build(), backend) if first == "compile" else build()
+    with follow(model, client) as replica:
+        (model if first == "compile" else compiled(model, backend))(IDS)
+    assert held == [True]
+
+
+def test_one_graph_around_a_followed_model_must_be_paused(client):
+    model = Ranker()
+    predict = compiled(lambda ids: model(ids).sigmoid())
+    with follow(model, client) as replica:
+        with replica.paused():
+            assert torch.equal(predict(IDS), model(IDS).sigmoid())
+        with pytest.raises(Exception, match=r"inside `with replica.paused"):
+            predict(IDS)
+
+
+def test_the_trainer_and_the_replica_may_compile_different_parts(client):
+    trained, served = in_part(Ranker()), Ranker()
+    served.items = compiled(served.items)
+    with trainer_hooks.attach(trained, client.address, model_name=client.model) as stream:
+        stream.flush()
+    with follow(served, client) as replica:
+        replica.wait_until_ready(60)
+        assert torch.equal(served(IDS), trained(IDS))
+
+
+def test_a_copy_of_a_followed_model_stands_alone(client, writer):
+    model = Ranker()
+    with follow(model, client) as replica:
+        torch.save(model, file := io.BytesIO())
+        twin, before = copy.deepcopy(model), model(IDS)
+        check_two_steps(replica, writer, model)
+    assert b"serving_hooks.replica" not in file.getvalue()
+    assert torch.equal(twin(IDS), before)
+
+
+@pytest.mark.parametrize("script", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_torchrecs_own_traced_and_scripted_int8_model_follows(client, writer, script):
+    state, model = dlrm().state_dict(), dlrm()
+    quant_prep_enable_register_tbes(model, [EmbeddingBagCollection])
+    model = symbolic_trace(quantized(model), leaf_modules=[TBE])
+    model = torch.jit.script(model) if script else model
+    publish(writer, state, 1)
+    with follow(model, client) as replica:
+        inference.change_rows(writer, state, 2, deletes=2)
+        replica.wait_for_step(2)
+        torch.testing.assert_close(model(*every_row()), freshly_quantized(state)(*every_row()))
+
+
+class OfTensors(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, dense, values, lengths):
+        return self.model(dense, KeyedJaggedTensor(list(inference.ROWS), values, lengths=lengths))
+
+
+@pytest.mark.slow
+def test_an_exported_int8_model_is_refused_and_served_through_its_eager_one(client, writer):
+    dense, sparse = every_row()
+    inputs = dense, sparse.values(), sparse.lengths()
+    state, eager = dlrm().state_dict(), OfTensors(quantized(dlrm()))
+    exported = torch.export.export(eager, inputs).module()
+    publish(writer, state, 1)
+    with pytest.raises(errors.InvalidInputError, match="layout was lost"):
+        follow(exported, client)
+    with follow(eager, client) as replica:
+        replica.wait_for_step(1)
+        with replica.paused():
+            assert torch.equal(exported(*inputs), freshly_quantized(state)(dense, sparse))
+
+
+@pytest.mark.slow
+def test_aot_inductor_is_refused_and_served_through_the_eager_models_tensors(
+    client, writer, tmp_path
+):
+    model = Ranker()
+    with follow(model, client) as replica:
+        with replica.paused():
+            package = torch._inductor.aoti_compile_and_package(
+                torch.export.export(model, (IDS,)),
+                package_path=str(tmp_path / "model.pt2"),
+                inductor_configs={"always_keep_tensor_constants": True},
+            )
+        aoti = torch._inductor.aoti_load_package(package)
+        with pytest.raises(errors.InvalidInputError, match="user_managed=True"):
+            follow(aoti, client)
+        tensors = model.state_dict()
+        aoti.load_constants(tensors, check_full_update=False, user_managed=True)
+
+        def predict(ids):
+            with replica.paused():
+                return aoti(ids)
+
+        check_two_steps(replica, writer, predict)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: torch.export.export(Ranker(), (IDS,)), r"follow and call its \.module\(\)"),
+        (lambda: torch.jit.freeze(torch.jit.script(Ranker().eval())), r"torch\.jit\.freeze"),
+        (lambda: symbolic_trace(quantized(dlrm()), leaf_modules=[TBE]), "TBEs registered"),
+    ],
+)
+def test_a_model_whose_tensors_are_out_of_reach_is_refused_by_name(client, build, message):
+    with pytest.raises(errors.InvalidInputError, match=message):
+        follow(build(), client)
+
+
+def test_inductors_freezing_is_refused(client):
+    with torch._inductor.config.patch(freezing=True):
+        with pytest.raises(errors.InvalidInputError, match="freezing"):
+            follow(torch.compile(Ranker()), client)
