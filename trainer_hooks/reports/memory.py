@@ -94,7 +94,7 @@ def _ssd_tables(prefix: str, bags: SSDEmbeddingBags) -> Iterator[_Entry]:
         cache.check_open()
         for number, table in enumerate(bags.tables):
             rows, *state = cache.tensors[number].values()
-            stored = cache.store.rows[number].count or 0
+            stored = cache.database.rows[number].count or 0
             weights = stored * rows[0].nbytes
             states = stored * sum(tensor[0].nbytes for tensor in state)
             name, in_rows = prefix + table.name, in_rows + weights + states
@@ -102,8 +102,8 @@ def _ssd_tables(prefix: str, bags: SSDEmbeddingBags) -> Iterator[_Entry]:
             yield name, "cache", _held([rows]) + MemoryUse(ram=cache.slots.nbytes(number))
             yield name, "optimizer_state", _held(state) + MemoryUse(ssd=states)
         # Keys, ages, indexes and old versions of rows. New rows may still be in RocksDB's memory.
-        rest = max(cache.store.disk_bytes - in_rows, 0)
-        yield "", "kvdb", MemoryUse(ram=cache.store.ram_bytes, ssd=rest)
+        rest = max(cache.database.disk_bytes - in_rows, 0)
+        yield "", "kvdb", MemoryUse(ram=cache.database.ram_bytes, ssd=rest)
 
 
 def _tbe_tables(prefix: str, names: list[str] | None, tbe: Any) -> Iterator[_Entry]:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from ps_client.dirty import DirtyIds
 from ps_core.arrays import MAX_ID, MIN_ID, as_ids, distinct
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
@@ -18,17 +19,16 @@ from ps_core.errors import InvalidInputError
 from ps_core.names import resolve
 from trainer_hooks.base.options import pop_stream_options, with_defaults
 from trainer_hooks.base.part import Binding
-from trainer_hooks.ssd.cache import Lease, RowCache
+from trainer_hooks.ssd.cache import Lease, SlotCache
+from trainer_hooks.ssd.database import BLOCK_CACHE_BYTES, MAX_DIRTY_IDS, Database, TableSlice
 from trainer_hooks.ssd.kvdb import StoredRows
-from trainer_hooks.ssd.outbox import Outbox
-from trainer_hooks.ssd.owner import StoreOwner
+from trainer_hooks.ssd.owner import DatabaseOwner
 from trainer_hooks.ssd.part import SSDPart
-from trainer_hooks.ssd.store import BLOCK_CACHE_BYTES, Holding, Store
 from trainer_hooks.ssd.table import SSDTable
 from trainer_hooks.ssd.tbe import build_tbe, schema_of, slot_tensors, to_batch
 
 
-class SSDEmbeddingBags(StoreOwner, torch.nn.Module):
+class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
     """Called like FBGEMM's TBE. docs/dynamic-tables.md describes the arguments.
 
     It has no parameters and nothing in its `state_dict`: `save_tables` saves its rows. Use it from
@@ -89,14 +89,14 @@ class SSDEmbeddingBags(StoreOwner, torch.nn.Module):
         self._lacks_rows = False
 
         owned = IdRange(modulus=shard[1], remainder=shard[0])
-        holdings = [Holding(schema, owned) for schema in self._schemas]
+        slices = [TableSlice(schema, owned) for schema in self._schemas]
         with ExitStack() as undo:
             # No log: a crash loses the cache, and what is left is of no use without that.
-            store = Store(
-                directory, holdings, log_writes=False, block_cache_bytes=block_cache_bytes
+            database = Database(
+                directory, slices, log_writes=False, block_cache_bytes=block_cache_bytes
             )
-            undo.callback(store.close)
-            self._cache = RowCache(self.tables, tensors, store, owned, int(seed))
+            undo.callback(database.close)
+            self._cache = SlotCache(self.tables, tensors, database, owned, int(seed))
             self._opened(streaming, self.table_parts, self.step)
             undo.pop_all()
 
@@ -184,7 +184,11 @@ class SSDEmbeddingBags(StoreOwner, torch.nn.Module):
     def scan(self, table: str) -> Iterator[RowBatch]:
         """All of a table's rows here, with their optimizer state, by ascending id."""
         number = self._number(table)
-        part, page, first = self._reader(number), self._cache.store.rows[number].page_rows, MIN_ID
+        part, page, first = (
+            self._reader(number),
+            self._cache.database.rows[number].page_rows,
+            MIN_ID,
+        )
         while first <= MAX_ID and len(ids := part.ids_from(first, page)):
             yield part.read(ids)
             first = int(ids[-1]) + 1
@@ -222,8 +226,8 @@ class SSDEmbeddingBags(StoreOwner, torch.nn.Module):
             if self._watcher is not None:
                 raise InvalidInputError("these tables already have a stream; close that one first")
             self._watcher = binding, parts
-            self._cache.outboxes = {
-                number: Outbox()
+            self._cache.dirty_ids = {
+                number: DirtyIds(MAX_DIRTY_IDS)
                 for number, table in enumerate(self.tables)
                 if table.name not in binding.skipped
             }
@@ -233,11 +237,11 @@ class SSDEmbeddingBags(StoreOwner, torch.nn.Module):
         return parts
 
     def extra_repr(self) -> str:
-        return f"{len(self.tables)} tables in {self._cache.store}"
+        return f"{len(self.tables)} tables in {self._cache.database}"
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise InvalidInputError(
-            f"the tables in {self._cache.store} cannot be copied or pickled; "
+            f"the tables in {self._cache.database} cannot be copied or pickled; "
             "use trainer_hooks.save_tables() and load_tables()"
         )
 
@@ -249,10 +253,10 @@ class SSDEmbeddingBags(StoreOwner, torch.nn.Module):
 
     def _unwatch(self) -> None:
         with self._cache.lock:
-            self._watcher, self._cache.outboxes = None, {}
+            self._watcher, self._cache.dirty_ids = None, {}
 
     def _number(self, table: str) -> int:
-        directory = str(self._cache.store.directory)
+        directory = str(self._cache.database.directory)
         return self._numbers[resolve(table, self._numbers, directory, exact=True)]
 
     def _reader(self, number: int) -> SSDPart:
@@ -278,15 +282,15 @@ class SSDEmbeddingBags(StoreOwner, torch.nn.Module):
     def _resend_overflowed(self) -> None:
         if watcher := self._watcher:
             binding, parts = watcher
-            outboxes = self._cache.outboxes.items()
-            if overflowed := [parts[number] for number, box in outboxes if box.take_overflow()]:
+            dirty_ids = self._cache.dirty_ids.items()
+            if overflowed := [parts[number] for number, box in dirty_ids if box.take_overflow()]:
                 binding.resend(overflowed)
 
     def _replaced(self, step: int) -> None:
         """All rows are others now, as of `step`."""
         if watcher := self._watcher:
             binding, parts = watcher
-            binding.resend([parts[number] for number in self._cache.outboxes])
+            binding.resend([parts[number] for number in self._cache.dirty_ids])
         self._cache.resume_at(step)
         self._set_own_step()
 

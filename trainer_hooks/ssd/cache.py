@@ -1,7 +1,7 @@
-"""`RowCache`: moves rows between a TBE's tensors and the store.
+"""`SlotCache`: moves rows between a TBE's tensors and the database.
 
-A row's current value is in its slot if it has one, and otherwise in the store. The training thread
-makes every change. A stream's threads only read, and a prefetch only copies rows to the store.
+A row's current value is in its slot if it has one, and otherwise in the database. The training thread
+makes every change. A stream's threads only read, and a prefetch only copies rows to the database.
 
 Lock order: a stream's clock, then `disk`, then `lock`.
 """
@@ -16,18 +16,18 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ps_client.dirty import DirtyIds
 from ps_core.arrays import NO_IDS, Array, Ids, Mask, distinct
 from ps_core.digest import IdRange
 from ps_core.errors import CorruptionError, InvalidInputError
 from ps_core.id_map import ABSENT
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.device import Device, as_tensor
-from trainer_hooks.ssd import life
-from trainer_hooks.ssd.outbox import Outbox
+from trainer_hooks.ssd import retention
+from trainer_hooks.ssd.database import Database
+from trainer_hooks.ssd.keyspace import NOT_FILED, filed_under, opaque
 from trainer_hooks.ssd.prefetch import Fetch, Prefetcher
-from trainer_hooks.ssd.shelf import NOT_FILED, filed_under, opaque
 from trainer_hooks.ssd.slots import Batch, Slots
-from trainer_hooks.ssd.store import Store
 from trainer_hooks.ssd.table import SSDTable
 
 
@@ -42,26 +42,26 @@ class Lease:
     """A turn in which its slots were held."""
 
 
-class RowCache:
+class SlotCache:
     """Tables are known by their numbers. `tensors` has each one's slots, by field of its record."""
 
     def __init__(
         self,
         tables: Sequence[SSDTable],
         tensors: Sequence[dict[str, torch.Tensor]],
-        store: Store,
+        database: Database,
         owned: IdRange,
         seed: int,
     ) -> None:
-        self.tables, self.tensors, self.store, self.owned = tables, tensors, store, owned
+        self.tables, self.tensors, self.database, self.owned = tables, tensors, database, owned
         self._seed = seed
         self._device = Device(tensors[0]["row"].device)
         self.slots = Slots([len(fields["row"]) for fields in tensors])
         self.lock = threading.RLock()
-        """Guards the slots, and all writes to the store."""
+        """Guards the slots, and all writes to the database."""
         self.disk = threading.RLock()
-        """Held by a stream while it reads the store, so that the store is not closed under it."""
-        self.outboxes: dict[int, Outbox] = {}
+        """Held by a stream while it reads the database, so that the database is not closed under it."""
+        self.dirty_ids: dict[int, DirtyIds] = {}
         """For the tables that a stream watches: changed ids that are in no slot."""
         self.lookups = np.zeros(len(tables), np.int64)
         self.misses = np.zeros(len(tables), np.int64)
@@ -76,8 +76,8 @@ class RowCache:
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._generation = 0  # rises whenever a slot may get another row
         self._prefetcher = Prefetcher(self._fetch, self._make_room)
-        self.resume_at(store.step)
-        if store.crashed:
+        self.resume_at(database.step)
+        if database.crashed:
             self.distrust("was left by a crash, so its rows are of different steps")
         for table in range(len(tables)):
             if table not in self.suspects:
@@ -97,7 +97,7 @@ class RowCache:
             self.check_open()
             for reason in self.suspects.values():
                 raise CorruptionError(
-                    f"the KV-DB in {self.store} {reason}; call trainer_hooks.load_tables() or "
+                    f"the KV-DB in {self.database} {reason}; call trainer_hooks.load_tables() or "
                     "restore() first, or reset() to start from empty tables"
                 )
             yield
@@ -108,7 +108,7 @@ class RowCache:
         with self.usable():
             self._device.follow()
             if seen:
-                self.store.begin_changes()
+                self.database.begin_changes()
             fetch = self._prefetcher.claim(batch.ids)
             slots = self.slots.find(batch)
             places, misses = self.slots.hold(batch, slots, seen)
@@ -126,7 +126,7 @@ class RowCache:
                     "a second backward pass came after a lookup that may have evicted this "
                     "output's rows; run both passes before the next lookup"
                 )
-            self.store.begin_changes()
+            self.database.begin_changes()
             self._leases.add(lease)  # again, if this is a second pass
             self.slots.mark_updated(lease.places)
         self.clock.backward(hold=False)
@@ -147,49 +147,49 @@ class RowCache:
         with self.usable():
             slots = self.slots.maps[table].get(ids)
             cached = slots != ABSENT
-            records = np.zeros(len(ids), self.store.rows[table].dtype)
+            records = np.zeros(len(ids), self.database.rows[table].dtype)
             opaque(records)[cached] = opaque(self._gather(table, slots[cached]))
             return records, cached
 
     def unfiled_ids(self, table: int) -> Ids:
-        """The rows that the store has never had."""
+        """The rows that the database has never had."""
         with self.usable():
             records = self.slots.records[table]
             return np.asarray(records["id"][records["live"] & (records["filed"] == NOT_FILED)])
 
     def count(self, table: int) -> int:
         with self.usable():
-            return (self.store.rows[table].count or 0) + len(self.unfiled_ids(table))
+            return (self.database.rows[table].count or 0) + len(self.unfiled_ids(table))
 
     def take_unsent(self, table: int) -> Ids:
         with self.lock:
             slots = np.flatnonzero(self.slots.unsent[table])
             self.slots.unsent[table][slots] = False
-            departed = self.outboxes[table].take() if table in self.outboxes else NO_IDS
+            departed = self.dirty_ids[table].take() if table in self.dirty_ids else NO_IDS
             return np.concatenate((self.slots.records[table]["id"][slots], departed))
 
     def write_back(self, table: int) -> None:
-        """Bring the store up to date. The rows stay in their slots."""
+        """Bring the database up to date. The rows stay in their slots."""
         with self.usable():
             dirty = np.flatnonzero(self.slots.records[table]["dirty"])
-            page = self.store.rows[table].page_rows
+            page = self.database.rows[table].page_rows
             for start in range(0, len(dirty), page):
                 self._store(table, dirty[start : start + page])
 
     def expire(self, table: int) -> int:
         """Delete the rows, and forget the sightings, that are overdue. Gives the number of rows."""
-        self.write_back(table)  # so that the store's index speaks for every row
-        rows, sightings = self.store.rows[table], self.store.sightings[table]
+        self.write_back(table)  # so that the database's index speaks for every row
+        rows, sightings = self.database.rows[table], self.database.sightings[table]
         rule, shards, expired = self.tables[table], self.owned.modulus, 0
         step, now = self.clock.step, time.time()
         with self.usable():
-            for ages in life.overdue(rule, rows, shards, step, now):
+            for ages in retention.overdue(rule, rows, shards, step, now):
                 ids = ages["id"].copy()
                 rows.delete(ids, ages["seen_step"])
                 self._drop(table, ids)
                 self._post(table, ids)
                 expired += len(ids)
-            for ages in life.overdue(rule, sightings, shards, step, now):
+            for ages in retention.overdue(rule, sightings, shards, step, now):
                 sightings.delete(ages["id"].copy(), ages["seen_step"])
         return expired
 
@@ -197,8 +197,8 @@ class RowCache:
         """Set the rows of distinct ids, wherever they are now."""
         with self.lock:
             self.check_open()
-            shelf = self.store.rows[table]
-            shelf.put(ids, records, filed_under(*shelf.get(ids)))
+            keyspace = self.database.rows[table]
+            keyspace.put(ids, records, filed_under(*keyspace.get(ids)))
             self._drop(table, ids)
 
     def clear(self, table: int) -> None:
@@ -206,8 +206,8 @@ class RowCache:
         with self.lock:
             self.check_open()
             self.clearings += 1
-            self.store.rows[table].clear()
-            self.store.sightings[table].clear()
+            self.database.rows[table].clear()
+            self.database.sightings[table].clear()
             self._keep_track(table)
             self._prefetcher.forget()
             self.slots.vacate(table, np.flatnonzero(self.slots.records[table]["live"]))
@@ -215,7 +215,7 @@ class RowCache:
 
     @contextmanager
     def replacing(self) -> Iterator[None]:
-        """Empty all tables, for the caller to fill their shelves. No reader sees them half full."""
+        """Empty all tables, for the caller to fill their keyspaces. No reader sees them half full."""
         with self.lock:
             try:
                 for table in range(len(self.tables)):
@@ -229,8 +229,8 @@ class RowCache:
         with self.usable():
             for table in range(len(self.tables)):
                 self.write_back(table)
-            self.store.step = self.clock.step
-            self.store.commit()
+            self.database.step = self.clock.step
+            self.database.commit()
 
     def close(self) -> None:
         self._prefetcher.close()
@@ -240,15 +240,15 @@ class RowCache:
                     self.commit()
             finally:
                 self.closed = True
-                self.store.close()
+                self.database.close()
 
     def check_open(self) -> None:
         if self.closed:
-            raise InvalidInputError(f"the tables in {self.store} are closed")
+            raise InvalidInputError(f"the tables in {self.database} are closed")
 
     def _keep_track(self, table: int) -> None:
-        for shelf in (self.store.rows[table], self.store.sightings[table]):
-            shelf.keep_track(indexed=self.tables[table].expires)
+        for keyspace in (self.database.rows[table], self.database.sightings[table]):
+            keyspace.keep_track(indexed=self.tables[table].expires)
 
     def _fill(
         self, batch: Batch, slots: Ids, held: Ids, seen: tuple[int, float] | None, fetch: Fetch
@@ -299,8 +299,8 @@ class RowCache:
         if seen:
             records["seen_step"], records["seen_time"] = seen
             new = ~stored
-            exists[new] = life.admit(
-                self.tables[table], self.store.sightings[table], ids[new], occurrences[new], seen
+            exists[new] = retention.admit(
+                self.tables[table], self.database.sightings[table], ids[new], occurrences[new], seen
             )
 
         self._post(table, self.slots.vacate(table, slots))
@@ -318,7 +318,7 @@ class RowCache:
 
     def _fetch(self, table: int, ids: Ids) -> tuple[Array, Mask]:
         """Ids that have no row get their initial values. The prefetch thread calls this too."""
-        records, stored = self.store.rows[table].get(ids)
+        records, stored = self.database.rows[table].get(ids)
         records["row"][~stored] = self.tables[table].initial_rows(ids[~stored], self._seed)
         return records, stored
 
@@ -334,7 +334,7 @@ class RowCache:
                 self._store(table, slots[self.slots.records[table]["dirty"][slots]])
 
     def _gather(self, table: int, slots: Ids) -> Array:
-        records = np.empty(len(slots), self.store.rows[table].dtype)
+        records = np.empty(len(slots), self.database.rows[table].dtype)
         for name in ("seen_step", "seen_time"):
             records[name] = self.slots.records[table][name][slots]
         with self._device.in_order():
@@ -350,12 +350,12 @@ class RowCache:
         state = self.slots.records[table]
         slots = slots[np.argsort(state["id"][slots])]  # RocksDB inserts faster in order
         ids, records = state["id"][slots], self._gather(table, slots)
-        self.store.rows[table].put(ids, records, state["filed"][slots])
+        self.database.rows[table].put(ids, records, state["filed"][slots])
         state["filed"][slots], state["dirty"][slots] = records["seen_step"], False
         self._prefetcher.note_written(table, ids)
 
     def _drop(self, table: int, ids: Ids) -> None:
-        """Forget all copies of these rows, which have changed in the store."""
+        """Forget all copies of these rows, which have changed in the database."""
         if len(ids):
             self._prefetcher.forget()
             slots = self.slots.maps[table].get(ids)
@@ -364,5 +364,5 @@ class RowCache:
             self.slots.offer(table, slots)
 
     def _post(self, table: int, ids: Ids) -> None:
-        if table in self.outboxes:
-            self.outboxes[table].add(ids)
+        if table in self.dirty_ids:
+            self.dirty_ids[table].add(ids)

@@ -29,6 +29,7 @@ from ps_core.files import sync_path
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.model import discovery
 from trainer_hooks.ssd.bags import SSDEmbeddingBags
+from trainer_hooks.ssd.keyspace import NOT_FILED, Keyspace
 from trainer_hooks.ssd.manifest import (
     describe,
     read_manifest,
@@ -36,7 +37,6 @@ from trainer_hooks.ssd.manifest import (
     write_manifest,
 )
 from trainer_hooks.ssd.modules import prefixed_modules
-from trainer_hooks.ssd.shelf import NOT_FILED, Shelf
 
 _MANIFEST = "ssd-tables.json"
 _PAGES_PER_FILE = 16
@@ -57,9 +57,9 @@ class _Table:
         return describe(self.bags._schemas[self.number])
 
     @property
-    def shelves(self) -> dict[str, Shelf]:
-        store = self.bags._cache.store
-        return {"rows": store.rows[self.number], "sightings": store.sightings[self.number]}
+    def keyspaces(self) -> dict[str, Keyspace]:
+        database = self.bags._cache.database
+        return {"rows": database.rows[self.number], "sightings": database.sightings[self.number]}
 
 
 def save_tables(
@@ -149,12 +149,12 @@ def _save(table: _Table, folder: Path, stem: str) -> dict[str, Any]:
     cache = table.bags._cache
     cache.write_back(table.number)
     files: list[dict[str, Any]] = []
-    for kind, shelf in table.shelves.items():
-        scan = shelf.scan()
+    for kind, keyspace in table.keyspaces.items():
+        scan = keyspace.scan()
         while pages := list(islice(scan, _PAGES_PER_FILE)):
             tensors = {"ids": np.concatenate([ids for ids, _ in pages])} | {
                 field: np.concatenate([records[field] for _, records in pages])
-                for field in shelf.dtype.names or ()
+                for field in keyspace.dtype.names or ()
             }
             data, name = safetensors.numpy.save(tensors), f"{stem}-{len(files)}.safetensors"
             write_durably(folder / name, data)
@@ -237,11 +237,11 @@ def _read_files(table: _Table, folder: Path, saved: dict[str, Any]) -> Iterator[
 
 def _load(table: _Table, folder: Path, saved: dict[str, Any]) -> None:
     for kind, data in _read_files(table, folder, saved):
-        shelf, tensors = table.shelves[kind], safetensors.numpy.load(data)
+        keyspace, tensors = table.keyspaces[kind], safetensors.numpy.load(data)
         mine = np.flatnonzero(table.bags._cache.owned.holds(tensors["ids"]))
-        for start in range(0, len(mine), shelf.page_rows):
-            page = mine[start : start + shelf.page_rows]
-            records = np.empty(len(page), shelf.dtype)
-            for field in shelf.dtype.names or ():
+        for start in range(0, len(mine), keyspace.page_rows):
+            page = mine[start : start + keyspace.page_rows]
+            records = np.empty(len(page), keyspace.dtype)
+            for field in keyspace.dtype.names or ():
                 records[field] = tensors[field][page]
-            shelf.put(tensors["ids"][page], records, np.full(len(page), NOT_FILED))
+            keyspace.put(tensors["ids"][page], records, np.full(len(page), NOT_FILED))

@@ -12,7 +12,7 @@ from ps_core.errors import ConflictError, InvalidInputError
 from trainer_hooks.base.kernels import KernelSpec, KernelTable, register_kernel
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.ssd.bags import SSDEmbeddingBags
-from trainer_hooks.ssd.store import used_stores
+from trainer_hooks.ssd.database import used_databases
 from trainer_hooks.ssd.table import SSDTable
 
 NAME = "ssd"
@@ -65,13 +65,13 @@ def check_directories(
     A collective, for when a collection has built its modules.
     """
     caches = [module._cache for module in modules]
-    mine = [(c.store.directory.name, c.clock.step, bool(c.suspects)) for c in caches]
-    stores = [store for found in ranks.gather(mine) for store in found]
+    mine = [(c.database.directory.name, c.clock.step, bool(c.suspects)) for c in caches]
+    databases = [one for found in ranks.gather(mine) for one in found]
 
     def refuse_leftovers() -> None:
-        ours = {name for name, _, _ in stores}
+        ours = {name for name, _, _ in databases}
         for root in {_root(directory, collection) for directory in directories}:
-            if any(path.name not in ours for path in used_stores(root)):
+            if any(path.name not in ours for path in used_databases(root)):
                 raise ConflictError(
                     f"{str(root)!r} holds rows from another world size, plan or set of tables; "
                     "delete it or give another directory, then call load_tables() or restore()"
@@ -83,7 +83,7 @@ def check_directories(
         for module in modules:
             module.close()
         raise
-    if any(crashed for _, _, crashed in stores) or len({step for _, step, _ in stores}) > 1:
+    if any(crashed for _, _, crashed in databases) or len({step for _, step, _ in stores}) > 1:
         for cache in caches:
             cache.distrust("is part of a model that a crash left at different steps")
 

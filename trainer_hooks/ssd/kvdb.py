@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ps_client.dirty import DirtyIds
 from ps_core.arrays import Array, Ids, Mask, as_array, as_dtype, as_ids
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
@@ -20,10 +21,9 @@ from ps_core.schema import Columns, StateField, TableSchema
 from trainer_hooks.base.clock import check_step
 from trainer_hooks.base.options import pop_stream_options, with_defaults
 from trainer_hooks.base.part import Binding
-from trainer_hooks.ssd.outbox import Outbox
-from trainer_hooks.ssd.owner import StoreOwner
-from trainer_hooks.ssd.shelf import Shelf, to_batch, to_records
-from trainer_hooks.ssd.store import BLOCK_CACHE_BYTES, Holding, Store
+from trainer_hooks.ssd.database import BLOCK_CACHE_BYTES, MAX_DIRTY_IDS, Database, TableSlice
+from trainer_hooks.ssd.keyspace import Keyspace, to_batch, to_records
+from trainer_hooks.ssd.owner import DatabaseOwner
 from trainer_hooks.streaming.linear_index import LinearIndex, Segment
 
 
@@ -36,7 +36,7 @@ class StoredRows:
     state: dict[str, Array]
 
 
-class EmbeddingKVDB(StoreOwner):
+class EmbeddingKVDB(DatabaseOwner):
     """Keyed by table and global id. Thread-safe. docs/dynamic-tables.md describes the arguments.
 
     `get`, `set` and `delete` take a TBE's linear indices, of which -1 is padding, or with `table`
@@ -78,24 +78,25 @@ class EmbeddingKVDB(StoreOwner):
         )
         self._dtype, self._state = as_dtype(dtype), tuple(state)
         self._width = int(max(dims))
-        holdings = [self._holding(segment) for segment in self._index.segments]
-        self._lock = threading.RLock()  # guards the store and the outboxes
+        slices = [self._slice(segment) for segment in self._index.segments]
+        self._lock = threading.RLock()  # guards the database and the dirty_ids
         self._closed = False
         with ExitStack() as undo:
-            self._store = Store(
-                directory, holdings, log_writes=True, block_cache_bytes=block_cache_bytes
+            self._database = Database(
+                directory, slices, log_writes=True, block_cache_bytes=block_cache_bytes
             )
-            undo.callback(self._store.close)
-            if self._store.crashed and not accept_crashed:
+            undo.callback(self._database.close)
+            if self._database.crashed and not accept_crashed:
                 raise CorruptionError(
-                    f"the KV-DB in {self._store} was not closed, so its rows may be of different "
+                    f"the KV-DB in {self._database} was not closed, so its rows may be of different "
                     "moments; delete it, or pass accept_crashed=True to take them as they are"
                 )
-            segments = zip(self._index.segments, holdings, self._store.rows, strict=True)
+            segments = zip(self._index.segments, slices, self._database.rows, strict=True)
             self._tables = {
-                segment: _Table(self, holding, shelf) for segment, holding, shelf in segments
+                segment: _Table(self, table_slice, keyspace)
+                for segment, table_slice, keyspace in segments
             }
-            self._opened(streaming, self._parts, self._store.step)
+            self._opened(streaming, self._parts, self._database.step)
             undo.pop_all()
 
     def get(self, ids: Any, *, table: str | None = None, column: int | None = None) -> StoredRows:
@@ -105,7 +106,7 @@ class EmbeddingKVDB(StoreOwner):
         got = StoredRows(np.zeros((len(ids), width), self._dtype), np.zeros(len(ids), bool), state)
         with self._open():
             for part, positions, global_ids in pieces:
-                records, got.found[positions] = part.shelf.get(global_ids)
+                records, got.found[positions] = part.keyspace.get(global_ids)
                 got.rows[positions, : part.dim] = records["row"]
                 for name, values in state.items():
                     _narrow(values, part.dim)[positions] = records[f"state.{name}"]
@@ -150,24 +151,24 @@ class EmbeddingKVDB(StoreOwner):
         _, pieces = self._split(as_ids(ids), table, column)
         with self._changing(step):
             for part, _, global_ids in pieces:
-                part.shelf.delete(global_ids, None)
+                part.keyspace.delete(global_ids, None)
                 part.changed(global_ids)
 
     def _commit(self) -> None:
         with self._open():
-            self._store.commit()
+            self._database.commit()
 
     def _release(self) -> None:
         with self._lock, ExitStack() as finish:
             self._closed = True
-            finish.callback(self._store.close)
-            self._store.commit()
+            finish.callback(self._database.close)
+            self._database.commit()
 
     @contextmanager
     def _open(self) -> Iterator[None]:
         with self._lock:
             if self._closed:
-                raise InvalidInputError(f"the KV-DB in {self._store} is closed")
+                raise InvalidInputError(f"the KV-DB in {self._database} is closed")
             yield
 
     @contextmanager
@@ -176,20 +177,20 @@ class EmbeddingKVDB(StoreOwner):
         if self.stream is not None:
             self.stream._clock.before_step()
         with self._open():
-            self._store.begin_changes()
-            self._store.step = self._store.step if step is None else step
+            self._database.begin_changes()
+            self._database.step = self._database.step if step is None else step
             yield
-            overflowed = [part for part in self._tables.values() if part.outbox.take_overflow()]
+            overflowed = [part for part in self._tables.values() if part.dirty.take_overflow()]
         if self.stream is not None:
-            self.stream._updated(self._store.step)
+            self.stream._updated(self._database.step)
             if overflowed:
                 self.stream._loop.resend(overflowed)
 
-    def _holding(self, segment: Segment) -> Holding:
+    def _slice(self, segment: Segment) -> TableSlice:
         """A table's only shard holds any id, unless `table_shapes` bounds it."""
         columns = [other.column for other in self._index.by_name[segment.name]]
         bounded = segment.shape is not None or columns.count(segment.column) > 1
-        return Holding(
+        return TableSlice(
             TableSchema(segment.name, segment.dim or 0, self._dtype, state=self._state),
             IdRange(segment.offset, segment.offset + segment.size - 1) if bounded else IdRange(),
             segment.column or 0,
@@ -210,7 +211,7 @@ class EmbeddingKVDB(StoreOwner):
         if table is None:
             pieces = self._index.split(ids)
             return self._width, [(self._tables[segment], *rest) for segment, *rest in pieces]  # type: ignore[misc]
-        name = resolve(table, self._index.by_name, str(self._store.directory), exact=True)
+        name = resolve(table, self._index.by_name, str(self._database.directory), exact=True)
         parts = [self._tables[segment] for segment in self._index.by_name[name]]
         chosen = [part for part in parts if column in (None, part.columns[0])]
         if len({part.columns for part in chosen}) != 1:
@@ -255,34 +256,34 @@ def _narrow(state: Array, dim: int) -> Array:
 class _Table:
     """One shard in the KV-DB, and its `Part` for the stream."""
 
-    def __init__(self, kvdb: EmbeddingKVDB, holding: Holding, shelf: Shelf) -> None:
+    def __init__(self, kvdb: EmbeddingKVDB, table_slice: TableSlice, keyspace: Keyspace) -> None:
         self._kvdb = kvdb
-        self.schema = holding.schema
-        self.dim = holding.schema.dim
-        self.columns: Columns = (holding.column, holding.column + self.dim)
-        self.id_range = holding.ids
-        self.shelf = shelf
-        self.outbox = Outbox()
+        self.schema = table_slice.schema
+        self.dim = table_slice.schema.dim
+        self.columns: Columns = (table_slice.column, table_slice.column + self.dim)
+        self.id_range = table_slice.ids
+        self.keyspace = keyspace
+        self.dirty = DirtyIds(MAX_DIRTY_IDS)
 
     def changed(self, ids: Ids) -> None:
         if self._kvdb.stream is not None:
-            self.outbox.add(ids)
+            self.dirty.add(ids)
 
     def write(self, batch: RowBatch) -> None:
-        records = to_records(batch, self.shelf.dtype)
-        records["seen_step"], records["seen_time"] = self._kvdb._store.step, time.time()
-        self.shelf.put(batch.ids, records, None)
+        records = to_records(batch, self.keyspace.dtype)
+        records["seen_step"], records["seen_time"] = self._kvdb._database.step, time.time()
+        self.keyspace.put(batch.ids, records, None)
         self.changed(batch.ids)
 
     def take_dirty(self) -> Ids:
         with self._kvdb._lock:
-            return self.outbox.take()
+            return self.dirty.take()
 
     def ids_from(self, first: int, limit: int) -> Ids:
         with self._kvdb._open():
-            return self.shelf.ids_from(first, limit)
+            return self.keyspace.ids_from(first, limit)
 
     def read(self, ids: Ids) -> RowBatch:
         with self._kvdb._open():
-            batch = to_batch(ids, *self.shelf.get(ids), self.schema, self._kvdb._store.step)
+            batch = to_batch(ids, *self.keyspace.get(ids), self.schema, self._kvdb._database.step)
         return replace(batch, column=self.columns[0])

@@ -1,4 +1,4 @@
-"""`StoreOwner`: how `EmbeddingKVDB` and `SSDEmbeddingBags` open, flush and close."""
+"""`DatabaseOwner`: how `EmbeddingKVDB` and `SSDEmbeddingBags` open, flush and close."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -7,11 +7,11 @@ from typing import Any, Self
 
 from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.part import Binding, Part
-from trainer_hooks.ssd.store import close_at_exit
+from trainer_hooks.ssd.database import close_at_exit
 from trainer_hooks.streaming.stream import Stream
 
 
-class StoreOwner(ABC):
+class DatabaseOwner(ABC):
     """Holds a directory until `close` or a normal exit, and may stream what is in it."""
 
     stream: Stream | None = None
@@ -70,4 +70,4 @@ class StoreOwner(ABC):
 
     @abstractmethod
     def _release(self) -> None:
-        """Commit, and close the store even if that fails."""
+        """Commit, and close the database even if that fails."""

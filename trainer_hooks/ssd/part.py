@@ -10,24 +10,24 @@ from ps_core.arrays import Array, Ids, Mask, distinct
 from ps_core.batch import RowBatch
 from ps_core.schema import TableSchema
 from trainer_hooks.base.clock import StepClock
-from trainer_hooks.ssd.cache import RowCache
-from trainer_hooks.ssd.shelf import opaque, to_batch, to_records
+from trainer_hooks.ssd.cache import SlotCache
+from trainer_hooks.ssd.keyspace import opaque, to_batch, to_records
 
 _Cached = TypeVar("_Cached")
 _Stored = TypeVar("_Stored")
 
 
 class SSDPart:
-    """Reads look in the cache first and then, without holding up training, in the store.
+    """Reads look in the cache first and then, without holding up training, in the database.
 
     A row that moves meanwhile is still found: it is stored before it leaves its slot, and stays
     stored when it gets one. If it has changed, it is dirty again and will be read again.
     """
 
-    def __init__(self, cache: RowCache, table: int, schema: TableSchema, clock: StepClock) -> None:
+    def __init__(self, cache: SlotCache, table: int, schema: TableSchema, clock: StepClock) -> None:
         self._cache = cache
         self._table = table
-        self._shelf = cache.store.rows[table]
+        self._keyspace = cache.database.rows[table]
         self._clock = clock
         self.schema = schema
         self.columns = (0, schema.dim)
@@ -36,7 +36,7 @@ class SSDPart:
     def ids_from(self, first: int, limit: int) -> Ids:
         unfiled, stored, _ = self._look(
             lambda: self._cache.unfiled_ids(self._table),
-            lambda _: self._shelf.ids_from(first, limit),
+            lambda _: self._keyspace.ids_from(first, limit),
         )
         wanted = unfiled >= first
         if len(stored) == limit:
@@ -47,14 +47,14 @@ class SSDPart:
         """Each id's record, whether it has one, and the step."""
         (records, cached), (stored, on_disk), step = self._look(
             lambda: self._cache.peek(self._table, ids),
-            lambda peeked: self._shelf.get(ids[~peeked[1]]),
+            lambda peeked: self._keyspace.get(ids[~peeked[1]]),
         )
         found = cached.copy()
         opaque(records)[~cached], found[~cached] = opaque(stored), on_disk
         return records, found, step
 
     def _look(
-        self, in_cache: Callable[[], _Cached], in_store: Callable[[_Cached], _Stored]
+        self, in_cache: Callable[[], _Cached], in_database: Callable[[_Cached], _Stored]
     ) -> tuple[_Cached, _Stored, int]:
         cache = self._cache
         while True:
@@ -63,7 +63,7 @@ class SSDPart:
                 clearings, cached = cache.clearings, in_cache()
             with cache.disk:
                 cache.check_open()
-                stored = in_store(cached)
+                stored = in_database(cached)
             if clearings == cache.clearings:  # or else that was a table half loaded
                 return cached, stored, step
 
@@ -75,7 +75,7 @@ class SSDPart:
         return self._cache.take_unsent(self._table)
 
     def write(self, batch: RowBatch) -> None:
-        records = to_records(batch, self._shelf.dtype)
+        records = to_records(batch, self._keyspace.dtype)
         records["seen_step"], records["seen_time"] = self._cache.clock.step, time.time()
         self._cache.overwrite(self._table, batch.ids, records)
 
@@ -90,5 +90,5 @@ class SSDPart:
     @property
     def nbytes(self) -> int:
         """What it takes to remember which rows are unsent."""
-        outbox = self._cache.outboxes.get(self._table)
-        return self._cache.slots.unsent[self._table].nbytes + (outbox.nbytes if outbox else 0)
+        dirty = self._cache.dirty_ids.get(self._table)
+        return self._cache.slots.unsent[self._table].nbytes + (dirty.nbytes if dirty else 0)

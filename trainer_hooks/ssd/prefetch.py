@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ps_core.arrays import Array, Ids, Mask, is_among
-from trainer_hooks.ssd.shelf import opaque
+from trainer_hooks.ssd.keyspace import opaque
 
 Fetch = Callable[[int, Ids], tuple[Array, Mask]]
 """From a table's number and ascending ids to their records, and which of them were stored."""

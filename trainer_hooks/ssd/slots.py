@@ -20,11 +20,11 @@ _SLOT = np.dtype(
         ("id", np.int64),
         ("seen_step", np.int64),
         ("seen_time", np.float64),
-        ("filed", np.int64),  # the row's seen_step in the store, or NOT_FILED
+        ("filed", np.int64),  # the row's seen_step in the database, or NOT_FILED
         ("held", np.int64),  # the last turn that needed the slot
         ("heat", np.uint8),  # passes of the clock hand that it will survive
         ("live", np.bool_),  # it holds a row that exists, and is in the map
-        ("dirty", np.bool_),  # the store lacks what it holds
+        ("dirty", np.bool_),  # the database lacks what it holds
     ],
     align=True,
 )

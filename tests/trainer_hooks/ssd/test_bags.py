@@ -19,7 +19,7 @@ from tests.support.ssd import (
     train,
 )
 from trainer_hooks import SSDTable
-from trainer_hooks.ssd.shelf import Shelf
+from trainer_hooks.ssd.keyspace import Keyspace
 
 ONE = SSDTable("user", 4, 8)
 
@@ -172,8 +172,10 @@ def test_a_second_backward_pass_never_updates_another_ids_row(open_bags):
 
 def test_prefetch_reads_on_another_thread_and_creates_nothing(open_bags, monkeypatch):
     bags = open_bags(ONE)
-    readers, get = [], Shelf.get
-    monkeypatch.setattr(Shelf, "get", lambda *a: readers.append(threading.get_ident()) or get(*a))
+    readers, get = [], Keyspace.get
+    monkeypatch.setattr(
+        Keyspace, "get", lambda *a: readers.append(threading.get_ident()) or get(*a)
+    )
     bags.prefetch(torch.tensor([1, 2]), torch.arange(3))
     assert bags.count("user") == 0
     touch(bags, [1, 2])

@@ -9,7 +9,7 @@ import torch
 from ps_core.errors import ExhaustedError
 from tests.support.ssd import touch
 from trainer_hooks import SSDTable
-from trainer_hooks.ssd.shelf import Shelf
+from trainer_hooks.ssd.keyspace import Keyspace
 
 TABLE = SSDTable("user", 4, 8)
 OLD, NEW = np.arange(8), np.arange(10, 18)
@@ -29,8 +29,10 @@ def test_the_lookup_that_evicts_rows_does_not_write_them(open_bags, monkeypatch)
     bags = open_bags(TABLE, learning_rate=1.0)
     touch(bags, OLD)
     move_on(bags)
-    writers, put = [], Shelf.put
-    monkeypatch.setattr(Shelf, "put", lambda *a: writers.append(threading.get_ident()) or put(*a))
+    writers, put = [], Keyspace.put
+    monkeypatch.setattr(
+        Keyspace, "put", lambda *a: writers.append(threading.get_ident()) or put(*a)
+    )
     prefetch_and_wait(bags, NEW)
     touch(bags, NEW)
     assert len(writers) == 1 and threading.get_ident() not in writers
@@ -59,7 +61,7 @@ def test_a_write_that_fails_ahead_of_time_is_logged_and_the_lookup_raises(
     touch(bags, OLD)
     move_on(bags)
     with monkeypatch.context() as patch:
-        patch.setattr(Shelf, "put", full)
+        patch.setattr(Keyspace, "put", full)
         prefetch_and_wait(bags, NEW)
         assert "the disk is full" in caplog.text
         with pytest.raises(ExhaustedError):

@@ -191,13 +191,13 @@ def test_an_expired_row_is_deleted_in_followers(open_streaming, client):
 
 
 def test_too_many_unsent_ids_become_a_full_send(open_streaming, client, monkeypatch):
-    monkeypatch.setattr("trainer_hooks.ssd.outbox._MAX_IDS", 16)
+    monkeypatch.setattr("trainer_hooks.ssd.bags.MAX_DIRTY_IDS", 16)
     bags = open_streaming(client, *TABLES, interval=1000)
     train(bags, range(10))
     bags.flush()
     full_sends = bags.stream.stats().full_sends
     train(bags, range(10, 50))
-    assert all(outbox.nbytes <= 8 * 16 for outbox in bags._cache.outboxes.values())
+    assert all(dirty.nbytes <= 8 * 16 for dirty in bags._cache.dirty_ids.values())
     bags.flush()
     assert bags.stream.stats().full_sends > full_sends
     assert on_server(client) == contents(bags)

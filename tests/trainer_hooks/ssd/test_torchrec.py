@@ -158,7 +158,7 @@ def _train_beside_stock_torchrec(folder, kind, pooling, address, name):
         dist.barrier()
         assert stream.verify().ok
     for bags in trainer_hooks.ssd_modules(ours):
-        assert all(bags._cache.store.rows[i].count for i in range(len(bags.tables)))  # evicted
+        assert all(bags._cache.database.rows[i].count for i in range(len(bags.tables)))  # evicted
 
     expected, states = {}, stock.fused_optimizer.state_dict()["state"]
     for table in DYNAMIC:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from ps_core.arrays import Array, Ids, Mask
-from trainer_hooks.ssd.shelf import Shelf, filed_under
+from trainer_hooks.ssd.keyspace import Keyspace, filed_under
 from trainer_hooks.ssd.table import SSDTable
 
 
 def admit(
-    table: SSDTable, sightings: Shelf, ids: Ids, occurrences: Ids, seen: tuple[int, float]
+    table: SSDTable, sightings: Keyspace, ids: Ids, occurrences: Ids, seen: tuple[int, float]
 ) -> Mask:
     """Count these distinct ids, which have no row, and say which of them now get one.
 
@@ -29,10 +29,12 @@ def admit(
     return admitted
 
 
-def overdue(table: SSDTable, shelf: Shelf, shards: int, step: int, now: float) -> Iterator[Array]:
-    """Pages of the `AGE` entries that have expired, from an indexed shelf that is up to date."""
-    excess = (shelf.count or 0) - -(-table.max_rows // shards) if table.max_rows else 0
-    for ages in shelf.oldest():
+def overdue(
+    table: SSDTable, keyspace: Keyspace, shards: int, step: int, now: float
+) -> Iterator[Array]:
+    """Pages of the `AGE` entries that have expired, from an indexed keyspace that is up to date."""
+    excess = (keyspace.count or 0) - -(-table.max_rows // shards) if table.max_rows else 0
+    for ages in keyspace.oldest():
         due = np.arange(len(ages)) < excess
         if table.expire_steps:
             due |= ages["seen_step"] <= step - table.expire_steps

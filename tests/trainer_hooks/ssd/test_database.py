@@ -11,7 +11,7 @@ import torch
 from ps_core.errors import ConflictError, CorruptionError, ExhaustedError, InvalidInputError
 from tests.support.ssd import contents, touch, train
 from trainer_hooks import EmbeddingKVDB, SSDTable
-from trainer_hooks.ssd.shelf import Edit
+from trainer_hooks.ssd.keyspace import Edit
 
 TABLE = SSDTable("user", 4, 20)
 

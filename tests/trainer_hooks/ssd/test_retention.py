@@ -79,7 +79,7 @@ def test_expiry_that_is_turned_on_later_knows_the_age_of_old_rows(open_bags):
     ],
 )
 def test_rows_come_and_go_as_in_a_plain_model(open_bags, monkeypatch, rules):
-    monkeypatch.setattr("trainer_hooks.ssd.shelf._AGE_PAGE", 4)
+    monkeypatch.setattr("trainer_hooks.ssd.keyspace._AGE_PAGE", 4)
     table = SSDTable("user", 4, 12, init_range=(0, 0), **rules)
     options = {"expire_every": 3, "learning_rate": 1.0}
     bags, random = open_bags(table, **options), np.random.default_rng(0)

@@ -80,7 +80,7 @@ class Edit:
         return batch
 
 
-class Shelf:
+class Keyspace:
     """Any thread may read. One thread at a time writes.
 
     Writers say under which `seen_step` each record is `filed` now. That keeps the count and the

@@ -23,10 +23,12 @@ from ps_core.errors import (
 )
 from ps_core.limits import MIB
 from ps_core.schema import TableSchema
+from trainer_hooks.ssd.keyspace import SIGHTING, Edit, Keyspace, row_record
 from trainer_hooks.ssd.manifest import describe, read_manifest, write_manifest
-from trainer_hooks.ssd.shelf import SIGHTING, Edit, Shelf, row_record
 
 BLOCK_CACHE_BYTES = 128 * MIB
+MAX_DIRTY_IDS = 1 << 22
+"""Of one table, kept for a stream. Past that, the table is sent in full."""
 
 _MANIFEST = "kvdb.json"
 _ROCKSDB = "rocksdb"
@@ -37,8 +39,8 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Holding:
-    """The part of a table that a store holds. `schema.dim` is the width of that part."""
+class TableSlice:
+    """The part of a table that a database holds. `schema.dim` is the width of that part."""
 
     schema: TableSchema
     ids: IdRange = field(default_factory=IdRange)
@@ -48,8 +50,8 @@ class Holding:
         return describe(self.schema) | {"ids": asdict(self.ids), "column": self.column}
 
 
-class Store:
-    """The shelves of some tables. One thread at a time writes; any may read until `close`.
+class Database:
+    """The keyspaces of some tables. One thread at a time writes; any may read until `close`.
 
     The manifest says `consistent` only from a `commit` until the next change. A directory that is
     opened without that mark was left by a crash.
@@ -58,7 +60,7 @@ class Store:
     def __init__(
         self,
         directory: str | PathLike[str],
-        holdings: Sequence[Holding],
+        slices: Sequence[TableSlice],
         *,
         log_writes: bool,
         block_cache_bytes: int = BLOCK_CACHE_BYTES,
@@ -67,7 +69,7 @@ class Store:
         self.directory = Path(directory).absolute()
         self._path = self.directory / _MANIFEST
         try:
-            self._check_directory(holdings)  # before RocksDB, whose opening writes
+            self._check_directory(slices)  # before RocksDB, whose opening writes
             self._db = self._open_rocksdb(block_cache_bytes)
             self._manifest = self._read_manifest()  # again, now that the directory is ours
         except OSError as error:
@@ -78,12 +80,12 @@ class Store:
         self._write_options.disable_wal = not log_writes  # type: ignore[method-assign,assignment]
         # rocksdict holds the GIL while RocksDB stalls a write, so have it fail, and wait here.
         self._write_options.no_slowdown = True
-        self._states: list[tuple[Shelf, dict[str, Any]]] = []
-        self.rows: list[Shelf] = []
-        self.sightings: list[Shelf] = []
-        for holding, entry in zip(holdings, _entries(self._manifest, holdings), strict=True):
-            self.rows.append(self._shelf(entry["rows"], row_record(holding.schema)))
-            self.sightings.append(self._shelf(entry["sightings"], SIGHTING))
+        self._states: list[tuple[Keyspace, dict[str, Any]]] = []
+        self.rows: list[Keyspace] = []
+        self.sightings: list[Keyspace] = []
+        for table_slice, entry in zip(slices, _entries(self._manifest, slices), strict=True):
+            self.rows.append(self._keyspace(entry["rows"], row_record(table_slice.schema)))
+            self.sightings.append(self._keyspace(entry["sightings"], SIGHTING))
 
     def __str__(self) -> str:
         return repr(str(self.directory))
@@ -101,8 +103,8 @@ class Store:
             self._db.flush()
         except Exception as error:  # rocksdict has no error class of its own
             raise self._write_error(error) from error
-        for shelf, state in self._states:
-            state.update(count=shelf.count, indexed=shelf.indexed)
+        for keyspace, state in self._states:
+            state.update(count=keyspace.count, indexed=keyspace.indexed)
         self._manifest["step"] = self.step
         self._mark(consistent=True)
 
@@ -148,16 +150,16 @@ class Store:
             return CorruptionError(f"the KV-DB in {self} is damaged: {error}")
         return ExhaustedError(f"cannot write to the KV-DB in {self}: {error}; check its disk")
 
-    def _shelf(self, state: dict[str, Any], dtype: DType) -> Shelf:
+    def _keyspace(self, state: dict[str, Any], dtype: DType) -> Keyspace:
         count, indexed = (None, False) if self.crashed else (state["count"], state["indexed"])
-        shelf = Shelf(self._db, self._write, state["space"], dtype, count, indexed)
-        self._states.append((shelf, state))
-        return shelf
+        keyspace = Keyspace(self._db, self._write, state["space"], dtype, count, indexed)
+        self._states.append((keyspace, state))
+        return keyspace
 
     def _read_manifest(self) -> dict[str, Any]:
         return read_manifest(self._path, "consistent", "step", "tables")
 
-    def _check_directory(self, holdings: Sequence[Holding]) -> None:
+    def _check_directory(self, slices: Sequence[TableSlice]) -> None:
         self.directory.mkdir(parents=True, exist_ok=True)
         if not self._path.exists():
             ours = ("lost+found", self._path.with_suffix(".tmp").name)
@@ -170,8 +172,8 @@ class Store:
         if manifest["tables"] and not (self.directory / _ROCKSDB / "CURRENT").exists():
             raise CorruptionError(f"{self} has lost its RocksDB files; delete the directory")
         wanted: dict[str, list[dict[str, Any]]] = {}
-        for holding in holdings:
-            wanted.setdefault(holding.schema.name, []).append(holding.describe())
+        for table_slice in slices:
+            wanted.setdefault(table_slice.schema.name, []).append(table_slice.describe())
         for entry in manifest["tables"]:
             layouts, stored = wanted.get(entry["name"]), entry["layout"]
             if layouts and stored not in layouts:
@@ -211,25 +213,28 @@ class Store:
             raise self._write_error(error) from None
 
 
-def _entries(manifest: dict[str, Any], holdings: Sequence[Holding]) -> list[dict[str, Any]]:
-    """Each holding's entry in the manifest. Those that are new are added to it."""
+def _entries(manifest: dict[str, Any], slices: Sequence[TableSlice]) -> list[dict[str, Any]]:
+    """Each table_slice's entry in the manifest. Those that are new are added to it."""
     tables: list[dict[str, Any]] = manifest["tables"]
     by_name: dict[str, list[dict[str, Any]]] = {}
     for entry in tables:
         by_name.setdefault(entry["name"], []).append(entry)
     entries = []
-    for holding in holdings:
-        name, layout = holding.schema.name, holding.describe()
+    for table_slice in slices:
+        name, layout = table_slice.schema.name, table_slice.describe()
         known = [entry for entry in by_name.get(name, ()) if entry["layout"] == layout]
         if not known:
             space, empty = len(tables) * _SPACES_PER_TABLE, {"count": 0, "indexed": False}
-            shelves = {"rows": {"space": space} | empty, "sightings": {"space": space + 2} | empty}
-            tables.append({"name": name, "layout": layout} | shelves)
+            keyspaces = {
+                "rows": {"space": space} | empty,
+                "sightings": {"space": space + 2} | empty,
+            }
+            tables.append({"name": name, "layout": layout} | keyspaces)
         entries.append(known[0] if known else tables[-1])
     return entries
 
 
-def used_stores(root: Path) -> Iterator[Path]:
+def used_databases(root: Path) -> Iterator[Path]:
     """The KV-DBs directly under `root` that hold rows, or may."""
     for path in root.glob(f"*/{_MANIFEST}"):
         manifest = read_manifest(path, "consistent", "tables")
@@ -238,7 +243,7 @@ def used_stores(root: Path) -> Iterator[Path]:
 
 
 def close_at_exit(close: Callable[[], None]) -> Callable[[], object]:
-    """Have a store's owner closed when the process ends well. Returns what cancels that."""
+    """Have a database's owner closed when the process ends well. Returns what cancels that."""
 
     def run() -> None:
         # After an uncaught exception a step may be half made, so the directory stays unmarked.
