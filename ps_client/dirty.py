@@ -42,8 +42,8 @@ class DirtyIds:
         if self._limit is not None and self.count > self._limit:
             self.compact()
             if self.count > self._limit // 2:  # or every later call would have to compact
+                self._overflowed = True  # first, in case of an interrupt
                 self.take()
-                self._overflowed = True
         elif self.count > 2 * self._distinct + _SLACK or len(self._chunks) > _MAX_CHUNKS:
             self.compact()
 

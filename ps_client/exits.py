@@ -23,6 +23,7 @@ _SPARE_SECONDS = 3.0
 
 _callbacks: dict[multiprocessing.util.Finalize, None] = {}
 _watch: "_SignalWatch | None" = None
+_putting_off: Callable[[], bool] = bool
 
 
 def at_exit(callback: Callable[[], None]) -> Callable[[], None]:
@@ -79,7 +80,8 @@ def watch_signals(seconds: float) -> Callable[[], None] | None:
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Put off the handlers of signals to stop, Ctrl-C among them, until the block ends."""
-    if threading.current_thread() is not threading.main_thread():
+    global _putting_off
+    if threading.current_thread() is not threading.main_thread() or _putting_off():
         yield
         return
     handlers = {n: handler for n in _STOPS if callable(handler := signal.getsignal(n))}
@@ -94,6 +96,7 @@ def uninterrupted() -> Iterator[None]:
     try:
         for number in handlers:
             signal.signal(number, put_off)
+        _putting_off = lambda: missed is not None  # noqa: E731
         yield
     finally:
         came, missed = missed or [], None
@@ -114,7 +117,7 @@ class _SignalWatch:
         self.cut_off = False
         """The callbacks run beside a main thread that may still be changing things."""
         self._heard_at = 0.0
-        self._terminated_at: float | None = None
+        self._terminated = False
         self._finishing = threading.Lock()  # taken for good, by the thread that runs the callbacks
         self._heard, self._told = socket.socketpair()
         self._told.setblocking(False)
@@ -151,11 +154,11 @@ class _SignalWatch:
             if number[0] in _STOPS:
                 self._heard_at = time.monotonic()
             self._heard.recv(1)
-            if number[0] == signal.SIGTERM and self._is_in_charge():
+            if number[0] == signal.SIGTERM and (self._terminated or self._is_in_charge()):
                 self._end_in_time()
 
     def _end_in_time(self) -> None:
-        began = self._terminated_at = time.monotonic()
+        began, self._terminated = time.monotonic(), True
         allowed = max(self.allowances, default=0) + _SPARE_SECONDS
         while not self._finishing.locked() and time.monotonic() < began + _MAIN_THREAD_SECONDS:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
@@ -177,7 +180,8 @@ class _SignalWatch:
         if not self._is_in_charge():  # a later handler passes the signal on, but has the say
             return
         self._heard_at = time.monotonic()
-        if self._terminated_at is None:
+        if not self._terminated:
+            self._terminated = True
             self._told.send(bytes([number]))  # in case the wakeup descriptor is another's
         if self.cut_off:
             self._thread.join()  # which ends the process

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.programs import program  # noqa: F401 - a fixture
+
 
 @pytest.fixture
 def to(shared_server, model_name):

@@ -142,6 +142,7 @@ class _Pass:
             self._hook = outer.register_hook(self._watched(self.queue))
         else:
             self._end(self, False)
+            del self._watch  # a weak reference's callback would swallow a Ctrl-C
 
     def _watched(self, method: Callable[..., None]) -> Callable[..., None]:
         """A pass that fails drops its callbacks without calling them, which a weak reference sees.

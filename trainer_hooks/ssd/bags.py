@@ -1,7 +1,7 @@
 """`SSDEmbeddingBags`: tables of any int64 ids, trained by a fused TBE that caches a KV-DB."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from numbers import Integral
@@ -146,7 +146,6 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
         if training:
             self._before_training()
         lease = self._cache.acquire(batch, self.step + 1 if training else None)
-        self._resend_overflowed()
         output: torch.Tensor = self._tbe(
             torch.from_numpy(lease.slots).to(self._device),
             offsets,
@@ -199,17 +198,14 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
 
     def expire(self) -> int:
         """Delete the rows that are overdue now, as training does every `expire_every` steps."""
-        self._cache.expired_at = self.step
         tables = [number for number, table in enumerate(self.tables) if table.expires]
         expired = sum(self._cache.expire(number) for number in tables)
-        self._resend_overflowed()
+        self._cache.expired_at = self.step
         return expired
 
     def reset(self) -> None:
         """Delete every row, here and through a running stream on the server."""
-        with self._cache.replacing():
-            pass
-        self._replaced(0)
+        self._replace(0)
 
     def table_parts(self, binding: Binding) -> list[SSDPart]:
         """For `attach` and `restore`."""
@@ -219,6 +215,7 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
                 number,
                 binding.schema(schema.name, schema.dim, schema.dtype, state=schema.state),
                 binding.clock,
+                binding.resend,
             )
             for number, schema in enumerate(self._schemas)
         ]
@@ -263,6 +260,9 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
         return SSDPart(self._cache, number, self._schemas[number], self._cache.clock)
 
     def _before_training(self) -> None:
+        self._watch_signals()
+        if watcher := self._watcher:
+            watcher[0].clock.open_step.looked_up()
         if self._lacks_rows:
             self._lacks_rows = False
             if not self._cache.clearings:
@@ -279,20 +279,18 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
             watcher[0].clock.backward()
         self._cache.begin_update(lease)
 
-    def _resend_overflowed(self) -> None:
-        if watcher := self._watcher:
-            binding, parts = watcher
-            dirty_ids = self._cache.dirty_ids.items()
-            if overflowed := [parts[number] for number, box in dirty_ids if box.take_overflow()]:
-                binding.resend(overflowed)
+    def _replace(self, step: int, fill: Callable[[], None] = lambda: None) -> None:
+        """Empty the tables. `fill` writes their rows as of `step`."""
 
-    def _replaced(self, step: int) -> None:
-        """All rows are others now, as of `step`."""
-        if watcher := self._watcher:
-            binding, parts = watcher
-            binding.resend([parts[number] for number in self._cache.dirty_ids])
-        self._cache.resume_at(step)
-        self._set_own_step()
+        def fill_and_resend() -> None:
+            fill()
+            if watcher := self._watcher:
+                binding, parts = watcher
+                binding.resend([parts[number] for number in self._cache.dirty_ids])
+            self._cache.resume_at(step)
+            self._set_own_step()
+
+        self._cache.replace_all(fill_and_resend)
 
     def _restored(self, clearings: int, failure: type[BaseException] | None, *_: object) -> None:
         """A restore has ended, which began when the cache had counted so many `clearings`."""

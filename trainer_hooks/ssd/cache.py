@@ -1,7 +1,7 @@
 """`SlotCache`: moves rows between a TBE's tensors and the database.
 
-A row's current value is in its slot if it has one, and otherwise in the database. The training thread
-makes every change. A stream's threads only read, and a prefetch only copies rows to the database.
+A row's current value is in its slot if it has one, and otherwise in the database. The training
+thread makes every change. A stream's threads only read, and a prefetch only stores copies of rows.
 
 Lock order: a stream's clock, then `disk`, then `lock`.
 """
@@ -9,7 +9,7 @@ Lock order: a stream's clock, then `disk`, then `lock`.
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from ps_client.dirty import DirtyIds
+from ps_client.exits import uninterrupted
 from ps_core.arrays import NO_IDS, Array, Ids, Mask, distinct
 from ps_core.digest import IdRange
 from ps_core.errors import CorruptionError, InvalidInputError
@@ -29,6 +30,8 @@ from trainer_hooks.ssd.keyspace import NOT_FILED, filed_under, opaque
 from trainer_hooks.ssd.prefetch import Fetch, Prefetcher
 from trainer_hooks.ssd.slots import Batch, Slots
 from trainer_hooks.ssd.table import SSDTable
+
+_INTERRUPTED = "was interrupted while it moved rows"
 
 
 @dataclass(eq=False)
@@ -60,7 +63,7 @@ class SlotCache:
         self.lock = threading.RLock()
         """Guards the slots, and all writes to the database."""
         self.disk = threading.RLock()
-        """Held by a stream while it reads the database, so that the database is not closed under it."""
+        """Held by a stream while it reads the database, which must not be closed under it."""
         self.dirty_ids: dict[int, DirtyIds] = {}
         """For the tables that a stream watches: changed ids that are in no slot."""
         self.lookups = np.zeros(len(tables), np.int64)
@@ -91,21 +94,35 @@ class SlotCache:
         self.clock.set_step(step)
         self.expired_at = max(step - 1, 0)  # as the run that stopped here would have gone on
 
+    def check_usable(self) -> None:
+        """Call it with the lock."""
+        self.check_open()
+        for reason in self.suspects.values():
+            raise CorruptionError(
+                f"the KV-DB in {self.database} {reason}; call trainer_hooks.load_tables() or "
+                "restore() first, or reset() to start from empty tables"
+            )
+
     @contextmanager
-    def usable(self) -> Iterator[None]:
-        with self.lock:
-            self.check_open()
-            for reason in self.suspects.values():
-                raise CorruptionError(
-                    f"the KV-DB in {self.database} {reason}; call trainer_hooks.load_tables() or "
-                    "restore() first, or reset() to start from empty tables"
-                )
-            yield
+    def _moving(self, table: int) -> Iterator[None]:
+        """Around changes to slots, marks and database that make sense only together.
+
+        Ctrl-C waits for their end. What breaks in all the same leaves the table suspect.
+        """
+        with uninterrupted():
+            self.suspects[table] = _INTERRUPTED
+            try:
+                yield
+            except Exception:  # each step that can fail leaves every row where it was
+                del self.suspects[table]
+                raise
+            del self.suspects[table]
 
     def acquire(self, batch: Batch, step: int | None) -> Lease:
         """Give each id a slot that holds its row. Without a `step` to train, create nothing."""
         seen = None if step is None else (step, time.time())
-        with self.usable():
+        with self.lock:
+            self.check_usable()
             self._device.follow()
             if seen:
                 self.database.begin_changes()
@@ -120,7 +137,8 @@ class SlotCache:
             return lease
 
     def begin_update(self, lease: Lease) -> None:
-        with self.usable():
+        with self.lock:
+            self.check_usable()
             if lease not in self._leases and lease.generation != self._generation:
                 raise InvalidInputError(
                     "a second backward pass came after a lookup that may have evicted this "
@@ -136,15 +154,18 @@ class SlotCache:
             self._leases.discard(lease)
 
     def prefetch(self, batch: Batch) -> None:
-        with self.usable():
+        with self.lock:
+            self.check_usable()
             missing = batch.positions_by_table(self.slots.find(batch) == ABSENT)
             if missing:
                 ids = {table: distinct(batch.ids[at]) for table, at in missing.items()}
-                self._prefetcher.start(batch.ids, ids)
+                with uninterrupted():  # a thread pool does not survive one
+                    self._prefetcher.start(batch.ids, ids)
 
     def peek(self, table: int, ids: Ids) -> tuple[Array, Mask]:
         """The records of those ids that are in slots, and zeros for the others."""
-        with self.usable():
+        with self.lock:
+            self.check_usable()
             slots = self.slots.maps[table].get(ids)
             cached = slots != ABSENT
             records = np.zeros(len(ids), self.database.rows[table].dtype)
@@ -153,16 +174,20 @@ class SlotCache:
 
     def unfiled_ids(self, table: int) -> Ids:
         """The rows that the database has never had."""
-        with self.usable():
+        with self.lock:
+            self.check_usable()
             records = self.slots.records[table]
             return np.asarray(records["id"][records["live"] & (records["filed"] == NOT_FILED)])
 
     def count(self, table: int) -> int:
-        with self.usable():
+        with self.lock:
+            self.check_usable()
             return (self.database.rows[table].count or 0) + len(self.unfiled_ids(table))
 
     def take_unsent(self, table: int) -> Ids:
         with self.lock:
+            if _INTERRUPTED in self.suspects.values():  # and may have lost marks
+                self.check_usable()
             slots = np.flatnonzero(self.slots.unsent[table])
             self.slots.unsent[table][slots] = False
             departed = self.dirty_ids[table].take() if table in self.dirty_ids else NO_IDS
@@ -170,11 +195,13 @@ class SlotCache:
 
     def write_back(self, table: int) -> None:
         """Bring the database up to date. The rows stay in their slots."""
-        with self.usable():
+        with self.lock:
+            self.check_usable()
             dirty = np.flatnonzero(self.slots.records[table]["dirty"])
             page = self.database.rows[table].page_rows
             for start in range(0, len(dirty), page):
-                self._store(table, dirty[start : start + page])
+                with self._moving(table):
+                    self._store(table, dirty[start : start + page])
 
     def expire(self, table: int) -> int:
         """Delete the rows, and forget the sightings, that are overdue. Gives the number of rows."""
@@ -182,15 +209,18 @@ class SlotCache:
         rows, sightings = self.database.rows[table], self.database.sightings[table]
         rule, shards, expired = self.tables[table], self.owned.modulus, 0
         step, now = self.clock.step, time.time()
-        with self.usable():
+        with self.lock:
+            self.check_usable()
             for ages in retention.overdue(rule, rows, shards, step, now):
                 ids = ages["id"].copy()
-                rows.delete(ids, ages["seen_step"])
-                self._drop(table, ids)
-                self._post(table, ids)
+                with self._moving(table):
+                    rows.delete(ids, ages["seen_step"])
+                    self._drop(table, ids)
+                    self._post(table, ids)
                 expired += len(ids)
             for ages in retention.overdue(rule, sightings, shards, step, now):
-                sightings.delete(ages["id"].copy(), ages["seen_step"])
+                with self._moving(table):
+                    sightings.delete(ages["id"].copy(), ages["seen_step"])
         return expired
 
     def overwrite(self, table: int, ids: Ids, records: Array) -> None:
@@ -198,35 +228,39 @@ class SlotCache:
         with self.lock:
             self.check_open()
             keyspace = self.database.rows[table]
-            keyspace.put(ids, records, filed_under(*keyspace.get(ids)))
-            self._drop(table, ids)
+            with self._moving(table):
+                keyspace.put(ids, records, filed_under(*keyspace.get(ids)))
+                self._drop(table, ids)
 
     def clear(self, table: int) -> None:
         """Empty a table, after which it is trusted again."""
         with self.lock:
             self.check_open()
-            self.clearings += 1
-            self.database.rows[table].clear()
-            self.database.sightings[table].clear()
-            self._keep_track(table)
-            self._prefetcher.forget()
-            self.slots.vacate(table, np.flatnonzero(self.slots.records[table]["live"]))
-            self.suspects.pop(table, None)
+            self.suspects[table] = "holds part of a model, whose restore failed"
+            self._empty(table)
+            del self.suspects[table]
 
-    @contextmanager
-    def replacing(self) -> Iterator[None]:
-        """Empty all tables, for the caller to fill their keyspaces. No reader sees them half full."""
+    def replace_all(self, fill: Callable[[], None]) -> None:
+        """Empty all tables, and have `fill` write their rows. No reader sees them half full."""
         with self.lock:
-            try:
-                for table in range(len(self.tables)):
-                    self.clear(table)
-                yield
-            except BaseException:
-                self.distrust("holds part of a checkpoint, whose loading failed")
-                raise
+            self.check_open()
+            self.distrust("holds part of a checkpoint, whose loading failed")
+            for table in range(len(self.tables)):
+                self._empty(table)
+            fill()
+            self.suspects = {}
+
+    def _empty(self, table: int) -> None:
+        self.clearings += 1
+        self.database.rows[table].clear()
+        self.database.sightings[table].clear()
+        self._keep_track(table)
+        self._prefetcher.forget()
+        self.slots.empty(table)
 
     def commit(self) -> None:
-        with self.usable():
+        with self.lock:
+            self.check_usable()
             for table in range(len(self.tables)):
                 self.write_back(table)
             self.database.step = self.clock.step
@@ -252,7 +286,7 @@ class SlotCache:
 
     def _fill(
         self, batch: Batch, slots: Ids, held: Ids, seen: tuple[int, float] | None, fetch: Fetch
-    ) -> Iterator[Ids]:
+    ) -> list[Ids]:
         """Replace each ABSENT in `slots`, and give the places that this takes."""
         positions = batch.positions_by_table(slots == ABSENT)
         missing = {
@@ -265,11 +299,15 @@ class SlotCache:
         for table, (ids, _, _) in missing.items():
             self._check_fit(table, ids, own[table] + len(ids), others[table])
         self._generation += 1
-        for table, (ids, inverse, occurrences) in missing.items():
-            taken = self._load(table, ids, occurrences, seen, fetch)
-            slots[positions[table]] = taken[inverse]
-            self.misses[table] += len(inverse)
-            yield taken + self.slots.starts[table]
+        places = []
+        with uninterrupted():  # once for all tables, which is cheaper
+            for table, (ids, inverse, occurrences) in missing.items():
+                with self._moving(table):
+                    taken = self._load(table, ids, occurrences, seen, fetch)
+                slots[positions[table]] = taken[inverse]
+                self.misses[table] += len(inverse)
+                places.append(taken + self.slots.starts[table])
+        return places
 
     def _check_fit(self, table: int, ids: Ids, own: int, others: int) -> None:
         name, shards = self.tables[table].name, self.owned.modulus
@@ -325,7 +363,8 @@ class SlotCache:
     def _make_room(self, needed: dict[int, int]) -> None:
         """Store the rows that are next to be evicted, so that no lookup has to wait for that."""
         for table, count in needed.items():
-            with self.usable():
+            with self.lock:
+                self.check_usable()
                 for lease in self._leases:  # whose rows may be changing
                     if lease.turn != self.slots.turn:
                         self.slots.hold_too(lease.places)

@@ -7,6 +7,7 @@ loads under any world size and plan.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -112,12 +113,14 @@ def load_tables(
     for table in tables:
         by_module.setdefault(table.bags, []).append(table)
 
+    def fill(own: list[_Table]) -> None:
+        for table in own:
+            _load(table, folder, manifest["tables"][table.name])
+
     def load() -> None:
         for bags, own in by_module.items():
-            with bags._cache.replacing():
-                for table in own:
-                    _load(table, folder, manifest["tables"][table.name])
-            bags._replaced(max(manifest["tables"][table.name]["step"] for table in own))
+            step = max(manifest["tables"][table.name]["step"] for table in own)
+            bags._replace(step, partial(fill, own))
 
     _on_disk(ranks, load)
     return int(manifest["step"])

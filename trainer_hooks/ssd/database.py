@@ -1,8 +1,7 @@
 """The directory of a KV-DB: a RocksDB, and a manifest that says whether to trust it."""
 
-import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any
 from rocksdict import BlockBasedIndexType as IndexType
 from rocksdict import BlockBasedOptions, Cache, DBCompressionType, Options, Rdict, WriteOptions
 
-from ps_client.exits import at_exit, is_failing
 from ps_core.arrays import DType
 from ps_core.digest import IdRange
 from ps_core.errors import (
@@ -34,8 +32,6 @@ _MANIFEST = "kvdb.json"
 _ROCKSDB = "rocksdb"
 _SPACES_PER_TABLE = 4  # rows, their index, sightings, their index
 _STALL_SECONDS = 600
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -75,6 +71,7 @@ class Database:
         except OSError as error:
             raise InvalidInputError(f"cannot use {self} as a KV-DB: {error.strerror}") from None
         self.crashed: bool = not self._manifest["consistent"]
+        self._consistent: bool | None = not self.crashed  # as the file says; None if unsure
         self.step: int = self._manifest["step"]
         self._write_options = WriteOptions()
         self._write_options.disable_wal = not log_writes  # type: ignore[method-assign,assignment]
@@ -92,12 +89,12 @@ class Database:
 
     def begin_changes(self) -> None:
         """Withdraw the mark. A cache calls this before its rows change, too."""
-        if self._manifest["consistent"]:
+        if self._consistent is not False:
             self._mark(consistent=False)
 
     def commit(self) -> None:
         """Put everything on the disk, then mark the directory as consistent."""
-        if self._manifest["consistent"]:
+        if self._consistent:
             return
         try:
             self._db.flush()
@@ -127,11 +124,12 @@ class Database:
         return self._db.property_int_value(f"rocksdb.{name}") or 0
 
     def _mark(self, *, consistent: bool) -> None:
+        self._consistent = None
         try:
             write_manifest(self._path, self._manifest | {"consistent": consistent})
         except OSError as error:
             raise self._write_error(error) from error
-        self._manifest["consistent"] = consistent
+        self._consistent = consistent
 
     def _write(self, edit: Edit) -> None:
         self.begin_changes()
@@ -240,17 +238,3 @@ def used_databases(root: Path) -> Iterator[Path]:
         manifest = read_manifest(path, "consistent", "tables")
         if not manifest["consistent"] or any(t["rows"]["count"] != 0 for t in manifest["tables"]):
             yield path.parent
-
-
-def close_at_exit(close: Callable[[], None]) -> Callable[[], object]:
-    """Have a database's owner closed when the process ends well. Returns what cancels that."""
-
-    def run() -> None:
-        # After an uncaught exception a step may be half made, so the directory stays unmarked.
-        if not is_failing():
-            try:
-                close()
-            except PSError as error:
-                _log.error("closing at exit failed: %s", error)
-
-    return at_exit(run)

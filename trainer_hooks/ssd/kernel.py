@@ -83,7 +83,7 @@ def check_directories(
         for module in modules:
             module.close()
         raise
-    if any(crashed for _, _, crashed in databases) or len({step for _, step, _ in stores}) > 1:
+    if any(crashed for _, _, crashed in databases) or len({step for _, step, _ in databases}) > 1:
         for cache in caches:
             cache.distrust("is part of a model that a crash left at different steps")
 

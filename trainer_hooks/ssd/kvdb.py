@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from numbers import Integral
 from os import PathLike
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ps_client import exits
 from ps_client.dirty import DirtyIds
 from ps_core.arrays import Array, Ids, Mask, as_array, as_dtype, as_ids
 from ps_core.batch import RowBatch
@@ -81,6 +82,7 @@ class EmbeddingKVDB(DatabaseOwner):
         slices = [self._slice(segment) for segment in self._index.segments]
         self._lock = threading.RLock()  # guards the database and the dirty_ids
         self._closed = False
+        self._changed_at = time.monotonic()
         with ExitStack() as undo:
             self._database = Database(
                 directory, slices, log_writes=True, block_cache_bytes=block_cache_bytes
@@ -88,8 +90,9 @@ class EmbeddingKVDB(DatabaseOwner):
             undo.callback(self._database.close)
             if self._database.crashed and not accept_crashed:
                 raise CorruptionError(
-                    f"the KV-DB in {self._database} was not closed, so its rows may be of different "
-                    "moments; delete it, or pass accept_crashed=True to take them as they are"
+                    f"the KV-DB in {self._database} was not closed, so its rows may be of "
+                    "different moments; delete it, or pass accept_crashed=True to take them as "
+                    "they are"
                 )
             segments = zip(self._index.segments, slices, self._database.rows, strict=True)
             self._tables = {
@@ -104,7 +107,8 @@ class EmbeddingKVDB(DatabaseOwner):
         width, pieces = self._split(ids, table, column)
         state = {f.name: np.zeros(f.shape(len(ids), width), f.dtype) for f in self._state}
         got = StoredRows(np.zeros((len(ids), width), self._dtype), np.zeros(len(ids), bool), state)
-        with self._open():
+        with self._lock:
+            self._check_open()
             for part, positions, global_ids in pieces:
                 records, got.found[positions] = part.keyspace.get(global_ids)
                 got.rows[positions, : part.dim] = records["row"]
@@ -130,7 +134,8 @@ class EmbeddingKVDB(DatabaseOwner):
         state = {name: as_array(values) for name, values in (state or {}).items()}
         width, pieces = self._split(ids, table, column)
         self._check(len(ids), rows, state, width, padded=table is None)
-        with self._changing(step):
+
+        def write() -> None:
             for part, positions, global_ids in pieces:
                 batch = RowBatch(
                     global_ids,
@@ -139,6 +144,8 @@ class EmbeddingKVDB(DatabaseOwner):
                     {name: _narrow(values, part.dim)[positions] for name, values in state.items()},
                 )
                 part.write(batch)
+
+        self._change(step, write)
 
     def delete(
         self,
@@ -149,13 +156,17 @@ class EmbeddingKVDB(DatabaseOwner):
         step: int | None = None,
     ) -> None:
         _, pieces = self._split(as_ids(ids), table, column)
-        with self._changing(step):
+
+        def remove() -> None:
             for part, _, global_ids in pieces:
+                part.will_change(global_ids)
                 part.keyspace.delete(global_ids, None)
-                part.changed(global_ids)
+
+        self._change(step, remove)
 
     def _commit(self) -> None:
-        with self._open():
+        with self._lock:
+            self._check_open()
             self._database.commit()
 
     def _release(self) -> None:
@@ -164,27 +175,27 @@ class EmbeddingKVDB(DatabaseOwner):
             finish.callback(self._database.close)
             self._database.commit()
 
-    @contextmanager
-    def _open(self) -> Iterator[None]:
-        with self._lock:
-            if self._closed:
-                raise InvalidInputError(f"the KV-DB in {self._database} is closed")
-            yield
+    def _check_open(self) -> None:
+        """Call it with the lock."""
+        if self._closed:
+            raise InvalidInputError(f"the KV-DB in {self._database} is closed")
 
-    @contextmanager
-    def _changing(self, step: int | None) -> Iterator[None]:
+    def _change(self, step: int | None, change: Callable[[], None]) -> None:
         step = None if step is None else check_step(step)
         if self.stream is not None:
             self.stream._clock.before_step()
-        with self._open():
+        with self._lock:
+            self._check_open()
             self._database.begin_changes()
             self._database.step = self._database.step if step is None else step
-            yield
-            overflowed = [part for part in self._tables.values() if part.dirty.take_overflow()]
+            self._changed_at = time.monotonic()
+            change()
         if self.stream is not None:
             self.stream._updated(self._database.step)
-            if overflowed:
-                self.stream._loop.resend(overflowed)
+
+    def _ends_well(self) -> bool:
+        # The caller's own cache has rows that it would have set before an end of its choosing.
+        return super()._ends_well() and not exits.signalled_since(self._changed_at)
 
     def _slice(self, segment: Segment) -> TableSlice:
         """A table's only shard holds any id, unless `table_shapes` bounds it."""
@@ -265,25 +276,30 @@ class _Table:
         self.keyspace = keyspace
         self.dirty = DirtyIds(MAX_DIRTY_IDS)
 
-    def changed(self, ids: Ids) -> None:
+    def will_change(self, ids: Ids) -> None:
+        """Before the change, so that an interrupt cannot come between it and its mark."""
         if self._kvdb.stream is not None:
             self.dirty.add(ids)
 
     def write(self, batch: RowBatch) -> None:
         records = to_records(batch, self.keyspace.dtype)
         records["seen_step"], records["seen_time"] = self._kvdb._database.step, time.time()
+        self.will_change(batch.ids)
         self.keyspace.put(batch.ids, records, None)
-        self.changed(batch.ids)
 
     def take_dirty(self) -> Ids:
         with self._kvdb._lock:
+            if self.dirty.take_overflow() and self._kvdb.stream is not None:
+                self._kvdb.stream._binding.resend([self])
             return self.dirty.take()
 
     def ids_from(self, first: int, limit: int) -> Ids:
-        with self._kvdb._open():
+        with self._kvdb._lock:
+            self._kvdb._check_open()
             return self.keyspace.ids_from(first, limit)
 
     def read(self, ids: Ids) -> RowBatch:
-        with self._kvdb._open():
+        with self._kvdb._lock:
+            self._kvdb._check_open()
             batch = to_batch(ids, *self.keyspace.get(ids), self.schema, self._kvdb._database.step)
         return replace(batch, column=self.columns[0])

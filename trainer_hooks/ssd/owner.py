@@ -1,14 +1,20 @@
 """`DatabaseOwner`: how `EmbeddingKVDB` and `SSDEmbeddingBags` open, flush and close."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, Self
 
+from ps_client import exits
+from ps_core.errors import PSError
 from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.part import Binding, Part
-from trainer_hooks.ssd.database import close_at_exit
 from trainer_hooks.streaming.stream import Stream
+
+_log = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 20.0
 
 
 class DatabaseOwner(ABC):
@@ -17,6 +23,7 @@ class DatabaseOwner(ABC):
     stream: Stream | None = None
     """With the flag on: for `stats`, `verify` and the like."""
     _cancel_exit: Callable[[], object] | None = None
+    _unwatch_signals: Callable[[], None] | None = None
 
     def flush(self, timeout: float | None = None) -> None:
         """Update the directory and mark it as consistent. With the flag, flush the stream too."""
@@ -38,6 +45,8 @@ class DatabaseOwner(ABC):
                 self.stream.close(timeout)
         finally:
             self._release()
+            if self._unwatch_signals:
+                self._unwatch_signals()
 
     def __enter__(self) -> Self:
         return self
@@ -62,7 +71,22 @@ class DatabaseOwner(ABC):
                 stream._add(parts(stream._binding))
                 stream.set_step(step)
                 undo.pop_all()
-        self._cancel_exit = close_at_exit(self.close)
+        self._cancel_exit = exits.at_exit(self._close_at_exit)
+
+    def _watch_signals(self) -> None:
+        """Have SIGTERM close the directory too."""
+        self._unwatch_signals = self._unwatch_signals or exits.watch_signals(_EXIT_SECONDS)
+
+    def _ends_well(self) -> bool:
+        """If not, a step may be half made, so the directory stays unmarked."""
+        return not exits.is_failing()
+
+    def _close_at_exit(self) -> None:
+        if self._ends_well():
+            try:
+                self.close()
+            except PSError as error:
+                _log.error("closing at exit failed: %s", error)
 
     @abstractmethod
     def _commit(self) -> None:

@@ -24,7 +24,15 @@ class SSDPart:
     stored when it gets one. If it has changed, it is dirty again and will be read again.
     """
 
-    def __init__(self, cache: SlotCache, table: int, schema: TableSchema, clock: StepClock) -> None:
+    def __init__(
+        self,
+        cache: SlotCache,
+        table: int,
+        schema: TableSchema,
+        clock: StepClock,
+        resend: Callable[[list["SSDPart"]], None] = lambda parts: None,
+    ) -> None:
+        self._resend = resend
         self._cache = cache
         self._table = table
         self._keyspace = cache.database.rows[table]
@@ -59,7 +67,8 @@ class SSDPart:
         cache = self._cache
         while True:
             # This may wait for a lookup's disk reads, but then training is not waiting for us.
-            with self._clock.reading() as step, cache.usable():
+            with self._clock.reading() as step, cache.lock:
+                cache.check_usable()
                 clearings, cached = cache.clearings, in_cache()
             with cache.disk:
                 cache.check_open()
@@ -72,7 +81,11 @@ class SSDPart:
         return to_batch(ids, records, found, self.schema, step)
 
     def take_dirty(self) -> Ids:
-        return self._cache.take_unsent(self._table)
+        with self._cache.lock:
+            departed = self._cache.dirty_ids.get(self._table)
+            if departed and departed.take_overflow():
+                self._resend([self])
+            return self._cache.take_unsent(self._table)
 
     def write(self, batch: RowBatch) -> None:
         records = to_records(batch, self._keyspace.dtype)

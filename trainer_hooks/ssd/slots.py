@@ -119,6 +119,11 @@ class Slots:
         self.maps[table].remove(ids)
         return ids[unsent]
 
+    def empty(self, table: int) -> None:
+        """Forget all of a table's rows, even if an interrupt has left its map wrong."""
+        self.vacate(table, np.flatnonzero(self.records[table]["live"]))
+        self.maps[table] = IdMap(len(self.records[table]))
+
     def offer(self, table: int, slots: Ids) -> None:
         """Have these empty slots taken before any row is evicted."""
         if len(slots):

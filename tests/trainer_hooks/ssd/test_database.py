@@ -138,7 +138,7 @@ def test_a_write_that_fails_loses_no_row(open_bags, monkeypatch):
 
 def test_a_stalled_rocksdb_holds_up_no_other_thread(tmp_path):
     with EmbeddingKVDB(tmp_path, ["user"], table_dims=4) as db:
-        rocksdb, row = db._store._db, np.ones((1, 4), np.float32)
+        rocksdb, row = db._database._db, np.ones((1, 4), np.float32)
         rocksdb.set_options({"level0_file_num_compaction_trigger": "100"})
         for row_id in range(3):
             db.set([row_id], row, table="user")
