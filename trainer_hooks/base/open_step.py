@@ -6,7 +6,7 @@ pass, and everything else in any number of optimizers. Only between steps is the
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
@@ -26,6 +26,7 @@ class OpenStep:
         self._moved_at = time.monotonic()
         self._waiting: dict[int, torch.Tensor] = {}  # parameters with a gradient to apply
         self._optimized: set[int] = set()  # parameters that an optimizer is known to step
+        self._told = False
         self._first_stepped_at: int | None = None  # the pass after which an optimizer first ran
         self._buffers: list[tuple[dict[str, torch.Tensor | None], str]] = []
         self._versions: list[int] = []
@@ -39,10 +40,10 @@ class OpenStep:
         ]
         self.moved_on()
 
-    def expect(self, optimizer: Optimizer) -> set[int]:
-        mine = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        self._optimized |= mine
-        return mine
+    def expect(self, optimizers: Sequence[Optimizer]) -> None:
+        """These, if any are given, are all the optimizers that training has."""
+        self._told = bool(optimizers)
+        self._optimized.update(*map(_parameters_of, optimizers))
 
     def looked_up(self) -> None:
         """A forward pass is about to create rows."""
@@ -62,11 +63,12 @@ class OpenStep:
         self.in_pass = False
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        applied = self.expect(optimizer)
+        applied = _parameters_of(optimizer)
+        self._optimized |= applied
         if self._first_stepped_at is None and self.passes:
             self._first_stepped_at = self.passes
         # After one round of the optimizers, what none of them steps is frozen or set by hand.
-        first_round = self._first_stepped_at in (None, self.passes)
+        first_round = not self._told and self._first_stepped_at in (None, self.passes)
         self._waiting = {
             key: parameter
             for key, parameter in self._waiting.copy().items()
@@ -118,3 +120,9 @@ class OpenStep:
     def _buffer_versions(self) -> list[int]:
         buffers = (owner.get(name) for owner, name in self._buffers)
         return [id(t) + t._version for t in buffers if t is not None and not t.is_inference()]
+
+
+def _parameters_of(optimizer: Optimizer) -> set[int]:
+    """By identity. A table on TorchRec's dense kernel is a slice of what gets the gradient."""
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return {id(getattr(parameter, "_original_tensor", parameter)) for parameter in parameters}

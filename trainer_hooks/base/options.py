@@ -17,8 +17,15 @@ from ps_core.names import matches
 installed: dict[str, Any] = {}
 """The options given to `install`, which are the defaults of every stream."""
 
-_BOUNDS = ("max_bytes_per_second", "memory_limit", "spill_limit", "spill_dir", "dirty_limit")
-_COUNTS = {"every_steps": 1, "memory_limit": 0, "spill_limit": 0, "dirty_limit": 0}
+_BOUNDS = (
+    "max_bytes_per_second",
+    "memory_limit",
+    "spill_limit",
+    "spill_dir",
+    "dirty_limit",
+    "cut_limit",
+)
+_COUNTS = {"every_steps": 1, "memory_limit": 0, "spill_limit": 0, "dirty_limit": 0, "cut_limit": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +64,7 @@ class StreamOptions:
     spill_limit: int | None = None
     spill_dir: str | Path | None = None
     dirty_limit: int | None = None
+    cut_limit: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("interval", "timeout", "exit_timeout"):

@@ -23,9 +23,13 @@ from trainer_hooks.base.part import Binding
 def watch_steps(binding: Binding, listeners: list[Callable[[Optimizer], None]]) -> None:
     """Hold the clock through every optimizer's step, and tell the listeners before letting go."""
     clock, process = binding.clock, os.getpid()  # a forked child has the hooks, but no stream
+    stepping: set[int] = set()
 
     def before(optimizer: Optimizer, *_: object) -> None:
         if os.getpid() == process:
+            if id(optimizer) in stepping:  # its last step broke off, and the listeners missed it
+                clock.flushes += 1
+            stepping.add(id(optimizer))
             # No hook runs after a step that raises, so the hold ends with the call itself.
             what = f"{type(optimizer).__name__}.step()"
             clock.gate.hold(id(optimizer), what, while_running(_stepping_frame()))
@@ -34,11 +38,11 @@ def watch_steps(binding: Binding, listeners: list[Callable[[Optimizer], None]]) 
         if os.getpid() == process:
             for listener in listeners:
                 listener(optimizer)
+            stepping.discard(id(optimizer))
             clock.release(id(optimizer))
             clock.optimizer_stepped(optimizer)
 
-    for given in binding.options.optimizers:
-        clock.open_step.expect(given)
+    clock.open_step.expect(binding.options.optimizers)
     binding.cleanup.callback(register_optimizer_step_pre_hook(before).remove)
     binding.cleanup.callback(register_optimizer_step_post_hook(after).remove)
 

@@ -23,7 +23,7 @@ class StreamStats:
     lag_seconds: float
     """How long the oldest change that is due has waited, whatever holds it back."""
     waiting_for: str | None
-    """What that is, if it is more than the usual flow."""
+    """What that is, in words."""
     rows_sent: int
     bytes_sent: int
     rows_deleted: int
@@ -56,7 +56,7 @@ def collect_stats(model: str, rank: int, step: int, loop: SendLoop, writer: Writ
         delivered_step=sent.delivered_step,
         run_step=sent.run_step,
         lag_seconds=max(sent.lag_seconds, loop.lag_seconds),
-        waiting_for=loop.waiting_for(),
+        waiting_for=loop.waiting_for() or sent.waiting_for,
         rows_sent=sent.rows_sent,
         bytes_sent=sent.bytes_sent,
         rows_deleted=sent.rows_deleted,
