@@ -50,9 +50,11 @@ class Cutter:
         future.set_running_or_notify_cancel()  # other ranks count on it, so it cannot be cancelled
         try:
             self._seal(cut)
-        except PSError as error:
+        except Exception as error:  # a source's, unless it is ours
             with self._state.lock:
-                cut.fail(error)
+                cut.fail(
+                    error if isinstance(error, PSError) else PSError(f"reading rows: {error!r}")
+                )
                 for queue in self._state.queues:  # so that the other ranks need not wait
                     queue.declined = cut
                 self._state.lock.notify_all()
