@@ -28,7 +28,7 @@ def promote(
         output.show_json(asdict(moved))
         return
     found = next((each for each in client.snapshots() if each.name == moved.snapshot), None)
-    step = f", which is {output.standing(found.progress)}" if found else ""
+    step = f", which is {output.step_phrase(found.progress)}" if found else ""
     output.say(f"Label {label!r} points at snapshot {moved.snapshot!r}{step}.")
     before = moved.history[-2].snapshot if len(moved.history) > 1 else None
     if before and before != moved.snapshot:

@@ -245,4 +245,4 @@ def _sum_up(
     output.say(f"{verb} {amount} {where}.")
     if progress.epoch:
         which = f", snapshot {snapshot!r}," if snapshot else ""
-        output.say(f"The source{which} is {output.standing(progress)}.")
+        output.say(f"The source{which} is {output.step_phrase(progress)}.")

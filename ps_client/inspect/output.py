@@ -106,7 +106,7 @@ def utc(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S")
 
 
-def standing(progress: Progress) -> str:
+def step_phrase(progress: Progress) -> str:
     """Whether a state is at one step, to follow "is"."""
     if progress.settled:
         return f"at one step ({progress.step})"

@@ -68,8 +68,8 @@ def delete(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
 def rollback(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
     """Replace the model with a snapshot and fence its trainers. If cut short, run it again."""
     client = invocation.connect_for_long()
-    standing = output.standing(_find(client, name).progress)
-    confirm(f"Replace model {client.model!r} with snapshot {name!r}, which is {standing}?", yes)
+    step = output.step_phrase(_find(client, name).progress)
+    confirm(f"Replace model {client.model!r} with snapshot {name!r}, which is {step}?", yes)
     snapshot = client.rollback(name)
     _report(invocation, snapshot, f"Rolled model {client.model!r} back to {name!r}. It is")
     if not invocation.json:
@@ -107,7 +107,7 @@ def diff(
         return
     for name, progress in ((old, before), (new, after)):
         side = "The live model" if name is None else f"Snapshot {name!r}"
-        output.say(f"{side} is {output.standing(progress)}.")
+        output.say(f"{side} is {output.step_phrase(progress)}.")
     if differing:
         counts = [">added", ">removed", ">changed", ">same", ">by up to"]
         headings = ["table", "status", *counts, "such as"]
@@ -136,4 +136,4 @@ def _report(invocation: Invocation, snapshot: SnapshotInfo, opening: str) -> Non
     if invocation.json:
         output.show_json(asdict(snapshot))
     else:
-        output.say(f"{opening} {output.standing(snapshot.progress)}.")
+        output.say(f"{opening} {output.step_phrase(snapshot.progress)}.")
