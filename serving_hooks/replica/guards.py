@@ -63,6 +63,8 @@ class _Guard:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the model follows nothing, so it gets its class's plain method.
+        if isinstance(self._owner, torch.fx.GraphModule):
+            return str, ()  # which a copy drops: it is made anew, and cannot be referred to here
         return getattr, (self._owner, self._name)
 
     def remove(self) -> None:

@@ -121,6 +121,8 @@ class Matcher:
         encodings = set()
         for each in self.destinations:
             wanted = each.name if each.named else add + each.name.removeprefix(strip)
+            if wanted not in by_name:  # a bare `nn.Embedding` has only "weight" for its own name
+                wanted = table_name(wanted)
             try:
                 name = names.resolve(wanted, by_name, self._client.model, exact=not each.named)
             except NotFoundError as error:

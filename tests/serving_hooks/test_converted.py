@@ -141,14 +141,17 @@ def test_the_trainer_and_the_replica_may_compile_different_parts(client):
         assert torch.equal(served(IDS), trained(IDS))
 
 
-def test_a_copy_of_a_followed_model_stands_alone(client, writer):
-    model = Ranker()
+@pytest.mark.parametrize("how", ["eager", "fx", "compile", "script"])
+def test_a_copy_of_a_followed_model_stands_alone(client, writer, how):
+    model = CONVERSIONS.get(how, lambda eager: eager)(Ranker())
     with follow(model, client) as replica:
-        torch.save(model, file := io.BytesIO())
+        (torch.jit.save if how == "script" else torch.save)(model, file := io.BytesIO())
         twin, before = copy.deepcopy(model), model(IDS)
         check_two_steps(replica, writer, model)
     assert b"serving_hooks.replica" not in file.getvalue()
     assert torch.equal(twin(IDS), before)
+    if how == "fx":
+        assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(IDS), before)
 
 
 @pytest.mark.parametrize("script", [False, pytest.param(True, marks=pytest.mark.slow)])
