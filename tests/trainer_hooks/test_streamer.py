@@ -113,7 +113,8 @@ def test_deleted_rows_go_missing(streamer_for, client):
         (([10, 1], numbered(2, width=3)), "width 2, not 3"),
         (([10, 1], numbered(2).half()), "float32, but these are float16"),
         (([1], numbered(1), None, None, 2), "count must be"),
-        (([1], numbered(1), None, [1]), "runtime_meta"),
+        (([1], numbered(1), None, [1]), "runtime_meta of its first rows"),
+        (([10], numbered(1), None, [[1] * 9]), "at most 8 columns"),
         (([1.5], numbered(1)), "must be integers"),
     ],
 )
@@ -161,3 +162,45 @@ def test_rows_handed_over_while_the_server_is_down_arrive_later(server):
         server.start()
     with Client(server.address) as client:
         assert rows_of(client, "t") == {0: [48, 48], 1: [49, 49], 2: [46, 46], 3: [47, 47]}
+
+
+def test_fbgemms_settings_are_accepted_and_its_list_of_tables_counts(streamer_for, client):
+    streamer = streamer_for(
+        res_chunk_size=500_000,
+        res_num_consumers=8,
+        res_num_uvm_hit_copy_threads=4,
+        res_num_hbm_copy_threads=4,
+        res_enabled_tables=["item"],
+        enable_hbm_streaming=True,
+        res_hbm_drain_interval=1,
+        res_use_copy_done_token=False,
+    )
+    streamer.stream([0, 11], numbered(2), use_hbm=True, blocking_tensor_copy=False)
+    streamer.join_stream_tensor_copy_thread()
+    streamer.join_hbm_dispatch_and_workers()
+    streamer.flush()
+    assert [table.name for table in client.tables()] == ["item"]
+    assert rows_of(client, "item") == {1: [1, 1]}
+
+
+def test_runtime_meta_is_stored_with_its_rows(streamer_for, client):
+    streamer, large = streamer_for(), 2**62 + 1
+    meta = torch.tensor([[large, 1], [5, 6], [-7, 8], [0, 0]])
+    streamer.stream([12, -1, 10, 0], numbered(4), runtime_meta=meta, count=3)
+    streamer.stream([11], numbered(1))
+    streamer.flush()
+    (batch,) = client.scan("item", state=True)
+    assert batch.state["runtime_meta_0"].tolist() == [-7, 0, large]
+    assert batch.state["runtime_meta_1"].tolist() == [8, 0, 1]
+
+
+@pytest.mark.parametrize(("before", "token", "after"), [(0, None, 0), (6, 7, 7)])
+def test_buffers_are_read_only_once_the_flag_says_so(streamer_for, client, before, token, after):
+    streamer, rows, flag = streamer_for(), torch.zeros(1, 2), torch.tensor([before])
+    threading.Timer(0.05, lambda: (rows.fill_(3), flag.fill_(token or 1))).start()
+    streamer.stream([10], rows, None, None, None, True, False, flag, expected_flag_value=token)
+    streamer.flush()
+    assert rows_of(client, "item") == {0: [3, 3]}
+    assert flag.item() == after
+    with pytest.raises(errors.NotReadyError, match="copy_done_flag is still"):
+        streamer_for(timeout=0.01).stream([10], rows, copy_done_flag=flag, expected_flag_value=9)
