@@ -4,7 +4,7 @@ A name is a `state_dict` key without what wrappers add to it, so the two may wra
 the same model differently. Wrappers are told by their classes' names, which needs no torch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 _Module = TypeVar("_Module")
@@ -26,13 +26,21 @@ def unwrap(module: _Module) -> _Module:
     return module
 
 
-def walk(module: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each module, wrappers too, after the prefix of its names. A shared one comes each time."""
+def walk(
+    module: Any, prefix: str = "", *, stop_at: Callable[[Any], bool] = lambda module: False
+) -> Iterator[tuple[str, Any]]:
+    """Each module, wrappers too, after the prefix of its names. A shared one comes each time.
+
+    Nothing comes from inside the modules to `stop_at`.
+    """
     yield prefix, module
     wrapped = _wrapped_child(module)
+    if not wrapped and stop_at(module):
+        return
     for name, child in module._modules.items():
         if child is not None:
-            yield from walk(child, prefix if name in (wrapped, *_HIDDEN) else f"{prefix}{name}.")
+            inner = prefix if name in (wrapped, *_HIDDEN) else f"{prefix}{name}."
+            yield from walk(child, inner, stop_at=stop_at)
 
 
 def plain_key(model: Any, key: str) -> str:

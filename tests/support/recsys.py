@@ -155,7 +155,9 @@ def whole(state):
             pieces = [(s.metadata.shard_offsets, s.tensor) for s in value.local_shards()]
         else:
             pieces = [([0] * value.dim(), value)] if dist.get_rank() == 0 else []
-        mine += [(key, tuple(value.size()), at, as_array(piece).copy()) for at, piece in pieces]
+        mine += [
+            (key, tuple(value.size()), at, as_array(piece.cpu()).copy()) for at, piece in pieces
+        ]
     everyone = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, mine)
     arrays, filled = {}, defaultdict(int)

@@ -1,34 +1,39 @@
-"""Marking and reading rows, on the CPU and, where there is one, on a GPU."""
+"""Marking and reading rows. The GPU's way of marking runs on the CPU too; see also tests/cuda."""
 
-from contextlib import ExitStack, contextmanager
+import threading
+import time
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import trainer_hooks
+from ps_client import errors
+from tests.support import parts
 from trainer_hooks.base.clock import StepClock
-from trainer_hooks.base.device import Device, DirtyRows
-from trainer_hooks.base.options import StreamOptions
-from trainer_hooks.base.part import Binding
-from trainer_hooks.capture.tensor_part import ScannedPart, TensorPart, Tensors
+from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.capture.dirty_rows import DeviceRows, HostRows
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+CPU = torch.device("cpu")
+each_kind = pytest.mark.parametrize("kind", [HostRows, DeviceRows])
 
 
-def part_of(kind, rows, first=0):
-    binding = Binding(StepClock(), StreamOptions(), ExitStack())
-    schema = binding.schema("t", rows.shape[1], rows.dtype, first + len(rows), kind="pool")
-    return kind(schema, binding, lambda _: Tensors(rows), first=first), binding.clock
+def dirty_rows(kind, sizes, clock=None):
+    dirty = kind(sizes, CPU, clock or StepClock())
+    for table in range(len(sizes)):
+        dirty.watch(table)
+    return dirty
 
 
+@each_kind
 @pytest.mark.parametrize("repeats", [1, 3])
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(0, 2), st.lists(st.integers(0, 4))), min_size=1, max_size=5))
-def test_each_features_ids_mark_its_own_table(repeats, features):
-    dirty = DirtyRows([5, 5, 5], Device(torch.device("cpu")))
+def test_each_features_ids_mark_its_own_table(kind, repeats, features):
+    dirty = dirty_rows(kind, [5, 5, 5])
     indices = torch.tensor([i for _, ids in features for i in ids], dtype=torch.int32)
     bounds = torch.tensor(np.cumsum([0, *(len(ids) for _, ids in features)]))
     starts = torch.tensor([5 * table for table, _ in features])
@@ -37,72 +42,83 @@ def test_each_features_ids_mark_its_own_table(repeats, features):
     indices.zero_()  # the caller's buffer is its own again
     for table in range(3):
         expected = {i for owner, ids in features if owner == table for i in ids}
-        assert dirty.take(table).tolist() == sorted(expected)
-    assert [len(dirty.take(table)) for table in range(3)] == [0, 0, 0]
+        assert dirty.start_take(table)().tolist() == sorted(expected)
+    assert [len(dirty.start_take(table)()) for table in range(3)] == [0, 0, 0]
 
 
 def test_marking_needs_no_value_on_the_host():
     """Meta tensors have no values, so any operation that would wait for a GPU fails on them."""
     meta = torch.device("meta")
     indices, bounds, starts = (torch.zeros(n, dtype=torch.int64, device=meta) for n in (9, 3, 2))
-    dirty = DirtyRows([5, 5], Device(meta))
+    dirty = DeviceRows([5, 5], meta, StepClock())
     dirty.mark_features(indices, bounds, starts)
-    with pytest.raises(RuntimeError, match="nonzero"):
-        dirty.take()  # which does need them
+    take = dirty.start_take(0)
+    with pytest.raises(TypeError, match="meta"):
+        take()  # which does need them
 
 
 def test_ids_that_nobody_takes_do_not_pile_up():
     count = 1 << 20
-    dirty, zero = DirtyRows([8], Device(torch.device("cpu"))), torch.zeros(1, dtype=torch.int64)
+    dirty, zero = dirty_rows(HostRows, [8]), torch.zeros(1, dtype=torch.int64)
     for row in range(7):
         dirty.mark_features(torch.full((count,), row), torch.tensor([0, count]), zero)
     assert len(dirty._deferred) == 4
-    assert dirty.take().tolist() == list(range(7))
+    assert dirty.start_take(0)().tolist() == list(range(7))
 
 
-@on_each_device
+@each_kind
+def test_no_mark_is_lost_to_a_take_that_runs_beside_it(kind):
+    clock, count = StepClock(), 1 << 21
+    dirty, taken = dirty_rows(kind, [count], clock), []
+    batches = torch.randperm(count, generator=torch.Generator().manual_seed(0)).view(512, -1)
+
+    def train():
+        for batch in batches:
+            with clock.changing():
+                dirty.mark(batch)
+            time.sleep(0)
+
+    training = threading.Thread(target=train)
+    training.start()
+    while training.is_alive():
+        taken.append(dirty.start_take(0)())
+    taken.append(dirty.start_take(0)())
+    assert np.array_equal(np.sort(np.concatenate(taken)), np.arange(count))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
-def test_rows_are_read_and_written_by_global_id(device, dtype):
-    rows = (torch.arange(200_000 * 3).view(-1, 3) % 5).to(device, dtype)
-    part, _ = part_of(TensorPart, rows, first=10)
-    batch = part.read(np.arange(9, 200_011))
-    assert batch.deleted.tolist() == [9, 200_010]
-    copy, _ = part_of(TensorPart, other := torch.zeros_like(rows), first=10)
-    copy.write(batch)
-    assert torch.equal(other, rows)
+def test_rows_are_read_and_written_by_global_id(dtype):
+    parts.check_reads_and_writes("cpu", dtype)
 
 
-@on_each_device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64, torch.uint8])
-def test_a_scan_finds_any_flipped_bit(device, dtype):
-    rows = torch.zeros(3 * 8 * dtype.itemsize + 1, 3, dtype=dtype, device=device)
-    part, clock = part_of(ScannedPart, rows)
-    with clock.changing():
-        for bit in range(len(rows) - 1):
-            rows.view(torch.uint8)[bit, bit // 8] ^= 1 << bit % 8
-    assert part.take_dirty().tolist() == list(range(len(rows) - 1))
-    assert not len(part.take_dirty())
+def test_a_scan_finds_any_flipped_bit(dtype):
+    parts.check_scan("cpu", dtype)
 
 
-@contextmanager
-def no_host_sync():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+@pytest.mark.parametrize(
+    ("backends", "device"), [("cuda:nccl", "meta"), ("cpu:gloo,cuda:nccl", "cpu")]
+)
+def test_ranks_talk_on_a_device_that_their_group_has(monkeypatch, backends, device):
+    class Group:
+        bound_device_id = torch.device("meta")  # it stands in for the GPU
+
+    def all_gather(gathered, tensor, group):
+        raise LookupError(tensor.device.type)
+
+    monkeypatch.setattr(dist, "get_rank", lambda group: 0)
+    monkeypatch.setattr(dist, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: backends)
+    monkeypatch.setattr(dist, "all_gather", all_gather)
+    with pytest.raises(LookupError, match=device):
+        Ranks(Group()).gather("run")
 
 
-@needs_gpu
-def test_a_gpu_marks_without_a_sync_and_reads_after_pending_updates():
-    with torch.cuda.stream(torch.cuda.Stream()):
-        rows = torch.zeros(100, 8, device="cuda")
-        part, clock = part_of(TensorPart, rows)
-        indices, bounds, starts = (torch.tensor(v, device="cuda") for v in ([7, 3], [0, 2], [0]))
-        with no_host_sync(), clock.changing():
-            torch.cuda._sleep(100_000_000)
-            rows.index_fill_(0, indices, 1)
-            part._dirty.mark_features(indices, bounds, starts)
-    batch = part.read(part.take_dirty())
-    assert batch.ids.tolist() == [3, 7]
-    assert (batch.rows == 1).all()
+def test_capturing_an_update_in_a_cuda_graph_is_refused(to, monkeypatch):
+    model = torch.nn.Linear(2, 1)
+    with trainer_hooks.attach(model, **to), monkeypatch.context() as patch:
+        loss = model(torch.ones(2)).sum()
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        with pytest.raises(errors.InvalidInputError, match="CUDA graph"):
+            loss.backward()

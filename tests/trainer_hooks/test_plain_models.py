@@ -13,6 +13,7 @@ from ps_client import RowBatch, errors
 from ps_core.digest import IdRange
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of
+from trainer_hooks.model.installation import install_all, uninstall
 
 
 def fit(model, optimizer, steps):
@@ -267,3 +268,17 @@ def test_a_module_with_parts_of_its_own_is_streamed_verified_and_restored(to, cl
     other = nn.ModuleDict({"book": Notebook({99: 9}), "top": nn.Linear(1, 1)})
     trainer_hooks.restore(other, **to)
     assert other["book"].rows == {-(2**63): 1, 2**63 - 1: 4}
+
+
+def test_install_all_streams_a_model_that_has_no_flag(to, client):
+    install_all(**to)
+    try:
+        model = nn.Sequential(nn.Linear(1, 1).requires_grad_(False), nn.Embedding(9, 4))
+        model[1](torch.tensor([3])).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        with trainer_hooks.attach(model) as stream:
+            assert stream.step == 1
+    finally:
+        uninstall()
+    assert "forward" not in vars(model[1])
+    assert_server_has(client, model.state_dict())

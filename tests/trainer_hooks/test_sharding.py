@@ -1,22 +1,18 @@
 """On two ranks, the server equals `state_dict` under every sharding, kernel and way of training."""
 
-from dataclasses import dataclass
-
 import pytest
 import torch
 import torch.distributed as dist
-from torchrec import DataType, KeyedJaggedTensor
-from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec import DataType
+from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
-from torchrec.streamable import Pipelineable
 
 import trainer_hooks
 from tests.support import recsys
 from tests.support.ranks import pool_fixture
 from tests.support.recsys import FLAG, Model, dense_optimizer, flush_and_compare, shard, train
 from tests.support.servers import wait_until
-from trainer_hooks.model.installation import uninstall
 
 pytestmark = pytest.mark.torchrec
 ranks = pool_fixture(2)
@@ -67,46 +63,6 @@ def test_accumulated_gradients_count_a_step_for_each_backward_pass(ranks, to, ke
 def test_rows_that_only_weight_decay_moves_are_sent(ranks, to, sharding):
     decay = {"weight_decay": 0.1, "momentum": 0.9}
     ranks.run(stream_and_compare, to, sharding, "dense", optimizer=decay)
-
-
-@dataclass
-class Batch(Pipelineable):
-    features: KeyedJaggedTensor
-
-    def to(self, device, non_blocking):
-        return self
-
-    def record_stream(self, stream):
-        pass
-
-
-class Pipelined(Model):
-    def forward(self, batch):
-        loss = self.top(self.sparse(batch.features).values().view(-1, recsys.DIM)).square().mean()
-        return loss, loss.detach()
-
-
-def train_in_a_pipeline(to):
-    trainer_hooks.install(**to, every_steps=1)
-    try:
-        model = shard(Pipelined(), {"a": "row_wise", "b": "table_wise"}, fused_params=FLAG)
-        pipeline = TrainPipelineSparseDist(model, dense_optimizer(model), torch.device("cpu"))
-        batches = (Batch(recsys.batch(step)) for step in range(20))
-        pipeline.progress(batches)
-        assert pipeline._pipelined_modules
-        with trainer_hooks.attach(model) as stream:
-            assert stream.started
-            flush_and_compare(stream, model)
-            for _ in range(7):
-                pipeline.progress(batches)
-            flush_and_compare(stream, model)
-            assert stream.step == 8
-    finally:
-        uninstall()
-
-
-def test_the_flag_alone_streams_under_the_sparse_dist_pipeline(ranks, to):
-    ranks.run(train_in_a_pipeline, to)
 
 
 def train_with_an_idle_rank(to):

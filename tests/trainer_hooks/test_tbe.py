@@ -84,7 +84,7 @@ def test_the_flag_and_install_stream_a_bare_tbe_under_its_own_names(to, client):
         with torch.no_grad():
             flagged(torch.tensor([1, 2]), torch.arange(3))
         fit(flagged, [1], [2])
-        assert not flagged._forward_pre_hooks
+        assert "prefetch" not in vars(flagged)
         with trainer_hooks.attach(model) as stream:
             assert stream.step == 1
     finally:
@@ -154,7 +154,7 @@ def test_one_bad_row_in_a_million_is_found_and_repaired_cheaply(shared_server, c
         trainer_hooks.attach(tbe, proxy.address, model_name=client.model, timeout=240) as stream,
     ):
         stream.flush()
-        weights[765_432, 3] = 42  # behind the stream's back
+        weights.numpy()[765_432, 3] = 42  # behind the stream's back
         proxy.sizes.clear()
         result = stream.verify(repair=True)
         assert result.ok
@@ -171,24 +171,54 @@ def test_verify_names_the_rows_that_differ(to):
     tbe = make_tbe()
     with trainer_hooks.attach(tbe, **to) as stream:
         stream.flush()
-        tbe.split_embedding_weights()[1][[2, 8]] += 1
+    tbe.split_embedding_weights()[1][[2, 8]] += 1
     assert str(stream.verify()) == "table_1: rows 2, 8 differ"
 
 
-def test_a_cache_is_flushed_before_rows_are_read(to, client):
-    """A CPU has no UVM cache, so this one keeps row 1's new value aside until `flush`."""
-    tbe, cached = make_tbe(), {}
-    weights = tbe.split_embedding_weights()[0]
-    empty, tbe.lxu_cache_weights = tbe.lxu_cache_weights, torch.zeros(1, 4)
-    tbe.flush = lambda: [weights[row].copy_(cached.pop(row)) for row in list(cached)]
+def test_rows_are_read_from_a_uvm_cache_and_it_is_never_flushed(to, client, monkeypatch):
+    """A CPU has no such cache. This one has a line for row 2 of the second table."""
+
+    def look_up(indices, state, *_):
+        return torch.where(indices == state[0], 1, -1).int()
+
+    tbe = make_tbe(feature_table_map=[0, 0, 1])
+    tbe.lxu_cache_weights, tbe.lxu_cache_state = torch.rand(2, 12), torch.tensor([102])
+    tbe.cache_hash_size_cumsum, tbe.flush = torch.tensor([-1, -1, 100, 109]), None
+    monkeypatch.setattr(torch.ops.fbgemm, "lxu_cache_lookup", look_up)
+    with trainer_hooks.attach(tbe, **to) as stream:
+        stream.flush()
+    tbe.split_embedding_weights()[1][2] = tbe.lxu_cache_weights[1, :8]
+    assert_exact(client, tbe)
+
+    tbe.lxu_cache_weights = tbe.lxu_cache_weights.half()
+    with pytest.raises(errors.InvalidInputError, match="set cache_precision"):
+        trainer_hooks.attach(tbe, **to)
+
+
+def test_fbgemms_own_streamer_is_turned_off_and_the_flag_still_counts(to, client):
+    model = torch.nn.ModuleList([make_tbe(enable_raw_embedding_streaming=True), make_tbe()])
+    model[0].res_weights = torch.zeros(1000, 8)
+    for _ in range(2):
+        with trainer_hooks.attach(model, **to) as stream:
+            stream.flush()
+    assert not model[0].enable_raw_embedding_streaming
+    assert not model[0].res_weights.numel()
+    assert sorted(table.name for table in client.tables()) == ["0.table_0", "0.table_1"]
+
+
+@pytest.mark.parametrize("method", ["ema_inplace", "ensemble_and_swap"])
+def test_an_optimizer_that_rewrites_whole_tables_is_streamed(to, client, method):
+    tbe = make_tbe()
+    averages = [[None, torch.rand_like(rows)] for rows in tbe.split_embedding_weights()]
+    tbe.split_optimizer_states = lambda: averages  # as only the ensemble's kernels keep them
+    mode = {"step_ema": 2, "step_swap": 2, "step_start": 0, "step_ema_coef": 0.5, "step_mode": 2}
     with trainer_hooks.attach(tbe, **to, interval=600) as stream:
-        tbe.lxu_cache_weights = empty
-        stream.flush()
-        old = weights[1].clone()
-        fit(tbe, [1], [1])
-        cached[1], weights[1] = weights[1].clone(), old
-        stream.flush()
-    assert client.get("table_0", [1]).rows.tolist() == [(old - 0.5).tolist()]
+        for step in range(1, 7):
+            tbe.iter_cpu.fill_(step)
+            getattr(tbe, method)(mode)
+            fit(tbe, list(range(9)), list(range(9)))
+            stream.flush()
+            assert_exact(client, tbe)
 
 
 def test_a_dense_tbe_is_streamed(to, client):
@@ -212,15 +242,6 @@ def test_load_state_dict_resends_and_a_deep_copy_does_not_stream(to, client):
     assert_exact(client, twin)
 
 
-def test_training_a_tbe_inside_torch_compile_is_an_error_and_not_silence(to):
-    compiled = torch.compile(make_tbe(), backend="eager")
-    with (
-        trainer_hooks.attach(compiled, **to),
-        pytest.raises(errors.InvalidInputError, match="compile only the dense part"),
-    ):
-        fit(compiled, [1], [2])
-
-
 def test_an_untested_version_gives_a_warning(to, monkeypatch):
     monkeypatch.setattr("fbgemm_gpu.__version__", "3.0.1")
     versions.check_version.cache_clear()
@@ -233,4 +254,4 @@ def test_a_missing_private_attribute_gives_a_clear_error(to):
     del tbe.feature_table_map
     with pytest.raises(errors.PSError, match=r"no attribute 'feature_table_map'.*tested set"):
         trainer_hooks.attach(tbe, **to)
-    assert not tbe._forward_hooks
+    assert "forward" not in vars(tbe)

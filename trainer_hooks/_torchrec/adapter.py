@@ -12,7 +12,7 @@ from torchrec.distributed.types import ShardedModule, ShardingEnv2D
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
 from ps_core.errors import InvalidInputError
-from trainer_hooks._torchrec import collision, flags, pools, sharded
+from trainer_hooks._torchrec import collision, flags, pipelines, pools, sharded
 from trainer_hooks.base.versions import check_version, private
 from trainer_hooks.capture.inventory import Inventory
 
@@ -21,15 +21,28 @@ class TorchRec:
     def is_sharded(self, module: nn.Module) -> bool:
         return isinstance(module, DistributedModelParallel | ShardedModule)
 
-    def unwrap(self, module: nn.Module) -> nn.Module | None:
-        wrapper = isinstance(module, DistributedModelParallel)
-        return private(module, "_dmp_wrapped_module") if wrapper else None
+    def is_wrapper(self, module: nn.Module) -> bool:
+        return isinstance(module, DistributedModelParallel)
+
+    def has_kernels(self, module: nn.Module) -> bool:
+        return isinstance(module, sharded.COLLECTIONS)
+
+    def kernel_modules(
+        self, collection: nn.Module, prefix: str
+    ) -> Iterator[tuple[str, list[str], nn.Module]]:
+        """The modules that hold its rows on this rank, each after its prefix and its tables."""
+        prefix += f"{sharded.container_of(collection)}."
+        for lookup in sharded.lookups_of(collection):
+            for kernel in private(lookup, "_emb_modules"):
+                yield prefix, kernel.config.table_names(), kernel.emb_module
 
     def group_of(self, module: nn.Module) -> "dist.ProcessGroup | None":
         return getattr(self._env(module), "process_group", None)
 
     def has_flag(self, module: nn.Module) -> bool:
-        return isinstance(module, sharded.COLLECTIONS) and flags.Flags.of(module).given
+        """False of a collection that is still being built, and has yet to make its lookups."""
+        built = self.has_kernels(module) and hasattr(module, "_lookups")
+        return built and flags.Flags.of(module).given
 
     def check(self, modules: list[nn.Module]) -> None:
         """Refuse what would stream wrongly, or not at all."""
@@ -52,6 +65,8 @@ class TorchRec:
         visit: Callable[[nn.Module, str], None],
     ) -> bool:
         """Add a module's parts and return True, or leave it to be walked like any other."""
+        if isinstance(module, ShardedModule) and inventory.binding.watch:
+            pipelines.watch(inventory.binding, module)
         if isinstance(module, sharded.COLLECTIONS):
             sharded.add_collection(inventory, module, prefix)
         elif isinstance(module, collision.WRAPPERS):

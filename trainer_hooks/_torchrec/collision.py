@@ -16,10 +16,11 @@ from ps_core.errors import InvalidInputError
 from ps_core.schema import NO_RAW_ID, TableSchema
 from trainer_hooks._torchrec.flags import Flags
 from trainer_hooks._torchrec.sharded import container_of
-from trainer_hooks.base.hooks import wrap
+from trainer_hooks.base.hooks import uncompiled, wrap
 from trainer_hooks.base.versions import private
 from trainer_hooks.capture.dense import add_tensor
 from trainer_hooks.capture.inventory import Inventory
+from trainer_hooks.capture.marked_part import accounted_for
 from trainer_hooks.capture.tensor_part import ScannedPart, TensorPart, Tensors
 
 WRAPPERS = (BaseManagedCollisionEmbeddingCollection, BaseShardedManagedCollisionEmbeddingCollection)
@@ -42,10 +43,23 @@ class _Slots:
         self.refresh()
 
     def refresh(self, evicted: torch.Tensor | None = None) -> None:
+        """Hold the clock."""
         slots = private(self.module, "_mch_remapped_ids_mapping") - self.first
-        self.raw_ids.index_copy_(0, slots, self.module._mch_sorted_raw_ids)
-        if evicted is not None and self.part is not None:
-            self.part.mark(evicted)
+        raw_ids = self.raw_ids.index_copy(0, slots, self.module._mch_sorted_raw_ids)
+        if self.part is not None:
+            self.part.mark_where(raw_ids != self.raw_ids)
+            if evicted is not None:
+                self.part.mark(evicted)
+        self.raw_ids.copy_(raw_ids)
+        self._copied = self._version()
+
+    @property
+    def is_behind(self) -> bool:
+        """The map was written in place, or an interrupt came between it and the eviction."""
+        return self._copied != self._version()
+
+    def _version(self) -> object:
+        return Tensors(self.module._mch_sorted_raw_ids).versions()
 
 
 def add_wrapper(
@@ -84,17 +98,27 @@ def _watch_evictions(
 ) -> None:
     """Sharded, `_evict` takes the evicted slots and resets their rows. Else `evict` gives them."""
 
+    clock = inventory.binding.clock
+
     def around(evict: Callable[..., Any], *evictions: dict[str, torch.Tensor | None]) -> Any:
-        with inventory.binding.clock.changing():
+        with clock.changing(), accounted_for(inventory.tables):
             result = evict(*evictions)
-            for table, evicted in (evictions[0] if is_sharded else result).items():
-                if evicted is not None and table in slots:
-                    slots[table].refresh(evicted)
+            evicted = evictions[0] if is_sharded else result
+            for table, entry in slots.items():
+                if evicted.get(table) is not None or entry.is_behind:
+                    entry.refresh(evicted.get(table))
         return result
 
+    def catch_up() -> None:
+        for entry in slots.values():
+            if entry.is_behind:
+                with clock.changing():
+                    entry.refresh()
+
+    clock.before_flush.append(catch_up)
     method = "_evict" if is_sharded else "evict"
     private(owner, method)
-    wrap(owner, method, around, inventory.binding.cleanup)
+    wrap(owner, method, uncompiled(around, "a managed-collision table"), inventory.binding.cleanup)
 
 
 def _watch_loads(inventory: Inventory, slots: _Slots) -> None:

@@ -7,10 +7,11 @@ import torch
 from torchrec.distributed.tensor_pool import ShardedTensorPool
 from torchrec.modules.tensor_pool import TensorPool
 
-from trainer_hooks.base.hooks import wrap
+from trainer_hooks.base.hooks import uncompiled, wrap
 from trainer_hooks.base.versions import private
 from trainer_hooks.capture.inventory import Inventory
-from trainer_hooks.capture.tensor_part import TensorPart, Tensors
+from trainer_hooks.capture.marked_part import MarkedPart, accounted_for
+from trainer_hooks.capture.tensor_part import Tensors
 
 POOLS = (TensorPool, ShardedTensorPool)
 
@@ -26,19 +27,19 @@ def add_pool(inventory: Inventory, pool: Any, prefix: str) -> None:
     schema = binding.schema(
         key, dim, holder._pool.dtype, private(pool, "_pool_size"), kind="pool", state_key=key
     )
-    part = TensorPart(schema, binding, lambda _: Tensors(holder._pool.detach()), first=first)
+    part = MarkedPart(schema, binding, lambda _: Tensors(holder._pool.detach()), first=first)
     if count:
         inventory.add(part, replica=replica)
 
     def update(method: Callable[..., None], ids: torch.Tensor, values: torch.Tensor) -> None:
-        with binding.clock.changing():
-            method(ids, values)
+        with binding.clock.changing(), accounted_for([part]):
             part.mark(ids.remainder(max(count, 1)))  # as an index, -1 is the last row
+            method(ids, values)
         if pool.training:  # a job that only evaluates must not take over the server's tables
             binding.clock.after_update()
 
     if binding.watch:
-        wrap(holder, "update", update, binding.cleanup)
+        wrap(holder, "update", uncompiled(update, "a TensorPool"), binding.cleanup)
         for module in {pool, holder}:
             inventory.resend_after_load(module, [part])
         if holder is not pool:

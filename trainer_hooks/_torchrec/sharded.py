@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from torch.nn.parallel import DistributedDataParallel
 from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
 from ps_core.errors import InvalidInputError
+from ps_core.module_names import unwrap
 from trainer_hooks._torchrec.flags import Flags
 from trainer_hooks.base.hooks import wrap
 from trainer_hooks.base.part import Part, Shard, Streamable
@@ -24,15 +24,18 @@ def container_of(collection: Any) -> str:
     return "embedding_bags" if hasattr(collection, "embedding_bags") else "embeddings"
 
 
+def lookups_of(collection: Any) -> list[Any]:
+    """They are no children of it, so `modules()` does not reach them or their kernels."""
+    return [unwrap(lookup) for lookup in private(collection, "_lookups")]
+
+
 def add_collection(inventory: Inventory, collection: Any, prefix: str) -> None:
     flags = Flags.of(collection)
     skipped = flags.tables - flags.enabled if inventory.flagged_only else frozenset[str]()
     container = container_of(collection)
     prefix = f"{prefix}{container}."
     parts: list[Part] = []
-    for lookup in private(collection, "_lookups"):
-        while isinstance(lookup, DistributedDataParallel):
-            lookup = lookup.module
+    for lookup in lookups_of(collection):
         kernels = private(lookup, "_emb_modules")
         if not len(kernels):  # this rank has no shard, and the backward pass ends at a stand-in
             inventory.count_steps(private(lookup, "_dummy_embs_tensor"))

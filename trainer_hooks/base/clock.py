@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from numbers import Integral
@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ps_core.arrays import MAX_ID
 from ps_core.errors import InvalidInputError
+from trainer_hooks.base.device import Device, refuse_graph_capture
 from trainer_hooks.base.gate import Gate
 from trainer_hooks.base.open_step import OpenStep
 
@@ -34,11 +35,20 @@ class StepClock:
         self.before_step: Callable[[], None] = lambda: None
         """Runs before a pass changes its first row. What it raises, `backward()` raises."""
         self.after_update: Callable[[], None] = lambda: None
+        self.before_flush: list[Callable[[], None]] = []
         self.gate = Gate()
         self.open_step = OpenStep()
         self._counting = counting
         self._pass: _Pass | None = None
         self._beginning = threading.RLock()  # autograd has a thread for each device
+        self._awaited: set[Hashable] = set()  # whose passes are yet to come in this step
+        self._devices: dict[torch.device, Device] = {}
+
+    def device(self, device: torch.device) -> Device:
+        """For reading rows there. It learns of each CUDA stream on which the clock is held."""
+        if device not in self._devices:
+            self._devices[device] = Device(device)
+        return self._devices[device]
 
     def finished(self, *, paused: bool = False) -> int:
         """The last step that has made all its changes, those of its optimizers too.
@@ -62,10 +72,35 @@ class StepClock:
         `grad_fn.register_prehook`), and mark the rows as dirty at any time in the pass.
         """
         current = self._pass or self._begin_pass()
+        if current.suspended:
+            current.resume()
         if hold:
-            self.gate.hold(current, "a backward pass", lambda: self._pass is current)
+            self.hold(current, "a backward pass", lambda: self._pass is current)
+
+    def await_pass(self, key: Hashable, outputs: Iterable[torch.Tensor]) -> None:
+        """These outputs were cut off the graph, and get a backward pass of their own after it.
+
+        All the passes of such a batch count as one, which ends with the last.
+        """
+
+        def came(_: torch.Tensor) -> None:
+            self.backward(hold=False)
+            self._awaited.discard(key)
+
+        self._stop_waiting(failed=True)
+        self._awaited.discard(key)
+        for output in outputs:
+            if output.requires_grad:
+                output.register_hook(came)
+                self._awaited.add(key)
+
+    def _stop_waiting(self, *, failed: bool) -> None:
+        if (current := self._pass) and current.suspended:
+            self._awaited.clear()
+            self._end_pass(current, failed)
 
     def _begin_pass(self) -> "_Pass":
+        refuse_graph_capture()
         self.before_step()
         with self._beginning:
             if self._pass is None:
@@ -76,6 +111,9 @@ class StepClock:
 
     def _end_pass(self, ended: "_Pass", failed: bool) -> None:
         if ended is not self._pass:
+            return
+        if self._awaited and not failed:
+            ended.suspend()
             return
         self.open_step.pass_ended(failed=failed)
         self._pass, self.step = None, self.step + self._counting
@@ -88,9 +126,21 @@ class StepClock:
         self.open_step.got_gradient(parameter)
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        self._stop_waiting(failed=False)
         self.open_step.optimizer_stepped(optimizer)
         if self.open_step.passes and self._pass is None:
             self.after_update()
+
+    def hold(self, key: Hashable, what: str, lasts: Callable[[], object]) -> None:
+        """Like `Gate.hold`."""
+        refuse_graph_capture()
+        self.gate.hold(key, what, lasts)
+        self._changes_may_follow()
+
+    def _changes_may_follow(self) -> None:
+        self.activity += 1
+        for device in self._devices.values():
+            device.follow()
 
     def release(self, key: Hashable) -> None:
         """End a hold on the gate."""
@@ -100,14 +150,17 @@ class StepClock:
     def settle(self) -> None:
         """Begin a flush. Its thread is between updates, so any hold it has is an exception's."""
         self.flushes += 1
-        self.activity += 1
+        self._changes_may_follow()
         self.gate.abandon()
+        for action in self.before_flush:
+            action()
 
     @contextmanager
     def changing(self) -> Iterator[None]:
         """Hold the clock for a change outside the backward pass."""
         with self.gate.holding("a change outside the backward pass, such as a load"):
             try:
+                self._changes_may_follow()
                 yield
             finally:
                 self.activity += 1
@@ -131,6 +184,16 @@ class _Pass:
     def __init__(self, end: Callable[["_Pass", bool], None]) -> None:
         self._end = end
         self._hook: RemovableHandle | None = None
+        self._watch: object = None
+        self.suspended = False
+
+    def suspend(self) -> None:
+        """It goes on in the next backward pass, if that calls `resume`."""
+        self._watch, self.suspended = None, True
+
+    def resume(self) -> None:
+        self.queue()
+        self.suspended = False
 
     def queue(self, *_: object) -> None:
         if self._hook:

@@ -8,28 +8,44 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 
 class Hook:
-    """For `register_forward_hook` and its kin. A copy does nothing."""
+    """For `register_forward_hook` and its kin. A copy does nothing, nor does compiled code."""
 
     def __init__(self, function: Callable[..., None] | None = None) -> None:
         self._function = function
 
     def __call__(self, *arguments: Any) -> None:
-        if self._function is not None:
+        if self._function is not None and not torch.compiler.is_compiling():
             self._function(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hook, ()
 
 
-class _Wrapper:
+class Wrapper:
+    """Turns calls of one object's method into `around(method, ...)`, where torch has no hook."""
+
     def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
-        self._owner, self._name, self._around = owner, name, around
-        self._method = getattr(owner, name)
+        self._owner, self._name = owner, name
+        self._around: Callable[..., Any] | None = around
+        self._method, self._was_own = getattr(owner, name), name in vars(owner)
+        vars(owner)[name] = self
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if self._around is None:
+            return self._method(*arguments, **keywords)
         return self._around(self._method, *arguments, **keywords)
+
+    def remove(self) -> None:
+        """Whoever has wrapped the method since keeps it, and this then only passes calls on."""
+        self._around, attributes = None, vars(self._owner)
+        if attributes.get(self._name) is self:
+            del attributes[self._name]
+            if self._was_own:
+                attributes[self._name] = self._method
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The copy's attributes are not yet set when this runs, so it finds the class's own method.
@@ -37,10 +53,14 @@ class _Wrapper:
 
 
 def wrap(owner: object, name: str, around: Callable[..., Any], cleanup: ExitStack) -> None:
-    """Turn calls of one object's method into `around(method, ...)`, where torch has no hook."""
-    attributes = vars(owner)
-    if name in attributes:
-        cleanup.callback(attributes.__setitem__, name, attributes[name])
-    else:
-        cleanup.callback(attributes.pop, name, None)
-    attributes[name] = _Wrapper(owner, name, around)
+    cleanup.callback(Wrapper(owner, name, around).remove)
+
+
+def uncompiled(function: Callable[..., Any], what: str) -> Callable[..., Any]:
+    """`torch.compile` breaks its graph to run this, or gives the reason if it may not."""
+    reason = (
+        f"trainer_hooks streams {what}, which must run outside the compiled graph; compile "
+        "without fullgraph=True, or compile only the dense part of the model"
+    )
+    disabled: Callable[..., Any] = torch.compiler.disable(function, reason=reason)
+    return disabled

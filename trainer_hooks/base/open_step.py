@@ -119,7 +119,8 @@ class OpenStep:
 
     def _buffer_versions(self) -> list[int]:
         buffers = (owner.get(name) for owner, name in self._buffers)
-        return [id(t) + t._version for t in buffers if t is not None and not t.is_inference()]
+        plain = (t for t in buffers if type(t) is torch.Tensor)  # a ShardedTensor has no version
+        return [id(t) + t._version for t in plain if not t.is_inference()]
 
 
 def _parameters_of(optimizer: Optimizer) -> set[int]:

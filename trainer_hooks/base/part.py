@@ -5,7 +5,7 @@ lie and what time it is. It answers with one `Part` for each shard. Streaming, `
 `restore` need nothing else.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -53,6 +53,18 @@ class CachedPart(Protocol):
 
     def cache_counts(self) -> tuple[int, int]:
         """Hits and misses so far. Any thread may ask."""
+
+
+def take_all(parts: Iterable[Part]) -> Iterator[tuple[Part, Ids]]:
+    """Each part with its `take_dirty()`. Parts on a GPU all start before the first one waits."""
+    takes = [(p, p.start_take() if hasattr(p, "start_take") else p.take_dirty) for p in parts]
+    return ((part, take()) for part, take in takes)
+
+
+def before_full_send(part: Part) -> None:
+    """Tell a part that watches for writes in place that those so far are about to be sent."""
+    if hasattr(part, "before_full_send"):
+        part.before_full_send()
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ class Ranks:
     """A process group or, given none, this process alone."""
 
     def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
-        self._group = group
+        self.group = group
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
 
@@ -54,8 +54,9 @@ class Ranks:
         return result
 
     def _all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        if dist.get_backend(self._group) == dist.Backend.NCCL:
-            tensor = tensor.cuda()
+        # Not `get_backend`, which says "undefined" of a group that was made without naming one.
+        if self.group is not None and "cpu:" not in dist.get_backend_config(self.group):
+            tensor = tensor.to(self.group.bound_device_id or "cuda")
         gathered = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(gathered, tensor, group=self._group)
+        dist.all_gather(gathered, tensor, group=self.group)
         return [part.cpu() for part in gathered]

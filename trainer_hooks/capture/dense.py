@@ -1,5 +1,6 @@
 """A model's parameters and buffers that are no tables, and their optimizer state."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,29 +14,61 @@ from ps_core.schema import Kind, TableSchema
 from trainer_hooks.base.device import as_tensor
 from trainer_hooks.base.options import allows_non_finite
 from trainer_hooks.base.part import Binding
+from trainer_hooks.capture.dtensor import Share, is_dtensor, local
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.capture.optimizers import Optimized
 from trainer_hooks.capture.tensor_part import ScannedPart, Tensors
 
 
+@dataclass(frozen=True)
+class _Block:
+    """Rows and columns of a table that are one run of the values that this rank holds."""
+
+    rows: range
+    columns: range
+    start: int = 0
+
+
 class DensePart(ScannedPart):
-    """A tensor of any shape, cut into rows as `TableSchema.for_tensor` describes."""
+    """Part of a tensor of any shape, which is cut into rows as `TableSchema.for_tensor` says."""
 
     def __init__(
         self,
         schema: TableSchema,
         binding: Binding,
+        share: Share,
+        block: _Block,
         get: Callable[[], torch.Tensor],
-        put: Callable[[torch.Tensor], None] = lambda tensor: None,
+        put: Callable[[torch.Tensor], None],
     ) -> None:
         """`get` may give a stand-in for a tensor that does not exist; `put` then installs it."""
-        self._get, self._put = get, put
-        super().__init__(schema, binding, lambda _: _as_rows(get().detach(), schema))
+        self._shape, self._block, self._get, self._put = share.shape, block, get, put
+        self._name = schema.name
+        super().__init__(
+            schema,
+            binding,
+            lambda _: self._as_rows(get()),
+            first=block.rows.start,
+            column=block.columns.start,
+        )
 
     def write(self, batch: RowBatch) -> None:
-        tensor = self._get().detach()
-        _as_rows(tensor, self.schema).assign(torch.tensor(batch.ids), batch)
+        tensor = self._get()
+        self._as_rows(tensor).assign(torch.tensor(batch.ids - self.id_range.first), batch)
         self._put(tensor)
+
+    def _as_rows(self, tensor: torch.Tensor) -> Tensors:
+        tensor = local(tensor)
+        if tuple(tensor.shape) != self._shape:
+            raise InvalidInputError(
+                f"{self._name!r} changed its shape from {self._shape} to {tuple(tensor.shape)}; "
+                "make it a buffer with persistent=False, or attach with dense=False"
+            )
+        start, shape = self._block.start, (len(self._block.rows), len(self._block.columns))
+        stop = start + math.prod(shape)
+        if tensor.is_contiguous() and stop <= tensor.numel():
+            return Tensors(tensor.view(-1)[start:stop].view(shape))
+        return _Folded(tensor.as_strided(shape, (0, 0)), tensor=tensor, start=start)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +80,7 @@ class _Folded(Tensors):
     """
 
     tensor: torch.Tensor
+    start: int
 
     def select(self, rows: slice | torch.Tensor) -> list[torch.Tensor]:
         places, padding = self._places(rows)
@@ -60,20 +94,35 @@ class _Folded(Tensors):
         (count, dim), device = self.rows.shape, self.rows.device
         if isinstance(rows, slice):
             rows = torch.arange(*rows.indices(count), device=device)
-        places = rows.to(device)[:, None] * dim + torch.arange(dim, device=device)
+        first_row = torch.arange(self.start, self.start + dim, device=device)
+        places = rows.to(device)[:, None] * dim + first_row
         return places, places >= self.tensor.numel()
 
 
-def _as_rows(tensor: torch.Tensor, schema: TableSchema) -> Tensors:
-    if tuple(tensor.shape) != schema.shape:
-        raise InvalidInputError(
-            f"{schema.name!r} changed its shape from {schema.shape} to {tuple(tensor.shape)}; "
-            "make it a buffer with persistent=False, or attach with dense=False"
-        )
-    shape = (schema.num_rows or 0, schema.dim)
-    if tensor.is_contiguous() and not tensor.numel() % schema.dim:
-        return Tensors(tensor.view(shape))
-    return _Folded(tensor.as_strided(shape, (0, 0)), tensor=tensor)
+def _blocks(schema: TableSchema, share: Share) -> list[_Block]:
+    """A table has the same rows however its tensor is sharded, so that any job can restore it."""
+    dim, size = schema.dim, math.prod(share.whole)
+    if not size:
+        return [_Block(range(0), range(dim))]
+    if not math.prod(share.shape):
+        return []
+    if (run := share.run()) is not None:
+        at, stop = run.start, run.stop + (-size % dim if run.stop == size else 0)
+        blocks = []
+        while at < stop:  # the end of a row, whole rows, and the start of a row
+            row, column = divmod(at, dim)
+            width = min(dim - column, stop - at)
+            count = (stop - at) // dim if width == dim else 1
+            place = range(row, row + count), range(column, column + width)
+            blocks.append(_Block(*place, start=at - run.start))
+            at += count * width
+        return blocks
+    if (columns := share.run(skip=1)) is not None and dim * share.whole[0] == size:
+        return [_Block(range(share.offset[0], share.offset[0] + share.shape[0]), columns)]
+    raise InvalidInputError(
+        f"{schema.name!r} cannot be streamed: this rank holds {share.shape} of {share.whole}, "
+        "which is no block of its rows and columns; shard it along its first dimension"
+    )
 
 
 def add_own_tensors(inventory: Inventory, module: nn.Module, prefix: str) -> None:
@@ -90,17 +139,61 @@ def add_own_tensors(inventory: Inventory, module: nn.Module, prefix: str) -> Non
 def add_tensor(inventory: Inventory, module: nn.Module, name: str, key: str, kind: Kind) -> None:
     if not inventory.binding.options.dense:
         return
-    tensor = getattr(module, name)
+    get = inventory.getter(module, name)
+    tensor = get()
     check_plain(tensor, key, "attach with dense=False to stream the tables alone")
-    schema = _schema(inventory, key, tensor, kind=kind, state_key=key)
-    if inventory.replicated and inventory.binding.watch:
+    share = inventory.share_of(tensor, key)
+    _add(inventory, _schema(inventory, key, tensor, kind=kind, state_key=key), share, get)
+    found = inventory.optimizers.find(tensor)
+    if not found or (share.replica and inventory.binding.watch):
         return
-    part = DensePart(schema, inventory.binding, lambda: getattr(module, name))
-    inventory.add(part, dense=True, replica=inventory.replicated)
-    if found := inventory.optimizers.find(tensor):
-        optimized, _ = found
+    optimized, _ = found
+    if is_dtensor(tensor):
+        _add_sharded_state(inventory, optimized, key, share)
+    else:
         state = optimized.probe(tensor.shape)
-        add_optimizer_state(inventory, optimized, key, state, replica=inventory.replicated)
+        add_optimizer_state(inventory, optimized, key, state, replica=share.replica)
+
+
+def _add(
+    inventory: Inventory,
+    schema: TableSchema,
+    share: Share,
+    get: Callable[[], torch.Tensor],
+    put: Callable[[torch.Tensor], None] = lambda tensor: None,
+) -> None:
+    blocks = _blocks(schema, share)
+    for block in () if share.replica and inventory.binding.watch else blocks:
+        part = DensePart(schema, inventory.binding, share, block, get, put)
+        inventory.add(part, dense=True, replica=share.replica)
+
+
+def _add_sharded_state(inventory: Inventory, optimized: Optimized, key: str, share: Share) -> None:
+    """State in the shape of a `DTensor` is sharded like it. Numbers are the same on every rank."""
+    probed, numbers = tuple(range(2, 2 + len(share.whole))), {}
+
+    def add(name: str, dtype: torch.dtype) -> None:
+        zero = local(optimized.parameter).new_zeros((), dtype=dtype)
+
+        def get() -> torch.Tensor:
+            value = optimized.get(name)
+            return zero.new_zeros(share.shape) if value is None else value
+
+        table = f"{key}.optimizer.{name}"
+        schema = _schema(inventory, table, zero.expand(share.whole), kind="optimizer")
+        _add(inventory, schema, share, get, lambda tensor: optimized.set(name, tensor))
+
+    for name, value in optimized.probe(probed).items():
+        if not isinstance(value, torch.Tensor) or not value.dim():
+            numbers[name] = value
+        elif value.shape == probed:
+            add(name, value.dtype)
+        else:
+            raise InvalidInputError(
+                f"the optimizer's {name!r} does not have the shape of {key!r}, so no rank's share "
+                "of it is known; leave it out of `optimizers`"
+            )
+    add_optimizer_state(inventory, optimized, key, numbers, replica=inventory.replicated)
 
 
 def add_optimizer_state(
@@ -116,7 +209,7 @@ def add_optimizer_state(
                 "tensors and numbers can be streamed; leave it out of `optimizers`"
             )
         sample = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-        zero, shape = sample.new_zeros(()), sample.shape
+        zero, shape = sample.new_zeros(()), tuple(sample.shape)
 
         def get() -> torch.Tensor:
             value = optimized.get(name)
@@ -128,11 +221,12 @@ def add_optimizer_state(
             optimized.set(name, tensor if is_tensor else tensor.item())
 
         schema = _schema(inventory, f"{key}.optimizer.{name}", sample, kind="optimizer")
-        inventory.add(DensePart(schema, inventory.binding, get, put), dense=True, replica=replica)
+        _add(inventory, schema, Share(shape, (0,) * len(shape), shape, replica), get, put)
 
     for name, value in like.items():
         add(name, value)
     if not inventory.binding.watch:
+        inventory.after_restore.append(lambda _: optimized.fill_empty_share())
         inventory.after_restore.append(lambda _: optimized.forget_if_blank())
 
 
@@ -141,7 +235,7 @@ def check_plain(tensor: torch.Tensor, key: str, cure: str) -> None:
         raise InvalidInputError(
             f"{key!r} is a lazy parameter with no shape yet; run a forward pass, then attach"
         )
-    if type(tensor).__name__ in ("DTensor", "ShardedTensor") or tensor.layout != torch.strided:
+    if type(tensor).__name__ == "ShardedTensor" or tensor.layout != torch.strided:
         raise InvalidInputError(
             f"{key!r} is a {type(tensor).__name__} with layout {tensor.layout}, which cannot be "
             f"streamed; {cure}"

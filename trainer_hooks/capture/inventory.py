@@ -14,6 +14,9 @@ from ps_core.schema import StateField, TableSchema
 from trainer_hooks.base.hooks import Hook, wrap
 from trainer_hooks.base.part import Binding, Part, Shard
 from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.base.versions import private
+from trainer_hooks.capture import dtensor
+from trainer_hooks.capture.marked_part import accounted_for
 from trainer_hooks.capture.optimizers import OptimizerIndex
 
 
@@ -48,8 +51,10 @@ class Inventory:
         default_factory=list
     )
     """Each may read stored tensors by name, and says why this model cannot take them."""
+    before_restore: list[Callable[[], None]] = field(default_factory=list)
     after_restore: list[Callable[[int], None]] = field(default_factory=list)
     """Each gets the restored step."""
+    _fsdp: dict[tuple[nn.Module, str], Any] = field(default_factory=dict)
 
     @property
     def replicated(self) -> bool:
@@ -58,6 +63,25 @@ class Inventory:
 
     def add(self, part: Part, *, dense: bool = False, replica: bool = False) -> None:
         (self.replicas if replica else self.dense if dense else self.tables).append(part)
+
+    def getter(self, module: nn.Module, name: str) -> Callable[[], torch.Tensor]:
+        """Gives a module's parameter or buffer, which a load may replace."""
+        if record := self._fsdp.get((module, name)):
+            return lambda: record.sharded_param
+        return lambda: getattr(module, name)
+
+    def share_of(self, tensor: torch.Tensor, key: str) -> dtensor.Share:
+        return dtensor.Share.of(tensor, key, self.ranks.group, self.replicated)
+
+    def note_fsdp(self, module: Any) -> None:
+        """From a forward pass until its backward pass, FSDP2 puts whole copies in the modules."""
+        records = dtensor.fsdp_parameters(module)
+        for record in records:
+            self._fsdp |= dict.fromkeys(dtensor.places_of(record), record)
+            if self.binding.watch:
+                self._count_steps_of_copy(record)
+        if records:
+            self.before_restore.append(module.reshard)
 
     def schema(self, target: Target, dtype: Any, state: Sequence[StateField]) -> TableSchema:
         return self.binding.schema(
@@ -75,7 +99,7 @@ class Inventory:
 
         def around(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
             try:
-                with self.binding.clock.changing():
+                with self.binding.clock.changing(), accounted_for(self.tables):
                     return call(*arguments, **keywords)
             finally:
                 self.binding.resend(parts)
@@ -93,8 +117,9 @@ class Inventory:
         counted = weakref.WeakValueDictionary[int, torch.Tensor]()
 
         def count(*_: object) -> None:
-            for parameter in module._parameters.values():
-                if parameter is not None and id(parameter) not in counted:
+            for name, parameter in module._parameters.items():
+                managed = (module, name) in self._fsdp
+                if parameter is not None and id(parameter) not in counted and not managed:
                     counted[id(parameter)] = parameter
                     self.count_steps(parameter)
 
@@ -110,3 +135,23 @@ class Inventory:
         if self.binding.watch and trains and parameter.is_leaf:
             handle = parameter.register_post_accumulate_grad_hook(clock.await_optimizer)
             self.binding.cleanup.callback(handle.remove)
+
+    def _count_steps_of_copy(self, record: Any) -> None:
+        """It is the whole copy that a pass reaches, and FSDP2 makes that at the first forward."""
+        clock, counted = self.binding.clock, weakref.WeakValueDictionary[int, torch.Tensor]()
+
+        def reached(copy: torch.Tensor) -> None:
+            clock.await_optimizer(copy)  # which keeps the gradient while the ranks do not sync
+            clock.await_optimizer(record.sharded_param)
+
+        def count(make: Callable[[], None] = lambda: None) -> None:
+            make()
+            copy = getattr(record, "_unsharded_param", None)
+            if copy is not None and copy.requires_grad and id(copy) not in counted:
+                counted[id(copy)] = copy
+                handle = copy.register_post_accumulate_grad_hook(reached)
+                self.binding.cleanup.callback(handle.remove)
+
+        count()
+        private(record, "init_unsharded_param")
+        wrap(record, "init_unsharded_param", count, self.binding.cleanup)

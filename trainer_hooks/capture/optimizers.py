@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 from ps_core.errors import InvalidInputError
 from trainer_hooks.base.gate import while_running
 from trainer_hooks.base.part import Binding
+from trainer_hooks.capture.dtensor import is_dtensor, local, with_local
 
 
 def watch_steps(binding: Binding, listeners: list[Callable[[Optimizer], None]]) -> None:
@@ -32,7 +33,7 @@ def watch_steps(binding: Binding, listeners: list[Callable[[Optimizer], None]]) 
             stepping.add(id(optimizer))
             # No hook runs after a step that raises, so the hold ends with the call itself.
             what = f"{type(optimizer).__name__}.step()"
-            clock.gate.hold(id(optimizer), what, while_running(_stepping_frame()))
+            clock.hold(id(optimizer), what, while_running(_stepping_frame()))
 
     def after(optimizer: Optimizer, *_: object) -> None:
         if os.getpid() == process:
@@ -71,7 +72,8 @@ class Optimized:
         kind = type(self.optimizer)
         accepted = inspect.signature(kind).parameters
         settings = {key: value for key, value in self.group.items() if key != "params"}
-        dummy = self.parameter.new_zeros(tuple(shape)).as_subclass(torch.Tensor).requires_grad_()
+        dummy = local(self.parameter).new_zeros(tuple(shape)).as_subclass(torch.Tensor)
+        dummy.requires_grad_()
         gradient = torch.ones_like(dummy)
         dummy.grad = gradient.to_sparse(1) if issubclass(kind, torch.optim.SparseAdam) else gradient
         try:
@@ -86,16 +88,26 @@ class Optimized:
         return {name: value for name, value in twin.state[dummy].items() if value is not None}
 
     def get(self, name: str) -> Any:
-        """None if the optimizer has not made it yet."""
+        """This rank's share, or None if the optimizer has not made it yet."""
         value = self.optimizer.state.get(self.parameter, {}).get(name)
-        return value.to_dense() if isinstance(value, torch.Tensor) else value
+        return local(value).to_dense() if isinstance(value, torch.Tensor) else value
 
     def set(self, name: str, value: Any) -> None:
+        if is_dtensor(self.parameter) and isinstance(value, torch.Tensor) and value.dim():
+            value = with_local(self.parameter, value)
         self.optimizer.state[self.parameter][name] = value
+
+    def fill_empty_share(self) -> None:
+        """A rank that holds nothing of a `DTensor` restores its step count, and no row beside."""
+        held = local(self.parameter)
+        if not held.numel() and self.optimizer.state.get(self.parameter):
+            for name, value in self.probe((2,) * held.dim()).items():
+                if self.get(name) is None:
+                    self.set(name, value.new_zeros(held.shape))
 
     def forget_if_blank(self) -> None:
         """State that did not exist is stored as zeros. Let the optimizer make its own again."""
-        values = self.optimizer.state.get(self.parameter, {}).values()
+        values = map(self.get, self.optimizer.state.get(self.parameter, {}))
         blank = not any(torch.as_tensor(value).any() for value in values if value is not None)
         if blank and not isinstance(self.optimizer, torch.optim.Adagrad):  # which makes it once
             self.optimizer.state.pop(self.parameter, None)
@@ -119,6 +131,9 @@ class OptimizerIndex:
     def find(self, tensor: torch.Tensor) -> tuple[Optimized, int] | None:
         """The parameter, and how many of its values come before `tensor`."""
         for entry in self._by_storage.get(_storage(tensor), ()) if self._by_storage else ():
+            if entry.parameter is tensor:
+                self.unmatched.discard(entry.optimizer)
+                return entry, 0
             offset = int(tensor.storage_offset() - entry.parameter.storage_offset())
             if 0 <= offset <= entry.parameter.numel() - tensor.numel():
                 self.unmatched.discard(entry.optimizer)
@@ -127,4 +142,4 @@ class OptimizerIndex:
 
 
 def _storage(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return id(tensor) if is_dtensor(tensor) else tensor.untyped_storage().data_ptr()

@@ -8,10 +8,10 @@ from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 
 from ps_core.arrays import as_dtype
 from ps_core.errors import InvalidInputError
-from ps_core.schema import StateField, TableSchema
-from trainer_hooks.base.device import DirtyRows
-from trainer_hooks.base.part import Binding, Shard
+from ps_core.schema import StateField
+from trainer_hooks.base.part import Shard
 from trainer_hooks.capture.dense import add_optimizer_state, check_plain
+from trainer_hooks.capture.dtensor import is_dtensor, local
 from trainer_hooks.capture.inventory import Inventory, Target
 from trainer_hooks.capture.optimizers import Optimized
 from trainer_hooks.capture.tensor_part import ScannedPart, TensorPart, Tensors
@@ -25,13 +25,7 @@ class _SparsePart(ScannedPart):
     A flush scans all the same, for changes made by other means.
     """
 
-    def __init__(
-        self, schema: TableSchema, binding: Binding, fetch: Callable[[bool], Tensors]
-    ) -> None:
-        super().__init__(schema, binding, fetch)
-        self._stepped = DirtyRows([(self.id_range.last + 1) * binding.watch], self._device)
-        self._only_gradient_rows = False
-        self._flushes = self._clock.flushes
+    _only_gradient_rows = False
 
     def stepped(self, optimizer: Optimizer, weight: torch.Tensor) -> None:
         for group in optimizer.param_groups:
@@ -41,69 +35,63 @@ class _SparsePart(ScannedPart):
                     or (type(optimizer) is SGD and not (group["momentum"] or group["weight_decay"]))
                 )
                 if self._only_gradient_rows:
-                    self._stepped.mark(weight.grad._indices()[0])
+                    self.mark(weight.grad._indices()[0])
 
-    def _look(self) -> None:
-        rows = self._stepped.take()
-        if not self._only_gradient_rows or self._flushes != self._clock.flushes:
-            self._flushes = self._clock.flushes
-            super()._look()
-            return
-        for at in range(0, len(rows), self._chunk):
-            with self._device.in_order():
-                index = self._device.upload(rows[at : at + self._chunk])
-                with self._clock.reading():
-                    self._gather(self._fetch(False), index)
+    def _moment(self) -> object:
+        return self._clock.flushes if self._only_gradient_rows else super()._moment()
 
 
-def add_embedding(
-    inventory: Inventory, module: nn.Embedding | nn.EmbeddingBag, prefix: str
-) -> None:
-    key = prefix + "weight"
-    check_plain(module.weight, key, "shard it with TorchRec instead")
+def add_embedding(inventory: Inventory, module: nn.Module, prefix: str) -> None:
+    key, name = prefix + "weight", prefix.removesuffix(".") or "weight"
+    weight = inventory.getter(module, "weight")
+    check_plain(weight(), key, "shard it with TorchRec instead")
     inventory.count_steps_of(module)
-    name = prefix.removesuffix(".") or "weight"
-    count, dim = module.weight.shape
-    shard = Shard(name, count, dim, range(count), (0, dim))
-    target = Target(name, key, shard, inventory.replicated)
+    share = inventory.share_of(weight(), key)
+    rows, columns = (range(at, at + n) for at, n in zip(share.offset, share.shape, strict=True))
+    shard = Shard(name, share.whole[0], share.whole[1], rows, (columns.start, columns.stop))
 
-    def rows() -> torch.Tensor:
-        if module.weight.shape != (count, dim):
+    def checked() -> torch.Tensor:
+        tensor = weight()
+        if tensor.shape != share.whole:
             raise InvalidInputError(
-                f"{name!r} changed its shape from {(count, dim)} to {tuple(module.weight.shape)}; "
+                f"{name!r} changed its shape from {share.whole} to {tuple(tensor.shape)}; "
                 "close the stream before resizing a table, and attach again afterwards"
             )
-        return module.weight.detach()
+        return tensor
 
-    part = add_table(inventory, target, rows, sparse=module.sparse)
+    sparse = bool(module.sparse) and not is_dtensor(weight())
+    part = add_table(inventory, Target(name, key, shard, share.replica), checked, sparse=sparse)
     if isinstance(part, _SparsePart):
-        inventory.step_listeners.append(lambda optimizer: part.stepped(optimizer, module.weight))
+        inventory.step_listeners.append(lambda optimizer: part.stepped(optimizer, weight()))
     inventory.resend_after_load(module, [part] if part else [])
 
 
 def add_table(
-    inventory: Inventory, target: Target, rows: Callable[[], torch.Tensor], *, sparse: bool = False
+    inventory: Inventory,
+    target: Target,
+    weight: Callable[[], torch.Tensor],
+    *,
+    sparse: bool = False,
 ) -> TensorPart | None:
     """Add a table with the state that a given optimizer keeps for its rows."""
-    binding, shard = inventory.binding, target.shard
+    binding, shard, held = inventory.binding, target.shard, local(weight())
     if target.replica and binding.watch:
         return None
-    found = inventory.optimizers.find(rows())
-    state = _RowState(*found, target, rows().shape) if found else None
-    schema = inventory.schema(target, rows().dtype, state.fields if state else ())
+    found = inventory.optimizers.find(weight())
+    state = _RowState(*found, target, held.shape) if found else None
+    schema = inventory.schema(target, held.dtype, state.fields if state else ())
     raw_ids = inventory.raw_ids.get(target.name)
 
     def fetch(writing: bool) -> Tensors:
-        return Tensors(rows(), state.fetch(writing) if state else {}, raw_ids)
+        return Tensors(local(weight()), state.fetch(writing) if state else {}, raw_ids)
 
-    part = (
-        _SparsePart(schema, binding, fetch)
-        if sparse
-        else ScannedPart(schema, binding, fetch, first=shard.rows.start, column=shard.columns[0])
-    )
-    inventory.add(part, replica=target.replica)
+    part = None
+    if held.numel() or not shard.num_rows:  # a mesh may have more ranks than the table has rows
+        kind = _SparsePart if sparse else ScannedPart
+        part = kind(schema, binding, fetch, first=shard.rows.start, column=shard.columns[0])
+        inventory.add(part, replica=target.replica)
     # One shard speaks for all about state that belongs to no row, such as Adam's step count.
-    replica = target.replica or bool(shard.rows.start or shard.columns[0])
+    replica = target.replica or not part or bool(shard.rows.start or shard.columns[0])
     if state and not (replica and binding.watch):
         key = target.state_key or target.name
         add_optimizer_state(inventory, state.optimized, key, state.scalars, replica=replica)
@@ -143,7 +131,7 @@ class _RowState:
         if whole is None:
             if not writing:
                 return sample.new_zeros(()).expand(shape)
-            size = self.optimized.parameter.shape
+            size = local(self.optimized.parameter).shape
             whole = sample.new_zeros((size[0], *sample.shape[1:]) if field.per_row else size)
         if writing:
             self.optimized.set(field.name, whole)

@@ -1,7 +1,6 @@
 """FBGEMM's table-batched embeddings (TBEs), bare or inside a TorchRec kernel."""
 
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,15 +12,19 @@ from torch import nn
 from ps_core.arrays import as_dtype
 from ps_core.errors import InvalidInputError
 from ps_core.schema import StateField
-from trainer_hooks.base.device import Device, DirtyRows
-from trainer_hooks.base.hooks import Hook, wrap
+from trainer_hooks.base.device import has_graphs, refuse_graph_capture
+from trainer_hooks.base.hooks import uncompiled, wrap
 from trainer_hooks.base.part import Binding, Shard
 from trainer_hooks.base.versions import check_version, private
+from trainer_hooks.capture import uvm_cache
+from trainer_hooks.capture.dirty_rows import DirtyRows
 from trainer_hooks.capture.inventory import Inventory, Target
+from trainer_hooks.capture.marked_part import MarkedPart
 from trainer_hooks.capture.stepped import add_table
 from trainer_hooks.capture.tensor_part import TensorPart, Tensors
 
 _OPS = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
+_WAS_FLAGGED = "_trainer_hooks_flag"
 
 
 def is_tbe(module: object) -> bool:
@@ -33,7 +36,7 @@ def is_tbe(module: object) -> bool:
 
 
 def is_flagged(tbe: nn.Module) -> bool:
-    return bool(getattr(tbe, "enable_raw_embedding_streaming", False))
+    return bool(getattr(tbe, "enable_raw_embedding_streaming", False)) or hasattr(tbe, _WAS_FLAGGED)
 
 
 def add_bare_tbe(inventory: Inventory, tbe: Any, prefix: str) -> None:
@@ -72,6 +75,7 @@ def add_bare_tbe(inventory: Inventory, tbe: Any, prefix: str) -> None:
 def add_tbe(inventory: Inventory, tbe: Any, targets: Sequence[Target | None]) -> list[TensorPart]:
     """Add the tables that have a target. The TBE's backward passes count as steps either way."""
     check_version("fbgemm_gpu")
+    _turn_off_upstream(tbe)
     optimizer = getattr(tbe, "optimizer", None)
     if optimizer is not None and optimizer.name != "NONE":
         return _FusedTables(tbe, inventory.binding).add(inventory, targets)
@@ -91,47 +95,51 @@ class _FusedTables:
     def __init__(self, tbe: Any, binding: Binding) -> None:
         self._tbe, self._binding = tbe, binding
         self._weights: list[torch.Tensor] = tbe.split_embedding_weights()
-        self._device = Device(torch.device(tbe.current_device))
         self._dirty: DirtyRows | None = None
-        self._forwards: int = private(tbe, "step")  # which it counts where it keeps its ids
-        self._has_cache = bool(private(tbe, "lxu_cache_weights").numel())
-        self._cache_is_ahead = self._has_cache
-        self._flushing = threading.Lock()  # taken after the clock
+        self._parts: list[MarkedPart] = []
 
     def add(self, inventory: Inventory, targets: Sequence[Target | None]) -> list[TensorPart]:
         tbe, binding = self._tbe, self._binding
-        if binding.watch:
-            if any(target and not target.replica for target in targets):
-                self._dirty = DirtyRows([len(rows) for rows in self._weights], self._device)
-                starts = self._dirty.starts[private(tbe, "feature_table_map")]
-                self._starts = torch.from_numpy(starts).to(self._device.device)
-            binding.cleanup.callback(tbe.register_forward_hook(Hook(self._forwarded)).remove)
-            if self._has_cache:
-                wrap(tbe, "prefetch", self._prefetch, binding.cleanup)
-        else:
-            inventory.after_restore.append(self._restored)
+        if binding.watch and any(target and not target.replica for target in targets):
+            device = self._weights[0].device  # the TBE's own has no index
+            self._dirty = DirtyRows.on(device, [len(rows) for rows in self._weights], binding.clock)
+            starts = self._dirty.starts[private(tbe, "feature_table_map")]
+            self._starts = torch.from_numpy(starts).to(device)
         states = self._states() if binding.options.optimizer_state else []
-        parts = []
+        cached = uvm_cache.first_cache_indices(tbe)
         for table, (target, rows) in enumerate(zip(targets, self._weights, strict=True)):
             if target is None or not len(rows) or (target.replica and binding.watch):
                 continue
-            state = states[table] if states else {}
-            fields = [
-                StateField(name, as_dtype(t.dtype), t.dim() == 1) for name, t in state.items()
-            ]
-            part = TensorPart(
-                inventory.schema(target, rows.dtype, fields),
-                binding,
-                partial(self._fetch, Tensors(rows, state, inventory.raw_ids.get(target.name))),
-                first=target.shard.rows.start,
-                column=target.shard.columns[0],
-                device=self._device,
-                dirty=self._dirty,
-                table=table,
-            )
-            inventory.add(part, replica=target.replica)
-            parts.append(part)
-        return parts
+            state, raw_ids = states[table] if states else {}, inventory.raw_ids.get(target.name)
+            tensors = Tensors(rows, state, raw_ids)
+            if table in cached and binding.watch:
+                uvm_cache.check_precision(tbe, target.name, rows.dtype)
+                tensors = uvm_cache.CachedTensors(
+                    rows, state, raw_ids, tbe=tbe, first_cache_index=cached[table]
+                )
+            self._add_table(inventory, target, table, tensors)
+        if binding.watch:
+            self._watch(bool(cached))
+        else:
+            inventory.before_restore.append(tbe.flush)  # for the tables that are not restored
+            inventory.after_restore.append(self._restored)
+        return list(self._parts)
+
+    def _add_table(
+        self, inventory: Inventory, target: Target, table: int, tensors: Tensors
+    ) -> None:
+        fields = [StateField(n, as_dtype(t.dtype), t.dim() == 1) for n, t in tensors.state.items()]
+        part = MarkedPart(
+            inventory.schema(target, tensors.rows.dtype, fields),
+            self._binding,
+            lambda _: tensors,
+            first=target.shard.rows.start,
+            column=target.shard.columns[0],
+            dirty=self._dirty,
+            table=table,
+        )
+        inventory.add(part, replica=target.replica)
+        self._parts.append(part)
 
     def _states(self) -> list[dict[str, torch.Tensor]]:
         if self._tbe.optimizer.name == "LARS_SGD":  # the one whose state FBGEMM does not name
@@ -141,26 +149,36 @@ class _FusedTables:
             for state in self._tbe.get_optimizer_state()
         ]
 
-    def _forwarded(self, tbe: Any, _: object, output: torch.Tensor) -> None:
-        forwards, self._forwards = self._forwards, tbe.step
-        if forwards == tbe.step and torch.is_grad_enabled():
-            raise InvalidInputError(
-                "a TBE does not keep its ids inside torch.compile, so it cannot be streamed "
-                "there; compile only the dense part of the model"
-            )
-        if output.grad_fn is None:
-            return
-        self._device.follow()
-        # The TBE's own copies, in which its bounds check has turned bad ids into 0.
-        indices, offsets = private(tbe, "_indices"), private(tbe, "_offsets")
-        variable = private(tbe, "_vbe_B_offsets")
-        output.grad_fn.register_prehook(lambda _: self._before_update(indices, offsets, variable))
+    def _watch(self, has_cache: bool) -> None:
+        tbe = self._tbe
+        # Compiled, a TBE does not keep its ids.
+        methods = {"forward": uncompiled(self._forward, "an FBGEMM TBE")}
+        if self._parts:
+            methods |= {"ema_inplace": self._average, "ensemble_and_swap": self._average}
+        if self._parts and has_cache:
+            methods |= {"_prefetch": self._move_rows, "reset_cache_states": self._drop_cache}
+        for name, around in methods.items():
+            private(tbe, name)
+            wrap(tbe, name, around, self._binding.cleanup)
+        if private(tbe, "step") and self._weights[0].is_cuda and has_graphs():
+            for part in self._parts:  # one of those graphs may train this TBE
+                part.distrust_marks()
+
+    def _forward(self, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if torch.is_grad_enabled():
+            refuse_graph_capture()
+            _refuse_compiled_autograd()
+        output = forward(*arguments, **keywords)
+        if output.grad_fn is not None:
+            # The TBE's own copies, in which its bounds check has turned bad ids into 0.
+            ids = [private(self._tbe, name) for name in ("_indices", "_offsets", "_vbe_B_offsets")]
+            output.grad_fn.register_prehook(lambda _: self._before_update(*ids))
+        return output
 
     def _before_update(
         self, indices: torch.Tensor, offsets: torch.Tensor, variable: torch.Tensor | None
     ) -> None:
         self._binding.clock.backward(hold=self._dirty is not None)
-        self._cache_is_ahead = self._has_cache
         if self._dirty is None:
             return
         if variable is None:
@@ -170,28 +188,49 @@ class _FusedTables:
         if len(bounds) > len(self._starts):  # or else the batch is empty
             self._dirty.mark_features(indices, bounds, self._starts)
 
-    def _fetch(self, tensors: Tensors, _: bool) -> Tensors:
-        """With a UVM cache, the newest rows are in the cache until it is flushed."""
-        if self._has_cache:
-            with self._flushing:
-                if self._cache_is_ahead:
-                    self._wait_for_other_streams()
-                    self._tbe.flush()
-                    self._wait_for_other_streams()
-                    self._cache_is_ahead = False
-        return tensors
+    def _average(self, method: Callable[..., None], mode: dict[str, float]) -> None:
+        """Two optimizers call this in each forward, and every so often it rewrites all rows."""
+        iteration = int(private(self._tbe, "iter_cpu"))
+        periods = [int(mode[name]) for name in ("step_ema", "step_swap") if name in mode]
+        with self._binding.clock.changing():
+            if any(iteration % period == 0 for period in periods):
+                self._overwritten()
+            method(mode)
 
-    def _wait_for_other_streams(self) -> None:
-        if self._tbe.prefetch_pipeline:  # its prefetches replace cache lines on their own stream
-            torch.cuda.synchronize(self._device.device)
-
-    def _prefetch(self, prefetch: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+    def _move_rows(self, prefetch: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
+        """A read must not fall between finding a row's cache line and gathering it."""
         with self._binding.clock.changing():
             prefetch(*arguments, **keywords)
 
+    def _drop_cache(self, reset: Callable[[], None]) -> None:
+        with self._binding.clock.changing():
+            self._overwritten()  # rows fall back to their values on the host
+            reset()
+
+    def _overwritten(self) -> None:
+        for part in self._parts:
+            part.overwritten()
+
     def _restored(self, step: int) -> None:
-        if self._has_cache:
-            self._tbe.reset_cache_states()
+        self._tbe.reset_cache_states()
         if self._binding.options.optimizer_state:
             self._tbe.set_optimizer_step(step)
             private(self._tbe, "iter_cpu").fill_(step)
+
+
+def _turn_off_upstream(tbe: Any) -> None:
+    """FBGEMM's own streamer sends nothing in the public wheels, and raises with a UVM cache."""
+    if getattr(tbe, "enable_raw_embedding_streaming", False):
+        setattr(tbe, _WAS_FLAGGED, True)
+        tbe.enable_raw_embedding_streaming = tbe._res_hbm_streaming = False
+        for name, buffer in list(tbe._buffers.items()):
+            if name.startswith(("res_", "_res_")) and buffer is not None:
+                tbe._buffers[name] = buffer.new_empty(0)  # one is as large as the cache
+
+
+def _refuse_compiled_autograd() -> None:
+    if private(torch._dynamo.compiled_autograd, "compiled_autograd_enabled"):
+        raise InvalidInputError(
+            "an FBGEMM TBE cannot be streamed under compiled autograd, which takes the hooks of "
+            "its backward pass into a graph; turn that off, or use TrainPipelineSparseDist"
+        )

@@ -13,10 +13,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ps_core.errors import InvalidInputError
+from ps_core.module_names import unwrap as unwrap
+from ps_core.module_names import walk
 from trainer_hooks.base.part import Binding, Streamable
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.base.versions import check_version
-from trainer_hooks.capture import tbe
+from trainer_hooks.capture import dtensor, tbe
 from trainer_hooks.capture.dense import add_own_tensors
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.capture.optimizers import OptimizerIndex, watch_steps
@@ -40,26 +42,26 @@ def check_model(model: object) -> None:
         raise InvalidInputError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
 
 
-def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside any wrappers. They leave no trace in names, so any job can restore."""
-    adapter = torchrec()
-    while True:
-        if isinstance(module, DistributedDataParallel):
-            module = module.module
-        elif "_orig_mod" in module._modules:  # torch.compile
-            module = module.get_submodule("_orig_mod")
-        elif adapter and (inner := adapter.unwrap(module)) is not None:
-            module = inner
-        else:
-            return module
-
-
-def modules_of(module: nn.Module) -> Iterator[nn.Module]:
+def modules_of(model: nn.Module) -> Iterator[nn.Module]:
     """Wrappers too, which TorchRec's `modules()` leaves out, but nothing inside a `Streamable`."""
-    yield module
-    for child in () if isinstance(module, Streamable) else module._modules.values():
-        if child is not None:
-            yield from modules_of(child)
+    return (module for _, module in walk(model, stop_at=lambda m: isinstance(m, Streamable)))
+
+
+def holders_of(model: nn.Module) -> Iterator[tuple[str, list[str] | None, nn.Module]]:
+    """Each module once, with its prefix in `state_dict`, and its tables if it is a kernel's.
+
+    A sharded collection gives way to its kernels' modules, whose children are left out.
+    """
+    check_model(model)
+    adapter, seen = torchrec(), set[int]()
+    for prefix, module in walk(model, stop_at=lambda m: bool(adapter and adapter.has_kernels(m))):
+        if id(module) in seen:
+            continue
+        seen.add(id(module))
+        if adapter and adapter.has_kernels(module):
+            yield from adapter.kernel_modules(module, prefix)
+        elif unwrap(module) is module:
+            yield prefix, None, module
 
 
 def group_of(model: nn.Module) -> "dist.ProcessGroup | None":
@@ -71,7 +73,7 @@ def group_of(model: nn.Module) -> "dist.ProcessGroup | None":
             return group
         if adapter and (found := adapter.group_of(module)) is not None:
             return found
-    return None
+    return dtensor.group_of(modules_of(model))
 
 
 def has_flag(model: nn.Module) -> bool:
@@ -95,27 +97,23 @@ def find_parts(
     inventory = Inventory(binding, ranks, OptimizerIndex(steppers), flagged)
     if adapter:
         adapter.check(list(modules_of(model)))
-    seen = {id(without)}
+    whole = {id(without)}  # the modules that have been added with all that is inside them
 
-    def visit(module: nn.Module, prefix: str) -> None:
-        module = unwrap(module)
-        if id(module) in seen:
-            return
-        if isinstance(module, Streamable):
-            _add_streamable(inventory, module, prefix)
-        elif tbe.is_tbe(module):
-            tbe.add_bare_tbe(inventory, module, prefix)
-        elif not (adapter and adapter.add(inventory, module, prefix, visit)):
-            # Tied weights are in `state_dict` under each of their names, so these may come again.
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and _holds_only_weight(module):
-                add_embedding(inventory, module, prefix)
-            else:
-                add_own_tensors(inventory, module, prefix)
-            for name, child in module._modules.items():
-                if child is not None:
-                    visit(child, f"{prefix}{name}.")
-            return
-        seen.add(id(module))
+    def visit(root: nn.Module, root_prefix: str) -> None:
+        for prefix, module in walk(root, root_prefix, stop_at=lambda m: id(m) in whole):
+            if id(module) in whole or unwrap(module) is not module:
+                continue
+            _refuse_fsdp1(module)
+            inventory.note_fsdp(module)
+            if isinstance(module, Streamable):
+                _add_streamable(inventory, module, prefix)
+            elif tbe.is_tbe(module):
+                tbe.add_bare_tbe(inventory, module, prefix)
+            elif not (adapter and adapter.add(inventory, module, prefix, visit)):
+                # Tied weights are in `state_dict` under each name, so these may come again.
+                (add_embedding if _is_table(module) else add_own_tensors)(inventory, module, prefix)
+                continue
+            whole.add(id(module))
 
     # The first forward, at which `install` comes here, may be an evaluation.
     with torch.inference_mode(False), torch.no_grad():
@@ -136,9 +134,18 @@ def find_parts(
     return inventory
 
 
-def _holds_only_weight(module: nn.Module) -> bool:
+def _is_table(module: nn.Module) -> bool:
     """A subclass or a parametrization with other tensors is streamed as those."""
-    return list(module._parameters) == ["weight"] and not module._buffers
+    only_weight = list(module._parameters) == ["weight"] and not module._buffers
+    return only_weight and isinstance(module, nn.Embedding | nn.EmbeddingBag)
+
+
+def _refuse_fsdp1(module: nn.Module) -> None:
+    if any(kind.__name__ == "FullyShardedDataParallel" for kind in type(module).__mro__):
+        raise InvalidInputError(
+            "FullyShardedDataParallel flattens its parameters, which then cannot be streamed or "
+            "restored by name; use its successor, torch.distributed.fsdp.fully_shard"
+        )
 
 
 def _add_streamable(inventory: Inventory, module: Any, prefix: str) -> None:

@@ -1,30 +1,37 @@
 """`install`: attaches a stream to each flagged model at its first forward pass.
 
 torch tells us of every module that is given a child or a buffer. From that we learn of sharded
-modules and TBEs as they are built, and who their parents are. Nothing is patched, and a model's
-triggers come off once it has run.
+modules and TBEs as they are built, and who their parents are. Only those with the flag get
+triggers, which come off once the model has run. Other models are not touched.
 """
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
     register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
 )
 from torch.utils.hooks import RemovableHandle
 
-from trainer_hooks.base.hooks import Hook
+from trainer_hooks.base.hooks import Wrapper, uncompiled
 from trainer_hooks.base.options import StreamOptions, installed
 from trainer_hooks.capture import tbe
 from trainer_hooks.model import attachment, discovery
 
 _handles: list[RemovableHandle] = []
+_for_all: list[RemovableHandle] = []  # the further one of `install_all`
 _parents: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]] = (
     weakref.WeakKeyDictionary()
 )
-_triggers: weakref.WeakKeyDictionary[nn.Module, RemovableHandle] = weakref.WeakKeyDictionary()
+_triggers: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[Wrapper]] = (
+    weakref.WeakKeyDictionary()
+)
 _armed: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # ever: a TBE sets buffers in each forward
 
 
@@ -38,36 +45,64 @@ def install(address: str | None = None, **options: Any) -> None:
     installed.update(options, address=address)
     if not _handles:
         _handles.append(register_module_module_registration_hook(_child_added))
-        _handles.append(register_module_buffer_registration_hook(_buffer_added))
+        _handles.append(register_module_buffer_registration_hook(_tensor_added))
+
+
+def install_all(address: str | None = None, **options: Any) -> None:
+    """Like `install`, for every model that has a table, with the flag or without."""
+    install(address, **options)
+    if not _for_all:
+        _for_all.append(register_module_parameter_registration_hook(_tensor_added))
 
 
 def uninstall() -> None:
     """Undo `install`. Streams that have been attached go on."""
-    for handle in (*_handles, *_triggers.values()):
+    for handle in (*_handles, *_for_all):
         handle.remove()
-    for registry in (_handles, _triggers, _armed, _parents, installed):
+    for module in list(_triggers):
+        _disarm(module)
+    for registry in (_handles, _for_all, _triggers, _armed, _parents, installed):
         registry.clear()
 
 
 def _disarm(model: nn.Module) -> None:
     for module in discovery.modules_of(model):
-        if handle := _triggers.pop(module, None):
-            handle.remove()
+        for trigger in list(_triggers.pop(module, ())):
+            trigger.remove()
 
 
 def _child_added(parent: nn.Module, _: str, child: nn.Module | None) -> None:
-    if child is None or type(child).__hash__ is None or type(parent).__hash__ is None:
+    if torch.compiler.is_compiling() or child is None:
+        return
+    if type(child).__hash__ is None or type(parent).__hash__ is None:
         return
     known = [ref for ref in _parents.get(child, ()) if ref() not in (None, parent)]
     _parents[child] = [*known, weakref.ref(parent)]
+    _arm_table(parent)
+    _arm_table(child)
+    if child in _triggers and _owns_its_tables(parent):
+        _disarm(child)
     adapter = discovery.torchrec() if _from_torchrec(parent) else None
-    if adapter and adapter.is_sharded(parent):
-        _arm(parent)
+    if not adapter or not adapter.is_sharded(parent) or parent in _armed:
+        return
+    if _for_all or discovery.has_flag(parent) or discovery.has_flag(child):
+        # A pipeline distributes a batch, and may even look it up, before the model's forward.
+        _arm(parent, "forward" if adapter.is_wrapper(parent) else "input_dist")
 
 
-def _buffer_added(module: nn.Module, *_: object) -> None:
-    if tbe.is_tbe(module) and tbe.is_flagged(module):
-        _arm(module)
+def _tensor_added(module: nn.Module, *_: object) -> None:
+    if not torch.compiler.is_compiling() and type(module).__hash__ is not None:
+        _arm_table(module)
+
+
+def _arm_table(module: nn.Module) -> None:
+    if tbe.is_tbe(module):
+        if _for_all or tbe.is_flagged(module):
+            _arm(module, *(name for name in ("forward", "prefetch") if hasattr(module, name)))
+    elif _for_all and (
+        _is_streamable(module) or isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    ):
+        _arm(module, "forward")
 
 
 def _from_torchrec(module: nn.Module) -> bool:
@@ -75,30 +110,44 @@ def _from_torchrec(module: nn.Module) -> bool:
     return any(kind.__module__.startswith("torchrec.distributed") for kind in type(module).__mro__)
 
 
-def _arm(module: nn.Module) -> None:
+def _arm(module: nn.Module, *methods: str) -> None:
+    """Not by hooks, which compiled code goes on calling after they have been removed."""
     if module not in _armed:
         _armed.add(module)
-        _triggers[module] = module.register_forward_pre_hook(Hook(_first_forward))
+        _triggers[module] = weakref.WeakSet(
+            Wrapper(module, name, uncompiled(partial(_first_call, module, name), "this model"))
+            for name in methods
+        )
 
 
-def _first_forward(module: nn.Module, _: object) -> None:
-    if module not in _triggers:
-        return
+def _first_call(
+    module: nn.Module, name: str, _: Callable[..., Any], /, *arguments: Any, **keywords: Any
+) -> Any:
+    _attach(module)
+    _disarm(module)
+    return getattr(module, name)(*arguments, **keywords)  # as the stream has wrapped it
+
+
+def _attach(module: nn.Module) -> None:
     lineage = _lineage(module)
     adapter = discovery.torchrec()
-    if tbe.is_tbe(module) and any(map(_owns_its_tbe, lineage[1:])):
-        _disarm(module)
+    if any(map(_owns_its_tables, lineage[1:])):
         return
-    wrappers = [above for above in lineage if adapter and adapter.unwrap(above) is not None]
+    wrappers = [above for above in lineage if adapter and adapter.is_wrapper(above)]
     model = (wrappers or lineage)[-1]
-    if discovery.has_flag(model) and attachment.attached.isdisjoint(map(discovery.unwrap, lineage)):
+    wanted = _for_all or discovery.has_flag(model)
+    if wanted and attachment.attached.isdisjoint(map(discovery.unwrap, lineage)):
         attachment.attach(model)
     _disarm(model)
 
 
-def _owns_its_tbe(module: nn.Module) -> bool:
+def _owns_its_tables(module: nn.Module) -> bool:
     is_kernel = _from_torchrec(module) and hasattr(type(module), "emb_module")
-    return is_kernel or hasattr(module, "table_parts")
+    return is_kernel or _is_streamable(module)
+
+
+def _is_streamable(module: nn.Module) -> bool:
+    return hasattr(type(module), "table_parts")  # a module that is being built may lack anything
 
 
 def _lineage(module: nn.Module) -> list[nn.Module]:

@@ -20,7 +20,7 @@ from ps_core.names import matches
 from ps_core.schema import Progress, TableInfo, TableSchema
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.options import StreamOptions, with_defaults
-from trainer_hooks.base.part import Binding, DynamicPart, Part
+from trainer_hooks.base.part import Binding, DynamicPart, Part, before_full_send
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.model import attachment, discovery
@@ -229,6 +229,8 @@ def _load(
     show: bool,
 ) -> None:
     running = attachment.attachment_of(model)
+    for prepare in inventory.before_restore:
+        prepare()
     with Bar(console=Console(stderr=True), disable=not show) as bar:
         task = bar.add_task("Restoring", total=sum(load.rows or 1 for load in loads))
         for load in loads:
@@ -243,6 +245,10 @@ def _load(
             running.inventory.after_restore if running else []
         ):
             finish(step)
+    loaded = {load.part.schema.name for load in loads}
+    for part in running.inventory.tables if running else ():
+        if part.schema.name in loaded:  # the server has these rows, or `restore` resends them
+            before_full_send(part)
     _log.info("restored %d tables of model %r at step %d", len(loads), source.client.model, step)
 
 

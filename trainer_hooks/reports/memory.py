@@ -14,10 +14,12 @@ from rich.text import Text
 from torch import nn
 
 from ps_core.units import format_size
+from trainer_hooks.capture.dtensor import local
 from trainer_hooks.capture.tbe import is_tbe
+from trainer_hooks.capture.tensor_part import TensorPart
 from trainer_hooks.model.attachment import streams_of
+from trainer_hooks.model.discovery import holders_of
 from trainer_hooks.ssd.bags import SSDEmbeddingBags
-from trainer_hooks.ssd.modules import walk
 
 Kind = Literal["weights", "cache", "optimizer_state", "kvdb", "streaming", "dense"]
 
@@ -62,7 +64,7 @@ def memory_report(model: nn.Module) -> MemoryReport:
     """What this rank holds of `model` now. It is no collective, and reads no rows."""
     uses: dict[tuple[str, Kind], MemoryUse] = defaultdict(MemoryUse)
     counted: set[int] = set()  # a tied weight counts once
-    entries = [_entries(*found, counted) for found in walk(model)]
+    entries = [_entries(*found, counted) for found in holders_of(model)]
     for table, kind, use in chain(*entries, _streaming(model)):
         if use != MemoryUse():
             uses[table, kind] += use
@@ -122,13 +124,16 @@ def _tbe_tables(prefix: str, names: list[str] | None, tbe: Any) -> Iterator[_Ent
 
 def _streaming(model: nn.Module) -> Iterator[_Entry]:
     for stream in streams_of(model):
-        marks = sum(getattr(part, "nbytes", 0) for part in stream._parts)
-        yield "", "streaming", MemoryUse(ram=marks + stream.stats().backlog_bytes)
+        yield "", "streaming", MemoryUse(ram=stream.stats().backlog_bytes)
+        for part in stream._parts:
+            on_gpu = isinstance(part, TensorPart) and part.device.is_gpu
+            marks = getattr(part, "nbytes", 0)
+            yield "", "streaming", MemoryUse(gpu=marks) if on_gpu else MemoryUse(ram=marks)
 
 
 def _held(tensors: Iterable[torch.Tensor]) -> MemoryUse:
     use = MemoryUse()
-    for tensor in tensors:
+    for tensor in map(local, tensors):
         if not tensor.is_meta:
             use += MemoryUse(ram=tensor.nbytes) if tensor.is_cpu else MemoryUse(gpu=tensor.nbytes)
     return use

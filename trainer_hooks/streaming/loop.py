@@ -18,7 +18,7 @@ from ps_core.errors import FlushTimeoutError, PSError
 from ps_core.limits import MIB
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.options import StreamOptions
-from trainer_hooks.base.part import Part
+from trainer_hooks.base.part import Part, before_full_send, take_all
 
 _log = logging.getLogger(__name__)
 
@@ -87,7 +87,9 @@ class SendLoop:
             self._jobs.put(lambda: self._guarded(lambda: self._send_due(paused=False)))
 
     def resend(self, parts: Iterable[Part]) -> None:
-        self._to_resend.update(map(id, parts))
+        for part in parts:
+            self._to_resend.add(id(part))
+            before_full_send(part)
 
     def handed_over(self) -> None:
         """The writer has been given rows that no part will report."""
@@ -213,7 +215,7 @@ class SendLoop:
         """Gives the bytes that this makes due."""
         size = 0
         try:
-            for part, ids in ((part, part.take_dirty()) for part in parts):
+            for part, ids in take_all(parts):
                 self._writer.mark(part, ids)
                 size += len(ids) * part.schema.row_bytes
         except Exception:

@@ -14,7 +14,7 @@ from ps_core.errors import ConflictError, InvalidInputError, NotReadyError, PSEr
 from ps_core.names import check_name
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.options import StreamOptions, is_seconds
-from trainer_hooks.base.part import Binding, Part
+from trainer_hooks.base.part import Binding, Part, before_full_send
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.streaming import metrics
 from trainer_hooks.streaming.loop import SendLoop
@@ -249,7 +249,9 @@ class Stream:
             if self._options.group is None and self._parts:
                 claim_alone(self._client, self._parts[0].schema.name, self._cleanup)
             for part in self._parts:
-                self._writer.track(part, full_send=self._options.full_send or id(part) in reloaded)
+                if full_send := self._options.full_send or id(part) in reloaded:
+                    before_full_send(part)
+                self._writer.track(part, full_send=full_send)
             self._writer.advance(step)
         finally:
             # Later than the writer's own, so that it runs first and marks the last rows in time.
