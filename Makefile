@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 STUBS ?= .
 NEXT := VENV=.venv-next TORCH=2.14.1 FBGEMM=1.9.0 TORCHREC=1.9.2
 
-.PHONY: setup setup-next demo test test-slow test-next lint stubs bench chaos soak fuzz
+.PHONY: setup setup-next demo test test-slow test-cuda test-next lint stubs bench chaos soak fuzz
 
 setup: $(VENV)/.ready
 
@@ -28,6 +28,11 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)
+
+# In the environment that is active, since `setup` installs the CPU build of FBGEMM.
+test-cuda:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU')"
+	$(PYTHON) -m pytest tests/cuda $(ARGS)
 
 setup-next:
 	$(MAKE) setup $(NEXT)
