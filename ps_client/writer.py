@@ -15,6 +15,7 @@ from ps_client.connection import Connection, wait_limit
 from ps_client.credentials import env_flag
 from ps_client.exits import at_exit, is_failing
 from ps_client.sending.cutting import Cutter
+from ps_client.sending.intake import as_rows, with_defaults
 from ps_client.sending.sender import Sender
 from ps_client.sending.state import Bounds, WriterState
 from ps_client.sending.status import WriterStats, collect_stats
@@ -22,10 +23,10 @@ from ps_client.sending.tables import HeldTable, TablePart, non_finite_error, scr
 from ps_client.snapshots import SnapshotInfo
 from ps_client.source import RowSource
 from ps_core import limits, names
-from ps_core.arrays import MAX_ID, Array, Ids, as_array, as_ids, as_steps
+from ps_core.arrays import MAX_ID, Ids, as_array, as_ids, as_steps
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError, PSError
-from ps_core.schema import NO_RAW_ID, Columns, TableSchema
+from ps_core.schema import Columns, TableSchema
 from ps_core.v1 import service_pb2 as rpc
 
 __all__ = ["Writer", "WriterStats"]
@@ -144,7 +145,7 @@ class Writer:
         """
         ids = as_ids(ids)
         schema = self._schema(table, ids)
-        given = _as_rows(rows, schema, len(ids))
+        given = as_rows(rows, schema, len(ids))
         if column is None and given.ndim == 2 and given.shape[1] != schema.dim:
             raise InvalidInputError(
                 f"table {table!r} has rows of width {schema.dim}, not {given.shape[1]}"
@@ -342,7 +343,7 @@ class Writer:
         screened = []
         for schema, batch in given:
             batch.check(schema)
-            screened.append((schema, *screen(schema, _with_defaults(schema, batch))))
+            screened.append((schema, *screen(schema, with_defaults(schema, batch))))
         shared = self._shared
         with shared.lock:
             self._check_open()
@@ -397,23 +398,3 @@ class Writer:
             raise self._shared.fatal.with_traceback(None)
         if self._closed:
             raise PSError("the writer is closed; make a new one")
-
-
-def _as_rows(rows: Any, schema: TableSchema, count: int) -> Array:
-    """Arrays keep their type, so that nothing is rounded unasked. Lists take the table's."""
-    array = as_array(rows)
-    if isinstance(rows, list | tuple) and np.can_cast(array.dtype, np.float64):
-        array = array.astype(schema.dtype)
-    return array.reshape(0, schema.dim) if array.shape == (0,) == (count,) else array
-
-
-def _with_defaults(schema: TableSchema, batch: RowBatch) -> RowBatch:
-    """Give the batch every array that its table has, so that batches can be joined."""
-    if schema.state and not batch.state:
-        shape = batch.rows.shape
-        batch = replace(
-            batch, state={f.name: np.zeros(f.shape(*shape), f.dtype) for f in schema.state}
-        )
-    if schema.raw_ids and batch.raw_ids is None:
-        batch = replace(batch, raw_ids=np.full(len(batch), NO_RAW_ID))
-    return batch

@@ -31,7 +31,7 @@ class HeldTable:
         return [part for part in self.parts if part.source]
 
     def part_for(self, columns: Columns) -> "TablePart":
-        """The part for rows that are handed over. Lanes never overlap, so they need no order."""
+        """The part for rows that are handed over. Parts never overlap, so they need no order."""
         for part in self.parts:
             if part.columns == columns and not part.source:
                 return part
