@@ -199,12 +199,13 @@ class Writer:
             table = self._declared(source.schema)
             if len(table.sources) < len(table.parts):
                 raise InvalidInputError(f"rows of {source.schema.name!r} were put; do not track it")
-            part = TablePart(table, source.schema.check_columns(source.columns), source, since)
+            part = TablePart(table, source.schema.check_columns(source.columns), source)
             table.parts.append(part)
             self._sources[id(source)] = part
-            repair = repair or since is not None
-            if full_send or repair:
-                self._shared.load(table, at_once=True, repair=repair)
+            if repair or since is not None:
+                self._shared.repair(part, since)
+            elif full_send:
+                self._shared.load(table, at_once=True)
 
     def mark(self, source: RowSource, ids: Any) -> None:
         """These rows of a tracked source have changed or gone. They are read when they are sent."""

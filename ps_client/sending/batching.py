@@ -118,13 +118,16 @@ class Batcher:
             self._round_pieces = self._pieces_of(self._queue.rounds[0])
             self._full_send_pieces, self._full_send_credit, self._newest_step = None, 1, 0
 
-    def search(self, shard: Endpoint, model: str) -> None:
-        """If it is a repair's turn and it has no ids at hand, look for some."""
-        with self._state.lock:
-            send = None if self._queue.rounds else next(iter(self._queue.full_sends.values()), None)
-        if send and send.repair and not (send.repair.found >= send.next_id).any():
-            send.repair.search(shard, model)
-            send.next_id, self._full_send_pieces, self._full_send_credit = MIN_ID, None, 0
+    def idle_repair(self) -> FullSend | None:
+        """The repair whose turn it is, if it has no ids at hand. Needs the lock."""
+        send = None if self._queue.rounds else next(iter(self._queue.full_sends.values()), None)
+        idle = send and send.repair and not (send.repair.found >= send.next_id).any()
+        return send if idle else None
+
+    def search(self, send: FullSend, shard: Endpoint, model: str) -> None:
+        assert send.repair
+        send.repair.search(shard, model)
+        send.next_id, self._full_send_pieces, self._full_send_credit = MIN_ID, None, 0
 
     def next_batch(self) -> Outgoing | None:
         """Without its sequence number, or None if there is nothing to say yet."""

@@ -16,6 +16,7 @@ import numpy as np
 
 from ps_client import snapshots
 from ps_client.connection import Connection
+from ps_client.exits import uninterrupted
 from ps_client.sending.cut import Cut
 from ps_client.sending.reads import Read, read_all, split
 from ps_client.sending.sender import Sender
@@ -49,7 +50,13 @@ class Cutter:
         cut, future = Cut(step, name), Future[SnapshotInfo]()
         future.set_running_or_notify_cancel()  # other ranks count on it, so it cannot be cancelled
         try:
-            self._seal(cut)
+            edits, rows = self._copy()
+            with uninterrupted(), self._state.lock:  # half a seal would lose rows
+                self._seal(cut, edits, rows)
+                self._thread = threading.Thread(
+                    target=self._finish, args=(future, cut, keep), name="ps-cut", daemon=True
+                )
+                self._thread.start()
         except Exception as error:  # a source's, unless it is ours
             with self._state.lock:
                 cut.fail(
@@ -59,11 +66,6 @@ class Cutter:
                     queue.declined = cut
                 self._state.lock.notify_all()
             self._fail(future, cut)
-        else:
-            self._thread = threading.Thread(
-                target=self._finish, args=(future, cut, keep), name="ps-cut", daemon=True
-            )
-            self._thread.start()
         return future
 
     def join(self, timeout: float) -> None:
@@ -72,25 +74,25 @@ class Cutter:
 
     # On the caller's thread
 
-    def _seal(self, cut: Cut) -> None:
-        """Links go on while the rows are copied, and nothing changes unless all goes well."""
+    def _copy(self) -> tuple[int, Copy]:
+        """This changes nothing, and the links go on meanwhile."""
         state = self._state
         with state.lock:
             self._check_free()
             edits, unread, unsent_from = state.edits, self._unread(), self._unsent_from()
         for part, ids in _rest_of_full_sends(unsent_from, min(_FULL_SEND_BYTES, state.bounds.cut)):
             unread[part].append(ids)
-        rows = self._read(unread)
-        with state.lock:
-            self._check_free()
-            if state.edits != edits:
-                raise NotReadyError(
-                    "rows were marked, or lost by a shard, while it was being taken"
-                )
-            self._current, state.settled = cut, True
-            for queue in state.queues:
-                queue.seal_cut(cut, state.flushes, rows)
-            state.lock.notify_all()
+        return edits, self._read(unread)
+
+    def _seal(self, cut: Cut, edits: int, rows: Copy) -> None:
+        state = self._state
+        self._check_free()
+        if state.edits != edits:
+            raise NotReadyError("rows were marked, or lost by a shard, while it was being taken")
+        self._current, state.settled = cut, True
+        for queue in state.queues:
+            queue.seal_cut(cut, state.flushes, rows)
+        state.lock.notify_all()
 
     def _check_free(self) -> None:
         if error := self._state.fatal or self._state.loss:

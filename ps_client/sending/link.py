@@ -245,11 +245,14 @@ class Link:
             while queue.unannounced:
                 self._say_hello(call, every_table=False)
             self._batcher.begin()
+            if repair := None if outgoing else self._batcher.idle_repair():
+                # A batch in flight could yet change a row that we find to be equal.
+                self._wait(call, lambda: not self.in_flight)
             self.reading = outgoing is None
         try:
-            if outgoing is None:
-                self._batcher.search(call.endpoint, self._identity.model)
-                outgoing = self._batcher.next_batch()
+            if repair:
+                self._batcher.search(repair, call.endpoint, self._identity.model)
+            outgoing = outgoing or self._batcher.next_batch()
         finally:
             with state.lock:
                 self.reading = False

@@ -29,7 +29,7 @@ class Repair:
     ) -> None:
         """`since` is a snapshot that the source equals, but for its dirty rows."""
         self._source = source
-        self._since = since
+        self.since = since
         self._own = own
         self._first = max(source.id_range.first, MIN_ID)
         """The ids below this have been searched."""
@@ -47,13 +47,13 @@ class Repair:
         self.found, self.ended = NO_IDS if ids is None else distinct(ids), ids is None
 
     def _differing(self, shard: Endpoint, model: str) -> Iterator[Ids]:
-        if self._since is not None:
+        if self.since is not None:
             try:
                 yield from self._changed(shard, model)
                 return
             except NotFoundError as error:
                 logger.warning("%s; comparing digests instead", error)
-                self._since = None
+                self.since = None
         source = self._source
         selection = rpc.Selection(
             model=model,
@@ -76,7 +76,7 @@ class Repair:
             request = rpc.ListChangesRequest(
                 model=model,
                 table=self._source.schema.name,
-                snapshot=self._since,
+                snapshot=self.since,
                 first=self._first,
                 last=min(scope.last, MAX_ID),
                 modulus=scope.modulus,

@@ -87,6 +87,8 @@ class ShardQueue:
         """Tables whose replacement has been handed over in full."""
         self.repaired: set[HeldTable] = set()
         """Tables whose loads are repairs. After one, the shard takes no other kind."""
+        self._baselines: dict[TablePart, str] = {}
+        """For repairs in `to_load`: a snapshot that the source equals, but for its dirty ids."""
         self.declined: Cut | None = None
         """The last cut that this rank could not join, of which the shard has yet to hear."""
         self.since: float | None = None
@@ -120,11 +122,20 @@ class ShardQueue:
         """Plan a full send, which covers the ids that are dirty so far."""
         self.touch()
         self.backlog.drop_dirty(table)
+        for part in table.parts:
+            self._baselines.pop(part, None)
         if at_once or table in self.to_load:
             self.to_resend.pop(table, None)
             self.to_load[table] = None
         else:
             self.to_resend[table] = None
+
+    def repair(self, part: TablePart, since: str | None) -> None:
+        self.touch()
+        self.repaired.add(part.table)
+        self.to_load[part.table] = None
+        if since is not None:
+            self._baselines[part] = since
 
     def begin_claims(self) -> None:
         """Take up the new tables, and begin the loads that are planned."""
@@ -136,16 +147,15 @@ class ShardQueue:
         self.loads_begun += len(self.to_load)
         for table in self.to_load:
             for part in table.sources:
-                self.full_sends[part] = self._full_send(part)
+                self.full_sends[part] = self._full_send(part, self._baselines.pop(part, None))
                 # The full send will find again whichever rows are still not finite.
                 part.refused = np.delete(part.refused, self.own(part.refused))
         self.to_claim, self.to_load, self.due = {}, {}, True
 
-    def _full_send(self, part: TablePart) -> FullSend:
+    def _full_send(self, part: TablePart, since: str | None) -> FullSend:
         assert part.source
         if part.table not in self.repaired:
             return FullSend()
-        since = part.since if self.loads[part.table] == 1 else None
         return FullSend(Repair(part.source, since, self.own))
 
     def give_up_repairs(self) -> None:
@@ -210,7 +220,10 @@ class ShardQueue:
         queue.loads, queue.loads_begun = self.loads, self.loads_begun
         queue.cut, queue.declined = self.cut, self.declined
         queue.repaired, queue.unannounced = set(self.repaired), dict(self.unannounced)
-        queue.full_sends = {part: queue._full_send(part) for part in self.full_sends}
+        for part, send in self.full_sends.items():
+            queue.full_sends[part] = queue._full_send(
+                part, send.repair.since if send.repair else None
+            )
         queue.rounds.extend(
             replace(each, unread=dict(each.unread), left=each.left // len(placement), shared=True)
             for each in self.rounds

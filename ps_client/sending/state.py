@@ -118,15 +118,18 @@ class WriterState:
             queue.touch()
             queue.to_claim[table] = None
 
-    def load(self, table: HeldTable, *, at_once: bool, repair: bool = False) -> None:
+    def load(self, table: HeldTable, *, at_once: bool) -> None:
         self.settled = False
         self.edits += 1
         for part in table.parts:
             part.overflowed = False
         for queue in self.queues:
             queue.load(table, at_once=at_once)
-            if repair:
-                queue.repaired.add(table)
+
+    def repair(self, part: TablePart, since: str | None) -> None:
+        self.edits += 1
+        for queue in self.queues:
+            queue.repair(part, since)
 
     def end_load(self, table: HeldTable) -> None:
         for queue in self.queues:

@@ -51,8 +51,6 @@ class TablePart:
     table: HeldTable
     columns: Columns
     source: RowSource | None = None
-    since: str | None = None
-    """A snapshot that the source was restored from, for its first repair."""
     refused: Ids = field(default_factory=lambda: NO_IDS)
     """Ids whose newest values were not finite."""
     overflowed: bool = False
