@@ -313,6 +313,16 @@ class Writer:
             if error := shared.loss or non_finite_error(shared.tables.values()):
                 raise error
 
+    def _decline_cut(self, step: int, name: str | None, why: PSError) -> "Future[SnapshotInfo]":
+        """For trainer_hooks: a `cut` that fails at once, here and on the other ranks."""
+        with self._shared.lock:
+            self._cutter = self._cutter or Cutter(self._shared, self._start(), self._connection)
+        return self._cutter.take(step, name, None, why)
+
+    def _before_claims(self, look: Callable[[], None]) -> None:
+        """For trainer_hooks: run `look` in the background, once the server has answered."""
+        self._shared.before_claims = look
+
     def _close_and_log(self, timeout: float) -> None:
         try:
             self.close(timeout, settle=not is_failing())

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from trainer_hooks.model.attachment import attach as attach
     from trainer_hooks.model.installation import install as install
     from trainer_hooks.model.restoration import restore as restore
+    from trainer_hooks.model.resumption import resume as resume
     from trainer_hooks.reports.allocations import attribute_allocations as attribute_allocations
     from trainer_hooks.reports.memory import memory_report as memory_report
     from trainer_hooks.ssd.bags import SSDEmbeddingBags as SSDEmbeddingBags
@@ -34,6 +35,7 @@ _EXPORTS = {
     "attach": "model.attachment",
     "install": "model.installation",
     "restore": "model.restoration",
+    "resume": "model.resumption",
     "Stream": "streaming.stream",
     "Binding": "base.part",
     "Part": "base.part",

@@ -46,10 +46,14 @@ class Cutter:
         self._logged_at = -LOG_SECONDS
         self._thread: threading.Thread | None = None
 
-    def take(self, step: int, name: str | None, keep: int | None) -> "Future[SnapshotInfo]":
+    def take(
+        self, step: int, name: str | None, keep: int | None, refusal: PSError | None = None
+    ) -> "Future[SnapshotInfo]":
         cut, future = Cut(step, name), Future[SnapshotInfo]()
         future.set_running_or_notify_cancel()  # other ranks count on it, so it cannot be cancelled
         try:
+            if refusal:
+                raise refusal
             edits, rows = self._copy()
             with uninterrupted(), self._state.lock:  # half a seal would lose rows
                 self._seal(cut, edits, rows)

@@ -101,6 +101,7 @@ class Sender:
                     state.lock.wait_for(lambda: state.stopped, next(pauses))
                 continue
             fleet.close()  # each link makes its own connections
+            state.before_claims()
             with state.lock:
                 state.epoch = max(time.time_ns() // 1000, fleet.highest_epoch + 1)
                 state.spread(fleet.placement)

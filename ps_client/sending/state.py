@@ -7,6 +7,7 @@ talking to a server or reading a source.
 import logging
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +41,7 @@ class WriterState:
         self.bounds = bounds
 
         # Set by callers.
+        self.before_claims: Callable[[], None] = lambda: None
         self.tables: dict[str, HeldTable] = {}
         self.step: int | None = None
         """Every change up to this step is in the queues or has left them."""

@@ -86,6 +86,25 @@ def test_a_script_restarted_by_torchrun_is_a_new_run_and_needs_only_the_flag(
     assert progress.run != (tmp_path / "first-run").read_text()
 
 
+UNFLAGGED = """
+    import sys, torch
+    table = torch.nn.Embedding.from_pretrained(torch.zeros(3, 2), freeze=False)
+    table(torch.tensor([1])).sum().backward()
+    torch.optim.SGD(table.parameters(), lr=1).step()
+    sys.exit(sys.argv[1:] != ["--all"])
+"""
+
+
+@pytest.mark.slow
+def test_a_script_with_no_flag_streams_under_all_and_otherwise_says_so(launch, client, tmp_path):
+    (tmp_path / "train.py").write_text(dedent(UNFLAGGED))
+    done = launch("-m", "trainer_hooks", "train.py", "--all")  # which is the script's own
+    assert "nothing was streamed" in done.stderr and "--all before the script" in done.stderr
+    assert client.tables() == []
+    assert launch("-m", "trainer_hooks", "--all", "train.py", "--all").stderr == ""
+    assert client.get("weight", range(3)).rows[:, 0].tolist() == [0, -1, 0]
+
+
 def test_a_missing_script_is_one_line(launch):
     done = launch("-m", "trainer_hooks", "absent.py", succeeds=False)
     assert (

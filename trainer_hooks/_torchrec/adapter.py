@@ -9,10 +9,12 @@ from torch.optim import Optimizer
 from torchrec.distributed.fp_embeddingbag import ShardedFeatureProcessedEmbeddingBagCollection
 from torchrec.distributed.model_parallel import DistributedModelParallel, DMPCollection
 from torchrec.distributed.types import ShardedModule, ShardingEnv2D
+from torchrec.modules.mc_modules import MCHManagedCollisionModule
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
 from ps_core.errors import InvalidInputError
 from trainer_hooks._torchrec import collision, flags, pipelines, pools, sharded
+from trainer_hooks._torchrec.history import History
 from trainer_hooks.base.versions import check_version, private
 from trainer_hooks.capture.inventory import Inventory
 
@@ -98,6 +100,23 @@ class TorchRec:
 
     def fused_optimizers(self, model: Any) -> list[Optimizer]:
         return [model.fused_optimizer] if isinstance(model, DistributedModelParallel) else []
+
+    def fused_groups(self, modules: Iterable[nn.Module]) -> dict[nn.Module, dict[str, Any]]:
+        """For each module of `kernel_modules` that is fused, its optimizer's parameter group."""
+        return {
+            kernel.emb_module: kernel.fused_optimizer.param_groups[0]
+            for collection in filter(self.has_kernels, modules)
+            for lookup in sharded.lookups_of(collection)
+            for kernel in private(lookup, "_emb_modules")
+            if hasattr(type(kernel), "fused_optimizer")
+        }
+
+    def histories(
+        self, holders: Iterable[tuple[str, object, nn.Module]]
+    ) -> Iterator[tuple[str, History]]:
+        for prefix, _, module in holders:
+            if isinstance(module, MCHManagedCollisionModule):
+                yield prefix, History(module)
 
     def _env(self, module: nn.Module) -> Any:
         if not self.is_sharded(module):

@@ -38,7 +38,7 @@ def add_collection(inventory: Inventory, collection: Any, prefix: str) -> None:
     for lookup in lookups_of(collection):
         kernels = private(lookup, "_emb_modules")
         if not len(kernels):  # this rank has no shard, and the backward pass ends at a stand-in
-            inventory.count_steps(private(lookup, "_dummy_embs_tensor"))
+            inventory.count_steps(private(lookup, "_dummy_embs_tensor"), stepped=False)
         for kernel in kernels:
             parts += _add_kernel(inventory, kernel, prefix, skipped)
     for table, holder in getattr(collection, container).items():

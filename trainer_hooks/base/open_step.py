@@ -98,17 +98,34 @@ class OpenStep:
         """Whether any optimizer that training has would have shown itself by now."""
         return self.passes > 1 or self._first_stepped_at is not None
 
+    @property
+    def is_unfinished(self) -> bool:
+        """Beyond doubt."""
+        return self.in_pass or self._broke_off or self.awaits_optimizer(surely=True)
+
+    @property
+    def is_between_steps(self) -> bool:
+        """Beyond doubt, as a snapshot that nobody has asked for must be."""
+        unfinished = self.in_pass or self._broke_off or self._set_by_caller
+        return not (unfinished or self.awaits_optimizer(surely=False))
+
+    @property
+    def signalled(self) -> bool:
+        """Whether a signal to stop has come, and training has not gone on since."""
+        return exits.signalled_since(self._moved_at)
+
     def is_cut_short(self, *, exiting: bool) -> bool:
         """Whether a flush now would save half a step.
 
         Whoever calls `flush` with no exception or signal under way vouches for the model.
         """
-        signalled, error = exits.signalled_since(self._moved_at), sys.exception()
+        signalled, error = self.signalled, sys.exception()
         if not (exiting or signalled or error):
             return False
-        if self.in_pass or self._broke_off or self.awaits_optimizer(surely=True):
+        if self.is_unfinished:
             return True
-        if not (signalled or (exiting and error and getattr(error, "code", 1))):
+        succeeds = error is None or (isinstance(error, SystemExit) and not error.code)
+        if not signalled and (succeeds or not exiting):
             return False  # a last evaluation, or a script with no optimizer, leaves the rest too
         return (
             self._looked_up

@@ -1,11 +1,11 @@
 """`StreamOptions`: the keyword arguments of `attach` and `install`, checked once."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
@@ -25,7 +25,17 @@ _BOUNDS = (
     "dirty_limit",
     "cut_limit",
 )
-_COUNTS = {"every_steps": 1, "memory_limit": 0, "spill_limit": 0, "dirty_limit": 0, "cut_limit": 0}
+_COUNTS = dict.fromkeys(("every_steps", "snapshot_every", "keep_snapshots"), 1) | dict.fromkeys(
+    ("memory_limit", "spill_limit", "dirty_limit", "cut_limit"), 0
+)
+"""The least that each may be."""
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +75,10 @@ class StreamOptions:
     spill_dir: str | Path | None = None
     dirty_limit: int | None = None
     cut_limit: int | None = None
+    snapshot_every: int | None = None
+    keep_snapshots: int | None = 3
+    """Of those that were given no name. None keeps all."""
+    stateful: Mapping[str, Stateful] | None = None
 
     def __post_init__(self) -> None:
         for name in ("interval", "timeout", "exit_timeout"):
@@ -95,9 +109,15 @@ class StreamOptions:
             object.__setattr__(self, "allow_non_finite", (self.allow_non_finite,))
         if not (self.group is None or isinstance(self.group, dist.ProcessGroup)):
             raise InvalidInputError(f"group must be a process group or None, not {self.group!r}")
+        _check_stateful(self.stateful)
         object.__setattr__(self, "optimizers", _as_optimizers(self.optimizers))
-        if self.optimizers:
+        if self.optimizers or self._resumable:
             object.__setattr__(self, "optimizer_state", True)
+
+    @property
+    def _resumable(self) -> bool:
+        """Whether all that `resume` needs is streamed from the start."""
+        return self.stateful is not None or self.snapshot_every is not None
 
     def _writer_bounds(self) -> dict[str, Any]:
         return {name: value for name in _BOUNDS if (value := getattr(self, name)) is not None}
@@ -129,6 +149,19 @@ def pop_stream_options(arguments: dict[str, Any]) -> dict[str, Any]:
     if len(addresses) > 1:
         raise InvalidInputError(f"the server is given as both {' and '.join(sorted(addresses))}")
     return mine | ({"address": addresses.pop()} if addresses else {})
+
+
+def _check_stateful(given: object) -> None:
+    if given is None:
+        return
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise InvalidInputError('stateful takes objects by name, such as {"data": loader}')
+    for name, each in given.items():
+        if not isinstance(each, Stateful):
+            raise InvalidInputError(
+                f"stateful[{name!r}] is a {type(each).__name__}, which lacks state_dict() or "
+                "load_state_dict()"
+            )
 
 
 def _as_optimizers(given: object) -> tuple[torch.optim.Optimizer, ...]:

@@ -17,6 +17,9 @@ from ps_core.schema import Columns, Kind, StateField, TableSchema
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.options import StreamOptions, allows_non_finite
 
+TRAINER_STATE = "trainer_state"
+"""The table of what `resume` needs besides the model. Others for it have this name as a prefix."""
+
 
 class Part(RowSource, Protocol):
     """One rank's part of a table. All ids are global.

@@ -24,9 +24,9 @@ class Ranks:
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
 
-    def new_run(self) -> str:
+    def new_run(self, prefix: str = "") -> str:
         """An id that no other stream or launch has, a restart by torchrun included."""
-        return str(self.gather(uuid.uuid4().hex)[0])
+        return str(self.gather(prefix + uuid.uuid4().hex)[0])
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value. It travels as JSON, since torch's object collectives pickle."""

@@ -128,12 +128,14 @@ class Inventory:
             handle = module.register_load_state_dict_post_hook(Hook(count))
             self.binding.cleanup.callback(handle.remove)
 
-    def count_steps(self, parameter: torch.Tensor) -> None:
+    def count_steps(self, parameter: torch.Tensor, *, stepped: bool = True) -> None:
         """A pass that reaches this parameter is a step, even on a rank with no fused table."""
         clock = self.binding.clock
         trains = not nn.parameter.is_lazy(parameter) and parameter.requires_grad
         if self.binding.watch and trains and parameter.is_leaf:
-            handle = parameter.register_post_accumulate_grad_hook(clock.await_optimizer)
+            handle = parameter.register_post_accumulate_grad_hook(
+                clock.await_optimizer if stepped else lambda _: clock.backward(hold=False)
+            )
             self.binding.cleanup.callback(handle.remove)
 
     def _count_steps_of_copy(self, record: Any) -> None:

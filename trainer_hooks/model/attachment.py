@@ -2,16 +2,21 @@
 
 import warnings
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
+from ps_client import Client
 from ps_core.errors import ConflictError, InvalidInputError
+from ps_core.schema import TableInfo
 from trainer_hooks.base.options import StreamOptions, with_defaults
 from trainer_hooks.base.part import Streamable
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.model import discovery
+from trainer_hooks.model.settings import Settings
+from trainer_hooks.streaming.origin import Origin
 from trainer_hooks.streaming.stream import Stream
 
 attached: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -26,6 +31,7 @@ class Attachment:
 
 
 _open: list[Attachment] = []
+_restored = weakref.WeakKeyDictionary[nn.Module, tuple[tuple[str, str], Origin]]()
 
 
 def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stream:
@@ -56,13 +62,41 @@ def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stre
         else:
             _hook(model, stream, without=owners[0])
         return stream
-    stream = Stream(replace(chosen, group=chosen.group or discovery.group_of(model)))
+    return open_stream(model, chosen, take_origin(model, chosen))
+
+
+def open_stream(model: nn.Module, options: StreamOptions, origin: Origin) -> Stream:
+    options = replace(options, group=options.group or discovery.group_of(model))
+    stream = Stream(options, origin, whole_model=options.dense)
     try:
         _hook(model, stream)
+        if options.stateful and not origin.step:  # refuse what cannot be stored before it matters
+            stream._ranks.together(stream._state.encode)
     except BaseException:
         stream.close()
         raise
     return stream
+
+
+def note_restored(model: nn.Module, source: Client, step: int, tables: Iterable[TableInfo]) -> None:
+    """The model's next stream counts on from `step`, and sends only what `source` lacks."""
+    origin = Origin(step, {table.name: table.schema for table in tables})
+    _restored[discovery.unwrap(model)] = (source.address, source.model), origin
+    found = attachment_of(model)
+    stream = found.stream if found and found.model is discovery.unwrap(model) else None
+    if stream := stream or _own_stream(model):
+        origin = take_origin(model, stream.options)
+        if not stream.started:  # or else its steps go on as they are, until `set_step`
+            stream._origin = origin
+            stream._jump_to(step)
+
+
+def take_origin(model: nn.Module, options: StreamOptions) -> Origin:
+    if (found := _restored.pop(discovery.unwrap(model), None)) is None:
+        return Origin()
+    source, origin = found
+    with Client(options.address, options.model_name, credentials=options.credentials) as client:
+        return origin if source == (client.address, client.model) else Origin(origin.step)
 
 
 def attachment_of(model: nn.Module) -> Attachment | None:
@@ -92,7 +126,8 @@ def _hook(model: nn.Module, stream: Stream, without: nn.Module | None = None) ->
     inventory = ranks.together(lambda: discovery.find_parts(model, binding, ranks, without=without))
     stream._add(inventory.tables, inventory.dense)
     binding.clock.open_step.watch_buffers(discovery.modules_of(model))
-    if not any(ranks.gather(len(stream._parts))):
+    stream._state.of_model = Settings(model, binding.options.optimizers).state_dict
+    if not any(ranks.gather(any(part is not stream._state for part in stream._parts))):
         raise InvalidInputError(f"this {type(model).__name__} has nothing to stream")
     attachment = Attachment(discovery.unwrap(model), stream, inventory)
     attached.add(attachment.model)

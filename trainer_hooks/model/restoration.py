@@ -99,6 +99,8 @@ def restore(
                     f"model {client.model!r} changed on the server while it was being restored, "
                     "so this model now holds rows of mixed steps; restore a snapshot instead"
                 )
+        stored = ranks.together(source.tables).values()
+    attachment.note_restored(model, client, step, stored)
     return step
 
 

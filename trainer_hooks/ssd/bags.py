@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from ps_client import Client
 from ps_client.dirty import DirtyIds
 from ps_core.arrays import MAX_ID, MIN_ID, as_ids, distinct
 from ps_core.batch import RowBatch
@@ -18,7 +19,8 @@ from ps_core.digest import IdRange
 from ps_core.errors import InvalidInputError
 from ps_core.names import resolve
 from trainer_hooks.base.options import pop_stream_options, with_defaults
-from trainer_hooks.base.part import Binding
+from trainer_hooks.base.part import Binding, Part
+from trainer_hooks.ssd import ages
 from trainer_hooks.ssd.cache import Lease, SlotCache
 from trainer_hooks.ssd.database import BLOCK_CACHE_BYTES, MAX_DIRTY_IDS, Database, TableSlice
 from trainer_hooks.ssd.kvdb import StoredRows
@@ -85,7 +87,7 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
         object.__setattr__(self, "_tbe", tbe)
         tensors = slot_tensors(tbe)
         self._schemas = [schema_of(*pair) for pair in zip(self.tables, tensors, strict=True)]
-        self._watcher: tuple[Binding, list[SSDPart]] | None = None
+        self._watcher: tuple[Binding, dict[int, list[Part]]] | None = None
         self._lacks_rows = False
 
         owned = IdRange(modulus=shard[1], remainder=shard[0])
@@ -207,31 +209,31 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
         """Delete every row, here and through a running stream on the server."""
         self._replace(0)
 
-    def table_parts(self, binding: Binding) -> list[SSDPart]:
+    def table_parts(self, binding: Binding) -> list[Part]:
         """For `attach` and `restore`."""
-        parts = [
+        rows = [
             SSDPart(
                 self._cache,
                 number,
                 binding.schema(schema.name, schema.dim, schema.dtype, state=schema.state),
                 binding.clock,
-                binding.resend,
+                partial(self._resend, number),
             )
             for number, schema in enumerate(self._schemas)
         ]
-        if binding.watch:
-            if self._watcher is not None:
-                raise InvalidInputError("these tables already have a stream; close that one first")
-            self._watcher = binding, parts
-            self._cache.dirty_ids = {
-                number: DirtyIds(MAX_DIRTY_IDS)
-                for number, table in enumerate(self.tables)
-                if table.name not in binding.skipped
-            }
-            binding.cleanup.callback(self._unwatch)
-        else:
+        if not binding.watch:
             binding.cleanup.push(partial(self._restored, self._cache.clearings))
-        return parts
+            return list(rows)
+        if self._watcher is not None:
+            raise InvalidInputError("these tables already have a stream; close that one first")
+        watched: dict[int, list[Part]] = {}
+        for part in (part for part in rows if self.tables[part.table].name not in binding.skipped):
+            beside = ages.parts_beside(self._cache, part, binding)
+            watched[part.table] = [part, *(beside if binding.options._resumable else ())]
+            self._cache.dirty_ids[part.table] = DirtyIds(MAX_DIRTY_IDS)
+        self._watcher = binding, watched
+        binding.cleanup.callback(self._unwatch)
+        return [each for part in rows for each in watched.get(part.table, [part])]
 
     def extra_repr(self) -> str:
         return f"{len(self.tables)} tables in {self._cache.database}"
@@ -251,6 +253,12 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
     def _unwatch(self) -> None:
         with self._cache.lock:
             self._watcher, self._cache.dirty_ids = None, {}
+            self._cache.aged_ids, self._cache.sighted_ids = {}, {}
+
+    def _resend(self, number: int) -> None:
+        if watcher := self._watcher:
+            binding, parts = watcher
+            binding.resend(parts.get(number, ()))
 
     def _number(self, table: str) -> int:
         directory = str(self._cache.database.directory)
@@ -284,9 +292,8 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
 
         def fill_and_resend() -> None:
             fill()
-            if watcher := self._watcher:
-                binding, parts = watcher
-                binding.resend([parts[number] for number in self._cache.dirty_ids])
+            for number in range(len(self.tables)):
+                self._resend(number)
             self._cache.resume_at(step)
             self._set_own_step()
 
@@ -303,8 +310,26 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
 
     def _set_own_step(self) -> None:
         if self.stream is not None and not self.stream.closed:
-            self.stream.set_step(self.step)
+            self.stream._jump_to(self.step)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._lacks_rows = self.step == 0
         super()._load_from_state_dict(*args, **kwargs)
+
+    # For `resume`
+
+    def _settings(self) -> dict[str, Any]:
+        rate = self._tbe.get_learning_rate()
+        return {"lr": rate, "step": self.step, "expired_at": self._cache.expired_at}
+
+    def _load_settings(self, settings: dict[str, Any]) -> None:
+        self.set_learning_rate(settings["lr"])
+        self._cache.resume_at(settings["step"])
+        self._cache.expired_at = settings["expired_at"]
+
+    def _load_ages(self, prefix: str, client: Client, snapshot: str | None) -> None:
+        ages.restore(self._cache, prefix, client, snapshot)
+
+    def _reset_if_crashed(self) -> None:
+        if self._cache.suspects:
+            self.reset()

@@ -66,6 +66,9 @@ class SlotCache:
         """Held by a stream while it reads the database, which must not be closed under it."""
         self.dirty_ids: dict[int, DirtyIds] = {}
         """For the tables that a stream watches: changed ids that are in no slot."""
+        self.aged_ids: dict[int, DirtyIds] = {}
+        self.sighted_ids: dict[int, DirtyIds] = {}
+        """For the tables whose ages, and whose sightings, a stream sends too."""
         self.lookups = np.zeros(len(tables), np.int64)
         self.misses = np.zeros(len(tables), np.int64)
         self.clock = StepClock()
@@ -129,6 +132,8 @@ class SlotCache:
             fetch = self._prefetcher.claim(batch.ids)
             slots = self.slots.find(batch)
             places, misses = self.slots.hold(batch, slots, seen)
+            if seen and self.aged_ids:  # their ages have changed, even if no update follows
+                self.slots.mark_updated(places)
             np.add.at(self.lookups, batch.tables, np.diff(batch.edges))
             if misses:
                 places = np.concatenate([places, *self._fill(batch, slots, places, seen, fetch)])
@@ -191,7 +196,10 @@ class SlotCache:
             slots = np.flatnonzero(self.slots.unsent[table])
             self.slots.unsent[table][slots] = False
             departed = self.dirty_ids[table].take() if table in self.dirty_ids else NO_IDS
-            return np.concatenate((self.slots.records[table]["id"][slots], departed))
+            ids = np.concatenate((self.slots.records[table]["id"][slots], departed))
+            if table in self.aged_ids:
+                self.aged_ids[table].add(ids)
+            return ids
 
     def write_back(self, table: int) -> None:
         """Bring the database up to date. The rows stay in their slots."""
@@ -220,7 +228,8 @@ class SlotCache:
                 expired += len(ids)
             for ages in retention.overdue(rule, sightings, shards, step, now):
                 with self._moving(table):
-                    sightings.delete(ages["id"].copy(), ages["seen_step"])
+                    sightings.delete(ids := ages["id"].copy(), ages["seen_step"])
+                    self._post_sightings(table, ids)
         return expired
 
     def overwrite(self, table: int, ids: Ids, records: Array) -> None:
@@ -337,6 +346,7 @@ class SlotCache:
         if seen:
             records["seen_step"], records["seen_time"] = seen
             new = ~stored
+            self._post_sightings(table, ids[new])
             exists[new] = retention.admit(
                 self.tables[table], self.database.sightings[table], ids[new], occurrences[new], seen
             )
@@ -405,3 +415,7 @@ class SlotCache:
     def _post(self, table: int, ids: Ids) -> None:
         if table in self.dirty_ids:
             self.dirty_ids[table].add(ids)
+
+    def _post_sightings(self, table: int, ids: Ids) -> None:
+        if table in self.sighted_ids:
+            self.sighted_ids[table].add(ids)

@@ -30,11 +30,11 @@ class SSDPart:
         table: int,
         schema: TableSchema,
         clock: StepClock,
-        resend: Callable[[list["SSDPart"]], None] = lambda parts: None,
+        resend: Callable[[], None] = lambda: None,
     ) -> None:
         self._resend = resend
         self._cache = cache
-        self._table = table
+        self.table = table
         self._keyspace = cache.database.rows[table]
         self._clock = clock
         self.schema = schema
@@ -43,7 +43,7 @@ class SSDPart:
 
     def ids_from(self, first: int, limit: int) -> Ids:
         unfiled, stored, _ = self._look(
-            lambda: self._cache.unfiled_ids(self._table),
+            lambda: self._cache.unfiled_ids(self.table),
             lambda _: self._keyspace.ids_from(first, limit),
         )
         wanted = unfiled >= first
@@ -54,7 +54,7 @@ class SSDPart:
     def records(self, ids: Ids) -> tuple[Array, Mask, int]:
         """Each id's record, whether it has one, and the step."""
         (records, cached), (stored, on_disk), step = self._look(
-            lambda: self._cache.peek(self._table, ids),
+            lambda: self._cache.peek(self.table, ids),
             lambda peeked: self._keyspace.get(ids[~peeked[1]]),
         )
         found = cached.copy()
@@ -82,26 +82,26 @@ class SSDPart:
 
     def take_dirty(self) -> Ids:
         with self._cache.lock:
-            departed = self._cache.dirty_ids.get(self._table)
+            departed = self._cache.dirty_ids.get(self.table)
             if departed and departed.take_overflow():
-                self._resend([self])
-            return self._cache.take_unsent(self._table)
+                self._resend()
+            return self._cache.take_unsent(self.table)
 
     def write(self, batch: RowBatch) -> None:
         records = to_records(batch, self._keyspace.dtype)
         records["seen_step"], records["seen_time"] = self._cache.clock.step, time.time()
-        self._cache.overwrite(self._table, batch.ids, records)
+        self._cache.overwrite(self.table, batch.ids, records)
 
     def clear(self, step: int) -> None:
-        self._cache.clear(self._table)
+        self._cache.clear(self.table)
         self._cache.resume_at(step)
 
     def cache_counts(self) -> tuple[int, int]:
-        misses = int(self._cache.misses[self._table])
-        return int(self._cache.lookups[self._table]) - misses, misses
+        misses = int(self._cache.misses[self.table])
+        return int(self._cache.lookups[self.table]) - misses, misses
 
     @property
     def nbytes(self) -> int:
         """What it takes to remember which rows are unsent."""
-        dirty = self._cache.dirty_ids.get(self._table)
-        return self._cache.slots.unsent[self._table].nbytes + (dirty.nbytes if dirty else 0)
+        dirty = self._cache.dirty_ids.get(self.table)
+        return self._cache.slots.unsent[self.table].nbytes + (dirty.nbytes if dirty else 0)

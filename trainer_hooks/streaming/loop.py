@@ -95,13 +95,23 @@ class SendLoop:
         """The writer has been given rows that no part will report."""
         self._handed_over = True
 
-    def send_all(self, step: int, timeout: float) -> None:
-        """Return once the writer has every change, and `step`."""
+    def add_late(self, part: Part) -> None:
+        """A part that is empty so far. An earlier run's rows may stay beside its own."""
+
+        def job() -> None:
+            if part not in self.tables:
+                self._writer.track(part, full_send=False)
+                self.tables.append(part)
+
+        self.call(job, math.inf)
+
+    def send_all(self, step: int, timeout: float, *, for_cut: bool = False) -> None:
+        """Return once the writer has every change, and `step`, or else leave that to the cut."""
 
         def job() -> None:
             if self.failure is not None:
                 raise self.failure
-            self._send(step, dense=True)
+            self._send(step, dense=True, for_cut=for_cut)
 
         self.call(job, timeout)
 
@@ -192,7 +202,7 @@ class SendLoop:
             self._owes_dense = step != self._reported
             self._send(min(step, self._reported), dense=False)
 
-    def _send(self, step: int, *, dense: bool) -> None:
+    def _send(self, step: int, *, dense: bool, for_cut: bool = False) -> None:
         self._busy_since = time.monotonic()
         self._due_since = self._due_since or self._busy_since
         try:
@@ -205,7 +215,9 @@ class SendLoop:
             self._busy_since = None
         if self._reported <= self._clock.step:  # or else `set_step` went back
             step = max(step, self._reported)
-        if changed or step != self._reported:  # an idle stream must leave a flushed model settled
+        if for_cut:  # which reads the rows itself. Should it fail, the next send is for them.
+            self._handed_over, self._reported = True, step
+        elif changed or step != self._reported:  # an idle stream leaves a flushed model settled
             self._writer.advance(step)
             self._reported = step
         if not self._owes_dense and self._writer.error is None:

@@ -19,6 +19,8 @@ _COUNTERS = {
     "errors": "Failures, those that a retry mended too.",
     "cache_hits": "Lookups that SSD-backed tables found in their cache.",
     "cache_misses": "Lookups that SSD-backed tables did not find in their cache.",
+    "snapshots": "Snapshots that were taken beside training.",
+    "snapshot_failures": "Those that failed.",
 }
 _GAUGES = {
     "step": "The step at which training is.",

@@ -38,6 +38,9 @@ class StreamStats:
     """A lasting error has ended streaming."""
     cache_hits: int
     cache_misses: int
+    snapshots: int
+    """Of those that `async_snapshot` or `snapshot_every` began, how many became whole."""
+    snapshot_failures: int
 
     @property
     def lag_steps(self) -> int:
@@ -70,4 +73,6 @@ def collect_stats(model: str, rank: int, step: int, loop: SendLoop, writer: Writ
         failed=(loop.failure or writer.error) is not None,
         cache_hits=sum(hits for hits, _ in counts),
         cache_misses=sum(misses for _, misses in counts),
+        snapshots=sent.snapshots,
+        snapshot_failures=sent.snapshot_failures,
     )

@@ -5,21 +5,32 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 from types import TracebackType
 from typing import Self
 
-from ps_client import Client, RowSource, Writer, exits
-from ps_core.errors import ConflictError, InvalidInputError, NotReadyError, PSError
+from ps_client import Client, RowSource, SnapshotInfo, Writer, exits
+from ps_core.errors import (
+    ConflictError,
+    FlushTimeoutError,
+    InvalidInputError,
+    NotReadyError,
+    PSError,
+)
 from ps_core.names import check_name
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.options import StreamOptions, is_seconds
-from trainer_hooks.base.part import Binding, Part, before_full_send
+from trainer_hooks.base.part import Binding, Part
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.streaming import metrics
 from trainer_hooks.streaming.loop import SendLoop
+from trainer_hooks.streaming.origin import Origin, warn_of_overwriting
 from trainer_hooks.streaming.rivals import claim_alone
+from trainer_hooks.streaming.schedule import SnapshotSchedule
 from trainer_hooks.streaming.stats import StreamStats, collect_stats
+from trainer_hooks.streaming.trainer_state import StatePart
 from trainer_hooks.streaming.verify import Stretch, Verification, compare
 
 _log = logging.getLogger(__name__)
@@ -32,17 +43,22 @@ class Stream:
     methods from the training thread, between steps; `stats` may be called from anywhere.
     """
 
-    def __init__(self, options: StreamOptions) -> None:
+    _any_started = False  # in this process
+
+    def __init__(
+        self, options: StreamOptions, origin: Origin | None = None, *, whole_model: bool = False
+    ) -> None:
         """Every rank of `options.group` must do this."""
-        self._options = options
+        self._options, self._origin = options, origin or Origin()
         self._ranks = Ranks(options.group)
         self._client = self._connect()
         self._writer = self._client.writer(
-            self._ranks.new_run(),
+            self._ranks.new_run(self._origin.run_prefix),
             rank=self._ranks.rank,
             world_size=self._ranks.size,
             takeover=options.takeover,
             paced=True,
+            whole_model=whole_model,
             **options._writer_bounds(),
         )
         self._clock = StepClock(counting=options.count_steps)
@@ -55,6 +71,12 @@ class Stream:
         self._woken_at = 0  # the step
         self._process = os.getpid()
         self._cleanup.callback(metrics.publish(self.stats, options.metrics_port))
+        self._state = StatePart(options, self._ranks)
+        self._saves_state = options._resumable
+        if self._saves_state:
+            self._loop.tables.append(self._state)
+        self._schedule = SnapshotSchedule(options, self._clock, self._cleanup, self.async_snapshot)
+        self._jump_to(self._origin.step)
 
     @property
     def options(self) -> StreamOptions:
@@ -91,11 +113,11 @@ class Stream:
 
     def set_step(self, step: int) -> None:
         """Say which step has just ended, as on resuming. Give the same on every rank."""
-        self._clock.set_step(step)
-        if self._started:
+        if self._started and (not self._options.count_steps or step == self.step):
+            self._clock.set_step(step)
             self._after_update()
         else:
-            self._woken_at = self.step
+            self._jump_to(step)
 
     def resend(self) -> None:
         """Send all of this rank's rows again, after a change that no hook can see."""
@@ -166,6 +188,34 @@ class Stream:
         self._ranks.together(create)
         return self.step
 
+    def async_snapshot(self, name: str | None = None) -> "Future[SnapshotInfo]":
+        """Save this step on the server while training goes on. It never waits for the network.
+
+        Every rank must call it at the same step, but it is no collective. It copies this rank's
+        unsent rows and its `stateful` objects. Any failure is in the future, logged and counted.
+        Without a `name`, the snapshot is deleted once `keep_snapshots` newer ones are whole.
+        """
+        if name is not None:
+            check_name(name, "snapshot")
+        self._check_open()
+        self._start()
+        try:
+            if self._clock.open_step.is_unfinished:
+                raise NotReadyError(
+                    "it was asked for in mid-step; take it after the last optimizer.step(), and "
+                    "zero any gradients that no step will apply"
+                )
+            if not self._saves_state:
+                self._loop.add_late(self._state)
+                self._saves_state = True
+            self._state.capture(self.step)
+            self._clock.settle()
+            self._loop.send_all(self.step, self._options.timeout, for_cut=True)
+        except Exception as error:  # the other ranks must hear of it, and training must not
+            failure = error if isinstance(error, PSError) else PSError(repr(error))
+            return self._writer._decline_cut(self.step, name, failure)
+        return self._writer.cut(self.step, name, self._options.keep_snapshots)
+
     def stats(self) -> StreamStats:
         return collect_stats(self.model_name, self._ranks.rank, self.step, self._loop, self._writer)
 
@@ -197,6 +247,33 @@ class Stream:
         self._loop.tables.extend(tables)
         self._loop.dense.extend(dense)
 
+    def _jump_to(self, step: int) -> None:
+        """The model is another step's now, as after a load."""
+        earlier = self.step
+        self._clock.set_step(step)
+        if step < earlier:
+            self._state.forget()  # or it would pass for that of the same step trained anew
+        self._schedule.count_from(step)
+        self._woken_at = step
+        if self._started and self._options.every_steps:
+            self._loop.wake()
+
+    def _snapshot_patiently(self) -> None:
+        """A collective, which waits out a full send of any size as long as that moves."""
+
+        def flush() -> None:
+            while True:
+                sent = self._writer.stats().bytes_sent
+                try:
+                    return self.flush()
+                except FlushTimeoutError:
+                    if self._writer.stats().bytes_sent == sent:
+                        raise
+
+        self._ranks.together(flush)
+        self._ranks.together(lambda: self._flush_until_loaded(None))
+        self._ranks.together(lambda: self.async_snapshot().result())
+
     def _updated(self, step: int) -> None:
         """Rows have changed outside any backward pass, and are now those of `step`."""
         with self._clock.changing():  # so that this does not look like a pause
@@ -226,6 +303,7 @@ class Stream:
             if step // every != self._woken_at // every:
                 self._loop.wake()
                 self._woken_at = step
+        self._schedule.after_update()
 
     # Beginning and ending
 
@@ -244,14 +322,19 @@ class Stream:
 
     def _begin_writing(self, reloaded: set[int], step: int) -> None:
         """On the streaming thread."""
-        self._started = True
+        self._started = Stream._any_started = True
         try:
-            if self._options.group is None and self._parts:
-                claim_alone(self._client, self._parts[0].schema.name, self._cleanup)
+            names = [part.schema.name for part in self._parts if part is not self._state]
+            if self._options.group is None and names:
+                claim_alone(self._client, names[0], self._cleanup)
+            if names and not self._origin.tables:
+                warn = partial(warn_of_overwriting, self._client, self.run, set(names))
+                self._writer._before_claims(warn)
             for part in self._parts:
-                if full_send := self._options.full_send or id(part) in reloaded:
-                    before_full_send(part)
-                self._writer.track(part, full_send=full_send)
+                full_send = self._options.full_send or part is self._state
+                self._origin.begin(
+                    self._writer, part, full_send=full_send, reloaded=id(part) in reloaded
+                )
             self._writer.advance(step)
         finally:
             # Later than the writer's own, so that it runs first and marks the last rows in time.
@@ -260,6 +343,7 @@ class Stream:
     def _send_all(self, timeout: float, *, whole: bool) -> None:
         self._clock.settle()
         if whole:
+            self._save_state()
             self._clock.open_step.declare_ended()
         else:
             _log.warning(
@@ -268,6 +352,14 @@ class Stream:
                 self.model_name,
             )
         self._loop.send_all(self.step if whole else self._clock.finished(paused=True), timeout)
+
+    def _save_state(self) -> None:
+        """So that a run can go on from a flush. After a signal, a loader may be a batch ahead."""
+        if self._saves_state and not self._clock.open_step.signalled:
+            try:
+                self._state.capture(self.step)
+            except Exception as error:  # which must not keep the rows from going
+                _log.error("resume() cannot go on from step %d: %r", self.step, error)
 
     def _close(self, timeout: float, *, whole: bool) -> None:
         if self._closed or os.getpid() != self._process:

@@ -7,13 +7,14 @@ rows are copied, and the writer holds them, coalesced by id, until the server ac
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from ps_client import Writer
+from ps_client import SnapshotInfo, Writer
 from ps_core import limits
 from ps_core.arrays import Array, Ids, as_array, as_ids
 from ps_core.batch import RowBatch
@@ -177,6 +178,11 @@ class RawEmbeddingStreamer:
     def close(self, timeout: float | None = None) -> None:
         """Flush and stop. A normal process exit does the same."""
         self._stream.close(timeout)
+
+    def async_snapshot(self, name: str | None = None) -> "Future[SnapshotInfo]":
+        """Save the rows so far as one step, as `Stream.async_snapshot` does."""
+        with self._calling:
+            return self._stream.async_snapshot(name)
 
     def stats(self) -> StreamStats:
         return self._stream.stats()
