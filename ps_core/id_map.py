@@ -1,6 +1,7 @@
 """A hash map from int64 ids to int64 values that takes a whole array in each call."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import numba
@@ -14,12 +15,12 @@ ABSENT = -1
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def compiled(function: _Function) -> _Function:
+def compiled(function: _Function, *, nogil: bool = False) -> _Function:
     """Compile a loop with Numba, keeping the result on disk if there is anywhere to write it."""
     try:
-        return cast(_Function, numba.njit(cache=True)(function))
+        return cast(_Function, numba.njit(cache=True, nogil=nogil)(function))
     except RuntimeError:
-        return cast(_Function, numba.njit(function))
+        return cast(_Function, numba.njit(nogil=nogil)(function))
 
 
 class IdMap:
@@ -42,9 +43,9 @@ class IdMap:
     def put(self, ids: Ids, values: Ids) -> None:
         """Of repeated ids, the last wins."""
         if 2 * (self._count + len(ids)) > len(self._cells):
-            kept = self.items()
-            self._cells = _empty_cells(self._count + len(ids))
-            _put(self._cells, *kept)
+            cells = _empty_cells(self._count + len(ids))
+            _rehash(self._cells, cells)
+            self._cells = cells
         self._count += _put(self._cells, _plain(ids), _plain(values))
 
     def remove(self, ids: Ids) -> None:
@@ -123,7 +124,18 @@ def _remove(cells: Ids, ids: Ids) -> int:
     return removed
 
 
-@compiled
+# These walk the whole map, which would keep the GIL for a tenth of a second at millions of ids.
+
+
+@partial(compiled, nogil=True)
+def _rehash(old: Ids, new: Ids) -> None:
+    for cell in range(len(old)):
+        if old[cell, 1] != ABSENT:
+            target = _find(new, old[cell, 0])
+            new[target, 0], new[target, 1] = old[cell, 0], old[cell, 1]
+
+
+@partial(compiled, nogil=True)
 def _items(cells: Ids, count: int) -> tuple[Ids, Ids]:
     ids, values = np.empty(count, np.int64), np.empty(count, np.int64)
     filled = 0

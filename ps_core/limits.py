@@ -15,6 +15,8 @@ IDS_PER_CALL = 1 << 20
 TABLES = 65_536
 WORLD_SIZE = 16_384
 SNAPSHOTS = 1024
+LABELS = 64
+"""Of one model."""
 TOKEN_LENGTH = 4096
 """A token travels as metadata, which gRPC begins to reject at 8 KiB in all."""
 

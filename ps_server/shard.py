@@ -1,66 +1,98 @@
-"""One shard, put together: the store, and the parts that work on it."""
+"""One shard, put together: the engine, and the parts that work on it."""
 
-import logging
-import threading
+import asyncio
 from collections import Counter, defaultdict
 
-from ps_core.errors import PSError
+from ps_server.admin.chores import Chores
+from ps_server.admin.cuts import Cuts
+from ps_server.admin.reclaim import Reclaimer
 from ps_server.admin.snapshots import Snapshots
-from ps_server.engine.committer import Store
-from ps_server.feed.subscriber import Feed, SharedEncodings
-from ps_server.rpc.reads import Reads
-from ps_server.state.batches import Ingest, TableCounters
-from ps_server.state.loads import Loads
-from ps_server.state.membership import Fleet
-from ps_server.state.runs import Runs
-
-logger = logging.getLogger(__name__)
+from ps_server.admin.sweep import Sweeper
+from ps_server.engine.committer import Transaction
+from ps_server.engine.engine import Engine
+from ps_server.engine.workers import Workers
+from ps_server.feed.subscriber import Feed, Subscriber
+from ps_server.feed.tailer import Tailer
+from ps_server.state import forgetting
+from ps_server.state.leases import Leases
+from ps_server.state.membership import Membership
 
 _TIDY_SECONDS = 1.0
+_RECLAIM_SECONDS = 2.0
 
 
 class Shard:
-    def __init__(self, store: Store, fleet: Fleet, lease_seconds: float) -> None:
-        self.store = store
-        self.fleet = fleet
-        self.table_counters: TableCounters = defaultdict(Counter)
+    """Made on the event loop, which alone may change its attributes, the counters aside."""
+
+    def __init__(self, engine: Engine, membership: Membership, lease_seconds: float) -> None:
+        self.engine = engine
+        self.membership = membership
+        self.leases = Leases(lease_seconds)
+        self.workers = Workers()
+        self.counters: Counter[str] = Counter()
+        self.table_counters: defaultdict[int, Counter[str]] = defaultdict(Counter)
         self.errors: Counter[str] = Counter()
         """Failed calls and chores, by the name of the error."""
-        self.feeds: set[Feed] = set()
-        self.stopping = threading.Event()
-        self.runs = Runs(store, lease_seconds)
-        self.snapshots = Snapshots(store)
-        self.encodings = SharedEncodings(store)
-        self.reads = Reads(store, self.snapshots, fleet, self.table_counters)
-        self._loads = Loads(store)
-        self.ingest = Ingest(store, fleet, self.runs, self._loads, self.table_counters)
-        self._thread = threading.Thread(target=self._do_chores, name="chores")
-        self._thread.start()
+        self.stopping = asyncio.Event()
+        self.snapshots_changed = asyncio.Event()
+        """Set, and then replaced, when a snapshot or a label has changed."""
 
-    def _do_chores(self) -> None:
-        catalog = self.store.catalog
-        while not self.stopping.is_set():
-            self._loads.work.clear()
-            try:
-                with self.store.writing:
-                    self.runs.tidy()
-                    self._loads.review([t.id for t in catalog.tables.values() if t.entry.loading])
-                    for dropped in self.table_counters.keys() - catalog.tables.keys():
-                        del self.table_counters[dropped]
-                self._loads.sweep_due(self.stopping)
-            except Exception as error:
-                self.errors[type(error).__name__] += 1
-                logger.error("a chore failed: %s", error, exc_info=not isinstance(error, PSError))
-                self.stopping.wait(_TIDY_SECONDS)
-            self._loads.work.wait(_TIDY_SECONDS)
+        loop = asyncio.get_running_loop()
+        self.snapshots = Snapshots(
+            engine, lease_seconds, lambda: loop.call_soon_threadsafe(self._announce_snapshots)
+        )
+        self.sweeper = Sweeper(engine)
+        self.reclaimer = Reclaimer(engine)
+        self.cuts = Cuts(
+            engine.live, self.leases, self.snapshots, self.sweeper, self.workers.snapshots
+        )
+        self.tailer = engine.committer.observer = Tailer(engine.log, self.workers.tailing)
+        self.feed = Feed(engine, self.snapshots, self.tailer, self.workers.scans, self.stopping)
+        self.subscribers: set[Subscriber] = set()
+
+        engine.committer.submit(self.sweeper.review_all)  # before any writer can ask
+        self._chores = chores = Chores(self.errors)
+        chores.start("tidying", self._tidy, _TIDY_SECONDS)
+        chores.start("freeing disk", self.reclaimer.reclaim, _RECLAIM_SECONDS)
+        chores.start(
+            "sweeping",
+            lambda: self.sweeper.sweep_due(chores.stopping),
+            _TIDY_SECONDS,
+            self.sweeper.work,
+        )
+
+    def _announce_snapshots(self) -> None:
+        self.snapshots_changed.set()
+        self.snapshots_changed = asyncio.Event()
+
+    def _tidy(self) -> None:
+        """In small steps, between which other jobs get their turn."""
+        while self.engine.committer.submit(self._tidy_once).result():
+            pass
+
+    def _tidy_once(self, transaction: Transaction) -> bool:
+        if commit := forgetting.tidy(transaction.catalog, self.leases):
+            transaction.commit(commit)
+            return True
+        self.sweeper.review_all(transaction)
+        catalog = transaction.catalog
+        self.leases.keep_only(catalog.writers)
+        for dropped in [
+            table for table in list(self.table_counters) if table not in catalog.tables
+        ]:
+            del self.table_counters[dropped]
+        return False
 
     def stop(self) -> None:
-        """Have streams end at their next message, and wake whatever waits."""
+        """Have streams end, and wake whatever waits."""
         self.stopping.set()
-        self._loads.work.set()
-        self.store.stop_waiting()
+        self._announce_snapshots()
+        self.tailer.wake_all()
+        self._chores.stop()
+        self.engine.stop()
 
     def close(self) -> None:
-        self.stop()
-        self._thread.join()
-        self.store.close()
+        """After `stop`, once no call is left. This blocks."""
+        self._chores.close()
+        self.workers.close()
+        self.engine.close()

@@ -1,101 +1,68 @@
 """Rolling a model back to a snapshot.
 
 The snapshot's rows are first copied into new key spaces, where nothing sees them. One log record
-then swaps the tables and fences the runs, so a crash leaves the old state or the new. Runs and
-writers are never taken from the snapshot: fences and sequence numbers only move forward.
+then swaps the tables and fences the runs, so a crash leaves the old state or the new.
 """
 
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import chain, islice
 
-from ps_core import limits, wire
+from ps_core import limits
 from ps_core.arrays import MAX_ID, MIN_ID, NO_IDS
 from ps_core.errors import InvalidInputError
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.admin.snapshots import SnapshotReader, Snapshots
-from ps_server.engine.committer import Store
-from ps_server.state import tables
-from ps_server.state.catalog import StoredTable, edited
-from ps_server.state.commit import Commit
+from ps_server.admin.reclaim import Reclaimer
+from ps_server.admin.snapshots import Snapshots
+from ps_server.engine.engine import Engine
+from ps_server.engine.view import SnapshotView
+from ps_server.state import epochs, rollback, tables
+from ps_server.state.entries import StoredTable
 from ps_server.state.records import Block
-from ps_server.state.runs import Runs
 
 logger = logging.getLogger(__name__)
 
-_Phase = rpc.RollbackRequest
 _BLOCKS_PER_FILE = 128
 
 
-def roll_back(store: Store, runs: Runs, snapshots: Snapshots, request: rpc.RollbackRequest) -> None:
-    if request.phase not in _Phase.Phase.values() or request.epoch >= 2**63:
-        raise InvalidInputError("a rollback needs a known phase, and an epoch below 2^63")
-    with snapshots.lock:
-        snapshot = snapshots.open(request.model, request.snapshot)
-        if request.phase in (_Phase.PHASE_PREPARE, _Phase.PHASE_FINISH):
-            with store.writing:
-                store.commit(_fencing(store, runs, request))
+def roll_back(
+    engine: Engine, snapshots: Snapshots, reclaimer: Reclaimer, request: rpc.RollbackRequest
+) -> None:
+    if request.phase not in request.Phase.values():
+        raise InvalidInputError(f"{request.phase} is no phase of a rollback; see service.proto")
+    epochs.check(request.epoch)
+    with snapshots.reading(request.model, request.snapshot):
+        if request.phase in (request.PHASE_PREPARE, request.PHASE_FINISH):
+            engine.committer.apply(lambda now: rollback.lock(now, request)).result()
         else:
-            _replace_tables(store, runs, snapshot, request)
+            snapshot = snapshots.open(request.model, request.snapshot)
+            _replace_tables(engine, snapshot, reclaimer, request)
             logger.warning("rolled model %r back to %r", request.model, request.snapshot)
-        store.log.sync_all()
-
-
-def _fencing(store: Store, runs: Runs, request: rpc.RollbackRequest) -> Commit:
-    commit = Commit()
-    unfinished = request.phase in (_Phase.PHASE_PREPARE, _Phase.PHASE_APPLY)
-    commit.stored.models.add(
-        name=request.model,
-        locked=True,
-        rolling_back=request.snapshot if unfinished else "",
-        epoch=request.epoch or runs.next_epoch(),
-    )
-    for key in store.catalog.runs:
-        if key[0] == request.model:
-            runs.fence(commit, key, f"the model was rolled back to {request.snapshot!r}")
-    return commit
+    engine.log.sync_all()
 
 
 def _replace_tables(
-    store: Store, runs: Runs, snapshot: SnapshotReader, request: rpc.RollbackRequest
+    engine: Engine, snapshot: SnapshotView, reclaimer: Reclaimer, request: rpc.RollbackRequest
 ) -> None:
-    copies = {
-        tables.new_table_id(): table for table in snapshot.catalog.tables_of(request.model).values()
-    }
-    with store.lock:
-        store.staged.update(copies)
+    model = snapshot.catalog.model(request.model)
+    copies = {tables.new_table_id(): table for table in model.tables.values()}
+    blocks = chain.from_iterable(_blocks(snapshot, copies[id_], id_) for id_ in sorted(copies))
     try:
-        blocks = chain.from_iterable(_blocks(snapshot, copies[id_], id_) for id_ in sorted(copies))
-        while store.cold.ingest(islice(blocks, _BLOCKS_PER_FILE), store.directory.scratch):
-            pass
-        with store.writing:
-            commit = _fencing(store, runs, request)
-            epoch = commit.stored.models[0].epoch
-            commit.removed.tables.extend(
-                table.entry for table in store.catalog.tables_of(request.model).values()
-            )
-            for table_id, table in copies.items():
-                position = store.position + 1
-                entry = edited(table.entry, id=table_id, run="", epoch=epoch, stale=True)
-                entry.created, entry.loaded, entry.restored = position, position, True
-                progress = snapshot.catalog.progress(table)
-                if progress.epoch:
-                    progress = replace(progress, run=f"snapshot:{request.snapshot}", epoch=epoch)
-                    entry.progress.CopyFrom(wire.encode_progress(progress))
-                commit.stored.tables.append(entry)
-            store.commit(commit)
+        for first in blocks:
+            some = chain([first], islice(blocks, _BLOCKS_PER_FILE - 1))
+            with engine.cold.built(some, engine.directory.scratch) as table_file:
+                engine.cold.ingest(table_file)
+        engine.committer.apply(lambda now: rollback.swap(now, request, model, copies)).result()
     finally:
-        with store.lock:
-            store.staged.difference_update(copies)
+        reclaimer.abandon({id_ for id_ in copies if id_ not in engine.live.catalog.tables})
 
 
-def _blocks(snapshot: SnapshotReader, table: StoredTable, new_id: int) -> Iterator[Block]:
+def _blocks(snapshot: SnapshotView, table: StoredTable, new_id: int) -> Iterator[Block]:
     for target, space in enumerate((table.rows, table.raw_index), new_id):
         first: int | None = MIN_ID
         while first is not None:
             limit = max(limits.BATCH_BYTES // space.layout.size, 1)
-            page = snapshot.page(space, first, MAX_ID, limit)
+            _, page = snapshot.page(space, first, MAX_ID, limit)
             if len(page.ids):
                 yield Block(target, page.ids, page.records, NO_IDS)
             first = page.next

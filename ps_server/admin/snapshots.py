@@ -6,12 +6,15 @@ import shutil
 import threading
 import time
 import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf import json_format
 
 from ps_core import limits, names, wire
-from ps_core.arrays import Ids
 from ps_core.errors import (
     ConflictError,
     CorruptionError,
@@ -22,126 +25,206 @@ from ps_core.errors import (
 from ps_core.files import sync_path
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.engine.cold import ColdRows
-from ps_server.engine.committer import Store
-from ps_server.state.catalog import Catalog
-from ps_server.state.records import Records, Space
+from ps_server.engine.engine import Engine
+from ps_server.engine.view import SnapshotView
+from ps_server.state import labels
+from ps_server.state.entries import Model, StoredTable, edited
 
 _MANIFEST = "snapshot.json"
-_OPEN_SNAPSHOTS = 4
+_OPEN_SNAPSHOTS = 8
 
 
-class SnapshotReader:
-    """Reads like a `Store`. RocksDB closes once the last reader lets go of it."""
+@dataclass(eq=False)
+class _Kept:
+    folder: Path
+    manifest: rpc.Snapshot | None
+    """None if it is damaged."""
+    read_at: float
 
-    def __init__(self, folder: Path) -> None:
-        self._cold = ColdRows(folder / "rows", 8 * limits.MIB, read_only=True)
-        _, self.catalog = self._cold.load_catalog()
-        self.page = self._cold.page
-
-    def lookup(self, space: Space, ids: Ids) -> Records:
-        records = space.layout.blank(len(ids))
-        found, stored = self._cold.lookup(space, ids)
-        records[found] = stored
-        return records
+    @property
+    def description(self) -> rpc.Snapshot:
+        if self.manifest is None:
+            raise CorruptionError(
+                f"{str(self.folder / _MANIFEST)!r} is damaged; delete that snapshot, or restore or "
+                "remove its folder and restart the server"
+            )
+        return self.manifest
 
 
 class Snapshots:
-    """A snapshot is made in the scratch folder and renamed, so it is whole or absent."""
+    """A snapshot is made in the scratch folder and renamed, so it is whole or absent.
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._open = functools.lru_cache(_OPEN_SNAPSHOTS)(SnapshotReader)
+    `create` runs on one thread, and `promote`, `delete` and `expire` on one other. Any thread may
+    call the rest, and of those only `open` waits for the disk.
+    """
+
+    def __init__(self, engine: Engine, grace: float, on_change: Callable[[], object]) -> None:
+        """A snapshot does not expire for `grace` seconds after it was read."""
+        self._engine = engine
+        self._grace = grace
+        self._on_change = on_change
+        self._open = functools.lru_cache(_OPEN_SNAPSHOTS)(SnapshotView.open)
         self._opening = threading.Lock()  # rocksdict would re-create a folder that has just gone
-        self.lock = threading.RLock()
-        """Admits one change to snapshots, or one rollback. Taken before the store's locks."""
+        self._lock = threading.Lock()  # guards the next two; taken last, and never across I/O
+        # Whoever was reading before a restart gets the time to come back.
+        self._kept = {
+            path.parent: _Kept(path.parent, _read_manifest(path), time.monotonic())
+            for path in engine.directory.snapshots.glob(f"*/{_MANIFEST}")
+        }
+        self._readers: Counter[Path] = Counter()
+
+    def of_model(self, model: str | None) -> list[rpc.Snapshot]:
+        """Oldest first. Of all models, those that are damaged are left out."""
+        with self._lock:
+            kept = [each for each in self._kept.values() if each.manifest or model is not None]
+        found = (each.description for each in kept if model in (None, each.description.model))
+        return sorted(found, key=lambda snapshot: snapshot.time)
+
+    def find(self, model: str, name: str) -> rpc.Snapshot | None:
+        kept = self._kept.get(self._folder(model, name))
+        return kept.description if kept else None
+
+    def open(self, model: str, name: str, *, for_rows: bool = True) -> SnapshotView:
+        with self._opening:
+            kept = self._existing(model, name)
+            kept.read_at = time.monotonic() if for_rows else kept.read_at
+            return self._open(kept.folder / "rows")
+
+    @contextmanager
+    def reading(self, model: str, name: str) -> Iterator[rpc.Snapshot]:
+        """Keeps it from expiring."""
+        folder = self._folder(model, name)
+        with self._lock:
+            self._readers[folder] += 1
+        try:
+            yield self._existing(model, name).description
+        finally:
+            with self._lock:
+                self._readers -= Counter([folder])
+
+    def create(self, wanted: rpc.Snapshot) -> rpc.Snapshot:
+        """If `wanted` has a progress, it is a cut, and its run must stand just there."""
+        folder = self._folder(wanted.model, wanted.name)
+        if existing := self.find(wanted.model, wanted.name):
+            if wanted.token and existing.token == wanted.token:
+                return existing
+            raise ConflictError(f"snapshot {wanted.name!r} exists; delete it or use a new name")
+        if len(self._kept) >= limits.SNAPSHOTS:
+            raise InvalidInputError(f"a server keeps {limits.SNAPSHOTS} snapshots; delete some")
+        _current_tables(self._engine.live.catalog.model(wanted.model))
+        self._engine.committer.write_back_all()
+        draft = self._engine.directory.scratch / uuid.uuid4().hex
+        try:
+            draft.mkdir()
+            self._engine.cold.checkpoint(draft / "rows")
+            model = SnapshotView.open(draft / "rows").catalog.model(wanted.model)
+            snapshot = _describe(model, wanted)
+            (draft / _MANIFEST).write_text(json_format.MessageToJson(snapshot) + "\n")
+            sync_path(draft / _MANIFEST)
+            sync_path(draft)
+            draft.rename(folder)
+            with self._lock:
+                self._kept[folder] = _Kept(folder, snapshot, -self._grace)
+            sync_path(folder.parent)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            self._on_change()
+        return snapshot
+
+    def promote(self, request: rpc.PromoteRequest) -> rpc.Label:
+        if request.snapshot:
+            self._existing(request.model, request.snapshot)
+        catalog = self._engine.committer.apply(lambda now: labels.promote(now, request)).result()
+        self._on_change()
+        self._engine.log.sync_all()  # a power cut must not bring back a model that was withdrawn
+        return catalog.model(request.model).labels[request.label]
+
+    def delete(self, model: str, name: str) -> None:
+        kept, current = self._existing(model, name), self._engine.live.catalog.model(model)
+        if current.entry.rolling_back == name:
+            raise NotReadyError(f"a rollback to {name!r} is unfinished; run it again first")
+        if found := labels.labels_on(current, name):
+            raise ConflictError(
+                f"snapshot {name!r} has the label {found[0]!r}; move or remove the label first"
+            )
+        self._remove(kept, unless_read=False)
+
+    def expire(self, model: str, name: str) -> str:
+        """Delete it if nothing speaks against that, or say what does."""
+        kept = self._kept.get(self._folder(model, name))
+        current = self._engine.live.catalog.model(model)
+        if kept is None:
+            return ""
+        if not kept.description.expires:
+            return "it was given a name"
+        if found := labels.labels_on(current, name):
+            return f"it has the label {found[0]!r}"
+        if current.entry.rolling_back == name:
+            return "a rollback to it is unfinished"
+        return "" if self._remove(kept, unless_read=True) else "it is being read"
+
+    def _remove(self, kept: _Kept, *, unless_read: bool) -> bool:
+        with self._opening:
+            with self._lock:
+                read = kept.folder in self._readers or time.monotonic() - kept.read_at < self._grace
+                if read and unless_read:
+                    return False
+                del self._kept[kept.folder]
+            doomed = kept.folder.rename(self._engine.directory.scratch / uuid.uuid4().hex)
+            self._open.cache_clear()
+        self._on_change()
+        sync_path(kept.folder.parent)
+        shutil.rmtree(doomed)
+        return True
 
     def _folder(self, model: str, name: str) -> Path:
         # A hash, so that nothing a client sends becomes part of a path.
         key = f"{model}\0{names.check_name(name, 'snapshot')}"
-        return self._store.directory.snapshots / hashlib.sha256(key.encode()).hexdigest()[:32]
+        return self._engine.directory.snapshots / hashlib.sha256(key.encode()).hexdigest()[:32]
 
-    def _existing(self, model: str, name: str) -> Path:
-        folder = self._folder(model, name)
-        if not folder.exists():
+    def _existing(self, model: str, name: str) -> _Kept:
+        kept = self._kept.get(self._folder(model, name))
+        if kept is None:
             known = ", ".join(repr(snapshot.name) for snapshot in self.of_model(model)[-5:])
             raise NotFoundError(
                 f"model {model!r} has no snapshot {name!r}; it has {known or 'none'}"
             )
-        return folder
-
-    def open(self, model: str, name: str) -> SnapshotReader:
-        with self._opening:
-            return self._open(self._existing(model, name))
-
-    def of_model(self, model: str) -> list[rpc.Snapshot]:
-        found = map(_read_manifest, self._store.directory.snapshots.glob(f"*/{_MANIFEST}"))
-        return sorted((s for s in found if s.model == model), key=lambda snapshot: snapshot.time)
-
-    def create(self, request: rpc.CreateSnapshotRequest) -> rpc.Snapshot:
-        folder = self._folder(request.model, request.name)
-        with self.lock:
-            if folder.exists():
-                existing = _read_manifest(folder / _MANIFEST)
-                if request.token and existing.token == request.token:
-                    return existing
-                raise ConflictError(
-                    f"snapshot {request.name!r} exists; delete it or use a new name"
-                )
-            if len(list(folder.parent.iterdir())) >= limits.SNAPSHOTS:
-                raise InvalidInputError(f"a server keeps {limits.SNAPSHOTS} snapshots; delete some")
-            with self._store.lock:
-                _check_ready(self._store.catalog, request.model)
-            self._store.write_back_all()
-            draft = self._store.directory.scratch / uuid.uuid4().hex
-            try:
-                draft.mkdir()
-                self._store.cold.checkpoint(draft / "rows")
-                snapshot = _describe(SnapshotReader(draft).catalog, request)
-                (draft / _MANIFEST).write_text(json_format.MessageToJson(snapshot) + "\n")
-                sync_path(draft / _MANIFEST)
-                sync_path(draft)
-                draft.rename(folder)
-                sync_path(folder.parent)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
-            return snapshot
-
-    def delete(self, model: str, name: str) -> None:
-        with self.lock:
-            folder = self._existing(model, name)
-            if self._store.catalog.model(model).rolling_back == name:
-                raise NotReadyError(f"a rollback to {name!r} is unfinished; run it again first")
-            with self._opening:
-                doomed = folder.rename(self._store.directory.scratch / uuid.uuid4().hex)
-                self._open.cache_clear()
-            shutil.rmtree(doomed)
+        return kept
 
 
-def _check_ready(catalog: Catalog, model: str) -> None:
-    catalog.check_whole(model)
-    if not catalog.tables_of(model):
-        raise NotFoundError(f"model {model!r} has no tables to snapshot; check the model name")
-    for table in catalog.tables_of(model).values():
-        if table.entry.loading:
+def _current_tables(model: Model) -> list[StoredTable]:
+    """All but the leftovers. Raises unless they are fit for a snapshot."""
+    model.check_whole()
+    if not model.tables:
+        raise NotFoundError(
+            f"model {model.entry.name!r} has no tables to snapshot; check the model name"
+        )
+    for table in model.loading.values():
+        if not table.entry.leftover:
             raise NotReadyError(f"table {table.name!r} is loading; wait until its trainer flushes")
+    return [table for table in model.tables.values() if not table.entry.leftover]
 
 
-def _describe(catalog: Catalog, request: rpc.CreateSnapshotRequest) -> rpc.Snapshot:
-    _check_ready(catalog, request.model)  # again, as a load may have begun since
-    tables = catalog.tables_of(request.model).values()
-    return rpc.Snapshot(
-        model=request.model,
-        name=request.name,
-        token=request.token,
-        time=time.time(),
-        progress=wire.encode_progress(Progress.of_tables(map(catalog.progress, tables))),
-        tables=len(tables),
-    )
+def _describe(model: Model, wanted: rpc.Snapshot) -> rpc.Snapshot:
+    """`model` is the snapshot's own, in which a load may have begun since it was asked for."""
+    snapshot = edited(wanted, time=time.time(), tables=len(model.tables))
+    parts = {model.progress(table): table for table in _current_tables(model)}
+    if not wanted.HasField("progress"):
+        snapshot.progress.CopyFrom(wire.encode_progress(Progress.of_tables(parts)))
+        return snapshot
+    if wire.decode_progress(wanted.progress) not in parts:
+        raise NotReadyError("the run lost its tables, or a rank has rows with NaN or infinity")
+    for progress, table in parts.items():
+        if progress.epoch and not progress.settled:
+            raise NotReadyError(
+                f"table {table.name!r} is of run {progress.run!r}, which is not at one step; "
+                "flush that run, or give it a model name of its own"
+            )
+    return snapshot
 
 
-def _read_manifest(path: Path) -> rpc.Snapshot:
+def _read_manifest(path: Path) -> rpc.Snapshot | None:
     try:
         return json_format.Parse(path.read_bytes(), rpc.Snapshot(), ignore_unknown_fields=True)
     except (json_format.ParseError, ValueError):
-        raise CorruptionError(f"{str(path)!r} is damaged; restore or remove its folder") from None
+        return None

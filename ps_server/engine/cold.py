@@ -9,8 +9,9 @@ import contextlib
 import logging
 import subprocess
 import sys
+import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,16 +19,20 @@ import numpy as np
 import rocksdict
 
 from ps_core import keys
-from ps_core.arrays import MAX_ID, MIN_ID, NO_IDS, Ids, Mask
+from ps_core.arrays import MIN_ID, NO_IDS, Ids, Mask
 from ps_core.errors import CorruptionError, ExhaustedError, PSError
 from ps_core.files import sync_path
 from ps_server.engine import sst_writer
-from ps_server.state.catalog import Catalog
 from ps_server.state.records import Block, Records, Space
 from ps_server.v1 import store_pb2
 
 logger = logging.getLogger(__name__)
 
+PAGE_SECONDS = 1.0
+"""A page ends early once it has taken this long, as it may among deleted rows."""
+_KEYS_PER_TURN = 1024
+_MAX_SKIPPED = 8192
+"""rocksdict holds the GIL while RocksDB steps over deleted keys, at about 4 million a second."""
 _CHECKPOINT_KEY = keys.row_key(0, MIN_ID)
 _PROPERTIES = {
     "rocksdb_bytes": "rocksdb.total-sst-files-size",
@@ -62,6 +67,10 @@ def storage_error(cause: object) -> PSError:
     )
 
 
+class _TooManyDeletedError(Exception):
+    pass
+
+
 @contextlib.contextmanager
 def _translated() -> Iterator[None]:
     try:
@@ -69,7 +78,17 @@ def _translated() -> Iterator[None]:
     except Exception as error:
         if type(error) is not Exception:  # the one class that rocksdict raises
             raise
+        if "Too many internal keys skipped" in str(error):
+            raise _TooManyDeletedError from None
         raise storage_error(error) from None
+
+
+def written_position(path: Path) -> int:
+    """The last log record whose rows are in this folder, found without changing it."""
+    if not (path / "CURRENT").exists():
+        return 0
+    with contextlib.closing(ColdRows(path, 1 << 20, read_only=True)) as rows:
+        return rows.load_checkpoint().position
 
 
 class ColdRows:
@@ -86,7 +105,7 @@ class ColdRows:
         options.set_max_bytes_for_level_base(2 << 30)
         options.set_level_compaction_dynamic_level_bytes(True)
         options.set_level_zero_file_num_compaction_trigger(8)
-        options.set_level_zero_slowdown_writes_trigger(1 << 20)  # the store holds writers back
+        options.set_level_zero_slowdown_writes_trigger(1 << 20)  # the committer holds writers back
         options.set_level_zero_stop_writes_trigger(1 << 20)
         options.set_soft_pending_compaction_bytes_limit(0)
         options.set_hard_pending_compaction_bytes_limit(0)
@@ -104,13 +123,10 @@ class ColdRows:
                 access.read_only(False) if read_only else access.read_write(),
             )
 
-    def load_catalog(self) -> tuple[int, Catalog]:
-        """The last log record whose rows are here, and the catalog as of that record."""
+    def load_checkpoint(self) -> store_pb2.Checkpoint:
+        """The catalog as of the last log record whose rows are here."""
         with _translated():
-            checkpoint = store_pb2.Checkpoint.FromString(self._db.get(_CHECKPOINT_KEY) or b"")
-        catalog = Catalog()
-        catalog.apply(store_pb2.Entries(), checkpoint.entries)
-        return checkpoint.position, catalog
+            return store_pb2.Checkpoint.FromString(self._db.get(_CHECKPOINT_KEY) or b"")
 
     def lookup(self, space: Space, ids: Ids) -> tuple[Mask, Records]:
         """Which ids are here, and the records of those."""
@@ -119,63 +135,94 @@ class ColdRows:
         found = np.fromiter(map(bool, values), bool, len(ids))
         return found, space.decode_values(list(filter(None, values)))
 
-    def iterator(self) -> rocksdict.RdictIter:
-        """A view of this moment, for `page`."""
-        return self._db.iter()
-
     def page(
-        self, space: Space, first: int, last: int, limit: int, at: rocksdict.RdictIter | None = None
+        self, space: Space, first: int, last: int, limit: int, seconds: float = PAGE_SECONDS
     ) -> Page:
-        cursor = self.iterator() if at is None else at
-        with _translated():
-            ids, values = next(keys.pages(cursor, space.id, first, last, limit), (NO_IDS, []))
-        more = len(ids) == limit and ids[-1] < last
-        return Page(ids, space.decode_values(values), int(ids[-1]) + 1 if more else None)
+        """RocksDB gives up on a long run of deleted keys, so those are crossed in short ranges."""
+        found, values = [NO_IDS], list[bytes]()
+        end, deadline = last, time.monotonic() + seconds
+        began = first
 
-    def ingest(
+        def is_enough() -> bool:
+            return len(values) >= limit or (first > began and time.monotonic() > deadline)
+
+        while first <= last and not is_enough():
+            width = end - first
+            try:
+                for ids, some in self._range(space.id, first, end, min(limit, _KEYS_PER_TURN)):
+                    found.append(ids[: limit - len(values)])
+                    values += some[: len(found[-1])]
+                    first = int(found[-1][-1]) + 1
+                    if is_enough():
+                        break
+                else:
+                    first, end = end + 1, min(end + 2 * width + 2, last)
+            except _TooManyDeletedError:
+                end = first + (end - first) // 4
+        following = first if first <= last else None
+        return Page(np.concatenate(found), space.decode_values(values), following)
+
+    def _range(
+        self, space: int, first: int, last: int, count: int
+    ) -> Iterator[tuple[Ids, list[bytes]]]:
+        options = rocksdict.ReadOptions()
+        options.set_iterate_upper_bound(keys.row_key(space, last) + b"\0")
+        options.set_max_skippable_internal_keys(_MAX_SKIPPED)
+        with _translated():
+            yield from keys.pages(self._db.iter(options), space, first, last, count)
+
+    @contextlib.contextmanager
+    def built(
         self, blocks: Iterable[Block], scratch: Path, checkpoint: store_pb2.Checkpoint | None = None
-    ) -> int:
-        """Store all or none of some blocks, given in key order, and return the bytes written."""
+    ) -> Iterator[Path]:
+        """A table file of some blocks, which come in key order and hold at least one row."""
         path = scratch / f"{uuid.uuid4().hex}.sst"
-        frames = _frames(blocks, checkpoint)
-        first = next(frames, None)
-        if first is None:
-            return 0
         try:
-            _build_table(path, first, frames)
-            size = path.stat().st_size
+            _build_table(path, _frames(blocks, checkpoint))
             # rocksdict holds the GIL through its own syncs, which are quick once this is done.
             sync_path(scratch)
-            options = rocksdict.IngestExternalFileOptions()
-            options.set_move_files(True)
-            with _translated():
-                self._db.ingest_external_file([str(path)], options)
-            return size
+            yield path
         finally:
             path.unlink(missing_ok=True)
 
-    def spaces(self) -> list[int]:
-        """Every key space that has rows."""
-        found = [0]
+    def ingest(self, table_file: Path) -> None:
+        """Store all of it or none."""
+        options = rocksdict.IngestExternalFileOptions()
+        options.set_move_files(True)
         with _translated():
-            cursor = self.iterator()
+            self._db.ingest_external_file([str(table_file)], options)
+
+    def tables(self) -> set[int]:
+        """The id of every table that has rows here. It may hold the GIL for long."""
+        found, space = set[int](), 0
+        with _translated():
             while True:
-                cursor.seek(keys.row_key(found[-1] + 1, MIN_ID))
+                cursor = self._db.iter()
+                cursor.seek(keys.row_key(space + 1, MIN_ID))
                 if not cursor.valid():
                     cursor.status()
-                    return found[1:]
-                found.append(int.from_bytes(cursor.key()[:8], "big"))
+                    return found
+                space = int.from_bytes(cursor.key()[:8], "big") | 1
+                found.add(space - 1)
 
-    def remove_spaces(self, spaces: list[int]) -> None:
-        options = rocksdict.WriteOptions()
-        # If this is lost, the next write-back finds the spaces again.
-        options.disable_wal = True  # type: ignore[method-assign,assignment]
+    def free(self, tables: Collection[int]) -> None:
+        """Delete these tables' rows, and compact the files that hold them."""
+        write = rocksdict.WriteOptions()
+        write.disable_wal = True  # type: ignore[method-assign,assignment]
+        compact = rocksdict.CompactOptions()
+        compact.set_exclusive_manual_compaction(False)
+        spans = [(keys.row_key(table, MIN_ID), keys.row_key(table + 2, MIN_ID)) for table in tables]
+        errors = self._property(_PROPERTIES["rocksdb_background_errors"])
         with _translated():
-            for space in spaces:
-                end = keys.row_key(space, MAX_ID) + b"\0"
-                self._db.delete_range(keys.row_key(space, MIN_ID), end, options)
-            if spaces:
-                self._db.flush()
+            for first, stop in spans:
+                self._db.delete_range(first, stop, write)
+            for first, stop in sorted(spans):
+                self._db.compact_range(first, stop, compact)  # which reports no failure itself
+        if self._property(_PROPERTIES["rocksdb_background_errors"]) > errors:
+            raise storage_error("RocksDB cannot compact its files")
+
+    def stop_compacting(self) -> None:
+        self._db.cancel_all_background(False)
 
     def checkpoint(self, path: Path) -> None:
         with _translated():
@@ -217,7 +264,7 @@ def _frames(blocks: Iterable[Block], checkpoint: store_pb2.Checkpoint | None) ->
             yield head, keys.key_array(block.space, ids).data, records.data
 
 
-def _build_table(path: Path, first: _Frame, rest: Iterator[_Frame]) -> None:
+def _build_table(path: Path, frames: Iterator[_Frame]) -> None:
     # In a session of its own, so that a Ctrl-C meant for the server lets it finish.
     with subprocess.Popen(
         [sys.executable, "-P", sst_writer.__file__, str(path)],
@@ -228,8 +275,7 @@ def _build_table(path: Path, first: _Frame, rest: Iterator[_Frame]) -> None:
     ) as builder:
         assert builder.stdin
         with contextlib.suppress(BrokenPipeError):  # its exit status tells more
-            builder.stdin.writelines(first)
-            for frame in rest:
+            for frame in frames:
                 builder.stdin.writelines(frame)
             builder.stdin.write(sst_writer.FRAME.pack(0, 0))
         _, complaint = builder.communicate()

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import uuid
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from ps_core.errors import ConflictError, CorruptionError, InvalidInputError
 from ps_core.files import sync_path
 from ps_core.placement import Placement
 
-FORMAT = 1
+FORMAT = 2
 _PRODUCT = "raw-embedding-streaming ps-server"
 _MARKER = "store.json"
 _DRAFT = "store.json.new"
@@ -23,15 +24,15 @@ class DataDirectory:
         self.path = path
         self.log = path / "log"
         self.rows = path / "rows"
+        self.changes = path / "changes"
         self.snapshots = path / "snapshots"
         self.scratch = path / "scratch"
+        self.unsynced = path / "unsynced"
+        """Names the boot of the machine whose memory holds log records that the disk may lack."""
         self._lock = -1
         try:
             self._take()
             self.identity = self._identify({"shard": shard, "buckets": list(placement.buckets)})
-            for folder in (self.log, self.snapshots, self.scratch):
-                folder.mkdir(exist_ok=True)
-            sync_path(path)
         except BaseException as error:
             self.close()
             if not isinstance(error, OSError):
@@ -40,6 +41,29 @@ class DataDirectory:
                 f"cannot write to the data directory {str(path)!r}: {error.strerror}; "
                 "mend that or choose another --data-dir"
             ) from None
+
+    @property
+    def seed(self) -> int:
+        """For the log's checksums, so that another store's log fails them."""
+        return self.identity.int >> 96
+
+    def prepare(self) -> None:
+        """Make it ready for use, in today's format.
+
+        Format 2 only adds to format 1, so migrating is one rename, which keeps older servers out.
+        """
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        stored = json.loads((self.path / _MARKER).read_bytes())
+        if stored["format"] < FORMAT:
+            self._write_marker({**stored, "format": FORMAT})
+        for folder in (self.log, self.changes, self.snapshots, self.scratch):
+            folder.mkdir(exist_ok=True)
+        sync_path(self.path)
+
+    def _write_marker(self, contents: dict[str, object]) -> None:
+        (self.path / _DRAFT).write_text(json.dumps(contents, indent=2) + "\n")
+        sync_path(self.path / _DRAFT)
+        (self.path / _DRAFT).rename(self.path / _MARKER)
 
     def close(self) -> None:
         if self._lock >= 0:
@@ -65,10 +89,9 @@ class DataDirectory:
         # A fresh volume has lost+found, and a first start that was killed may have left a draft.
         if not {entry.name for entry in self.path.iterdir()} - {"lost+found", _DRAFT}:
             identity = str(uuid.uuid4())
-            fresh = {"product": _PRODUCT, "format": FORMAT, "identity": identity, **placement}
-            (self.path / _DRAFT).write_text(json.dumps(fresh, indent=2) + "\n")
-            sync_path(self.path / _DRAFT)
-            (self.path / _DRAFT).rename(marker)
+            self._write_marker(
+                {"product": _PRODUCT, "format": FORMAT, "identity": identity, **placement}
+            )
         try:
             stored = json.loads(marker.read_bytes()) if marker.exists() else {}
             if stored.get("product") != _PRODUCT:

@@ -1,14 +1,19 @@
-"""Rows in memory: an arena of records, indexed by id. The store's lock guards it."""
+"""Rows in memory: an arena of records, indexed by id. `LiveRows` guards it with its lock."""
+
+from array import array
 
 import numpy as np
 
-from ps_core.arrays import NO_IDS, Ids, distinct
+from ps_core.arrays import NO_IDS, Ids, Mask, distinct
 from ps_core.id_map import ABSENT, IdMap
 from ps_server.state.records import Block
 
-DELETED = -2
-"""The offset of a row that was deleted, and must hide older copies."""
 _MAX_UNORDERED = 1 << 17
+
+
+def is_deleted(offsets: Ids) -> Mask:
+    """A deleted row hides older copies. Its offset counts down from ABSENT, a step for a commit."""
+    return offsets < ABSENT
 
 
 class HotRows:
@@ -21,12 +26,26 @@ class HotRows:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.arena = np.empty(capacity, np.uint8)
+        self.clear(0)
+
+    def clear(self, position: int) -> None:
+        """Be ready for the log records that follow `position`."""
+        self.start = position
         self.index: dict[int, IdMap] = {}
         self._ordered: dict[int, list[Ids]] = {}
         """For spaces that are being scanned: the ids in order, then those that have come since."""
+        self._commits = array("q")
+        """Where in the arena each one begins."""
         self.cost = 0
         """Of what it holds, index and catalog entries included."""
         self._used = 0
+        if len(self.arena) > self.capacity:
+            self.arena = np.empty(self.capacity, np.uint8)
+
+    @property
+    def end(self) -> int:
+        """The last log record that it holds."""
+        return self.start + len(self._commits)
 
     def has_room(self, cost: int) -> bool:
         """An empty arena takes a commit of any size, so that a small cache refuses nothing."""
@@ -36,6 +55,7 @@ class HotRows:
         if cost > len(self.arena):
             self.arena = np.empty(cost, np.uint8)
         self.cost += cost
+        self._commits.append(self._used)
         for block in blocks:
             if block.space not in self.index:
                 self.index[block.space] = IdMap()
@@ -47,7 +67,7 @@ class HotRows:
                 self.arena[start : self._used] = block.records.reshape(-1)
                 index.put(block.ids, np.arange(start, self._used, block.records.shape[1]))
             if len(block.deleted):
-                index.put(block.deleted, np.full(len(block.deleted), DELETED))
+                index.put(block.deleted, np.full(len(block.deleted), ABSENT - len(self._commits)))
 
     def forget(self, blocks: list[Block]) -> None:
         for block in blocks:
@@ -56,9 +76,14 @@ class HotRows:
                 index.remove(block.deleted)
 
     def offsets(self, space: int, ids: Ids) -> Ids:
-        """Where each id's record starts in the arena, or ABSENT or DELETED."""
+        """Where each id's record starts in the arena, or ABSENT, or less if it is deleted."""
         index = self.index.get(space)
         return index.get(ids) if index else np.full(len(ids), ABSENT)
+
+    def positions(self, offsets: Ids) -> Ids:
+        """The log record that wrote each of these records, or deleted the row."""
+        written = np.searchsorted(np.frombuffer(self._commits, np.int64), offsets, side="right")
+        return self.start + np.where(offsets < 0, ABSENT - offsets, written)
 
     def between(self, space: int, first: int, last: int, limit: int) -> tuple[Ids, Ids]:
         """The lowest `limit` ids from `first` to `last`, ascending, and their offsets."""
@@ -73,9 +98,3 @@ class HotRows:
         ids = np.concatenate([runs[0][start : start + limit], *runs[1:]])
         ids = distinct(ids[(ids >= first) & (ids <= last)])[:limit]
         return ids, self.index[space].get(ids)
-
-    def clear(self) -> None:
-        self.index, self._ordered = {}, {}
-        self.cost = self._used = 0
-        if len(self.arena) > self.capacity:
-            self.arena = np.empty(self.capacity, np.uint8)

@@ -1,13 +1,13 @@
 """The change log: numbered, checksummed records in a row of segment files."""
 
 import bisect
-import logging
+import contextlib
 import os
 import struct
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,28 +15,53 @@ import xxhash
 
 from ps_core.errors import CorruptionError
 from ps_core.files import sync_path
-
-logger = logging.getLogger(__name__)
+from ps_server.engine.directory import DataDirectory
 
 _FIELDS = struct.Struct("<QIQ")  # position, length of the payload, its XXH3
 _HEADER_BYTES = _FIELDS.size + 4  # and a CRC-32 of those
 _SEGMENT_BYTES = 64 << 20
 _MAX_PARTS = 1024  # IOV_MAX
+_RECORDS_PER_OFFSET = 64
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class TrimmedError(Exception):
     """The log no longer holds the record."""
 
 
-class _TornError(Exception):
-    """The file ends in the middle of a record, as after a crash."""
+class TornError(Exception):
+    """The file ends in the middle of a record."""
 
 
-@dataclass
-class _Segment:
+@dataclass(eq=False)
+class Segment:
     first: int
     path: Path
-    size: int
+    records: int = 0
+    size: int = 0
+    offsets: list[int] = field(default_factory=list)
+    """Of every 64th record."""
+
+    @property
+    def last(self) -> int:
+        return self.first + self.records - 1
+
+    def add(self, size: int) -> None:
+        if not self.records % _RECORDS_PER_OFFSET:
+            self.offsets.append(self.size)
+        self.size += size
+        self.records += 1
+
+
+def segments_in(folder: Path) -> list[Segment]:
+    """In order, and yet to be read."""
+    return [Segment(int(path.stem), path) for path in sorted(folder.glob("[0-9]" * 20 + ".log"))]
+
+
+def may_have_holes(directory: DataDirectory) -> bool:
+    """Whether the machine went down before the log was forced to the disk."""
+    marker = directory.unsynced
+    return marker.exists() and marker.read_bytes() != _BOOT_ID.read_bytes()
 
 
 def _header(position: int, length: int, checksum: int, seed: int) -> bytes:
@@ -47,8 +72,8 @@ def _header(position: int, length: int, checksum: int, seed: int) -> bytes:
 def read_record(file: BinaryIO, position: int, seed: int, *, skip: bool = False) -> bytes:
     """The payload of the record at the file's offset, which must be record `position`."""
     header = file.read(_HEADER_BYTES)
-    if len(header) < _HEADER_BYTES or not any(header):
-        raise _TornError  # after a power cut, some file systems show unwritten data as zeros
+    if len(header) < _HEADER_BYTES:
+        raise TornError
     _, length, checksum = _FIELDS.unpack_from(header)
     if header != _header(position, length, checksum, seed):
         raise CorruptionError(f"the header of log record {position} is damaged")
@@ -57,84 +82,49 @@ def read_record(file: BinaryIO, position: int, seed: int, *, skip: bool = False)
         return b""
     payload = file.read(length)
     if len(payload) < length:
-        raise _TornError
+        raise TornError
     if xxhash.xxh3_64_intdigest(payload) != checksum:
         raise CorruptionError(f"log record {position} fails its checksum")
     return payload
 
 
 class ChangeLog:
-    """Positions count from 1. Only the holder of the store's write lock may append."""
+    """Positions count from 1. The committer appends and syncs, the write-back trims, and any
+    thread reads."""
 
-    def __init__(self, folder: Path, seed: int, retention: int, *, durable: bool) -> None:
-        """`seed` comes from the store's identity, so that another store's log fails its checks."""
-        self._folder = folder
-        self._seed = seed
-        self._retention = retention
-        self._durable = durable
-        self._lock = threading.Lock()  # guards _segments
-        self._sync_lock = threading.Lock()  # guards _synced, and _file against being closed
-        self._segments = [
-            _Segment(int(path.stem), path, path.stat().st_size)
-            for path in sorted(folder.glob("[0-9]" * 20 + ".log"))
-        ]
-        self._file = -1
-        self._synced = 0
-        self._failure: OSError | None = None
-        self.head = 0
+    def __init__(
+        self,
+        directory: DataDirectory,
+        segments: list[Segment],
+        written: int,
+        retention: int,
+        *,
+        durable: bool,
+    ) -> None:
+        """`segments` come from recovery. If there are none, the log goes on after `written`."""
+        self.durable = durable
+        self.head = self._synced = segments[-1].last if segments else written
         """The position of the last record."""
+        self._directory = directory
+        self._folder = directory.log
+        self._seed = directory.seed
+        self._retention = retention
+        self._lock = threading.Lock()  # guards the list of segments
+        self._segments = segments
+        self._file = -1
+        self._failure: OSError | None = None
+        if durable:
+            self._settle()
+        elif may_have_holes(directory) or not directory.unsynced.exists():
+            draft = directory.scratch / directory.unsynced.name
+            draft.write_bytes(_BOOT_ID.read_bytes())
+            draft.replace(directory.unsynced)
+            sync_path(directory.path)
 
     @property
     def size(self) -> int:
         with self._lock:
             return sum(segment.size for segment in self._segments)
-
-    def replay(self, after: int, *, discard_damage: bool) -> Iterator[bytes]:
-        """Yield the records that follow `after`, cut off a torn tail, and be ready to append."""
-        if self._segments and self._segments[0].first > after + 1:
-            raise CorruptionError(
-                f"the rows end at log record {after} but the log starts at "
-                f"{self._segments[0].first}; restore the whole data directory from one backup"
-            )
-        start = max(bisect.bisect_right(self._segments, after + 1, key=lambda s: s.first) - 1, 0)
-        self.head = self._segments[start].first - 1 if self._segments else after
-        for index, segment in enumerate(self._segments[start:], start):
-            if segment.first != self.head + 1:
-                self._cut(index, 0, "a gap")
-                break
-            good = 0
-            try:
-                with segment.path.open("rb") as file:
-                    while good < segment.size:
-                        payload = read_record(file, self.head + 1, self._seed)
-                        good = file.tell()
-                        self.head += 1
-                        if self.head > after:
-                            yield payload
-            except _TornError:
-                self._cut(index, good, "a torn record")
-                break
-            except CorruptionError as error:
-                if not discard_damage:
-                    raise CorruptionError(
-                        f"{error} in {str(segment.path)!r}; restore a backup, or start once with "
-                        "--discard-damaged-log to drop the log from there and let trainers resend"
-                    ) from None
-                self._cut(index, good, "a damaged record")
-                break
-        if self.head < after:  # a power cut took records whose rows RocksDB has
-            self._cut(0, 0, "an end before the last write-back")
-            self.head = after
-        if self._durable:
-            self.sync_all()
-
-    def _cut(self, index: int, size: int, cause: str) -> None:
-        logger.warning("dropping the log's tail after record %d: found %s", self.head, cause)
-        while len(self._segments) > index + bool(size):
-            self._segments.pop().path.unlink()
-        if size:
-            os.truncate(self._segments[index].path, size)
-            self._segments[index].size = size
 
     def append(self, parts: Sequence[bytes | memoryview]) -> None:
         """Write one record from flat byte buffers. On an OSError, the log is as it was."""
@@ -159,45 +149,33 @@ class ChangeLog:
             os.ftruncate(self._file, segment.size)
             self._failure = None
             raise
-        segment.size += written
+        segment.add(written)
         self.head += 1
 
     def _start_segment(self) -> None:
         self.sync()
         path = self._folder / f"{self.head + 1:020d}.log"
         file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-        with self._sync_lock, self._lock:
-            if self._file >= 0:
-                os.close(self._file)
-            self._file = file
-            if not self._segments or self._segments[-1].path != path:
-                self._segments.append(_Segment(self.head + 1, path, 0))
-        if self._durable:
+        if self._file >= 0:
+            os.close(self._file)
+        self._file = file
+        with self._lock:
+            self._segments.append(Segment(self.head + 1, path))
+        if self.durable:
             sync_path(self._folder)
 
     def sync(self) -> None:
-        """If the log is durable, force it to the disk. Threads that come together share a call."""
-        if not self._durable:
-            return
-        wanted = self.head
-        with self._sync_lock:
+        """If the log is durable, force it to the disk."""
+        if self.durable and self._synced < self.head:
             if self._failure:
                 raise self._failure
-            if self._synced < wanted and self._file >= 0:
-                head = self.head
-                try:
-                    os.fdatasync(self._file)
-                except OSError as error:
-                    # The kernel may have dropped the pages, so a later success would prove nothing.
-                    self._failure = error
-                    raise
-                self._synced = head
-
-    def sync_all(self) -> None:
-        with self._lock:
-            for segment in self._segments:
-                sync_path(segment.path)
-        sync_path(self._folder)
+            try:
+                os.fdatasync(self._file)
+            except OSError as error:
+                # The kernel may have dropped the pages, so a later success would prove nothing.
+                self._failure = error
+                raise
+            self._synced = self.head
 
     def trim(self, written_back: int) -> None:
         """Delete old segments down to the retention, but no record after `written_back`."""
@@ -215,31 +193,43 @@ class ChangeLog:
         with self._lock:
             return position >= (self._segments[0].first if self._segments else self.head + 1)
 
-    def read(self, first: int) -> Iterator[bytes]:
-        """Yield payloads from `first` on. The caller takes none beyond the head."""
-        position = first
-        while True:
+    def read(self, first: int, last: int) -> Iterator[bytes]:
+        """Yield the payloads from `first` to `last`, which is no later than the head."""
+        while first <= last:
             with self._lock:
-                index = bisect.bisect_right(self._segments, position, key=lambda s: s.first) - 1
+                index = bisect.bisect_right(self._segments, first, key=lambda s: s.first) - 1
                 if index < 0:
                     raise TrimmedError
                 segment = self._segments[index]
+            nearest, skipped = divmod(first - segment.first, _RECORDS_PER_OFFSET)
             try:
-                with segment.path.open("rb", buffering=0) as file:
-                    for earlier in range(segment.first, position):
+                with segment.path.open("rb") as file:
+                    file.seek(segment.offsets[nearest])
+                    for earlier in range(first - skipped, first):
                         read_record(file, earlier, self._seed, skip=True)
-                    while True:
-                        yield read_record(file, position, self._seed)
-                        position += 1
-                        if file.tell() >= segment.size:
-                            break
+                    while first <= min(last, segment.last):
+                        yield read_record(file, first, self._seed)
+                        first += 1
             except FileNotFoundError:
                 raise TrimmedError from None
-            except _TornError:
-                raise CorruptionError(f"log record {position} is cut short") from None
+            except TornError:
+                raise CorruptionError(f"log record {first} is cut short") from None
+
+    def sync_all(self) -> None:
+        """Force all of it to the disk, durable or not. Any thread may."""
+        with self._lock:
+            paths = [segment.path for segment in self._segments]
+        for path in (*paths, self._folder):
+            with contextlib.suppress(FileNotFoundError):  # trimmed meanwhile
+                sync_path(path)
+
+    def _settle(self) -> None:
+        self.sync_all()
+        self._directory.unsynced.unlink(missing_ok=True)
+        sync_path(self._directory.path)
 
     def close(self) -> None:
-        with self._sync_lock:
-            if self._file >= 0:
-                os.close(self._file)
-                self._file = -1
+        if self._file >= 0:
+            os.close(self._file)
+            self._file = -1
+        self._settle()

@@ -1,47 +1,44 @@
-"""A subscriber's place in the log, and whether this store's history passes through it."""
+"""A subscriber's place in the log."""
 
 import struct
 import zlib
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ps_core.errors import InvalidInputError
-from ps_server.state.catalog import Catalog
 
-_VERSION = 1
-_FIELDS = struct.Struct("<B??QQI")
+_VERSION_1 = struct.Struct("<B??QQI")
+_VERSION_2 = struct.Struct("<B??QQIQ")
 
 
-@dataclass(frozen=True)
-class Cursor:
-    epoch: int
+class Cursor(NamedTuple):
+    copying: bool
+    """A full copy was unfinished, and must start again."""
+    foreign: bool
+    """The subscriber may hold rows from a history that this shard has lost."""
+    incarnation: int
     """Of the record at `position`."""
     position: int
+    """The subscriber has no row from after this record."""
     scope: int
     """A hash of the model and tables, since a cursor says nothing of any others."""
-    copying: bool
-    """A copy was unfinished, and must start again."""
-    foreign: bool
-    """The subscriber may hold rows from a history that this store has lost."""
+    since: int
+    """And none that is older than this record. It is less than `position` while it catches up."""
 
     def encode(self) -> bytes:
-        data = _FIELDS.pack(
-            _VERSION, self.copying, self.foreign, self.epoch, self.position, self.scope
-        )
+        """In the older version where that will do, as a subscriber may be moved back to it."""
+        whole = self.since == self.position
+        data = _VERSION_1.pack(1, *self[:-1]) if whole else _VERSION_2.pack(2, *self)
         return data + zlib.crc32(data).to_bytes(4, "little")
 
     @staticmethod
     def decode(data: bytes) -> "Cursor":
-        if len(data) == _FIELDS.size + 4:
-            _, copying, foreign, epoch, position, scope = _FIELDS.unpack_from(data)
-            cursor = Cursor(epoch, position, scope, copying, foreign)
-            if cursor.encode() == data:
-                return cursor
+        for version in (_VERSION_1, _VERSION_2):
+            if len(data) == version.size + 4:
+                _, copying, foreign, incarnation, position, scope, *more = version.unpack_from(data)
+                since = min([position, *more])
+                cursor = Cursor(copying, foreign, incarnation, position, scope, since)
+                if cursor.encode() == data:
+                    return cursor
         raise InvalidInputError(
             "the cursor is damaged or from a newer server; subscribe without one for a full copy"
         )
-
-
-def epoch_at(catalog: Catalog, position: int) -> int:
-    """The epoch in which this store wrote a record, or 0 if it is too old to tell."""
-    earlier = [epoch for epoch in catalog.epochs.values() if epoch.start <= position]
-    return max(earlier, key=lambda epoch: epoch.start).id if earlier else 0

@@ -1,312 +1,261 @@
-"""Subscriptions: the change log, with full copies woven in.
+"""One subscription, as a coroutine: what the subscriber holds, and the copies that it is owed.
 
-Each subscriber reads the log files by itself, on its own thread, so writers never wait for one and
-nothing queues up on its behalf. In each turn it fixes a position, sends the log up to there, and
-then either a page of a copy as of that position or, if none is under way, the position itself.
+`Subscriber` can bring it from its cursor to any catalog, with as few rows as will do.
+`LiveSubscriber` then follows the log, and `SnapshotSubscriber` stays where it is. Nothing queues up
+on a subscriber's behalf, so one that reads slowly holds up only itself.
 """
 
+import asyncio
 import logging
-import threading
 import time
-import zlib
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
-from ps_core import limits, names, wire
-from ps_core.arrays import MAX_ID, MIN_ID
-from ps_core.batch import RowBatch
-from ps_core.errors import CorruptionError, InvalidInputError
-from ps_core.quantize import Encoding, encode_rows
-from ps_core.schema import Progress
+from ps_core import framing, limits, names, wire
+from ps_core.errors import InvalidInputError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.engine.cold import Page
-from ps_server.engine.committer import Store
-from ps_server.engine.log import TrimmedError
-from ps_server.feed.cursors import Cursor, epoch_at
-from ps_server.state.catalog import StoredTable
-from ps_server.state.commit import Commit
-from ps_server.state.records import Block
+from ps_server.admin.snapshots import Snapshots
+from ps_server.engine.changed_ids import OutOfReachError
+from ps_server.engine.engine import Engine
+from ps_server.engine.view import View
+from ps_server.engine.workers import Pool
+from ps_server.feed.copy import CopiedPage, Copy, read_page
+from ps_server.feed.cursors import Cursor
+from ps_server.feed.scope import suffixes
+from ps_server.feed.tailer import Tailer
+from ps_server.state.catalog import Catalog
+from ps_server.state.entries import Model, StoredTable
 
 logger = logging.getLogger(__name__)
 
-_HEARTBEAT_SECONDS = 1.0
-_SHARED_BYTES = 32 * limits.MIB
+HEARTBEAT_SECONDS = 1.0
+_LARGE_BYTES = 64 << 10
 
 
-def _entry(table: StoredTable, batch: RowBatch, encoding: Encoding) -> rpc.Changes.Entry:
-    if table.schema.kind != "embedding":
-        encoding = "exact"
-    entry = rpc.Changes.Entry(table=table.name, encoding=wire.encode_encoding(encoding))
-    wire.encode_rows(replace(batch, rows=encode_rows(batch.rows, encoding)), entry.rows)
-    return entry
-
-
-class SharedEncodings:
-    """Recent blocks of the log as messages, so that all who ask alike share one encoding."""
-
-    def __init__(self, store: Store) -> None:
-        self._counters = store.counters
-        self._lock = threading.Lock()
-        self._entries: OrderedDict[object, tuple[rpc.Changes.Entry | None, int]] = OrderedDict()
-        self._bytes = 0
-
-    def get(
-        self, place: tuple[int, int], table: StoredTable, block: Block, encoding: Encoding
-    ) -> rpc.Changes.Entry | None:
-        """The message for the block at `place` in the log, unless it has no whole row."""
-        with self._lock:
-            if (place, encoding) in self._entries:
-                self._counters["encodings_shared"] += 1
-                return self._entries[place, encoding][0]
-            batch = RowBatch.empty(table.schema).without_state()
-            if len(block.ids):
-                layout = table.rows.layouts[int(block.records[0, :4].view("<u4")[0])]
-                batch = layout.to_batch(block.ids, block.records, layout.columns)
-            batch = replace(batch, deleted=block.deleted)
-            entry = _entry(table, batch, encoding) if batch.nbytes else None
-            self._counters["encodings_made"] += 1
-            self._entries[place, encoding] = (entry, batch.nbytes + 1024)
-            self._bytes += batch.nbytes + 1024
-            while self._bytes > _SHARED_BYTES:
-                self._bytes -= self._entries.popitem(last=False)[1][1]
-            return entry
-
-
-@dataclass
-class _Copy:
-    table: int
-    next: int | None
-    """The first id yet to be sent."""
-    trusted: bool
-    """What it lacks has been deleted, even if no trainer has loaded the table."""
-
-
+@dataclass(frozen=True)
 class Feed:
-    """One subscription. Other threads only read its public attributes, for stats."""
+    """What all of a shard's subscribers share."""
+
+    engine: Engine
+    snapshots: Snapshots
+    tailer: Tailer
+    pages: Pool
+    stopping: asyncio.Event
+
+
+class Subscriber(ABC):
+    """Other threads only read its public attributes, for stats."""
 
     def __init__(
-        self, store: Store, shared: SharedEncodings, request: rpc.SubscribeRequest, peer: str
+        self,
+        feed: Feed,
+        request: rpc.SubscribeRequest,
+        peer: str,
+        send: Callable[[bytes], Awaitable[None]],
     ) -> None:
         if len(request.tables) + len(request.changes_only) > limits.TABLES:
             raise InvalidInputError(f"a subscription may name at most {limits.TABLES} tables")
-        self._store = store
-        self._catalog = store.catalog
-        self._shared = shared
-        self._filters = {names.check_name(name, "table") for name in request.tables}
-        self._scope = zlib.crc32("\0".join([request.model, *sorted(self._filters)]).encode())
-        self._resume = Cursor.decode(request.cursor) if request.cursor else None
-        self._copies: dict[str, _Copy] = {}
-        self._foreign = False
-        self._replaced = False
-        """The subscriber has not yet caught up with this store since its history was lost."""
-        self._log: Iterator[bytes] | None = None
+        filters = frozenset(names.check_name(name, "table") for name in request.tables)
         self.request = request
-        self.encoding = wire.decode_encoding(request.encoding)
         self.peer = peer
-        self.position = self._epoch = 0
+        self.position = 0
+        """The subscriber has no row from after this log record."""
         self.caught_up_at = time.monotonic()
         self.bytes_sent = 0
+        self._feed = feed
+        self._send = send
+        self._scope = feed.tailer.scope(request.model, filters)
+        self._encoding = wire.decode_encoding(request.encoding)
+        self._changes_only = frozenset(request.changes_only)
+        self._since: int | None = None
+        """While it catches up: it has no row that is older than this log record."""
+        self._copies: dict[str, Copy] = {}
+        """By table, the pages that it is owed."""
+        self._unfinished: dict[str, tuple[int, bool]] = {}
+        """The tables for which it is owed a CopyFinished: the id, and whether what the copy lacks
+        has been deleted even if no trainer has loaded the table."""
+        self._foreign = False
+        """It may hold rows from a history that this shard has lost."""
+        self._replaced = False
+        """And it has not caught up with this shard since."""
 
     @property
     def copying(self) -> bool:
-        return bool(self._copies)
+        return bool(self._unfinished or self._copies)
 
-    def events(self, is_active: Callable[[], bool]) -> Iterator[rpc.Event]:
-        yield from self._begin()
-        last_position: rpc.Position | None = None
-        reported_at = 0.0
-        while is_active():
-            with self._store.lock:
-                head, seen_at = self._store.position, time.monotonic()
-                position = self._describe_position()
-                tables = {
-                    name: self._catalog.tables.get(c.table) for name, c in self._copies.items()
-                }
-                paging = self._pin_page(tables)
-            copies = dict(self._copies)
-            try:
-                yield from self._read_log(head)
-            except (TrimmedError, CorruptionError) as error:
-                logger.warning("subscriber %s needs a full copy: %r", self.peer, error)
-                yield from self._copy_all(rpc.COPY_REASON_LOG_TRIMMED)
-                continue
-            self.caught_up_at = seen_at
-            # What was fixed above holds only for the copies that the log has not begun anew.
-            same = [name for name, copy in copies.items() if self._copies.get(name) is copy]
-            current = {name: table for name in same if (table := tables[name])}
-            for replaced in set(same) - current.keys():
-                del self._copies[replaced]
-            if paging and paging[0].name in current:
-                yield from self._send_page(*paging)
-            yield from self._finish_copies(current)
+    def records_behind(self, catalog: Catalog) -> int:
+        """Other models' records count only while its own has some that it lacks."""
+        held = self.position if self._since is None else self._since
+        is_behind = not self.request.snapshot and held < catalog.model(self.request.model).changed
+        return catalog.position - held if is_behind else 0
 
-            position.loading |= self.copying
-            self._replaced &= self.copying
-            if position != last_position or seen_at - reported_at >= _HEARTBEAT_SECONDS:
-                last_position, reported_at = position, seen_at
-                yield self._event(
-                    position=rpc.Position(
-                        progress=position.progress,
-                        loading=position.loading,
-                        time=time.time() - (time.monotonic() - seen_at),
-                    )
-                )
-            if not paging and all(name in current for name in self._copies):
-                with self._store.lock:
-                    if self._store.position == head:
-                        self._store.lock.wait(_HEARTBEAT_SECONDS)
+    @abstractmethod
+    async def run(self) -> None:
+        """Until the call is cancelled, or the server stops."""
 
-    def _begin(self) -> Iterator[rpc.Event]:
-        cursor = self._resume
-        with self._store.lock:
-            self._catalog.check_whole(self.request.model)
-            self._check_filters()
-            lost = cursor and (
-                cursor.position > self._store.position
-                or cursor.epoch != epoch_at(self._catalog, cursor.position)
-            )
-        self._foreign = bool(cursor and (lost or cursor.foreign))
-        self._replaced = bool(lost or (cursor and cursor.foreign and cursor.copying))
+    def _resume(self) -> rpc.CopyReason | None:
+        """Take up the request's cursor, or say why there must be a full copy."""
+        if not self.request.cursor:
+            return rpc.COPY_REASON_REQUESTED
+        cursor, catalog = Cursor.decode(self.request.cursor), self._feed.engine.live.catalog
+        known = catalog.incarnation_at(cursor.position)
+        lost = cursor.position > catalog.position or cursor.incarnation != known
+        self._foreign = lost or cursor.foreign
+        self._replaced = lost or (cursor.foreign and cursor.copying)
         if lost:
-            yield from self._copy_all(rpc.COPY_REASON_HISTORY_LOST)
-        elif not cursor or cursor.copying or cursor.scope != self._scope or self.request.copy:
-            yield from self._copy_all(rpc.COPY_REASON_REQUESTED)
-        elif not self._store.log.holds(cursor.position + 1):
-            yield from self._copy_all(rpc.COPY_REASON_LOG_TRIMMED)
-        else:
-            self.position, self._epoch = cursor.position, cursor.epoch
-
-    def _check_filters(self) -> None:
-        """Refuse a suffix that is ambiguous. One that matches nothing may yet come to."""
-        tables = self._catalog.tables_of(self.request.model)
-        for wanted in self._filters - tables.keys():
-            if any(names.matches(name, wanted) for name in tables):
-                names.resolve(wanted, tables, self.request.model)
-
-    def _wants(self, model: str, name: str) -> bool:
-        if model != self.request.model:
-            return False
-        if not self._filters or name in self._filters:
-            return True
-        parts = name.split(".")
-        suffixes = self._filters & {".".join(parts[start:]) for start in range(1, len(parts))}
-        return any(suffix not in self._catalog.tables_of(model) for suffix in suffixes)
-
-    def _tables(self) -> list[StoredTable]:
-        model = self.request.model
-        return [t for t in self._catalog.tables_of(model).values() if self._wants(model, t.name)]
-
-    def _describe_position(self) -> rpc.Position:
-        tables = self._tables()
-        rolling_back = bool(self._catalog.model(self.request.model).rolling_back)
-        return rpc.Position(
-            progress=wire.encode_progress(Progress.of_tables(map(self._catalog.progress, tables))),
-            loading=rolling_back or any(table.entry.loading for table in tables),
-        )
-
-    def _event(self, *, within_record: bool = False, **body: Any) -> rpc.Event:
-        """An event in the middle of a record has a cursor that starts over, with a full copy."""
-        copying = self.copying or within_record
-        cursor = Cursor(self._epoch, self.position, self._scope, copying, self._foreign)
-        event = rpc.Event(cursor=cursor.encode(), **body)
-        self.bytes_sent += event.ByteSize()
-        return event
-
-    # Copies
-
-    def _copy_all(self, reason: rpc.CopyReason) -> Iterator[rpc.Event]:
-        self._store.counters["full_copies"] += 1
-        with self._store.lock:
-            self.position = self._store.position
-            self._epoch = epoch_at(self._catalog, self.position)
-            tables = self._tables()
-            described = list(map(self._catalog.describe, tables))
-        self._log = None
-        # A store that has taken another's place is believed only where it has been written since.
-        trusted = {
-            table.name: not self._foreign or (table.entry.written and not self._replaced)
-            for table in tables
-        }
-        self._copies = {t.name: self._new_copy(t.id, t.name, trusted[t.name]) for t in tables}
-        complete = not self._foreign or any(trusted.values())
-        started = rpc.Resynced(tables=self._copies, reason=reason, complete=complete)
-        yield self._event(resynced=started)
-        for table in described:
-            yield self._event(copy_started=rpc.CopyStarted(table=table, reason=reason))
-
-    def _new_copy(self, table_id: int, name: str, trusted: bool, *, empty: bool = False) -> _Copy:
-        empty |= any(names.matches(name, suffix) for suffix in self.request.changes_only)
-        return _Copy(table_id, None if empty else MIN_ID, trusted)
-
-    def _pin_page(
-        self, tables: dict[str, StoredTable | None]
-    ) -> tuple[StoredTable, Callable[[], Page]] | None:
-        for name, copy in self._copies.items():
-            if copy.next is not None and (table := tables[name]):
-                limit = max(limits.BATCH_BYTES // (table.rows.layout.size + 8), 1)
-                return table, self._store.pin_page(table.rows, copy.next, MAX_ID, limit)
+            return rpc.COPY_REASON_HISTORY_LOST
+        if cursor.copying or cursor.scope != self._scope.hash or self.request.copy:
+            return rpc.COPY_REASON_REQUESTED
+        self.position = cursor.position
+        self._since = cursor.since if cursor.since < cursor.position else None
         return None
 
-    def _send_page(self, table: StoredTable, read: Callable[[], Page]) -> Iterator[rpc.Event]:
-        page, layout = read(), table.rows.layout
-        self._copies[table.name].next = page.next
-        if len(batch := layout.to_batch(page.ids, page.records, layout.columns)):
-            yield self._event(changes=rpc.Changes(entries=[_entry(table, batch, self.encoding)]))
+    # Planning the way to a catalog.
 
-    def _finish_copies(self, tables: dict[str, StoredTable]) -> Iterator[rpc.Event]:
+    async def _copy_all(self, target: Catalog, reason: rpc.CopyReason) -> None:
+        self._feed.tailer.counters["full_copies"] += 1
+        model = target.model(self.request.model)
+        tables = self._scope.tables(model).values()
+        self.position, self._since, self._copies, self._unfinished = target.position, None, {}, {}
+        for table in tables:
+            # A shard that has taken another's place is believed only where it has been written.
+            trusted = not self._foreign or (table.entry.written and not self._replaced)
+            self._owe_copy(table, trusted)
+        complete = not self._foreign or any(trusted for _, trusted in self._unfinished.values())
+        await self._emit(
+            resynced=rpc.Resynced(tables=self._unfinished, reason=reason, complete=complete)
+        )
+        for table in tables:
+            await self._emit(copy_started={"table": model.describe(table), "reason": reason})
+
+    async def _catch_up(self, target: Catalog) -> None:
+        """Owe it just the rows that may differ in `target`, which can be older than what it has."""
+        engine, model = self._feed.engine, target.model(self.request.model)
+        held = self.position if self._since is None else self._since
+        since, until = min(held, target.position), max(self.position, target.position)
+        try:
+            engine.check_reach(self.request.model, since)
+        except OutOfReachError:
+            await self._start_over(target)
+            return
+        self._feed.tailer.counters["catch_ups"] += 1
+        live, tables = engine.live.catalog, self._scope.tables(model)
+        gone = self._names_held(live, held) - tables.keys()
+        self._since, self.position = since, until
+        bodies = [self._drop(name) for name in sorted(gone)]
         for name, table in tables.items():
-            if self._copies[name].next is None and not table.entry.loading:
-                complete = self._copies.pop(name).trusted or bool(table.entry.loaded)
-                yield self._event(copy_finished=rpc.CopyFinished(table=name, complete=complete))
+            entry = table.entry
+            if entry.created > since or table.id not in live.tables:
+                bodies.append(self._begin_copy(model, table, reason_for(table)))
+            elif self._foreign and entry.loaded > since and name not in self._unfinished:
+                bodies.append(self._begin_copy(model, table, rpc.COPY_REASON_HISTORY_LOST))
+            else:
+                self._copies[name] = Copy(table.id, (since, until))
+                if self.request.table_changes and live.tables[table.id].entry.redeclared > since:
+                    bodies.append({"table_changed": model.describe(table)})
+        for body in bodies:
+            await self._emit(**body)
 
-    # The log
+    async def _start_over(self, target: Catalog) -> None:
+        logger.warning("subscriber %s is past the changed ids, and gets a full copy", self.peer)
+        await self._copy_all(target, rpc.COPY_REASON_LOG_TRIMMED)
 
-    def _read_log(self, head: int) -> Iterator[rpc.Event]:
-        while self.position < head:
-            self._log = self._log or self._store.log.read(self.position + 1)
-            commit = Commit.decode(next(self._log))
-            self.position += 1
-            for epoch in commit.stored.epochs:
-                self._epoch = epoch.id
-            bodies = [*self._table_events(commit), *self._row_events(commit)]
-            for left, body in enumerate(bodies, 1 - len(bodies)):
-                yield self._event(within_record=left < 0, **body)
+    def _names_held(self, live: Catalog, held: int) -> set[str]:
+        """Of the tables that there were at some time from `held` to its position."""
+        model = live.model(self.request.model)
+        found = {t.name for t in model.tables.values() if t.entry.created <= self.position}
+        for table in live.dropped.values():
+            overlaps = table.created <= self.position and held < table.dropped
+            if overlaps and table.model == self.request.model:
+                found.add(table.name)
+        return {name for name in found if self._scope.wants(model, name)}
 
-    def _table_events(self, commit: Commit) -> Iterator[dict[str, Any]]:
-        kept = {entry.schema.name for entry in commit.stored.tables}
-        for entry in commit.removed.tables:
-            name = entry.schema.name
-            if self._wants(entry.model, name) and name not in kept:
-                self._copies.pop(name, None)
-                yield {"table_dropped": rpc.TableDropped(table=name)}
-        for entry in commit.stored.tables:
-            name = entry.schema.name
-            created = entry.created == self.position
-            first_load = (
-                self._foreign and entry.loaded == self.position and name not in self._copies
-            )
-            if not (created or first_load) or not self._wants(entry.model, name):
+    def _drop(self, name: str) -> dict[str, Any]:
+        self._copies.pop(name, None)
+        self._unfinished.pop(name, None)
+        return {"table_dropped": {"table": name}}
+
+    def _begin_copy(
+        self, model: Model, table: StoredTable, reason: rpc.CopyReason
+    ) -> dict[str, Any]:
+        self._owe_copy(table, trusted=not self._foreign)
+        return {"copy_started": {"table": model.describe(table), "reason": reason}}
+
+    def _owe_copy(self, table: StoredTable, trusted: bool) -> None:
+        self._unfinished[table.name] = (table.id, trusted)
+        self._copies.pop(table.name, None)
+        if self._changes_only.isdisjoint({table.name, *suffixes(table.name)}):
+            self._copies[table.name] = Copy(table.id)
+
+    # Sending.
+
+    async def _read_page(self, view: View) -> tuple[str, Copy, CopiedPage]:
+        """Of the first table that is owed any. Raises `OutOfReachError`."""
+        name, copy = next(iter(self._copies.items()))
+        while True:
+            self._check_running()
+            try:
+                engine, pages = self._feed.engine, self._feed.pages
+                return name, copy, await pages.run(read_page, engine, view, copy, self._encoding)
+            except UnavailableError:
+                continue  # a writer gave the table a new layout just then
+
+    async def _send_page(self, name: str, copy: Copy, page: CopiedPage) -> None:
+        if self._copies.get(name) is not copy:
+            return  # the log has dropped the table since, or begun its copy anew
+        await self._emit_rows(page.body)
+        if page.rest:
+            self._copies[name] = page.rest
+        else:
+            del self._copies[name]
+
+    async def _finish_copies(self, model: Model, view: View) -> None:
+        """A table's is held back while it has pages to come, or is loading in `model`."""
+        for name, (table_id, trusted) in list(self._unfinished.items()):
+            table = model.tables.get(name)
+            if table is None or table.id != table_id or table_id not in view.catalog.tables:
                 continue
-            reason = rpc.COPY_REASON_HISTORY_LOST
-            if created:
-                reason = (
-                    rpc.COPY_REASON_ROLLED_BACK if entry.restored else rpc.COPY_REASON_TABLE_CREATED
-                )
-            # All the rows of a new table come by the log, so it needs no pages.
-            empty = reason == rpc.COPY_REASON_TABLE_CREATED
-            self._copies[name] = self._new_copy(entry.id, name, not self._foreign, empty=empty)
-            table = {"schema": entry.schema, "id": entry.id, "loading": entry.loading}
-            yield {"copy_started": rpc.CopyStarted(table=table, reason=reason)}
+            if name not in self._copies and (not table.entry.loading or table.entry.leftover):
+                del self._unfinished[name]
+                complete = (trusted or bool(table.entry.loaded)) and not table.entry.loading
+                await self._emit(copy_finished={"table": name, "complete": complete})
 
-    def _row_events(self, commit: Commit) -> Iterator[dict[str, Any]]:
-        entries = []
-        for number, block in enumerate(commit.blocks):
-            table = self._catalog.tables.get(block.space)  # gone if a later record drops it
-            if table and self._wants(table.entry.model, table.name):
-                entries.append(
-                    self._shared.get((self.position, number), table, block, self.encoding)
-                )
-        if any(entries):
-            yield {"changes": rpc.Changes(entries=filter(None, entries))}
+    async def _emit_position(self, position: rpc.Position, seen_at: float) -> None:
+        """`seen_at` is by the monotonic clock."""
+        when = time.time() - (time.monotonic() - seen_at)
+        loading = position.loading or bool(self._unfinished)
+        await self._emit(
+            position=rpc.Position(progress=position.progress, loading=loading, time=when)
+        )
+
+    async def _emit(self, **body: Any) -> None:
+        await self._emit_rows(rpc.Event(**body).SerializeToString())
+
+    async def _emit_rows(self, body: bytes) -> None:
+        """Send a serialized Event, if there is one, and add the cursor to it."""
+        if not body:
+            return
+        if len(body) > _LARGE_BYTES:
+            await self._feed.tailer.take_turn()
+        catalog, position = self._feed.engine.live.catalog, self.position
+        cursor = Cursor(
+            bool(self._unfinished),
+            self._foreign,
+            catalog.incarnation_at(position),
+            position,
+            self._scope.hash,
+            position if self._since is None else self._since,
+        )
+        message = b"".join([body, *framing.field(rpc.Event.CURSOR_FIELD_NUMBER, [cursor.encode()])])
+        self.bytes_sent += len(message)
+        await self._send(message)
+
+    def _check_running(self) -> None:
+        if self._feed.stopping.is_set():
+            raise UnavailableError("the server is shutting down")
+
+
+def reason_for(table: StoredTable) -> rpc.CopyReason:
+    return rpc.COPY_REASON_ROLLED_BACK if table.entry.restored else rpc.COPY_REASON_TABLE_CREATED

@@ -11,11 +11,11 @@ from typer import Option
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.logs import configure_logging
 from ps_core.units import parse_size
-from ps_server.engine.committer import StoreOptions
+from ps_server.engine.engine import EngineOptions
 from ps_server.process import supervisor
 from ps_server.process.daemon import serve
 from ps_server.process.settings import Settings, is_loopback, load_tls, load_tokens
-from ps_server.state.membership import Fleet
+from ps_server.state.membership import Membership
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -34,6 +34,9 @@ def run(
     data_dir: Annotated[Path, Option(help="Created if absent.")] = Path("ps-data"),
     cache_size: Annotated[str, Option(help="Memory for hot rows and caches.")] = "1GiB",
     log_size: Annotated[str, Option(help="How much change log to keep for followers.")] = "1GiB",
+    changes_size: Annotated[
+        str, Option(help="How many changed ids to keep, at 12 bytes each, for catching up.")
+    ] = "2GiB",
     sync: Annotated[bool, Option("--sync", help="Acknowledge only what is on the disk.")] = False,
     lease_seconds: Annotated[
         float, Option(min=0.1, help="How long a silent run keeps its tables.")
@@ -81,13 +84,14 @@ def run(
         host=host,
         port=port,
         data_dir=data_dir,
-        store=StoreOptions(
+        engine=EngineOptions(
             _size(cache_size, "--cache-size"),
             _size(log_size, "--log-size"),
+            _size(changes_size, "--changes-size"),
             sync,
             discard_damaged_log,
         ),
-        fleet=Fleet.parse(fleet, shard),
+        membership=Membership.parse(fleet, shard),
         lease_seconds=lease_seconds,
         max_writers=max_writers,
         max_subscribers=max_subscribers,

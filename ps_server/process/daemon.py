@@ -1,15 +1,16 @@
 """The life of one server process: bind, recover, serve, drain."""
 
+import asyncio
 import contextlib
 import errno
 import gc
 import logging
+import os
 import resource
 import signal
 import socket
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -22,10 +23,10 @@ from ps_core.arrays import reuse_large_blocks
 from ps_core.errors import ConflictError
 from ps_core.id_map import IdMap
 from ps_core.v1 import service_pb2, service_pb2_grpc
-from ps_server.engine.committer import Store
 from ps_server.engine.directory import DataDirectory
+from ps_server.engine.engine import Engine
 from ps_server.process.settings import Settings, host_port
-from ps_server.rpc.guard import Guard
+from ps_server.rpc.guard import CALLS, Guard
 from ps_server.rpc.service import Service
 from ps_server.rpc.stats import ShardCollector
 from ps_server.shard import Shard
@@ -33,26 +34,26 @@ from ps_server.shard import Shard
 logger = logging.getLogger(__name__)
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["TrainingParameterServerService"].full_name
-_UNARY_CALLS = 256
-_DRAIN_SECONDS = 3
+STOP_SECONDS = 25
+"""After a signal. Kubernetes kills at 30."""
+_DRAIN_SECONDS = 2
 
 
-def stop_signal() -> threading.Event:
-    stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    return stop
-
-
-def _grpc_server(calls: int, connections: int, *guards: Guard) -> grpc.Server:
-    return grpc.server(
-        ThreadPoolExecutor(calls, "call"),  # threads are made as they are needed
-        interceptors=[*guards],
-        maximum_concurrent_rpcs=calls,
+def _grpc_server(connections: int, guard: Guard) -> grpc.aio.Server:
+    return grpc.aio.server(
+        interceptors=[guard],
         options=[
             ("grpc.so_reuseport", 0),  # or a taken port would be shared silently
             ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
             ("grpc.max_allowed_incoming_connections", connections),
+            # A launch's calls all come at once, and gRPC would cancel them past a thousand.
+            ("grpc.server.max_pending_requests", 4 * CALLS),
+            ("grpc.server.max_pending_requests_hard_limit", 4 * CALLS),
+            # A window that grew with the bandwidth would let in megabytes that nobody asked for.
+            ("grpc.http2.bdp_probe", 0),
+            ("grpc.http2.lookahead_bytes", limits.UNANNOUNCED_BYTES),
+            ("grpc.http2.max_frame_size", 4 * limits.MIB),
+            ("grpc.max_concurrent_streams", CALLS),
             # Find clients that vanished, and let clients do the same to us.
             ("grpc.keepalive_time_ms", 20_000),
             ("grpc.http2.ping_timeout_ms", 20_000),
@@ -71,7 +72,11 @@ def _taken(host: str, port: int, flag: str) -> ConflictError:
 
 
 def _bind(
-    server: grpc.Server, host: str, port: int, flag: str, tls: grpc.ServerCredentials | None = None
+    server: grpc.aio.Server,
+    host: str,
+    port: int,
+    flag: str,
+    tls: grpc.ServerCredentials | None = None,
 ) -> int:
     # gRPC is content with some of a name's addresses, and clients of the rest would go elsewhere.
     for family, *_, where in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
@@ -95,6 +100,7 @@ def _tune_process() -> None:
     sys.setswitchinterval(0.0005)  # a lookup changes threads several times, and waits at each
     ids, warm = np.zeros(1, np.int64), IdMap()  # load the compiled loops before the first call
     warm.put(ids, ids)
+    warm.put(many := np.arange(64), many)
     warm.remove(warm.get(warm.items()[0]))
     gc.freeze()  # or each full collection would walk all the modules while calls wait
     gc.enable()
@@ -102,15 +108,56 @@ def _tune_process() -> None:
 
 def serve(settings: Settings) -> None:
     """Return after a clean stop on SIGTERM or SIGINT."""
-    stop, host = stop_signal(), settings.host
-    guard = Guard(settings.tokens)
-    calls = settings.max_writers + settings.max_subscribers + _UNARY_CALLS
-    server = _grpc_server(calls, settings.max_connections, guard)
+    asyncio.run(_serve(settings))
+
+
+def _stop_signal() -> asyncio.Event:
+    """The loop hears of a signal whichever thread the system hands it to.
+
+    Whatever then hangs, the process ends: the next start recovers as it would from a kill.
+    """
+    stop = asyncio.Event()
+
+    def give_up() -> None:
+        logger.error("not stopped after %d s; exiting as things stand", STOP_SECONDS)
+        os._exit(1)
+
+    def on_signal() -> None:
+        timer = threading.Timer(STOP_SECONDS, give_up)
+        timer.daemon = True
+        timer.start()
+        stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    return stop
+
+
+async def _recover(settings: Settings, directory: DataDirectory, stop: asyncio.Event) -> Engine:
+    def recover() -> Engine:
+        _tune_process()
+        return Engine(directory, settings.engine)
+
+    recovery = asyncio.ensure_future(asyncio.to_thread(recover))
+    stopped = asyncio.ensure_future(stop.wait())
+    await asyncio.wait([recovery, stopped], return_when=asyncio.FIRST_COMPLETED)
+    stopped.cancel()
+    if not recovery.done():
+        logger.info("stopped during recovery, which the next start begins again")
+        os._exit(0)
+    return recovery.result()
+
+
+async def _serve(settings: Settings) -> None:
+    stop, host, membership = _stop_signal(), settings.host, settings.membership
+    guard = Guard(settings.tokens, settings.max_writers, settings.max_subscribers)
+    server = _grpc_server(settings.max_connections, guard)
     port = _bind(server, host, settings.port, "--port", settings.tls)
-    servers = [server]
+    servers, guards = [server], [guard]
     if settings.health_port is not None:
         # Kubernetes' gRPC probes speak no TLS, so they get a port that serves nothing else.
-        servers.append(_grpc_server(16, 64))
+        guards.append(Guard(settings.tokens, 0, 0))
+        servers.append(_grpc_server(64, guards[1]))
         _bind(servers[1], host, settings.health_port, "--health-port")
     if settings.metrics_port is not None:
         try:
@@ -118,30 +165,28 @@ def serve(settings: Settings) -> None:
         except OSError:
             raise _taken(host, settings.metrics_port, "--metrics-port") from None
 
-    with contextlib.ExitStack() as cleanup:
-        fleet = settings.fleet
-        directory = DataDirectory(settings.data_dir, fleet.placement, fleet.index)
-        cleanup.callback(directory.close)
-        _tune_process()
-        guard.shard = shard = Shard(Store(directory, settings.store), fleet, settings.lease_seconds)
-        cleanup.callback(shard.close)
+    directory = DataDirectory(settings.data_dir, membership.placement, membership.index)
+    with contextlib.closing(directory):
+        engine = await _recover(settings, directory, stop)
+        shard = Shard(engine, membership, settings.lease_seconds)
         prometheus_client.REGISTRY.register(ShardCollector(shard))
-
-        service = Service(shard, settings.max_writers, settings.max_subscribers)
-        service_pb2_grpc.add_TrainingParameterServerServiceServicer_to_server(service, server)  # type: ignore[no-untyped-call]
-        checks = health.HealthServicer()
-        checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        service_pb2_grpc.add_TrainingParameterServerServiceServicer_to_server(
+            Service(shard), server
+        )  # type: ignore[no-untyped-call]
+        checks = health.aio.HealthServicer()
+        await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         listed = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(listed, server)
-        for each in servers:
+        for each, its_guard in zip(servers, guards, strict=True):
+            its_guard.shard = shard
             health_pb2_grpc.add_HealthServicer_to_server(checks, each)
-            each.start()
-        logger.info("store %s is at log record %d", directory.identity, shard.store.position)
+            await each.start()
+        logger.info("store %s is at log record %d", directory.identity, engine.log.head)
         print(f"listening on {host_port(host, port)}", flush=True)
 
-        stop.wait()
+        await stop.wait()
         logger.info("draining")
-        checks.enter_graceful_shutdown()
+        await checks.enter_graceful_shutdown()
         shard.stop()
-        for stopped in [each.stop(_DRAIN_SECONDS) for each in servers]:
-            stopped.wait()
+        await asyncio.gather(*(each.stop(_DRAIN_SECONDS) for each in servers))
+        await asyncio.to_thread(shard.close)

@@ -9,9 +9,9 @@ from pathlib import Path
 import grpc
 
 from ps_core.errors import InvalidInputError
-from ps_server.engine.committer import StoreOptions
+from ps_server.engine.engine import EngineOptions
 from ps_server.rpc.tokens import Tokens
-from ps_server.state.membership import Fleet
+from ps_server.state.membership import Membership
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Settings:
     host: str
     port: int
     data_dir: Path
-    store: StoreOptions
-    fleet: Fleet
+    engine: EngineOptions
+    membership: Membership
     lease_seconds: float
     max_writers: int
     max_subscribers: int

@@ -2,14 +2,16 @@
 
 import contextlib
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 
 from ps_core.errors import ConflictError, InvalidInputError
-from ps_server.process.daemon import stop_signal
+from ps_server.process.daemon import STOP_SECONDS
 from ps_server.process.settings import Settings, host_port
 
 SUPERVISED = "PS_SERVER_SUPERVISED"
@@ -56,7 +58,10 @@ def supervise(settings: Settings, count: int, advertise: str | None) -> int:
         (settings.data_dir / name).mkdir(parents=True, exist_ok=True)
     host = advertise or (socket.getfqdn() if settings.host in ("0.0.0.0", "::") else settings.host)
     fleet = ",".join(host_port(host, port) for port in ports)
-    stop = stop_signal()
+    # Not an Event, whose lock the handler could find held by the very thread that it interrupts.
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: signals.append(number))
     shards = []
     try:
         for index, port in enumerate(ports):
@@ -66,7 +71,7 @@ def supervise(settings: Settings, count: int, advertise: str | None) -> int:
                 "--shard": index,
                 "--port": port,
                 "--data-dir": settings.data_dir / names[index],
-                "--cache-size": max(settings.store.cache_bytes // count, 1 << 20),
+                "--cache-size": max(settings.engine.cache_bytes // count, 1 << 20),
                 "--metrics-port": settings.metrics_port and settings.metrics_port + index,
                 "--health-port": settings.health_port and settings.health_port + index,
             }
@@ -79,12 +84,26 @@ def supervise(settings: Settings, count: int, advertise: str | None) -> int:
                     env={**os.environ, SUPERVISED: "1"},
                 )
             )
-        if all(shard.stdout and shard.stdout.readline() for shard in shards):
-            print(f"listening on {host_port(settings.host, ports[0])}", flush=True)
-            while all(shard.poll() is None for shard in shards) and not stop.wait(0.2):
-                pass
+        starting = [shard.stdout for shard in shards if shard.stdout]
+        # Any thread may be handed a signal, so this one never waits for long.
+        while not signals and all(shard.poll() is None for shard in shards):
+            for output in select.select(starting, [], [], 0.2)[0]:
+                if output.readline():
+                    starting.remove(output)
+                    if not starting:
+                        print(f"listening on {host_port(settings.host, ports[0])}", flush=True)
     finally:
-        for shard in shards:
-            shard.terminate()
-        statuses = [shard.wait() for shard in shards]
-    return 0 if stop.is_set() and not any(statuses) else 1
+        statuses = _stop(shards)
+    return 0 if signals and not any(statuses) else 1
+
+
+def _stop(shards: list[subprocess.Popen[bytes]]) -> list[int]:
+    deadline = time.monotonic() + STOP_SECONDS + 1
+    for shard in shards:
+        shard.terminate()
+    for shard in shards:
+        try:
+            shard.wait(max(deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            shard.kill()
+    return [shard.wait() for shard in shards]

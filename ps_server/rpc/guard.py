@@ -1,16 +1,23 @@
-"""What every call passes through: the token's role, the shard asked for, and how errors leave."""
+"""What every call passes through: its token's role, its bounds, and how its errors leave.
 
+The token is checked before a byte of the request is taken in. Every method is therefore served as
+if its requests were a stream, which on the wire makes no difference.
+"""
+
+import inspect
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
-from ps_core import framing, wire
-from ps_core.errors import PSError, WrongShardError
+from ps_core import framing, limits, wire
+from ps_core.errors import InvalidInputError, PSError, WrongShardError
 from ps_server.engine.cold import storage_error
+from ps_server.rpc.bounds import Budget, Context, Intake, Seats
 from ps_server.rpc.tokens import Role, Tokens
 from ps_server.shard import Shard
 
@@ -40,70 +47,92 @@ ROLES = {
 }
 """A method that is not listed needs ADMIN. Health checks alone are open to all."""
 
+CALLS = 4096
+"""Of each kind that has no flag of its own."""
+_REQUEST_BYTES = 64 * limits.MIB
 _HEALTH = "/grpc.health.v1.Health/"
 _QUIET_SECONDS = 5.0
 # A status message is metadata, which clients begin to reject at 8 KiB. Percent-encoding triples it.
 _MESSAGE_BYTES = 2000
 
 
-class Guard(grpc.ServerInterceptor):
-    def __init__(self, tokens: Tokens | None) -> None:
+@dataclass(frozen=True)
+class _Kind:
+    """Calls that share their bounds, and so can hold up only each other."""
+
+    seats: Seats
+    intake: Intake
+
+
+class Guard(grpc.aio.ServerInterceptor):
+    def __init__(self, tokens: Tokens | None, max_writers: int, max_subscribers: int) -> None:
+        self.shard: Shard
+        """Set before the server starts. The port is bound before the data is touched."""
         self._tokens = tokens
         self._logged_at: dict[tuple[str, str], float] = {}
-        self.shard: Shard
-        """Set before the server starts. The port is bound before the store is touched."""
+        self._handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
 
-    def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
-        handler = continuation(details)
-        if handler is None or details.method.startswith(_HEALTH):
-            return handler
-        method = details.method.rpartition("/")[2]
-        metadata = dict(details.invocation_metadata)
-        kind = "_".join(
-            "stream" if streaming else "unary"
-            for streaming in (handler.request_streaming, handler.response_streaming)
-        )
-        behaviour = getattr(handler, kind)
+        def kind(count: int, cure: str, at_a_time: int, patience: float) -> _Kind:
+            return _Kind(Seats(count, cure), Intake(at_a_time, patience, Budget(_REQUEST_BYTES)))
 
-        def unary(request: Any, context: grpc.ServicerContext) -> Any:
-            with self._guarded(method, metadata, context):
-                return behaviour(request, context)
+        later = "try again later"
+        single_writes = kind(CALLS, later, 2, 2)  # whose requests are rightly large
+        self._others = kind(2 * CALLS, later, 32, 0.5)
+        self._kinds = {
+            "Write": kind(max_writers, "raise --max-writers", 128, 2),
+            "Subscribe": kind(max_subscribers, "raise --max-subscribers", 128, 2),
+            "SetEmbeddings": single_writes,
+            "DeleteEmbeddings": single_writes,
+            "Check": kind(CALLS, later, 4, 0.25),
+            "Watch": kind(CALLS, later, 2, 0.25),
+        }
 
-        def stream(request: Any, context: grpc.ServicerContext) -> Iterator[Any]:
-            with self._guarded(method, metadata, context):
-                yield from behaviour(request, context)
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], details: Any
+    ) -> Any:
+        if details.method not in self._handlers:
+            handler = await continuation(details)
+            if handler is None:
+                return None
+            self._handlers[details.method] = self._guarded(details.method, handler)
+        return self._handlers[details.method]
 
-        guarded = stream if handler.response_streaming else unary
-        return handler._replace(response_serializer=framing.serialize, **{kind: guarded})
+    def _guarded(self, path: str, handler: Any) -> Any:
+        method = path.rpartition("/")[2]
+        kind = self._kinds.get(method, self._others)
 
-    @contextmanager
-    def _guarded(
-        self, method: str, metadata: dict[str, str], context: grpc.ServicerContext
-    ) -> Iterator[None]:
-        try:
-            if self._tokens:
-                needed = ROLES.get(method, Role.ADMIN)
-                self._tokens.authorize(metadata.get("authorization", ""), needed)
-            label = self.shard.fleet.label
-            if metadata.get(wire.SHARD_KEY, label) != label:
-                raise WrongShardError(
-                    f"this is shard {label}, not {metadata[wire.SHARD_KEY][:16]!r}; "
-                    "give all shards the same --fleet, and make a new client if it has changed"
-                )
-            yield
-        except grpc.RpcError:
-            raise  # the client went away
-        except Exception as cause:
-            if isinstance(cause, PSError):
-                error = cause
-            elif isinstance(cause, OSError):
-                error = storage_error(cause)
-            else:
-                logger.exception("%s failed", method)
-                error = PSError(f"the server failed ({type(cause).__name__}); see its log")
-            self._report(method, error, context.peer())
-            context.set_trailing_metadata(((wire.ERROR_KEY, type(error).__name__),))
-            context.abort(grpc.StatusCode[error.status], _shortened(str(error)))
+        async def call(_: object, context: Context) -> Any:
+            try:
+                if not path.startswith(_HEALTH):
+                    self._admit(method, context)
+                with kind.seats.taken():
+                    return await _serve(handler, kind.intake, context)
+            except grpc.aio.AbortError:
+                raise
+            except grpc.aio.BaseError:
+                return b""  # the client went away
+            except Exception as cause:
+                error = _named(method, cause)
+                self._report(method, error, context.peer())
+                refusal = grpc.StatusCode[error.status], _shortened(str(error))
+                trailers = ((wire.ERROR_KEY, type(error).__name__),)
+                del error  # whose traceback would keep the request until the collector comes
+            return await context.abort(*refusal, trailers)
+
+        if handler.response_streaming:
+            return grpc.stream_stream_rpc_method_handler(call, None, framing.serialize)
+        return grpc.stream_unary_rpc_method_handler(call, None, framing.serialize)
+
+    def _admit(self, method: str, context: Context) -> None:
+        metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+        if self._tokens:
+            self._tokens.authorize(metadata.get("authorization", ""), ROLES.get(method, Role.ADMIN))
+        label = self.shard.membership.label
+        if metadata.get(wire.SHARD_KEY, label) != label:
+            raise WrongShardError(
+                f"this is shard {label}, not {metadata[wire.SHARD_KEY][:16]!r}; "
+                "give all shards the same --fleet, and make a new client if it has changed"
+            )
 
     def _report(self, method: str, error: PSError, peer: str) -> None:
         """Count each failure, but log one of a kind only now and then, since clients retry."""
@@ -113,6 +142,43 @@ class Guard(grpc.ServerInterceptor):
         if now - self._logged_at.get((method, kind), -_QUIET_SECONDS) >= _QUIET_SECONDS:
             self._logged_at[method, kind] = now
             logger.warning("refused %s from %s: %s", method, peer, error)
+
+
+async def _serve(handler: Any, intake: Intake, context: Context) -> Any:
+    """A stream gives its first request's share of the budget back before it begins."""
+    if inspect.isasyncgenfunction(handler.stream_stream):  # reflection
+        async for answer in handler.stream_stream(_requests(handler, intake, context), context):
+            await context.write(answer)
+        return None
+    async with intake.request(context) as data:
+        if data is None and not handler.request_streaming:
+            raise InvalidInputError("the call ended without a request")
+        if handler.unary_unary:
+            request, data = handler.request_deserializer(data), None
+            return await handler.unary_unary(request, context)
+    if handler.unary_stream:
+        return await handler.unary_stream(handler.request_deserializer(data), context)
+    return await handler.stream_stream(data, context)  # which reads the rest by itself
+
+
+async def _requests(handler: Any, intake: Intake, context: Context) -> AsyncIterator[Any]:
+    while True:
+        async with intake.request(context) as data:
+            if data is None:
+                return
+            request = handler.request_deserializer(data)
+        yield request
+
+
+def _named(method: str, cause: Exception) -> PSError:
+    if isinstance(cause, PSError):
+        return cause
+    if isinstance(cause, DecodeError):
+        return InvalidInputError(f"that is no request for {method}; see service.proto")
+    if isinstance(cause, OSError):
+        return storage_error(cause)
+    logger.error("%s failed", method, exc_info=cause)
+    return PSError(f"the server failed ({type(cause).__name__}); see its log")
 
 
 def _shortened(message: str) -> str:

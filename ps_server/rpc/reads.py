@@ -1,30 +1,34 @@
-"""The read calls: get, scan and digest, of the live model or of a snapshot."""
+"""The read calls: get, scan, digest and changed ids, of the live model or of a snapshot."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ps_core import framing, limits, wire
 from ps_core.arrays import MAX_ID, MIN_ID, Ids
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange, range_digests, row_hashes
-from ps_core.errors import InvalidInputError, UnavailableError
+from ps_core.errors import InvalidInputError, NotFoundError, UnavailableError
 from ps_core.schema import Columns
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.admin.snapshots import SnapshotReader, Snapshots
-from ps_server.engine.committer import Store
-from ps_server.state.batches import TableCounters
-from ps_server.state.catalog import StoredTable
-from ps_server.state.membership import Fleet
+from ps_server.engine.changed_ids import OutOfReachError
+from ps_server.engine.view import View
+from ps_server.rpc.bounds import Budget, Context
+from ps_server.shard import Shard
+from ps_server.state.entries import StoredTable
 from ps_server.state.records import Records
 
+_Request = TypeVar("_Request")
+
 _DIGEST_BYTES = 16 * limits.MIB
+_ANSWER_BYTES = 64 * limits.MIB
 
 
 @dataclass(frozen=True)
 class _Reading:
-    source: Store | SnapshotReader
+    view: View
     table: StoredTable
     description: data_pb2.Table
     columns: Columns
@@ -35,7 +39,7 @@ class _Reading:
         return layout.to_batch(ids, records, self.columns, with_state=self.with_state)
 
     def page(self, first: int, last: int, limit: int) -> tuple[RowBatch, int | None]:
-        page = self.source.page(self.table.rows, first, last, max(limit, 1))
+        _, page = self.view.page(self.table.rows, first, last, max(limit, 1))
         return self.batch(page.ids, page.records), page.next
 
     def rows_in(self, size: int) -> int:
@@ -43,90 +47,142 @@ class _Reading:
 
 
 class Reads:
-    def __init__(
-        self, store: Store, snapshots: Snapshots, fleet: Fleet, counters: TableCounters
-    ) -> None:
-        self._store = store
-        self._snapshots = snapshots
-        self._fleet = fleet
-        self._counters = counters
+    """The coroutines belong to the event loop, and the rest to its workers.
 
-    def _source(self, model: str, snapshot: str) -> Store | SnapshotReader:
-        return self._snapshots.open(model, snapshot) if snapshot else self._store
+    An answer counts against a budget from before it is made until it has left. Lookups and pages
+    have one each, so that a restore does not hold up serving.
+    """
 
-    @contextmanager
-    def _reading(self, selection: rpc.Selection) -> Iterator[_Reading]:
-        source = self._source(selection.model, selection.snapshot)
-        with self._store.lock:
-            table = source.catalog.find(selection.model, selection.table)
-            description = source.catalog.describe(table)
-        asked = (selection.columns.start, selection.columns.stop)
-        columns = table.schema.check_columns(asked if selection.HasField("columns") else None)
-        yield _Reading(source, table, description, columns, selection.with_state)
-        if table.id not in source.catalog.tables:  # its rows may have been freed under us
-            raise UnavailableError(f"table {table.name!r} was replaced during the read; try again")
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self._live = shard.engine.live
+        self._lookups = Budget(_ANSWER_BYTES)
+        self._pages = Budget(_ANSWER_BYTES)
 
-    def list_tables(self, request: rpc.ListTablesRequest) -> rpc.ListTablesResponse:
-        catalog = self._source(request.model, request.snapshot).catalog
-        with self._store.lock:
-            catalog.check_whole(request.model)
-            tables = catalog.tables_of(request.model).values()
-            return rpc.ListTablesResponse(tables=map(catalog.describe, tables))
+    async def exact_table(self, model: str, name: str) -> StoredTable:
+        found = self._live.catalog.model(model)
+        if name in found.tables:
+            return found.find(name)
+        return await self._shard.workers.listings.run(found.find, name, exact=True)  # which raises
 
-    def get(self, request: rpc.GetEmbeddingsRequest) -> bytes:
+    async def get(self, request: rpc.GetEmbeddingsRequest, context: Context) -> bytes:
         """A serialized `GetEmbeddingsResponse`."""
+        workers, selection = self._shard.workers, request.selection
+        model = self._live.catalog.model(selection.model)
+        if not selection.snapshot and selection.table in model.tables:
+            reading = self._select(selection)
+        else:
+            reading = await workers.lookups.run(self._select, selection)
         asked = wire.decode_ids(request.ids)
-        with self._reading(request.selection) as reading:
-            table, source = reading.table, reading.source
-            layout = table.rows.layout
-            if len(asked) > (most := reading.rows_in(limits.MESSAGE_BYTES // 2)):
-                raise InvalidInputError(f"one call can get {most} rows of {table.name!r}; split it")
-            if request.by_raw_id:
-                if not layout.raw_ids:
-                    raise InvalidInputError(f"table {table.name!r} has no raw ids; look up by id")
-                index = table.raw_index
-                ids = index.layout.fields(source.lookup(index, asked))["row"][:, 0].copy()
-                records = source.lookup(table.rows, ids)
-                # The row has the last word, whether the index lacks the id or is a commit behind.
-                records[(layout.fields(records)["raw_id"] != asked) | (asked == MAX_ID)] = (
-                    layout.blank(1)
-                )
-            else:
-                self._fleet.check_own(asked)
-                ids, records = asked, source.lookup(table.rows, asked)
-            response = rpc.GetEmbeddingsResponse(
-                table=reading.description, found=layout.complete(records, reading.columns).tobytes()
-            )
-        self._counters[table.id]["rows_read"] += len(asked)
-        return b"".join(framing.with_rows(response, reading.batch(ids, records)))
+        if len(asked) > (most := reading.rows_in(limits.MESSAGE_BYTES // 2)):
+            name = reading.table.name
+            raise InvalidInputError(f"one call can get {most} rows of {name!r}; split it")
+        await _reserve(self._lookups, len(asked) * (reading.table.rows.layout.size + 16), context)
+        return await workers.lookups.run(self._get, reading, asked, request.by_raw_id)
 
-    def scan(self, request: rpc.ScanRequest) -> rpc.ScanResponse:
-        with self._reading(request.selection) as reading:
+    async def paged(
+        self, read: Callable[[_Request], bytes], request: _Request, context: Context
+    ) -> bytes:
+        await _reserve(self._pages, limits.BATCH_BYTES, context)
+        return await self._shard.workers.scans.run(read, request)
+
+    def list_tables(self, request: rpc.ListTablesRequest) -> bytes:
+        view: View = self._live
+        if request.snapshot:
+            view = self._shard.snapshots.open(request.model, request.snapshot, for_rows=False)
+        model = view.catalog.model(request.model)
+        model.check_whole()
+        tables = sorted(model.tables.values(), key=lambda table: (table.entry.created, table.name))
+        return rpc.ListTablesResponse(tables=map(model.describe, tables)).SerializeToString()
+
+    def scan(self, request: rpc.ScanRequest) -> bytes:
+        with _unreplaced(self._select(request.selection)) as reading:
             most = reading.rows_in(limits.BATCH_BYTES)
             batch, following = reading.page(
                 request.first if request.HasField("first") else MIN_ID,
                 request.last if request.HasField("last") else MAX_ID,
                 min(request.limit or most, most),
             )
+        self._shard.table_counters[reading.table.id]["rows_read"] += len(batch)
         response = rpc.ScanResponse(table=reading.description, next=following)
-        wire.encode_rows(batch, response.rows)
-        self._counters[reading.table.id]["rows_read"] += len(batch)
-        return response
+        return b"".join(framing.with_rows(response, batch))
 
-    def digest(self, request: rpc.DigestRequest) -> rpc.DigestResponse:
+    def digest(self, request: rpc.DigestRequest) -> bytes:
         starts = wire.decode_ids(request.starts, "starts")
         if not len(starts) or (starts[1:] <= starts[:-1]).any():
             raise InvalidInputError("a digest needs one or more starts, in ascending order")
         scope = IdRange(modulus=request.modulus or 1, remainder=request.remainder)
-        with self._reading(request.selection) as reading:
+        with _unreplaced(self._select(request.selection)) as reading:
             limit = min(reading.rows_in(_DIGEST_BYTES), 1 << 16)
             batch, following = reading.page(int(starts[0]), request.last, limit)
         if scope.modulus > 1:
             batch = batch.take(scope.holds(batch.ids))
-        hashes = row_hashes(batch)
+        hashes, response = row_hashes(batch), rpc.DigestResponse(next=following)
         if request.each_row:
-            return rpc.DigestResponse(
-                hashes=hashes.tobytes(), ids=batch.ids.tobytes(), next=following
+            response.hashes, response.ids = hashes.tobytes(), batch.ids.tobytes()
+        else:
+            sums, counts = range_digests(batch.ids, hashes, starts)
+            response.hashes, response.counts = sums.tobytes(), counts.tobytes()
+        return response.SerializeToString()
+
+    def list_changes(self, request: rpc.ListChangesRequest) -> bytes:
+        then = self._shard.snapshots.open(request.model, request.snapshot, for_rows=False).catalog
+        now = self._live.catalog
+        table = now.model(request.model).find(request.table, exact=True)
+        try:
+            if table.id not in then.tables:
+                raise OutOfReachError
+            ids, following = self._shard.engine.changed_ids(
+                table, then.position, now.position, request.first, request.last
             )
-        sums, counts = range_digests(batch.ids, hashes, starts)
-        return rpc.DigestResponse(hashes=sums.tobytes(), counts=counts.tobytes(), next=following)
+        except OutOfReachError:
+            raise NotFoundError(
+                f"the changes to {table.name!r} since {request.snapshot!r} are not known: the "
+                "table has been replaced, or they are past --changes-size; compare digests"
+            ) from None
+        scope = IdRange(modulus=request.modulus or 1, remainder=request.remainder)
+        ids = ids[scope.holds(ids)]
+        return rpc.ListChangesResponse(ids=ids.tobytes(), next=following).SerializeToString()
+
+    def _select(self, selection: rpc.Selection) -> _Reading:
+        view: View = self._live
+        if selection.snapshot:
+            view = self._shard.snapshots.open(selection.model, selection.snapshot)
+        model = view.catalog.model(selection.model)
+        table = model.find(selection.table)
+        asked = (selection.columns.start, selection.columns.stop)
+        columns = table.schema.check_columns(asked if selection.HasField("columns") else None)
+        return _Reading(view, table, model.describe(table), columns, selection.with_state)
+
+    def _get(self, reading: _Reading, asked: Ids, by_raw_id: bool) -> bytes:
+        table, view, layout = reading.table, reading.view, reading.table.rows.layout
+        with _unreplaced(reading):
+            if by_raw_id:
+                if not layout.raw_ids:
+                    raise InvalidInputError(f"table {table.name!r} has no raw ids; look up by id")
+                index = table.raw_index
+                ids = index.layout.fields(view.lookup(index, asked))["row"][:, 0].copy()
+                records = view.lookup(table.rows, ids)
+                # The row has the last word, whether the index lacks the id or is a commit behind.
+                unmapped = (layout.fields(records)["raw_id"] != asked) | (asked == MAX_ID)
+                records[unmapped] = layout.blank(1)
+            else:
+                self._shard.membership.check_own(asked)
+                ids, records = asked, view.lookup(table.rows, asked)
+        found = layout.complete(records, reading.columns).tobytes()
+        response = rpc.GetEmbeddingsResponse(table=reading.description, found=found)
+        self._shard.table_counters[table.id]["rows_read"] += len(asked)
+        return b"".join(framing.with_rows(response, reading.batch(ids, records)))
+
+
+async def _reserve(budget: Budget, size: int, context: Context) -> None:
+    if taken := await budget.take(size):
+        context.add_done_callback(lambda _: budget.give(taken))  # type: ignore[arg-type]
+
+
+@contextmanager
+def _unreplaced(reading: _Reading) -> Iterator[_Reading]:
+    yield reading
+    if reading.table.id not in reading.view.catalog.tables:  # its rows may have been freed
+        name = reading.table.name
+        raise UnavailableError(f"table {name!r} was replaced during the read; try again")

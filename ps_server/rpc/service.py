@@ -1,40 +1,29 @@
 """The gRPC methods. Each hands its request to one part of the shard; `guard` wraps them all."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import asyncio
+import contextlib
+import functools
 
-import grpc
 import numpy as np
+import xxhash
 
-from ps_core import names, wire
-from ps_core.errors import ExhaustedError, InvalidInputError, UnavailableError
+from ps_core import limits, names, wire
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.admin.rollback import roll_back
-from ps_server.feed.subscriber import Feed
+from ps_server.engine.workers import outcome
+from ps_server.feed.live import LiveSubscriber
+from ps_server.feed.snapshot import SnapshotSubscriber
+from ps_server.rpc.bounds import Budget, Context
+from ps_server.rpc.reads import Reads
 from ps_server.rpc.stats import collect_stats
+from ps_server.rpc.write_stream import WriteStream
+from ps_server.rpc.writes import Writes
 from ps_server.shard import Shard
 from ps_server.state import tables
 
-Context = grpc.ServicerContext
-
-
-class _Seats:
-    """A stream keeps a thread for its whole life, so each kind has a limit that spares the rest."""
-
-    def __init__(self, count: int, flag: str) -> None:
-        self._free = threading.Semaphore(count)
-        self._refusal = f"the server is at its limit of {count} such streams; raise {flag}"
-
-    @contextmanager
-    def taken(self) -> Iterator[None]:
-        if not self._free.acquire(blocking=False):
-            raise ExhaustedError(self._refusal)
-        try:
-            yield
-        finally:
-            self._free.release()
+_WRITE_BYTES = 96 * limits.MIB
+_POLL_SECONDS = 5.0
 
 
 def _model(name: str) -> str:
@@ -42,126 +31,156 @@ def _model(name: str) -> str:
 
 
 class Service:
-    def __init__(self, shard: Shard, max_writers: int, max_subscribers: int) -> None:
-        self._shard = shard
-        self._store = shard.store
-        self._writers = _Seats(max_writers, "--max-writers")
-        self._subscribers = _Seats(max_subscribers, "--max-subscribers")
+    """Its methods run on the event loop, and so do nothing there that takes long."""
 
-    def DescribeFleet(self, _: rpc.DescribeFleetRequest, __: Context) -> rpc.DescribeFleetResponse:
-        fleet = self._shard.fleet
-        with self._store.lock:
-            epoch = self._store.catalog.highest_epoch()
-        response = rpc.DescribeFleetResponse(index=fleet.index, highest_epoch=epoch)
-        for address, buckets in zip(fleet.addresses, fleet.placement.buckets, strict=True):
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self._committer = shard.engine.committer
+        self._workers = shard.workers
+        self._reads = Reads(shard)
+        self._writes = Writes(shard)
+        self._write_budget = Budget(_WRITE_BYTES)
+
+    async def DescribeFleet(self, *_: object) -> rpc.DescribeFleetResponse:
+        membership = self._shard.membership
+        response = rpc.DescribeFleetResponse(
+            index=membership.index,
+            highest_epoch=self._committer.catalog.highest_epoch,
+            protocol=wire.PROTOCOL,
+        )
+        for address, buckets in zip(
+            membership.addresses, membership.placement.buckets, strict=True
+        ):
             response.shards.add(address=address, buckets=buckets)
         return response
 
-    def CreateTable(self, request: rpc.CreateTableRequest, _: Context) -> data_pb2.Table:
-        schema = wire.decode_schema(request.schema)
-        table = tables.create_table(self._store, _model(request.model), schema)
-        self._store.sync()
-        with self._store.lock:
-            return self._store.catalog.describe(table)
+    async def GetStats(self, request: rpc.GetStatsRequest, _: Context) -> rpc.Stats:
+        return await self._workers.listings.run(collect_stats, self._shard, _model(request.model))
 
-    def ListTables(self, request: rpc.ListTablesRequest, _: Context) -> rpc.ListTablesResponse:
+    # Tables
+
+    async def CreateTable(self, request: rpc.CreateTableRequest, _: Context) -> data_pb2.Table:
+        schema, name = wire.decode_schema(request.schema), _model(request.model)
+        catalog = await outcome(self._committer.apply(lambda c: tables.create(c, name, schema)))
+        return catalog.models[name].describe(catalog.models[name].tables[schema.name])
+
+    async def ListTables(self, request: rpc.ListTablesRequest, _: Context) -> bytes:
         request.model = _model(request.model)
-        return self._shard.reads.list_tables(request)
+        return await self._workers.listings.run(self._reads.list_tables, request)
 
-    def DropTable(self, request: rpc.DropTableRequest, _: Context) -> rpc.DropTableResponse:
-        tables.drop_table(self._store, _model(request.model), request.table)
-        self._store.sync()
+    async def DropTable(self, request: rpc.DropTableRequest, _: Context) -> rpc.DropTableResponse:
+        model = _model(request.model)
+        await self._reads.exact_table(model, request.table)
+        await outcome(self._committer.apply(lambda now: tables.drop(now, model, request.table)))
         return rpc.DropTableResponse()
 
-    def Write(self, requests: Iterator[rpc.WriteRequest], _: Context) -> Iterator[rpc.Ack]:
-        writer = None
-        with self._writers.taken():
-            for request in requests:
-                self._check_running()
-                if request.HasField("hello"):
-                    request.hello.model = _model(request.hello.model)
-                    ack = self._shard.ingest.greet(request.hello)
-                    writer = None if ack.lost else request.hello.writer
-                elif writer is None:
-                    raise InvalidInputError("a Write stream begins with a Hello that is accepted")
-                else:
-                    ack = self._shard.ingest.write(writer, request.batch)
-                yield ack
+    # Writing
 
-    def SetEmbeddings(self, request: rpc.SetEmbeddingsRequest, _: Context) -> rpc.Ack:
-        request.hello.model = _model(request.hello.model)
-        return self._shard.ingest.write_once(request.hello, request.batch)
+    async def Write(self, first: bytes | None, context: Context) -> None:
+        await WriteStream(self._shard, self._writes, self._write_budget, context).run(first)
 
-    def DeleteEmbeddings(self, request: rpc.DeleteEmbeddingsRequest, _: Context) -> rpc.Ack:
+    async def SetEmbeddings(self, request: rpc.SetEmbeddingsRequest, _: Context) -> rpc.Ack:
         request.hello.model = _model(request.hello.model)
-        with self._store.lock:
-            table = self._store.catalog.find(request.hello.model, request.table, exact=True)
+        claimed = {claim.schema.name for claim in request.hello.claims}
+        for name in {change.table for change in request.batch.changes} - claimed:
+            table = await self._reads.exact_table(request.hello.model, name)
+            request.hello.claims.add(schema=table.entry.schema)
+        return await self._writes.write_once(request.hello, request.batch)
+
+    async def DeleteEmbeddings(
+        self, request: rpc.DeleteEmbeddingsRequest, context: Context
+    ) -> rpc.Ack:
+        table = await self._reads.exact_table(_model(request.hello.model), request.table)
+        ids = await self._workers.listings.run(np.fromiter, request.ids, np.int64)
         rows = data_pb2.Rows(
-            dtype=table.entry.schema.dtype,
-            width=table.schema.dim,
-            deleted=np.array(request.ids, np.int64).tobytes(),
+            dtype=table.entry.schema.dtype, width=table.schema.dim, deleted=ids.tobytes()
         )
         batch = rpc.Batch(sequence=request.sequence, changes=[{"table": table.name, "rows": rows}])
-        return self._shard.ingest.write_once(request.hello, batch)
+        write = rpc.SetEmbeddingsRequest(hello=request.hello, batch=batch)
+        return await self.SetEmbeddings(write, context)
 
-    def GetEmbeddings(self, request: rpc.GetEmbeddingsRequest, _: Context) -> bytes:
+    # Reading
+
+    async def GetEmbeddings(self, request: rpc.GetEmbeddingsRequest, context: Context) -> bytes:
         request.selection.model = _model(request.selection.model)
-        return self._shard.reads.get(request)
+        return await self._reads.get(request, context)
 
-    def Scan(self, request: rpc.ScanRequest, _: Context) -> rpc.ScanResponse:
+    async def Scan(self, request: rpc.ScanRequest, context: Context) -> bytes:
         request.selection.model = _model(request.selection.model)
-        return self._shard.reads.scan(request)
+        return await self._reads.paged(self._reads.scan, request, context)
 
-    def Digest(self, request: rpc.DigestRequest, _: Context) -> rpc.DigestResponse:
+    async def Digest(self, request: rpc.DigestRequest, context: Context) -> bytes:
         request.selection.model = _model(request.selection.model)
-        return self._shard.reads.digest(request)
+        return await self._reads.paged(self._reads.digest, request, context)
 
-    def Subscribe(self, request: rpc.SubscribeRequest, context: Context) -> Iterator[rpc.Event]:
+    async def ListChanges(self, request: rpc.ListChangesRequest, context: Context) -> bytes:
+        request.model = _model(request.model)
+        return await self._reads.paged(self._reads.list_changes, request, context)
+
+    async def Subscribe(self, request: rpc.SubscribeRequest, context: Context) -> None:
         request.model = _model(request.model)
         if request.name:
             names.check_name(request.name, "subscriber")
-        feed = Feed(self._store, self._shard.encodings, request, context.peer())
-        with self._subscribers.taken():
-            self._shard.feeds.add(feed)
-            try:
-                yield from feed.events(
-                    lambda: context.is_active() and not self._shard.stopping.is_set()
-                )
-            finally:
-                self._shard.feeds.remove(feed)
-        self._check_running()
+        kind = SnapshotSubscriber if request.snapshot else LiveSubscriber
+        subscriber = kind(self._shard.feed, request, context.peer(), context.write)
+        self._shard.subscribers.add(subscriber)
+        try:
+            await subscriber.run()
+        finally:
+            self._shard.subscribers.remove(subscriber)
 
-    def CreateSnapshot(self, request: rpc.CreateSnapshotRequest, _: Context) -> rpc.Snapshot:
-        request.model = _model(request.model)
+    # Snapshots
+
+    async def CreateSnapshot(self, request: rpc.CreateSnapshotRequest, _: Context) -> rpc.Snapshot:
         if request.token:
             names.check_name(request.token, "token")
-        return self._shard.snapshots.create(request)
+        wanted = rpc.Snapshot(model=_model(request.model), name=request.name, token=request.token)
+        return await self._workers.snapshots.run(self._shard.snapshots.create, wanted)
 
-    def ListSnapshots(
+    async def ListSnapshots(
         self, request: rpc.ListSnapshotsRequest, _: Context
     ) -> rpc.ListSnapshotsResponse:
-        snapshots = self._shard.snapshots.of_model(_model(request.model))
-        return rpc.ListSnapshotsResponse(snapshots=snapshots)
+        model, shard = _model(request.model), self._shard
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_SECONDS):
+                while not shard.stopping.is_set():
+                    listing = self._listing(model, changed := shard.snapshots_changed)
+                    if listing.version != request.unless_version:
+                        return listing
+                    await changed.wait()
+        return self._listing(model, shard.snapshots_changed)
 
-    def DeleteSnapshot(
+    @functools.lru_cache(64)  # noqa: B019 - the service lasts as long as the process
+    def _listing(self, model: str, _until: asyncio.Event) -> rpc.ListSnapshotsResponse:
+        labels = self._committer.catalog.model(model).labels
+        listing = rpc.ListSnapshotsResponse(
+            snapshots=self._shard.snapshots.of_model(model),
+            labels=(labels[name] for name in sorted(labels)),
+        )
+        listing.version = xxhash.xxh3_64_intdigest(listing.SerializeToString()) or 1
+        return listing
+
+    async def Promote(self, request: rpc.PromoteRequest, _: Context) -> rpc.Label:
+        request.model = _model(request.model)
+        return await self._workers.labels.run(self._shard.snapshots.promote, request)
+
+    async def DeleteSnapshot(
         self, request: rpc.DeleteSnapshotRequest, _: Context
     ) -> rpc.DeleteSnapshotResponse:
-        self._shard.snapshots.delete(_model(request.model), request.name)
+        delete = self._shard.snapshots.delete
+        await self._workers.labels.run(delete, _model(request.model), request.name)
         return rpc.DeleteSnapshotResponse()
 
-    def Rollback(self, request: rpc.RollbackRequest, _: Context) -> rpc.RollbackResponse:
-        request.model = _model(request.model)
-        roll_back(self._store, self._shard.runs, self._shard.snapshots, request)
+    async def ExpireSnapshot(
+        self, request: rpc.DeleteSnapshotRequest, _: Context
+    ) -> rpc.ExpireSnapshotResponse:
+        expire = self._shard.snapshots.expire
+        kept = await self._workers.labels.run(expire, _model(request.model), request.name)
+        return rpc.ExpireSnapshotResponse(kept=kept)
+
+    async def Rollback(self, request: rpc.RollbackRequest, _: Context) -> rpc.RollbackResponse:
+        request.model, shard = _model(request.model), self._shard
+        await self._workers.rollbacks.run(
+            roll_back, shard.engine, shard.snapshots, shard.reclaimer, request
+        )
         return rpc.RollbackResponse()
-
-    def GetStats(self, request: rpc.GetStatsRequest, _: Context) -> rpc.Stats:
-        return collect_stats(self._shard, _model(request.model))
-
-    def ListChanges(self, *_: object) -> None:
-        raise InvalidInputError("this server speaks protocol 1; upgrade it")
-
-    ExpireSnapshot = Promote = ListChanges
-
-    def _check_running(self) -> None:
-        if self._shard.stopping.is_set():
-            raise UnavailableError("the server is shutting down")

@@ -1,14 +1,16 @@
 """What a shard says about itself, for `GetStats` and for Prometheus."""
 
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.shard import Shard
+from ps_server.state.entries import Model
 
 COUNTERS = {
     "batches": "Batches stored.",
@@ -24,13 +26,16 @@ COUNTERS = {
     "write_stall_seconds": "Time that writers waited for a write-back or for compaction.",
     "compaction_stall_seconds": "Time that write-backs waited for RocksDB's compaction.",
     "full_copies": "Full copies begun for subscribers.",
-    "encodings_made": "Blocks of the log encoded for subscribers.",
-    "encodings_shared": "Blocks that a subscriber found already encoded.",
+    "catch_ups": "Times that a subscriber was sent just the rows that had changed.",
+    "encodings_made": "Log records encoded for subscribers.",
+    "encodings_shared": "Log records that a subscriber found already encoded.",
+    "cuts_failed": "Snapshots that trainers began, and that could not be taken.",
 }
 GAUGES = {
     "hot_bytes": "Rows in memory.",
     "log_bytes": "Size of the change log.",
     "log_position": "Number of the last log record.",
+    "changed_ids_bytes": "Size of the files of changed ids.",
     "write_back_pending": "1 while a write-back is under way.",
     "disk_free_bytes": "Free space under the data directory.",
     "disk_total_bytes": "Size of that file system.",
@@ -46,46 +51,53 @@ _TABLE_COUNTERS = ("rows_written", "rows_deleted", "rows_refused", "rows_read")
 
 def collect_stats(shard: Shard, model: str | None) -> rpc.Stats:
     """Of one model, or of all."""
-    store, catalog = shard.store, shard.store.catalog
-    counters = {name: store.counters[name] for name in COUNTERS}
-    counters["errors"] = shard.errors.total()
-    stats = rpc.Stats(shard=shard.fleet.index, counters=counters, gauges=store.gauges())
-    with store.lock:
-        stats.models.extend(catalog.model_names())
-        for table in catalog.tables.values():
-            if model in (None, table.entry.model):
-                counts = shard.table_counters.get(table.id, Counter())
-                stats.tables.add(
-                    model=table.entry.model,
-                    table=catalog.describe(table),
-                    **{name: counts[name] for name in _TABLE_COUNTERS},
-                )
-        for key, run in catalog.runs.items():
-            for writer in catalog.members(key) if model in (None, run.model) else ():
-                if not writer.closed and not run.fenced:
-                    stats.writers.add(
-                        model=run.model,
-                        run=run.name,
-                        writer=writer.id,
-                        rank=writer.rank,
-                        sequence=writer.sequence,
-                        step=writer.step if writer.HasField("step") else None,
-                        idle_seconds=shard.runs.idle_seconds(writer.id),
-                    )
-    for feed in list(shard.feeds):
-        if model in (None, feed.request.model):
-            behind = max(store.position - feed.position, 0)
+    engine, catalog = shard.engine, shard.engine.live.catalog
+    parts = (shard, shard.sweeper, shard.cuts, shard.tailer)
+    counted = engine.counters() | {k: v for part in parts for k, v in list(part.counters.items())}
+    counters = {name: counted.get(name, 0) for name in COUNTERS}
+    counters["errors"] = sum(list(shard.errors.values()))
+    stats = rpc.Stats(shard=shard.membership.index, counters=counters, gauges=engine.gauges())
+    stats.models.extend(sorted(name for name, each in catalog.models.items() if each.tables))
+    for name in sorted(catalog.models) if model is None else [model]:
+        _add_model(stats, shard, catalog.model(name))
+    for subscriber in list(shard.subscribers):
+        request = subscriber.request
+        if model in (None, request.model):
+            behind = subscriber.records_behind(catalog)
             stats.followers.add(
-                model=feed.request.model,
-                name=feed.request.name,
-                peer=feed.peer,
-                encoding=feed.request.encoding,
+                model=request.model,
+                name=request.name,
+                peer=subscriber.peer,
+                encoding=request.encoding,
                 lag_records=behind,
-                lag_seconds=time.monotonic() - feed.caught_up_at if behind else 0,
-                bytes_sent=feed.bytes_sent,
-                copying=feed.copying,
+                lag_seconds=time.monotonic() - subscriber.caught_up_at if behind else 0,
+                bytes_sent=subscriber.bytes_sent,
+                copying=subscriber.copying,
+                snapshot=request.snapshot,
             )
     return stats
+
+
+def _add_model(stats: rpc.Stats, shard: Shard, model: Model) -> None:
+    for table in sorted(model.tables.values(), key=lambda table: (table.entry.created, table.name)):
+        counts = shard.table_counters.get(table.id, Counter())
+        stats.tables.add(
+            model=model.entry.name,
+            table=model.describe(table),
+            **{name: counts[name] for name in _TABLE_COUNTERS},
+        )
+    writers = (w for run in model.runs.values() if not run.entry.fenced for w in run.writers)
+    for writer in sorted(writers, key=lambda writer: (writer.run, writer.rank)):
+        if not writer.closed:
+            stats.writers.add(
+                model=writer.model,
+                run=writer.run,
+                writer=writer.id,
+                rank=writer.rank,
+                sequence=writer.sequence,
+                step=writer.step if writer.HasField("step") else None,
+                idle_seconds=shard.leases.idle_seconds(writer.id),
+            )
 
 
 class ShardCollector(Collector):
@@ -108,6 +120,16 @@ class ShardCollector(Collector):
         yield errors
         yield from _table_metrics(stats)
         yield from _model_metrics(stats)
+        yield _snapshot_ages(self._shard.snapshots.of_model(None))
+
+
+def _snapshot_ages(snapshots: list[rpc.Snapshot]) -> Metric:
+    text = "The age of the newest snapshot that is at one step."
+    family = GaugeMetricFamily("ps_server_snapshot_age_seconds", text, labels=["model"])
+    newest = {each.model: each.time for each in snapshots if each.progress.settled}
+    for model, taken in newest.items():
+        family.add_metric([model], time.time() - taken)
+    return family
 
 
 def _table_metrics(stats: rpc.Stats) -> Iterator[Metric]:
@@ -117,6 +139,13 @@ def _table_metrics(stats: rpc.Stats) -> Iterator[Metric]:
         for table in stats.tables:
             family.add_metric([table.model, table.table.schema.name], getattr(table, name))
         yield family
+
+
+def _by_model(entries: Iterable[Any]) -> defaultdict[str, list[Any]]:
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[entry.model].append(entry)
+    return groups
 
 
 def _model_metrics(stats: rpc.Stats) -> Iterator[Metric]:
@@ -132,13 +161,15 @@ def _model_metrics(stats: rpc.Stats) -> Iterator[Metric]:
         name: GaugeMetricFamily(f"ps_server_{name}", text, labels=["model"])
         for name, text in gauges.items()
     }
+    all_tables, all_writers = _by_model(stats.tables), _by_model(stats.writers)
+    all_followers = _by_model(stats.followers)
     for model in stats.models:
-        tables = [entry.table for entry in stats.tables if entry.model == model]
-        idle = [writer.idle_seconds for writer in stats.writers if writer.model == model]
-        lags = [follower.lag_seconds for follower in stats.followers if follower.model == model]
+        tables = [entry.table for entry in all_tables[model]]
+        idle = [writer.idle_seconds for writer in all_writers[model]]
+        lags = [follower.lag_seconds for follower in all_followers[model]]
         values = (
             max((table.progress for table in tables), key=lambda progress: progress.epoch).step,
-            sum(table.loading for table in tables),
+            sum(table.loading and not table.leftover for table in tables),
             len(idle),
             max(idle, default=0),
             len(lags),

@@ -1,192 +1,208 @@
-"""The catalog: tables, runs, writers and claims, as of some log record.
+"""The catalog: all that a shard keeps beside its rows, as of one log record.
 
-Entries are never changed in place. A commit replaces them, so a reader may keep one after it has
-let go of the lock.
+It never changes. Applying a commit gives the next one, so any thread may read it without a lock,
+for as long as it likes.
 """
 
-from collections.abc import Collection, Iterable
-from functools import cached_property
-from typing import Any, TypeVar
+from __future__ import annotations  # as Map takes no parameters at run time
 
-import numpy as np
-from google.protobuf.message import Message
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
-from ps_core import names, wire
-from ps_core.errors import NotReadyError
-from ps_core.schema import Progress
-from ps_core.v1 import data_pb2
-from ps_server.state.records import Layout, Space
+from rpds import HashTrieMap as Map
+
+from ps_server.state import epochs
+from ps_server.state.commit import Commit
+from ps_server.state.entries import Model, Run, StoredTable, edited
 from ps_server.v1 import store_pb2 as pb
 
-RunKey = tuple[str, str]
-"""A model's name and a run's."""
-
-_Entry = TypeVar("_Entry", bound=Message)
-_INDEX_LAYOUT = Layout(0, np.dtype(np.int64), pb.Layout(cuts=[0, 1]))
+_WithEpoch = TypeVar("_WithEpoch", pb.Model, pb.Run, pb.Table)
+_NO_CLAIMS: Map[str, pb.Claim] = Map()
 
 
-def edited(entry: _Entry, **changes: Any) -> _Entry:
-    """A copy of an entry, with some scalar fields changed."""
-    copy = type(entry)()
-    copy.CopyFrom(entry)
-    for name, value in changes.items():
-        setattr(copy, name, value)
-    return copy
-
-
-class StoredTable:
-    """A table's entry, with what is worth deriving from it only once."""
-
-    def __init__(self, entry: pb.Table) -> None:
-        self.entry = entry
-        self.id = entry.id
-        self.name = entry.schema.name
-        self.schema = wire.decode_schema(entry.schema)
-
-    @cached_property
-    def rows(self) -> Space:
-        layouts = enumerate(self.entry.layouts)
-        return Space(self.id, [Layout(number, self.schema.dtype, m) for number, m in layouts])
-
-    @property
-    def raw_index(self) -> Space:
-        """From a raw id to the id of its row."""
-        return Space(self.id + 1, [_INDEX_LAYOUT])
-
-    @property
-    def owner(self) -> RunKey:
-        return self.entry.model, self.entry.run
-
-
+@dataclass(frozen=True)
 class Catalog:
-    def __init__(self) -> None:
-        self.models: dict[str, pb.Model] = {}
-        self.tables: dict[int, StoredTable] = {}
-        self.runs: dict[RunKey, pb.Run] = {}
-        self.writers: dict[str, pb.Writer] = {}
-        self.epochs: dict[int, pb.LogEpoch] = {}
-        self._by_name: dict[str, dict[str, StoredTable]] = {}
-        self._members: dict[RunKey, dict[str, pb.Writer]] = {}
-        self._claims_by_writer: dict[str, dict[str, pb.Claim]] = {}
-        self._claims_by_table: dict[int, dict[str, pb.Claim]] = {}
-        self._progress: dict[RunKey, Progress] = {}
+    position: int = 0
+    models: Map[str, Model] = field(default_factory=Map)
+    tables: Map[int, StoredTable] = field(default_factory=Map)
+    dropped: Map[int, pb.DroppedTable] = field(default_factory=Map)
+    writers: Map[str, pb.Writer] = field(default_factory=Map)
+    claims: Map[str, Map[str, pb.Claim]] = field(default_factory=Map)
+    """By writer and table name. A claim outlives a dropped table, so that its writer is told."""
+    incarnations: tuple[pb.LogEpoch, ...] = ()
+    """Oldest first."""
+    highest_epoch: int = 0
 
-    def apply(self, removed: pb.Entries, stored: pb.Entries) -> None:
-        # Entries are copied because each would otherwise keep its whole commit in memory.
-        for model in stored.models:
-            self.models[model.name] = edited(model)
-        for entry in removed.tables:
-            del self.tables[entry.id]
-            _discard(self._by_name, entry.model, entry.schema.name)
-        for entry in stored.tables:
-            table = self.tables[entry.id] = StoredTable(edited(entry))
-            self._by_name.setdefault(entry.model, {})[table.name] = table
-        for run in removed.runs:
-            del self.runs[run.model, run.name]
-            self._progress.pop((run.model, run.name), None)
-        for run in stored.runs:
-            self.runs[run.model, run.name] = edited(run)
-            self._progress.pop((run.model, run.name), None)
-        for writer in removed.writers:
-            del self.writers[writer.id]
-        for writer in map(edited, stored.writers):
-            self.writers[writer.id] = writer
-            self._progress.pop((writer.model, writer.run), None)
-            if writer.retired:
-                _discard(self._members, (writer.model, writer.run), writer.id)
-            else:
-                self._members.setdefault((writer.model, writer.run), {})[writer.id] = writer
-        for claim in removed.claims:
-            _discard(self._claims_by_writer, claim.writer, claim.name)
-            _discard(self._claims_by_table, claim.table, claim.writer)
-        for claim in map(edited, stored.claims):
-            self._claims_by_writer.setdefault(claim.writer, {})[claim.name] = claim
-            self._claims_by_table.setdefault(claim.table, {})[claim.writer] = claim
-        for epoch in removed.epochs:
-            del self.epochs[epoch.id]
-        for epoch in stored.epochs:
-            self.epochs[epoch.id] = edited(epoch)
+    def model(self, name: str) -> Model:
+        """An empty one if there is none."""
+        return self.models.get(name) or Model(pb.Model(name=name, known_from=self.position))
 
-    def entries(self) -> pb.Entries:
-        return pb.Entries(
-            models=self.models.values(),
+    def run(self, model: str, name: str) -> Run | None:
+        found = self.models.get(model)
+        return found.runs.get(name) if found else None
+
+    def claims_of(self, writer: str) -> Map[str, pb.Claim]:
+        return self.claims.get(writer, _NO_CLAIMS)
+
+    def next_epoch(self) -> int:
+        return max(epochs.now(), self.highest_epoch + 1)
+
+    def incarnation_at(self, position: int) -> int:
+        """The life of the server in which it wrote a record, or 0 if that is too old to tell."""
+        return next((each.id for each in reversed(self.incarnations) if each.start <= position), 0)
+
+    def models_changed_by(self, commit: Commit) -> set[str]:
+        """Those whose rows or tables it changes, leaving out tables that have gone since."""
+        tables = (self.tables.get(block.space) for block in commit.blocks)
+        entries = (*commit.removed.tables, *commit.stored.tables, *(t.entry for t in tables if t))
+        return {entry.model for entry in entries}
+
+    def after(self, commit: Commit) -> tuple[Catalog, set[str]]:
+        """The next catalog, and the models that differ in it."""
+        draft = _Draft(self, self.position + 1)
+        draft.remove(commit.removed)
+        draft.store(commit.stored)
+        for name in self.models_changed_by(commit):
+            draft.put(replace(draft.model(name), changed=draft.position))
+        return draft.finish(), draft.touched
+
+    def checkpoint(self) -> pb.Checkpoint:
+        models = list(self.models.values())
+        entries = pb.Entries(
+            models=(model.entry for model in models),
             tables=(table.entry for table in self.tables.values()),
-            runs=self.runs.values(),
+            runs=(run.entry for model in models for run in model.runs.values()),
             writers=self.writers.values(),
-            claims=(c for claims in self._claims_by_writer.values() for c in claims.values()),
-            epochs=self.epochs.values(),
+            claims=(claim for claims in self.claims.values() for claim in claims.values()),
+            epochs=self.incarnations,
+            dropped=self.dropped.values(),
+            labels=(
+                pb.Label(model=model.entry.name, label=label)
+                for model in models
+                for label in model.labels.values()
+            ),
+        )
+        changed = {model.entry.name: model.changed for model in models}
+        return pb.Checkpoint(position=self.position, entries=entries, changed=changed)
+
+    @staticmethod
+    def restored(checkpoint: pb.Checkpoint) -> Catalog:
+        draft = _Draft(Catalog(), checkpoint.position)
+        draft.store(checkpoint.entries)
+        for name, model in draft.models.items():
+            draft.put(replace(model, changed=checkpoint.changed.get(name, checkpoint.position)))
+        return draft.finish()
+
+
+class _Draft:
+    """The next catalog, while it is put together.
+
+    Entries are copied in, since each would otherwise keep its whole commit in memory.
+    """
+
+    def __init__(self, base: Catalog, position: int) -> None:
+        self.position = position
+        self.models, self.tables, self.dropped = base.models, base.tables, base.dropped
+        self.writers, self.claims = base.writers, base.claims
+        self.incarnations, self.highest_epoch = base.incarnations, base.highest_epoch
+        self.touched: set[str] = set()
+
+    def finish(self) -> Catalog:
+        return Catalog(
+            self.position,
+            self.models,
+            self.tables,
+            self.dropped,
+            self.writers,
+            self.claims,
+            self.incarnations,
+            self.highest_epoch,
         )
 
-    def model_names(self) -> list[str]:
-        return sorted(self._by_name)
+    def model(self, name: str) -> Model:
+        return self.models.get(name) or Model(pb.Model(name=name, known_from=self.position))
 
-    def model(self, name: str) -> pb.Model:
-        return self.models.get(name) or pb.Model(name=name)
+    def put(self, model: Model) -> None:
+        self.models = self.models.insert(model.entry.name, model)
+        self.touched.add(model.entry.name)
 
-    def check_whole(self, model: str) -> None:
-        if snapshot := self.model(model).rolling_back:
-            raise NotReadyError(
-                f"model {model!r} is in the middle of a rollback to {snapshot!r}; if that was cut "
-                "short, run the same rollback again to complete it"
+    def remove(self, entries: pb.Entries) -> None:
+        """Claims need no removing: they go when their writer is retired."""
+        for table in entries.tables:
+            self.tables = self.tables.remove(table.id)
+            self.put(self.model(table.model).with_table(table.schema.name, None))
+            dropped = pb.DroppedTable(
+                id=table.id,
+                model=table.model,
+                name=table.schema.name,
+                created=table.created,
+                dropped=self.position,
             )
+            self.dropped = self.dropped.insert(table.id, dropped)
+        for dropped in entries.dropped:
+            self.dropped = self.dropped.remove(dropped.id)
+            model = self.model(dropped.model)
+            known_from = max(model.entry.known_from, dropped.dropped)
+            self.put(replace(model, entry=edited(model.entry, known_from=known_from)))
+        for run in entries.runs:
+            model = self.model(run.model)
+            self.put(replace(model, runs=model.runs.remove(run.name)))
+        for label in entries.labels:
+            model = self.model(label.model)
+            self.put(replace(model, labels=model.labels.remove(label.label.name)))
+        for writer in entries.writers:
+            self.writers = self.writers.remove(writer.id)
+        for entry in entries.models:
+            self.models = self.models.remove(entry.name)
+        if entries.epochs:
+            self.incarnations = tuple(i for i in self.incarnations if i not in entries.epochs)
 
-    def tables_of(self, model: str) -> dict[str, StoredTable]:
-        return self._by_name.get(model, {})
+    def store(self, entries: pb.Entries) -> None:
+        for entry in map(self._with_epoch, entries.models):
+            self.put(replace(self.model(entry.name), entry=entry))
+        for table in map(StoredTable, map(self._with_epoch, entries.tables)):
+            self.tables = self.tables.insert(table.id, table)
+            self.put(self.model(table.entry.model).with_table(table.name, table))
+        for run in map(self._with_epoch, entries.runs):
+            model = self.model(run.model)
+            self.put(model.with_run(replace(model.runs.get(run.name, Run(run)), entry=run)))
+        for writer in map(edited, entries.writers):
+            self._store_writer(writer)
+        for claim in map(edited, entries.claims):
+            self._store_claim(claim)
+        for dropped in map(edited, entries.dropped):
+            self.dropped = self.dropped.insert(dropped.id, dropped)
+        for label in map(edited, entries.labels):
+            model = self.model(label.model)
+            self.put(replace(model, labels=model.labels.insert(label.label.name, label.label)))
+        if entries.epochs:
+            incarnations = (*self.incarnations, *map(edited, entries.epochs))
+            self.incarnations = tuple(sorted(incarnations, key=lambda each: each.start))
 
-    def find(self, model: str, name: str, *, exact: bool = False) -> StoredTable:
-        self.check_whole(model)
-        tables = self.tables_of(model)
-        return tables[names.resolve(name, tables, model, exact=exact)]
+    def _with_epoch(self, entry: _WithEpoch) -> _WithEpoch:
+        entry = edited(entry)
+        if not epochs.is_plausible(entry.epoch):  # format 1 took any, and none could follow it
+            entry.epoch = 1
+        self.highest_epoch = max(self.highest_epoch, entry.epoch)
+        return entry
 
-    def members(self, run: RunKey) -> Collection[pb.Writer]:
-        return self._members.get(run, {}).values()
+    def _store_writer(self, writer: pb.Writer) -> None:
+        self.writers = self.writers.insert(writer.id, writer)
+        model = self.models.get(writer.model)
+        if model is None or writer.run not in model.runs:
+            return  # a retired one, which may be remembered for longer than its run
+        run = model.runs[writer.run].with_writer(writer)
+        if writer.retired:
+            for claim in self.claims.get(writer.id, _NO_CLAIMS).values():
+                run = run.counting(claim, -1)
+            self.claims = self.claims.discard(writer.id)
+        self.put(model.with_run(run))
 
-    def claims_of(self, writer: str) -> dict[str, pb.Claim]:
-        """By table name. A claim outlives a dropped table, so that its writer can be told."""
-        return self._claims_by_writer.get(writer, {})
-
-    def claims_on(self, table: StoredTable) -> list[pb.Claim]:
-        """Those of the owning run."""
-        claims = self._claims_by_table.get(table.id, {}).values()
-        return [claim for claim in claims if self.writers[claim.writer].run == table.entry.run]
-
-    def all_joined(self, run: RunKey) -> bool:
-        ranks = {writer.rank for writer in self.members(run)}
-        return run in self.runs and len(ranks) >= self.runs[run].world_size
-
-    def highest_epoch(self) -> int:
-        entries: Iterable[pb.Run | pb.Model] = (*self.runs.values(), *self.models.values())
-        return max((entry.epoch for entry in entries), default=0)
-
-    def run_progress(self, key: RunKey) -> Progress:
-        if key not in self._progress:
-            run, members = self.runs[key], self.members(key)
-            open_ranks = {writer.rank for writer in members if not writer.closed}
-            counted = [w for w in members if not w.closed or w.rank not in open_ranks]
-            progress = Progress(run.name, run.epoch)
-            if self.all_joined(key) and all(writer.HasField("step") for writer in counted):
-                step = min(writer.step for writer in counted)
-                settled = all(writer.flushed and writer.step == step for writer in counted)
-                progress = Progress(run.name, run.epoch, step, settled)
-            self._progress[key] = progress
-        return self._progress[key]
-
-    def progress(self, table: StoredTable) -> Progress:
-        if table.entry.run:
-            return self.run_progress(table.owner)
-        return wire.decode_progress(table.entry.progress)
-
-    def describe(self, table: StoredTable) -> data_pb2.Table:
-        return data_pb2.Table(
-            schema=table.entry.schema,
-            id=table.id,
-            loading=table.entry.loading,
-            progress=wire.encode_progress(self.progress(table)),
-        )
-
-
-def _discard(index: dict[Any, dict[str, Any]], outer: object, inner: str) -> None:
-    group = index.get(outer, {})
-    group.pop(inner, None)
-    if not group:
-        index.pop(outer, None)
+    def _store_claim(self, claim: pb.Claim) -> None:
+        writer, claims = self.writers[claim.writer], self.claims.get(claim.writer, _NO_CLAIMS)
+        model = self.models[writer.model]
+        run = model.runs[writer.run].counting(claim, 1)
+        if earlier := claims.get(claim.name):
+            run = run.counting(earlier, -1)
+        self.claims = self.claims.insert(writer.id, claims.insert(claim.name, claim))
+        self.put(model.with_run(run))

@@ -18,6 +18,9 @@ class Commit:
     stored: store_pb2.Entries = field(default_factory=store_pb2.Entries)
     blocks: list[Block] = field(default_factory=list)
 
+    def __bool__(self) -> bool:
+        return bool(self.blocks or self.stored.ListFields() or self.removed.ListFields())
+
     @property
     def cost(self) -> int:
         """No less than what it takes in the log, nor in memory."""

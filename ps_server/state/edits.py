@@ -4,21 +4,25 @@ Whole rows are stored without reading anything. A column slice is merged into it
 the log, the hot rows, RocksDB and followers only ever deal in whole records.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ps_core.arrays import NO_IDS, Ids, last_of_each
 from ps_core.batch import RowBatch
 from ps_core.schema import NO_RAW_ID, Columns
-from ps_server.engine.committer import Store
-from ps_server.state.catalog import StoredTable
+from ps_server.state.entries import StoredTable
 from ps_server.state.records import MISSING, Block, Records, Space
+
+Lookup = Callable[[Space, Ids], Records]
+"""Gives a record for each id as it stands before the commit, blank where there is none."""
 
 
 class RowEdits:
-    """Collects the blocks of one commit, under the store's `writing` lock."""
+    """Collects the blocks of one commit."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup = lookup
         self.blocks: list[Block] = []
 
     def put(self, table: StoredTable, batch: RowBatch, stamp: int) -> None:
@@ -78,7 +82,7 @@ class RowEdits:
 
     def _read(self, space: Space, ids: Ids) -> Records:
         """Records as they will be once the blocks so far are stored."""
-        records = self._store.lookup(space, ids)
+        records = self._lookup(space, ids)
         for block in self.blocks:
             if block.space != space.id:
                 continue

@@ -8,13 +8,13 @@ from ps_core.placement import Placement
 
 
 @dataclass(frozen=True)
-class Fleet:
+class Membership:
     addresses: tuple[str, ...] = ("",)
     placement: Placement = field(default_factory=Placement)
     index: int = 0
 
     @staticmethod
-    def parse(text: str, index: int) -> "Fleet":
+    def parse(text: str, index: int) -> "Membership":
         """Read `HOST:PORT[=CAPACITY],...`. No text means a lone server."""
         addresses, capacities = [], []
         for part in text.split(",") if text else ():
@@ -31,9 +31,9 @@ class Fleet:
             raise InvalidInputError("--fleet names one address twice; give each shard its own")
         if not 0 <= index < max(len(addresses), 1):
             raise InvalidInputError(f"--shard {index} is not a position in --fleet, counted from 0")
-        return (
-            Fleet(tuple(addresses), Placement.by_capacity(capacities), index) if text else Fleet()
-        )
+        if not text:
+            return Membership()
+        return Membership(tuple(addresses), Placement.by_capacity(capacities), index)
 
     @property
     def label(self) -> str:

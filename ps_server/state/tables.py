@@ -7,9 +7,9 @@ from dataclasses import fields, replace
 from ps_core import limits, wire
 from ps_core.errors import ConflictError, InvalidInputError
 from ps_core.schema import TableSchema
-from ps_server.engine.committer import Store
-from ps_server.state.catalog import StoredTable, edited
+from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
+from ps_server.state.entries import StoredTable, edited
 from ps_server.v1 import store_pb2 as pb
 
 
@@ -18,15 +18,15 @@ def new_table_id() -> int:
     return (secrets.randbits(62) + 1) << 1
 
 
-def new_table(store: Store, model: str, schema: TableSchema, pending: int = 0) -> pb.Table:
+def new_table(catalog: Catalog, model: str, schema: TableSchema, pending: int = 0) -> pb.Table:
     """An entry for the next commit, which already holds `pending` new tables."""
-    if len(store.catalog.tables) + pending >= limits.TABLES:
+    if len(catalog.tables) + pending >= limits.TABLES:
         raise InvalidInputError(f"a server holds at most {limits.TABLES} tables; drop some")
     entry = pb.Table(
         id=new_table_id(),
         model=model,
         schema=wire.encode_schema(schema),
-        created=store.position + 1,
+        created=catalog.position + 1,
     )
     return with_cuts(entry, (0, schema.dim))
 
@@ -55,28 +55,26 @@ def check_same_rows(table: StoredTable, schema: TableSchema) -> None:
         raise _conflict(table, f"{have.dim} x {have.dtype}", f"{schema.dim} x {schema.dtype}")
 
 
-def redeclared(table: StoredTable, schema: TableSchema) -> pb.Table:
+def redeclared(catalog: Catalog, table: StoredTable, schema: TableSchema) -> pb.Table:
     """The table's entry under a new schema, which must fit the rows that it may have."""
     check_same_rows(table, schema)
     have, want = table.schema.num_rows, schema.num_rows
     if want is not None and (table.entry.written if have is None else want < have):
         raise _conflict(table, f"num_rows={have}", f"num_rows={want}; it can only grow")
-    entry = edited(table.entry)
+    if schema == table.schema:
+        return edited(table.entry)
+    entry = edited(table.entry, redeclared=catalog.position + 1)
     entry.schema.CopyFrom(wire.encode_schema(schema))
     return with_cuts(entry, ())
 
 
-def create_table(store: Store, model: str, schema: TableSchema) -> StoredTable:
-    with store.writing:
-        store.catalog.check_whole(model)
-        table = store.catalog.tables_of(model).get(schema.name)
-        if table is None:
-            entry = new_table(store, model, schema)
-        else:
-            entry = redeclared(table, _merged(table, schema))
-        if table is None or entry != table.entry:
-            store.commit(Commit(stored=pb.Entries(tables=[entry])))
-        return store.catalog.tables[entry.id]
+def create(catalog: Catalog, model: str, schema: TableSchema) -> Commit:
+    catalog.model(model).check_whole()
+    table = catalog.model(model).tables.get(schema.name)
+    if table is None:
+        return Commit(stored=pb.Entries(tables=[new_table(catalog, model, schema)]))
+    entry = redeclared(catalog, table, _merged(table, schema))
+    return Commit(stored=pb.Entries(tables=[entry] if entry != table.entry else []))
 
 
 def _merged(table: StoredTable, schema: TableSchema) -> TableSchema:
@@ -91,11 +89,8 @@ def _merged(table: StoredTable, schema: TableSchema) -> TableSchema:
     return replace(have, num_rows=schema.num_rows, shape=schema.shape)
 
 
-def drop_table(store: Store, model: str, name: str) -> None:
-    """The next write-back frees its rows."""
-    with store.writing:
-        table = store.catalog.find(model, name, exact=True)
-        store.commit(Commit(removed=pb.Entries(tables=[table.entry])))
+def drop(catalog: Catalog, model: str, name: str) -> Commit:
+    return Commit(removed=pb.Entries(tables=[catalog.model(model).find(name, exact=True).entry]))
 
 
 def _conflict(table: StoredTable, have: str, want: str) -> ConflictError:

@@ -19,7 +19,7 @@ class Layout(_message.Message):
     def __init__(self, cuts: _Optional[_Iterable[int]] = ..., state: _Optional[_Iterable[_Union[_data_pb2.StateField, _Mapping]]] = ..., raw_ids: _Optional[bool] = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("id", "model", "schema", "layouts", "created", "restored", "run", "epoch", "progress", "last_stamp", "first_stamp", "written", "stale", "loading", "loaded", "redeclared", "leftover")
+    __slots__ = ("id", "model", "schema", "layouts", "created", "restored", "run", "epoch", "progress", "last_stamp", "first_stamp", "written", "stale", "loading", "loaded", "redeclared", "leftover", "repairing")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,7 @@ class Table(_message.Message):
     LOADED_FIELD_NUMBER: _ClassVar[int]
     REDECLARED_FIELD_NUMBER: _ClassVar[int]
     LEFTOVER_FIELD_NUMBER: _ClassVar[int]
+    REPAIRING_FIELD_NUMBER: _ClassVar[int]
     id: int
     model: str
     schema: _data_pb2.Schema
@@ -54,7 +55,8 @@ class Table(_message.Message):
     loaded: int
     redeclared: int
     leftover: bool
-    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., created: _Optional[int] = ..., restored: _Optional[bool] = ..., run: _Optional[str] = ..., epoch: _Optional[int] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., last_stamp: _Optional[int] = ..., first_stamp: _Optional[int] = ..., written: _Optional[bool] = ..., stale: _Optional[bool] = ..., loading: _Optional[bool] = ..., loaded: _Optional[int] = ..., redeclared: _Optional[int] = ..., leftover: _Optional[bool] = ...) -> None: ...
+    repairing: bool
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., created: _Optional[int] = ..., restored: _Optional[bool] = ..., run: _Optional[str] = ..., epoch: _Optional[int] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., last_stamp: _Optional[int] = ..., first_stamp: _Optional[int] = ..., written: _Optional[bool] = ..., stale: _Optional[bool] = ..., loading: _Optional[bool] = ..., loaded: _Optional[int] = ..., redeclared: _Optional[int] = ..., leftover: _Optional[bool] = ..., repairing: _Optional[bool] = ...) -> None: ...
 
 class DroppedTable(_message.Message):
     __slots__ = ("id", "model", "name", "created", "dropped", "freed")

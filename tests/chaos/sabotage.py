@@ -9,11 +9,12 @@ import time
 
 CRASH_POINTS = {
     "write-back": "ps_server.engine.cold:ColdRows.ingest",
+    "changed ids": "ps_server.engine.changed_ids:ChangedIds.write",
     "log trimming": "ps_server.engine.log:ChangeLog.trim",
     "log append": "ps_server.engine.log:ChangeLog.append",
-    "recovery": "ps_server.engine.committer:Store._make_room",
+    "recovery": "ps_server.engine.committer:Committer._make_room",
     "snapshot": "ps_server.engine.cold:ColdRows.checkpoint",
-    "rollback": "ps_server.admin.rollback:_fencing",
+    "rollback": "ps_server.state.rollback:lock",
     "rollback copy": "ps_server.admin.rollback:_replace_tables",
 }
 
@@ -54,23 +55,25 @@ def _forget_deletes(original, edits, table, ids, columns):
     original(edits, table, ids[1:], columns)
 
 
-def _replay_nothing(original, log, after, **options):
-    for _ in original(log, after, **options):
-        pass
-    log._cut(0, 0, "sabotage")
-    log.head = after
-    return ()
+def _replay_nothing(original, directory, **options):
+    for segment in original(directory, **options):
+        segment.path.unlink()
+    return []
 
 
-def _apply_any_batch(original, ingest, writer_id, batch):
-    if batch.sequence:
-        writer = ingest._catalog.writers[writer_id]
-        if batch.sequence <= writer.sequence:
-            checked = ingest._check(batch, lambda name: ingest._claimed(writer_id, name).schema)
-            batch.sequence = writer.sequence
-            with ingest._store.writing:
-                ingest._commit(writer, batch, checked)
-    return original(ingest, writer_id, batch)
+def _apply_any_batch(original, writes, writer_id, batch, transaction):
+    from ps_server.state import batches, runs
+
+    catalog = transaction.catalog
+    writer = runs.admitted(catalog, writer_id)
+    if batch.sequence <= writer.sequence:
+        schemas = {
+            name: catalog.tables[c.table].schema for name, c in catalog.claims_of(writer_id).items()
+        }
+        checked = batches.check(batch, schemas.get, writes._shard.membership)
+        batch.sequence = writer.sequence
+        transaction.commit(batches.store(catalog, transaction.lookup, writer, batch, checked))
+    return original(writes, writer_id, batch, transaction)
 
 
 def _wait_for_the_server(original, writer, step):
@@ -79,13 +82,8 @@ def _wait_for_the_server(original, writer, step):
         time.sleep(0.01)
 
 
-def _never_admit_a_loss(original, ingest, hello):
-    hello.acknowledged = 0
-    return original(ingest, hello)
-
-
-def _publish_no_deletes(original, shared, place, table, block, encoding):
-    return original(shared, place, table, block, encoding) if len(block.ids) else None
+def _publish_no_deletes(original, blocks, encoding):
+    return original([(table, block) for table, block in blocks if len(block.ids)], encoding)
 
 
 def _count_nothing(original, state, error):
@@ -96,11 +94,11 @@ def _count_nothing(original, state, error):
 BUGS = {
     # promise: the process, the code that keeps the promise, its stand-in, and a fault that shows it
     "Exact": ("shard", "ps_server.state.edits:RowEdits.delete", _forget_deletes, "cut_connections"),
-    "Durable": ("shard", "ps_server.engine.log:ChangeLog.replay", _replay_nothing, "kill_shard"),
-    "Ordered": ("shard", "ps_server.state.batches:Ingest.write", _apply_any_batch, "late_batches"),
+    "Durable": ("shard", "ps_server.engine.recovery:recover", _replay_nothing, "kill_shard"),
+    "Ordered": ("shard", "ps_server.rpc.writes:Writes._write", _apply_any_batch, "late_batches"),
     "Fenced": (
         "shard",
-        "ps_server.state.runs:Runs.fence ps_server.state.runs:Runs._contest",
+        "ps_server.state.runs:fence ps_server.state.runs:_Joining._contest",
         lambda *_: None,
         "old_run_returns",
     ),
@@ -112,15 +110,15 @@ BUGS = {
     ),
     "Self-healing": (
         "shard",
-        "ps_server.state.batches:Ingest.greet",
-        _never_admit_a_loss,
+        "ps_server.state.runs:has_lost",
+        lambda *_: False,
         "wipe_shard",
     ),
     "Followable": (
         "shard",
-        "ps_server.feed.subscriber:SharedEncodings.get",
+        "ps_server.feed.tailer:encode_changes",
         _publish_no_deletes,
-        "cut_connections",  # a follower that is away for long gets a full copy, which hides the bug
+        "cut_connections",  # a follower that is away for long catches up, which hides the bug
     ),
     "Loud": ("trainer", "ps_client.sending.state:WriterState.report", _count_nothing, "kill_shard"),
 }

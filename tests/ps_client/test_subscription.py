@@ -11,7 +11,7 @@ from ps_core.quantize import encode_rows
 from tests.support.servers import wait_until
 from tests.support.tables import DictSource, Mirror, as_dict, contents, put_once, random_rows
 
-SHORT_LOG = ("--log-size", "256KiB")
+SHORT_LOG = ("--log-size", "256KiB", "--changes-size", "64KiB")
 
 
 def churn(client, steps, expected, dim=4):

@@ -62,7 +62,10 @@ def _cursor(data):
 
 
 def _good_cursors():
-    return [Cursor(5, 6, 7, copying=True, foreign=False).encode()[:-4], b"1.AAAA.BB-_"]
+    return [
+        *(Cursor(True, False, 5, 6, 7, since).encode()[:-4] for since in (4, 6)),
+        b"1.AAAA.BB-_",
+    ]
 
 
 def _good_records():
@@ -74,7 +77,7 @@ def _good_records():
 
 def _log(data):
     """Whatever is accepted must be the very record that was written."""
-    with contextlib.suppress(log._TornError):
+    with contextlib.suppress(log.TornError):
         assert Commit.decode(log.read_record(io.BytesIO(data), 1, 0)).blocks
         assert data.startswith(_good_records()[0])
 

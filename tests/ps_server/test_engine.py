@@ -1,4 +1,4 @@
-"""The store as a state machine, against a dictionary."""
+"""The engine as a state machine, against a dictionary."""
 
 import shutil
 import tempfile
@@ -13,12 +13,12 @@ from ps_core.arrays import MAX_ID, MIN_ID
 from ps_core.batch import RowBatch
 from ps_core.placement import Placement
 from ps_core.schema import TableSchema
-from ps_server.engine.committer import Store, StoreOptions
 from ps_server.engine.directory import DataDirectory
+from ps_server.engine.engine import Engine, EngineOptions
 from ps_server.state import tables
-from ps_server.state.catalog import StoredTable
 from ps_server.state.commit import Commit
 from ps_server.state.edits import RowEdits
+from ps_server.state.entries import StoredTable
 
 DIM = 4
 IDS = [MIN_ID, -1, *range(8), MAX_ID]
@@ -26,7 +26,7 @@ some_ids = st.lists(st.sampled_from(IDS), max_size=6).map(lambda ids: np.array(i
 columns = st.sampled_from([(0, 4), (0, 4), (0, 2), (2, 4), (0, 3), (3, 4)])
 
 
-class StoreMachine(RuleBasedStateMachine):
+class EngineMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp())
@@ -34,14 +34,23 @@ class StoreMachine(RuleBasedStateMachine):
         """By id and column, the step that wrote it, which is also its value."""
         self.step = 0
         self.open()
-        self.table_id = tables.create_table(self.store, "m", TableSchema("t", DIM)).id
+        self.apply(lambda catalog: tables.create(catalog, "m", TableSchema("t", DIM)))
+        self.changed = {}
+        """By id, the log record that last changed it."""
+
+    @property
+    def table(self):
+        return self.engine.live.catalog.model("m").find("t")
+
+    def apply(self, plan):
+        return self.engine.committer.apply(plan).result()
 
     def open(self):
         self.directory = DataDirectory(self.folder, Placement(), 0)
-        self.store = Store(self.directory, StoreOptions(cache_bytes=8192, log_bytes=8192))
+        self.engine = Engine(self.directory, EngineOptions(cache_bytes=8192, log_bytes=8192))
 
     def close(self):
-        self.store.close()
+        self.engine.close()
         self.directory.close()
 
     def teardown(self):
@@ -51,8 +60,8 @@ class StoreMachine(RuleBasedStateMachine):
     @rule(changes=st.lists(st.tuples(some_ids, some_ids, columns), min_size=1, max_size=3))
     def commit(self, changes):
         cuts = [cut for *_, span in changes for cut in span]
-        table = StoredTable(tables.with_cuts(self.store.catalog.tables[self.table_id].entry, cuts))
-        edits = RowEdits(self.store)
+        table = StoredTable(tables.with_cuts(self.table.entry, cuts))
+        edits = RowEdits(self.engine.live.lookup)
         for ids, deleted, (start, stop) in changes:
             self.step += 1
             rows = np.full((len(ids), stop - start), self.step, np.float32)
@@ -63,12 +72,12 @@ class StoreMachine(RuleBasedStateMachine):
                 self.cells |= {(i, column): None for i in deleted.tolist()}
         commit = Commit(blocks=edits.blocks)
         commit.stored.tables.append(table.entry)
-        with self.store.writing:
-            self.store.commit(commit)
+        position = self.apply(lambda _: commit).position
+        self.changed |= {i: position for change in changes for i in [*change[0], *change[1]]}
 
     @rule()
     def write_back(self):
-        self.store.write_back_all()
+        self.engine.committer.write_back_all()
 
     @rule()
     def restart(self):
@@ -76,7 +85,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.open()
 
     def whole_rows(self, ids, records):
-        layout = self.store.catalog.tables[self.table_id].rows.layout
+        layout = self.table.rows.layout
         batch = layout.to_batch(ids, records, layout.columns)
         assert batch.steps.tolist() == batch.rows.min(axis=1).tolist()
         return list(zip(batch.ids.tolist(), batch.rows.tolist(), strict=True))
@@ -85,16 +94,24 @@ class StoreMachine(RuleBasedStateMachine):
     def lookups_and_pages_agree_with_the_dictionary(self):
         rows = [(i, [self.cells.get((i, column)) for column in range(DIM)]) for i in IDS]
         expected = [(i, row) for i, row in rows if None not in row]
-        space = self.store.catalog.tables[self.table_id].rows
-        assert self.whole_rows(np.array(IDS), self.store.lookup(space, np.array(IDS))) == expected
+        live, space = self.engine.live, self.table.rows
+        assert self.whole_rows(np.array(IDS), live.lookup(space, np.array(IDS))) == expected
         scanned, first = [], MIN_ID
         while first is not None:
-            page = self.store.page(space, first, MAX_ID, 3)
+            _, page = live.page(space, first, MAX_ID, 3)
             assert len(page.ids) <= 3
             scanned += self.whole_rows(page.ids, page.records)
             first = page.next
         assert scanned == expected
 
+    @invariant()
+    def the_changed_ids_since_any_record_are_exact(self):
+        head = self.engine.live.catalog.position
+        for since in range(1, head + 1):
+            ids, following = self.engine.changed_ids(self.table, since, head, MIN_ID, MAX_ID)
+            assert ids.tolist() == sorted(i for i, at in self.changed.items() if at > since)
+            assert following is None
 
-TestStore = StoreMachine.TestCase
-TestStore.settings = settings(max_examples=12, stateful_step_count=25)
+
+TestEngine = EngineMachine.TestCase
+TestEngine.settings = settings(max_examples=12, stateful_step_count=25)

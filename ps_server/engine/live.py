@@ -1,0 +1,147 @@
+"""The live rows: two generations of hot rows and a read cache, over RocksDB.
+
+The one lock guards the rows in memory, and has each catalog appear together with its rows. It is
+never held across I/O, and no other is taken under it.
+"""
+
+import threading
+from collections import Counter
+
+import numpy as np
+
+from ps_core.arrays import MAX_ID, NO_IDS, Ids, last_of_each
+from ps_core.id_map import ABSENT
+from ps_server.engine.changed_ids import Window
+from ps_server.engine.cold import PAGE_SECONDS, ColdRows, Page
+from ps_server.engine.hot import HotRows, is_deleted
+from ps_server.state.catalog import Catalog
+from ps_server.state.commit import Commit
+from ps_server.state.records import Block, Records, Space
+
+
+class LiveRows:
+    """A `View`. Only the committer may `publish` and `rotate`."""
+
+    def __init__(self, cold: ColdRows, catalog: Catalog, generation: int, read_cache: int) -> None:
+        self.catalog = catalog
+        self.counters: Counter[str] = Counter()
+        self.cold_position = catalog.position
+        """RocksDB has no later record. The write-back raises this before it hands a file over."""
+        self._cold = cold
+        self._lock = threading.Lock()
+        self._active = HotRows(generation)
+        self._active.clear(catalog.position)
+        self._previous = HotRows(generation)  # is written back, then serves reads until reused
+        self._read_cache = HotRows(read_cache)
+
+    @property
+    def cost(self) -> int:
+        return self._active.cost + self._previous.cost + self._read_cache.cost
+
+    def has_room(self, cost: int) -> bool:
+        return self._active.has_room(cost)
+
+    def publish(self, catalog: Catalog, commit: Commit, cost: int) -> None:
+        with self._lock:
+            self._active.add(commit.blocks, cost)
+            self._read_cache.forget(commit.blocks)
+            self.catalog = catalog
+
+    def rotate(self) -> HotRows:
+        """Begin a new generation. The one returned stays as it is until the next call."""
+        with self._lock:
+            self._previous.clear(self.catalog.position)
+            self._active, self._previous = self._previous, self._active
+            return self._previous
+
+    def lookup(self, space: Space, ids: Ids) -> Records:
+        return self._lookup(space, ids, remember=True)[1]
+
+    def pinned_lookup(self, space: Space, ids: Ids) -> tuple[Catalog, Records]:
+        while True:  # again only if a whole write-back fits into the lookup
+            catalog, records = self._lookup(space, ids, remember=False)
+            if self.cold_position <= catalog.position:
+                return catalog, records
+
+    def _lookup(self, space: Space, ids: Ids, *, remember: bool) -> tuple[Catalog, Records]:
+        parts = []
+        waiting = np.arange(len(ids))
+        with self._lock:
+            catalog, generation = self.catalog, self._active.start
+            for layer in (self._active, self._previous, self._read_cache):
+                if len(waiting) and space.id in layer.index:
+                    offsets = layer.offsets(space.id, ids[waiting])
+                    here = offsets >= 0
+                    parts.append((waiting[here], space.decode(layer.arena, offsets[here])))
+                    waiting = waiting[offsets == ABSENT]
+            self.counters["cache_hits"] += len(ids) - len(waiting)
+            self.counters["cache_misses"] += len(waiting)
+        if len(waiting):
+            found, records = self._cold.lookup(space, ids[waiting])
+            parts.append((waiting[found], records))
+            if remember:
+                self._remember(space, ids[waiting[found]], records, generation)
+        if parts and len(parts[0][0]) == len(ids):
+            return catalog, parts[0][1]
+        result = space.layout.blank(len(ids))
+        for positions, records in parts:
+            result[positions] = records
+        return catalog, result
+
+    def _remember(self, space: Space, ids: Ids, records: Records, generation: int) -> None:
+        with self._lock:
+            if generation != self._active.start:
+                return
+            current = self._active.offsets(space.id, ids) == ABSENT  # unless written since
+            commit = Commit(blocks=[Block(space.id, ids[current], records[current], NO_IDS)])
+            if current.any() and (cost := commit.cost) <= self._read_cache.capacity:
+                if not self._read_cache.has_room(cost):
+                    self._read_cache.clear(0)
+                self._read_cache.add(commit.blocks, cost)
+
+    def page(self, space: Space, first: int, last: int, limit: int) -> tuple[Catalog, Page]:
+        seconds = PAGE_SECONDS
+        while True:
+            catalog, end, hot = self._hot_page(space, first, last, limit)
+            cold = self._cold.page(space, first, end, limit, seconds)
+            if self.cold_position <= catalog.position:
+                break
+            seconds /= 4  # a whole write-back fitted into the read, so read less
+        stop = end if cold.next is None else cold.next - 1
+        parts = [Block(space.id, cold.ids, cold.records, NO_IDS), *hot]
+        columns = [ids for part in parts for ids in (part.ids, part.deleted)]
+        ids = np.concatenate(columns)
+        is_row = np.repeat([True, False] * len(parts), list(map(len, columns)))
+        newest = last_of_each(ids)
+        newest = newest[is_row[newest] & (ids[newest] <= stop)]
+        if len(newest) > limit:
+            newest, stop = newest[:limit], int(ids[newest[limit - 1]])
+        records = np.concatenate([part.records for part in parts])[np.cumsum(is_row)[newest] - 1]
+        return catalog, Page(ids[newest], records, stop + 1 if stop < last else None)
+
+    def _hot_page(
+        self, space: Space, first: int, last: int, limit: int
+    ) -> tuple[Catalog, int, list[Block]]:
+        """What each generation has up to some id, the older first."""
+        with self._lock:
+            layers = [
+                (layer, *layer.between(space.id, first, last, limit))
+                for layer in (self._previous, self._active)
+            ]
+            end = min([last, *(int(ids[-1]) for _, ids, _ in layers if len(ids) == limit)])
+            blocks = []
+            for layer, ids, offsets in layers:
+                here, gone = (ids <= end) & (offsets >= 0), (ids <= end) & is_deleted(offsets)
+                records = space.decode(layer.arena, offsets[here])
+                blocks.append(Block(space.id, ids[here], records, ids[gone]))
+            return self.catalog, end, blocks
+
+    def windows(self, table: int, since: int, until: int, first: int, limit: int) -> list[Window]:
+        """The changed ids that are not yet in files, or have only just gone there."""
+        with self._lock:
+            windows = []
+            for layer in (self._previous, self._active):
+                if layer.start < until and since < layer.end:
+                    ids, offsets = layer.between(table, first, MAX_ID, limit)
+                    windows.append(Window(ids, layer.positions(offsets), len(ids) == limit))
+            return windows

@@ -1,0 +1,53 @@
+"""What a reader reads through: a catalog that never changes, and the rows that go with it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from ps_core import limits
+from ps_core.arrays import Ids
+from ps_server.engine.cold import ColdRows, Page
+from ps_server.state.catalog import Catalog
+from ps_server.state.records import Records, Space
+
+
+class View(Protocol):
+    """Of the live rows, or of a snapshot. Any thread may use it, and only `catalog` never waits."""
+
+    @property
+    def catalog(self) -> Catalog:
+        """The newest. A reader that needs one moment takes it once."""
+
+    def lookup(self, space: Space, ids: Ids) -> Records:
+        """A record for each id, blank where there is none. None is older than `catalog`."""
+
+    def pinned_lookup(self, space: Space, ids: Ids) -> tuple[Catalog, Records]:
+        """The same, exactly as of the catalog that comes with them."""
+
+    def page(self, space: Space, first: int, last: int, limit: int) -> tuple[Catalog, Page]:
+        """At most `limit` records from `first` on, exactly as of the catalog."""
+
+
+@dataclass(frozen=True)
+class SnapshotView:
+    """RocksDB closes once the last reader lets go of it."""
+
+    catalog: Catalog
+    cold: ColdRows
+
+    @staticmethod
+    def open(rows: Path) -> "SnapshotView":
+        cold = ColdRows(rows, 8 * limits.MIB, read_only=True)
+        return SnapshotView(Catalog.restored(cold.load_checkpoint()), cold)
+
+    def lookup(self, space: Space, ids: Ids) -> Records:
+        found, stored = self.cold.lookup(space, ids)
+        records = space.layout.blank(len(ids))
+        records[found] = stored
+        return records
+
+    def pinned_lookup(self, space: Space, ids: Ids) -> tuple[Catalog, Records]:
+        return self.catalog, self.lookup(space, ids)
+
+    def page(self, space: Space, first: int, last: int, limit: int) -> tuple[Catalog, Page]:
+        return self.catalog, self.cold.page(space, first, last, limit)

@@ -1,0 +1,151 @@
+"""One writer's stream: taking its requests in as there is room, and answering them in order."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import grpc
+
+from ps_core import limits, names
+from ps_core.errors import InvalidInputError, UnavailableError
+from ps_core.v1 import service_pb2 as rpc
+from ps_server.rpc.bounds import REQUEST_SECONDS, Budget, Context, start_read, too_slow
+from ps_server.rpc.writes import Writes
+from ps_server.shard import Shard
+
+NOTICE_SECONDS = 2.0
+_UNREAD_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class _Request:
+    message: rpc.WriteRequest
+    taken: int
+    """From the budget."""
+
+
+class WriteStream:
+    """It holds the request that is being stored, and behind a large one the next as well."""
+
+    def __init__(self, shard: Shard, writes: Writes, budget: Budget, context: Context) -> None:
+        self._shard = shard
+        self._writes = writes
+        self._budget = budget
+        self._context = context
+        self._taken = 0
+        self._writer: str | None = None
+        self._understands_notices = False
+        self._waits: list[str] = []
+        """What the writer is being kept waiting for."""
+        self._sending = asyncio.Lock()
+        self._told_at = time.monotonic()
+
+    async def run(self, first: bytes | None) -> None:
+        notices = asyncio.create_task(self._give_notice())
+        ahead: asyncio.Task[_Request | None] | None = None
+        try:
+            request = await self._accept(first)
+            del first
+            while request:
+                # Not behind a marker, which waits for other ranks, who need the budget.
+                if request.taken and not request.message.batch.HasField("cut"):
+                    ahead = asyncio.create_task(self._receive())
+                ack = await self._answer(request)
+                del request
+                await self._send(ack)
+                request, ahead = await (ahead or self._receive()), None
+        finally:
+            for task in filter(None, (notices, ahead)):
+                task.cancel()
+                task.add_done_callback(lambda task: task.cancelled() or task.exception())
+            self._give(self._taken)
+
+    async def _receive(self) -> _Request | None:
+        return await self._accept(await asyncio.shield(start_read(self._context)))
+
+    async def _accept(self, data: bytes | None) -> _Request | None:
+        if data is None:
+            return None
+        message = rpc.WriteRequest.FromString(data)
+        if not message.HasField("next_bytes"):
+            size = len(data)
+            del data
+            return _Request(message, await self._take(size))
+        self._understands_notices, size = True, message.next_bytes
+        if size > limits.MESSAGE_BYTES:
+            raise InvalidInputError(f"a request may take {limits.MESSAGE_BYTES} bytes; split it")
+        taken = await self._take(size)
+        read = start_read(self._context)
+        if not (await asyncio.wait([read], timeout=REQUEST_SECONDS + size / limits.MIB))[0]:
+            raise too_slow()
+        if (data := read.result()) is None:
+            return None
+        message = rpc.WriteRequest.FromString(data)
+        if len(data) > size or message.HasField("next_bytes"):
+            raise InvalidInputError(f"a request of {size} bytes was announced, and another came")
+        return _Request(message, taken)
+
+    async def _take(self, size: int) -> int:
+        if size <= limits.UNANNOUNCED_BYTES:
+            return 0
+        with self._waiting("the batches of other writers"):
+            taken = await self._budget.take(size)
+        self._taken += taken
+        return taken
+
+    def _give(self, taken: int) -> None:
+        self._taken -= taken
+        self._budget.give(taken)
+
+    async def _answer(self, request: _Request) -> rpc.Ack:
+        if self._shard.stopping.is_set():
+            raise UnavailableError("the server is shutting down")
+        message = request.message
+        if message.HasField("hello"):
+            hello = message.hello
+            hello.model = names.check_name(hello.model or names.DEFAULT_MODEL, "model")
+            self._understands_notices |= hello.protocol >= 2
+            with self._waiting("the batches of other writers"):
+                ack = await self._writes.greet(hello)
+            self._writer = None if ack.lost else hello.writer
+        elif self._writer is None:
+            raise InvalidInputError("a Write stream begins with a Hello that is accepted")
+        else:
+            with self._waiting("the batches of other writers"):
+                ack = await self._writes.write(self._writer, message.batch)
+        self._give(request.taken)
+        if self._writer and message.batch.HasField("cut"):
+            with self._waiting("a snapshot, which needs every rank"):
+                await self._writes.conclude_cut(self._writer, message.batch, ack)
+        return ack
+
+    @contextlib.contextmanager
+    def _waiting(self, what: str) -> Iterator[None]:
+        if not self._waits:
+            self._told_at = time.monotonic()
+        self._waits.append(what)
+        try:
+            with self._shard.leases.attending(self._writer or ""):
+                yield
+        finally:
+            self._waits.remove(what)
+
+    async def _give_notice(self) -> None:
+        """So that a writer can tell a server that holds it back from one that is dead."""
+        with contextlib.suppress(grpc.aio.BaseError, UnavailableError):  # `run` finds that too
+            while True:
+                await asyncio.sleep(NOTICE_SECONDS / 2)
+                overdue = time.monotonic() - self._told_at >= NOTICE_SECONDS
+                if self._understands_notices and self._waits and overdue:
+                    cause = self._shard.engine.committer.stall or f"it waits for {self._waits[0]}"
+                    await self._send(rpc.Ack(waiting=cause))
+
+    async def _send(self, ack: rpc.Ack) -> None:
+        try:
+            async with asyncio.timeout(_UNREAD_SECONDS), self._sending:
+                await self._context.write(ack)
+        except TimeoutError:
+            raise UnavailableError("the writer does not read its Acks") from None
+        self._told_at = time.monotonic()

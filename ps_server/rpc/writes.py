@@ -1,0 +1,127 @@
+"""The write path: each Hello and each batch is one job for the committer, and gets one Ack."""
+
+import functools
+import logging
+import uuid
+
+from ps_core import wire
+from ps_core.v1 import service_pb2 as rpc
+from ps_server.engine.committer import Transaction
+from ps_server.engine.workers import outcome
+from ps_server.shard import Shard
+from ps_server.state import batches, forgetting, loads, runs
+from ps_server.state.batches import CheckedChange
+from ps_server.state.catalog import Catalog
+
+logger = logging.getLogger(__name__)
+
+
+class Writes:
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self._committer = shard.engine.committer
+        self._leases = shard.leases
+
+    async def greet(self, hello: rpc.Hello) -> rpc.Ack:
+        with self._leases.attending(hello.writer):  # it keeps what it holds while it waits for more
+            return await outcome(self._committer.submit(functools.partial(self._greet, hello)))
+
+    async def write(self, writer: str, batch: rpc.Batch) -> rpc.Ack:
+        with self._leases.attending(writer):
+            if batches.is_heartbeat(batch):
+                return self._acknowledge(self._committer.acknowledged, writer)
+            job = functools.partial(self._write, writer, batch)
+            return await outcome(self._committer.submit(job))
+
+    async def write_once(self, hello: rpc.Hello, batch: rpc.Batch) -> rpc.Ack:
+        """A Hello and a batch in one call. The Hello claims all the batch's tables."""
+        if not hello.writer:
+            hello.writer = uuid.uuid4().hex
+            hello.run = hello.run or f"call-{hello.writer[:12]}"
+            batch.sequence, batch.flushed, batch.close = 1, True, True
+        with self._leases.attending(hello.writer):
+            job = functools.partial(self._write_once, hello, batch)
+            ack = await outcome(self._committer.submit(job))
+            if batch.HasField("cut") and not ack.lost:
+                await self.conclude_cut(hello.writer, batch, ack)
+            return ack
+
+    async def conclude_cut(self, writer: str, marker: rpc.Batch, ack: rpc.Ack) -> None:
+        """Wait for the cut of a marker that has been stored, and add its outcome to the Ack."""
+        entry = runs.admitted(self._committer.catalog, writer)
+        ack.MergeFrom(await self._shard.cuts.mark(entry, marker))
+
+    def _acknowledge(self, catalog: Catalog, writer_id: str) -> rpc.Ack:
+        writer = runs.admitted(catalog, writer_id)
+        sweeping = self._shard.sweeper.is_sweeping((writer.model, writer.run))
+        ack = rpc.Ack(sequence=writer.sequence, sweeping=sweeping, protocol=wire.PROTOCOL)
+        if run := catalog.run(writer.model, writer.run):
+            ack.progress.CopyFrom(wire.encode_progress(run.progress))
+        return ack
+
+    # On the committer.
+
+    def _greet(self, hello: rpc.Hello, transaction: Transaction) -> rpc.Ack:
+        catalog = transaction.catalog
+        if runs.has_lost(catalog, hello):
+            logger.warning("batches acknowledged to run %r are not in this store", hello.run)
+            self._shard.counters["losses_reported"] += 1
+            repairable = loads.repairable(catalog, hello)
+            return rpc.Ack(lost=True, protocol=wire.PROTOCOL, repairable=repairable)
+        if known := hello.writer in catalog.writers:
+            self._leases.note_hello(hello.writer, new=False)
+        transaction.commit(runs.join(catalog, self._leases, hello))
+        if not known:
+            self._leases.note_hello(hello.writer, new=True)
+            logger.info("rank %d of run %r joined model %r", hello.rank, hello.run, hello.model)
+            model = transaction.catalog.models[hello.model]
+            replaced = self._leases.replaced(model.runs[hello.run].ranks[hello.rank])
+            transaction.commit(forgetting.retire(transaction.catalog, replaced))
+            if model.runs[hello.run].all_joined:
+                loading = transaction.catalog.models[hello.model].loading
+                self._shard.sweeper.review(transaction, loading.values())
+        return self._acknowledge(transaction.catalog, hello.writer)
+
+    def _write(self, writer_id: str, batch: rpc.Batch, transaction: Transaction) -> rpc.Ack:
+        catalog = transaction.catalog
+        writer = runs.admitted(catalog, writer_id)
+        checked = batches.check(
+            batch,
+            lambda name: batches.claimed(catalog, writer_id, name).schema,
+            self._shard.membership,
+        )
+        if batch.sequence > writer.sequence:
+            transaction.commit(batches.store(catalog, transaction.lookup, writer, batch, checked))
+            self._count(catalog, writer_id, checked)
+        else:
+            self._shard.counters["duplicate_batches"] += 1
+        catalog = transaction.catalog
+        if ended := {change.table for change in batch.changes if change.ends_load}:
+            tables = (batches.claimed(catalog, writer_id, name) for name in ended)
+            self._shard.sweeper.review(transaction, tables)
+        ack = self._acknowledge(transaction.catalog, writer_id)
+        for item in checked:
+            if len(item.refused):
+                ack.refusals.add(table=item.change.table, ids=item.refused.tobytes())
+        return ack
+
+    def _write_once(self, hello: rpc.Hello, batch: rpc.Batch, transaction: Transaction) -> rpc.Ack:
+        schemas = {claim.schema.name: wire.decode_schema(claim.schema) for claim in hello.claims}
+        is_heartbeat = batches.is_heartbeat(batch)
+        batches.check(
+            batch, schemas.__getitem__, self._shard.membership
+        )  # or it would leave a claim
+        ack = self._greet(hello, transaction)
+        return ack if ack.lost or is_heartbeat else self._write(hello.writer, batch, transaction)
+
+    def _count(self, catalog: Catalog, writer: str, checked: list[CheckedChange]) -> None:
+        self._shard.counters["batches"] += 1
+        claims = catalog.claims_of(writer)
+        for item in checked:
+            counters = self._shard.table_counters[claims[item.change.table].table]
+            counters["rows_written"] += len(item.batch)
+            counters["rows_deleted"] += len(item.batch.deleted)
+            if refused := len(item.refused) + len(item.withheld):
+                if not counters["rows_refused"]:
+                    logger.warning("refusing rows of %r with NaN or infinity", item.change.table)
+                counters["rows_refused"] += refused

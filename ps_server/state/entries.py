@@ -1,0 +1,192 @@
+"""What the catalog holds: a table, a run and a model, each immutable, with its sums kept current.
+
+A change gives a new object that shares the rest with the old, so it costs the same whether a run
+has two ranks or thousands.
+"""
+
+from __future__ import annotations  # as Map takes no parameters at run time
+
+import operator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+from rpds import HashTrieMap as Map
+
+from ps_core import names, wire
+from ps_core.errors import NotReadyError
+from ps_core.schema import Progress, TableSchema
+from ps_core.v1 import data_pb2
+from ps_core.v1 import service_pb2 as rpc
+from ps_server.state.records import Layout, Space
+from ps_server.v1 import store_pb2 as pb
+
+_Entry = TypeVar("_Entry", bound=Message)
+_Key = TypeVar("_Key", bound=Hashable)
+_INDEX_LAYOUT = Layout(0, np.dtype(np.int64), pb.Layout(cuts=[0, 1]))
+
+
+def edited(entry: _Entry, **changes: Any) -> _Entry:
+    """A copy of an entry, with some scalar fields changed."""
+    copy = type(entry)()
+    copy.CopyFrom(entry)
+    for name, value in changes.items():
+        setattr(copy, name, value)
+    return copy
+
+
+def _counted(counts: Map[_Key, int], key: _Key, change: int) -> Map[_Key, int]:
+    count = counts.get(key, 0) + change
+    return counts.insert(key, count) if count else counts.discard(key)
+
+
+class StoredTable:
+    """A table's entry, with what is worth deriving from it only once."""
+
+    def __init__(self, entry: pb.Table) -> None:
+        self.entry = entry
+        self.id = entry.id
+        self.name = entry.schema.name
+
+    @cached_property
+    def schema(self) -> TableSchema:
+        return wire.decode_schema(self.entry.schema)
+
+    @cached_property
+    def rows(self) -> Space:
+        layouts = enumerate(self.entry.layouts)
+        return Space(self.id, [Layout(number, self.schema.dtype, m) for number, m in layouts])
+
+    @property
+    def raw_index(self) -> Space:
+        """From a raw id to the id of its row."""
+        return Space(self.id + 1, [_INDEX_LAYOUT])
+
+
+class Delivery(NamedTuple):
+    """How far a writer has come."""
+
+    step: int | None
+    flushed: bool
+    closed: bool
+
+
+class ClaimCounts(NamedTuple):
+    """Of one run's claims on one table, how many there are, and how many of them..."""
+
+    total: int = 0
+    loads: int = 0
+    """...have begun a load."""
+    loading: int = 0
+    """...have yet to end it."""
+    partial: int = 0
+    """...rely on a repair."""
+
+
+@dataclass(frozen=True)
+class Run:
+    entry: pb.Run
+    ranks: Map[int, tuple[pb.Writer, ...]] = field(default_factory=Map)
+    """The writers that have not been retired."""
+    size: int = 0
+    """How many those are."""
+    deliveries: Map[Delivery, int] = field(default_factory=Map)
+    """How many writers stand where. A closed one counts only if its rank has no open one."""
+    claims: Map[int, ClaimCounts] = field(default_factory=Map)
+    """By table id."""
+
+    @property
+    def writers(self) -> Iterator[pb.Writer]:
+        return (writer for writers in self.ranks.values() for writer in writers)
+
+    @property
+    def all_joined(self) -> bool:
+        return len(self.ranks) >= self.entry.world_size
+
+    @property
+    def closed(self) -> bool:
+        return all(delivery.closed for delivery in self.deliveries)
+
+    @cached_property
+    def progress(self) -> Progress:
+        steps = [delivery.step for delivery in self.deliveries if delivery.step is not None]
+        if not self.all_joined or len(steps) < len(self.deliveries):
+            return Progress(self.entry.name, self.entry.epoch)
+        settled = min(steps) == max(steps) and all(each.flushed for each in self.deliveries)
+        return Progress(self.entry.name, self.entry.epoch, min(steps), settled)
+
+    def with_writer(self, writer: pb.Writer) -> Run:
+        before = self.ranks.get(writer.rank, ())
+        after = tuple(other for other in before if other.id != writer.id)
+        after += () if writer.retired else (writer,)
+        deliveries = self.deliveries
+        for writers, change in ((before, -1), (after, 1)):
+            for each in [each for each in writers if not each.closed] or writers:
+                step = each.step if each.HasField("step") else None
+                deliveries = _counted(deliveries, Delivery(step, each.flushed, each.closed), change)
+        ranks = self.ranks.insert(writer.rank, after) if after else self.ranks.discard(writer.rank)
+        return Run(self.entry, ranks, self.size + len(after) - len(before), deliveries, self.claims)
+
+    def counting(self, claim: pb.Claim, change: int) -> Run:
+        """With a claim added, or with -1 taken away."""
+        traits = (True, claim.load > 0, claim.loading, claim.partial)
+        before = self.claims.get(claim.table, ClaimCounts())
+        counts = ClaimCounts(*map(operator.add if change > 0 else operator.sub, before, traits))
+        claims = self.claims.insert(claim.table, counts)
+        claims = claims if counts.total else claims.discard(claim.table)
+        return Run(self.entry, self.ranks, self.size, self.deliveries, claims)
+
+
+@dataclass(frozen=True)
+class Model:
+    entry: pb.Model
+    tables: Map[str, StoredTable] = field(default_factory=Map)
+    loading: Map[str, StoredTable] = field(default_factory=Map)
+    """Those of its tables that are."""
+    owners: Map[str, int] = field(default_factory=Map)
+    """By run, how many tables it owns."""
+    runs: Map[str, Run] = field(default_factory=Map)
+    labels: Map[str, rpc.Label] = field(default_factory=Map)
+    changed: int = 0
+    """The last log record that changed its rows or its tables."""
+
+    def check_whole(self) -> None:
+        if snapshot := self.entry.rolling_back:
+            raise NotReadyError(
+                f"model {self.entry.name!r} is in the middle of a rollback to {snapshot!r}; if "
+                "that was cut short, run the same rollback again to complete it"
+            )
+
+    def find(self, name: str, *, exact: bool = False) -> StoredTable:
+        self.check_whole()
+        return self.tables[names.resolve(name, self.tables, self.entry.name, exact=exact)]
+
+    def progress(self, table: StoredTable) -> Progress:
+        if table.entry.run:
+            return self.runs[table.entry.run].progress
+        return wire.decode_progress(table.entry.progress)
+
+    def describe(self, table: StoredTable) -> data_pb2.Table:
+        return data_pb2.Table(
+            schema=table.entry.schema,
+            id=table.id,
+            loading=table.entry.loading,
+            progress=wire.encode_progress(self.progress(table)),
+            leftover=table.entry.leftover,
+        )
+
+    def with_run(self, run: Run) -> Model:
+        return replace(self, runs=self.runs.insert(run.entry.name, run))
+
+    def with_table(self, name: str, table: StoredTable | None) -> Model:
+        """With this table, or with none, in place of any that has the name."""
+        tables, loading, owners = self.tables.discard(name), self.loading.discard(name), self.owners
+        if old := self.tables.get(name):
+            owners = _counted(owners, old.entry.run, -1)
+        if table:
+            tables, owners = tables.insert(name, table), _counted(owners, table.entry.run, 1)
+            loading = loading.insert(name, table) if table.entry.loading else loading
+        return replace(self, tables=tables, loading=loading, owners=owners)

@@ -1,0 +1,42 @@
+"""The log record of a rollback, which swaps a model's tables and fences its runs.
+
+Runs and writers are never taken from the snapshot: fences and sequence numbers only move forward.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ps_core import wire
+from ps_core.v1 import service_pb2 as rpc
+from ps_server.state import runs
+from ps_server.state.catalog import Catalog
+from ps_server.state.commit import Commit
+from ps_server.state.entries import Model, StoredTable, edited
+
+
+def lock(catalog: Catalog, request: rpc.RollbackRequest) -> Commit:
+    commit, model = Commit(), catalog.model(request.model)
+    unfinished = request.phase in (request.PHASE_PREPARE, request.PHASE_APPLY)
+    entry = edited(model.entry, locked=True, epoch=request.epoch or catalog.next_epoch())
+    entry.rolling_back = request.snapshot if unfinished else ""
+    commit.stored.models.append(entry)
+    for run in model.runs.values():
+        runs.fence(commit, run, f"the model was rolled back to {request.snapshot!r}")
+    return commit
+
+
+def swap(
+    catalog: Catalog, request: rpc.RollbackRequest, old: Model, copies: Mapping[int, StoredTable]
+) -> Commit:
+    """`copies` are the tables of the snapshot's model, by the ids to which their rows have gone."""
+    commit, position = lock(catalog, request), catalog.position + 1
+    epoch = commit.stored.models[0].epoch
+    commit.removed.tables.extend(t.entry for t in catalog.model(request.model).tables.values())
+    for table_id, table in copies.items():
+        entry = edited(table.entry, id=table_id, run="", epoch=epoch, stale=True, restored=True)
+        entry.created, entry.loaded, entry.redeclared = position, position, 0
+        if (progress := old.progress(table)).epoch:
+            progress = replace(progress, run=f"snapshot:{request.snapshot}", epoch=epoch)
+            entry.progress.CopyFrom(wire.encode_progress(progress))
+        commit.stored.tables.append(entry)
+    return commit
