@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from trainer_hooks.base.part import Part as Part
     from trainer_hooks.model.attachment import attach as attach
     from trainer_hooks.model.installation import install as install
+    from trainer_hooks.model.planning import Restored as Restored
     from trainer_hooks.model.restoration import restore as restore
     from trainer_hooks.model.resumption import resume as resume
     from trainer_hooks.reports.allocations import attribute_allocations as attribute_allocations
@@ -36,6 +37,7 @@ _EXPORTS = {
     "install": "model.installation",
     "restore": "model.restoration",
     "resume": "model.resumption",
+    "Restored": "model.planning",
     "Stream": "streaming.stream",
     "Binding": "base.part",
     "Part": "base.part",

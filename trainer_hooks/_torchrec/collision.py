@@ -83,6 +83,8 @@ def add_wrapper(
         key = f"{prefix}_managed_collision_collection._managed_collision_modules.{table}."
         total = private(collection, "_table_name_to_config")[table].num_embeddings
         _add_buffers(inventory, slots[table], key, total, not is_sharded and inventory.replicated)
+        buffers = [key + name for name in module.state_dict()]
+        inventory.bundles.append([table_prefix + table, *buffers])
 
     visit(embeddings, f"{prefix}_embedding_module.")
     if inventory.binding.watch:
@@ -151,11 +153,13 @@ def _add_buffers(inventory: Inventory, slots: _Slots, key: str, total: int, repl
     for name, buffer in module.state_dict().items():
         if name.startswith("_mch_"):
             add(name, as_dtype(buffer.dtype))
-        elif binding.watch or name != _SEGMENTS:  # it describes this job's shards, so it stays
+        elif binding.watch or name != _SEGMENTS:
             add_tensor(inventory, module, name, key + name, "buffer")
+        else:  # it describes this job's shards, so the stored one is only checked
+            add_tensor(inventory, _copy_of(buffer), "copy", key + name, "buffer")
 
-    def check(stored: Callable[[str], Array]) -> str | None:
-        edges = sorted(edge for edge in stored(key + _SEGMENTS).ravel().tolist() if edge >= 0)
+    def check(segments: Array) -> str | None:
+        edges = sorted(edge for edge in segments.ravel().tolist() if edge >= 0)
         if {slots.first, slots.first + len(slots.raw_ids)} <= set(edges):
             return None
         return (
@@ -164,5 +168,11 @@ def _add_buffers(inventory: Inventory, slots: _Slots, key: str, total: int, repl
         )
 
     if not binding.watch:
-        inventory.restore_checks.append(check)
+        inventory.restore_checks.append((key + _SEGMENTS, check))
         inventory.after_restore.append(lambda _: private(module, "_sort_mch_buffers")())
+
+
+def _copy_of(buffer: torch.Tensor) -> nn.Module:
+    holder = nn.Module()
+    holder.register_buffer("copy", buffer.clone())
+    return holder

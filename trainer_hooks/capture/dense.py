@@ -226,7 +226,7 @@ def add_optimizer_state(
     for name, value in like.items():
         add(name, value)
     if not inventory.binding.watch:
-        inventory.after_restore.append(lambda _: optimized.fill_empty_share())
+        inventory.after_restore.append(lambda _: optimized.complete())
         inventory.after_restore.append(lambda _: optimized.forget_if_blank())
 
 

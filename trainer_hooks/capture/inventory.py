@@ -47,14 +47,20 @@ class Inventory:
     raw_ids: dict[str, torch.Tensor] = field(default_factory=dict)
     """For managed-collision tables, by name: the raw id in each of this rank's slots."""
     step_listeners: list[Callable[[Optimizer], None]] = field(default_factory=list)
-    restore_checks: list[Callable[[Callable[[str], Array]], str | None]] = field(
-        default_factory=list
-    )
-    """Each may read stored tensors by name, and says why this model cannot take them."""
+    bundles: list[list[str]] = field(default_factory=list)
+    """The tables of each are restored together or not at all. They are the same on all ranks."""
+    restore_checks: list[tuple[str, Callable[[Array], str | None]]] = field(default_factory=list)
+    """Each is given the stored rows of a table, and says why this model cannot take them."""
+    restored: set[str] = field(default_factory=set)
+    """The tables that `restore` loads, once it knows."""
     before_restore: list[Callable[[], None]] = field(default_factory=list)
     after_restore: list[Callable[[int], None]] = field(default_factory=list)
     """Each gets the restored step."""
     _fsdp: dict[tuple[nn.Module, str], Any] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> list[Part]:
+        return self.tables + self.dense + self.replicas
 
     @property
     def replicated(self) -> bool:

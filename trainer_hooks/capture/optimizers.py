@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -63,6 +63,7 @@ class Optimized:
     optimizer: Optimizer
     group: dict[str, Any]
     parameter: torch.Tensor
+    _names: set[str] = field(default_factory=set)  # of its state, once probed
 
     def probe(self, shape: Iterable[int]) -> dict[str, Any]:
         """The state that a parameter of this shape has after a step.
@@ -85,7 +86,9 @@ class Optimized:
                 f"cannot tell which state {kind.__name__} keeps, since a trial step failed with "
                 f"{error!r}; leave it out of `optimizers`"
             ) from error
-        return {name: value for name, value in twin.state[dummy].items() if value is not None}
+        state = {name: value for name, value in twin.state[dummy].items() if value is not None}
+        self._names.update(state)
+        return state
 
     def get(self, name: str) -> Any:
         """This rank's share, or None if the optimizer has not made it yet."""
@@ -97,13 +100,13 @@ class Optimized:
             value = with_local(self.parameter, value)
         self.optimizer.state[self.parameter][name] = value
 
-    def fill_empty_share(self) -> None:
-        """A rank that holds nothing of a `DTensor` restores its step count, and no row beside."""
-        held = local(self.parameter)
-        if not held.numel() and self.optimizer.state.get(self.parameter):
-            for name, value in self.probe((2,) * held.dim()).items():
-                if self.get(name) is None:
-                    self.set(name, value.new_zeros(held.shape))
+    def complete(self) -> None:
+        """A rank that had no row to restore has the count of steps, and needs zeros beside it."""
+        state = self.optimizer.state.get(self.parameter)
+        if state and not self._names <= state.keys():
+            for name, value in self.probe(local(self.parameter).shape).items():
+                if name not in state:
+                    self.set(name, torch.zeros_like(value) if torch.is_tensor(value) else 0)
 
     def forget_if_blank(self) -> None:
         """State that did not exist is stored as zeros. Let the optimizer make its own again."""

@@ -122,7 +122,7 @@ class _FusedTables:
             self._watch(bool(cached))
         else:
             inventory.before_restore.append(tbe.flush)  # for the tables that are not restored
-            inventory.after_restore.append(self._restored)
+            inventory.after_restore.append(lambda step: self._restored(step, inventory.restored))
         return list(self._parts)
 
     def _add_table(
@@ -211,9 +211,10 @@ class _FusedTables:
         for part in self._parts:
             part.overwritten()
 
-    def _restored(self, step: int) -> None:
+    def _restored(self, step: int, tables: set[str]) -> None:
         self._tbe.reset_cache_states()
-        if self._binding.options.optimizer_state:
+        loaded = any(part.schema.name in tables for part in self._parts)
+        if self._binding.options.optimizer_state and loaded:
             self._tbe.set_optimizer_step(step)
             private(self._tbe, "iter_cpu").fill_(step)
 
