@@ -27,7 +27,8 @@ class Restored(int):
     @property
     def report(self) -> str:
         """All of it, for people."""
-        lines = [f"loaded {len(self.loaded)} tables of step {int(self)}"]
+        count = len(self.loaded) + len(self.left)
+        lines = [f"loaded {len(self.loaded)} of the model's {count} tables, at step {int(self)}"]
         lines += [f"  {new!r} from {old!r}" for new, old in self.loaded.items() if new != old]
         lines += [f"loaded {name!r} in part: {why}" for name, why in self.partial.items()]
         lines += [f"left {name!r} as it was: {why}" for name, why in self.left.items()]
