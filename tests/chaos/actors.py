@@ -102,12 +102,13 @@ class Follower:
     """Keeps its rows and its cursor together in a file, from which it resumes after a crash."""
 
     def __init__(self, address, path):
-        self._path, self._mirror, self._lock = Path(path), Mirror(), threading.Lock()
+        self._path, self._mirror, self._lock = Path(path), Mirror(), threading.RLock()
         saved = json.loads(self._path.read_text()) if self._path.exists() else {}
         for table, rows in saved.get("tables", {}).items():
             self._mirror.tables[table] = {int(i): bytes.fromhex(row) for i, row in rows.items()}
-        self._subscription = Client(address).subscribe(cursor=saved.get("cursor"))
-        self._steps, self._backwards = {}, []
+        self._cursor = saved.get("cursor")
+        self._subscription = Client(address).subscribe(cursor=self._cursor)
+        self._steps, self._backwards, self._received = {}, [], 0
         in_background(self._follow)
 
     def _follow(self):
@@ -117,10 +118,18 @@ class Follower:
                 self._mirror.apply(event, self._subscription.placement)
                 self._mirror.history.clear()
                 self._watch_order(event)
+                self._cursor = self._subscription.cursor
+                if isinstance(event, events.Changes):
+                    self._received += len(event.batch.ids) + len(event.batch.deleted)
             if time.monotonic() - saved_at > 0.3:
-                saved_at, draft = time.monotonic(), self._path.with_suffix(".new")
-                draft.write_text(json.dumps(self.rows() | {"cursor": self._subscription.cursor}))
-                draft.rename(self._path)
+                saved_at = time.monotonic()
+                self.save()
+
+    def save(self):
+        with self._lock:
+            draft = self._path.with_suffix(".new")
+            draft.write_text(json.dumps(self.rows() | {"cursor": self._cursor}))
+            draft.rename(self._path)
 
     def _watch_order(self, event):
         if isinstance(event, events.CopyStarted) and event.reason != "log_trimmed":
@@ -138,7 +147,7 @@ class Follower:
     def status(self):
         position = self._mirror.position
         progress = asdict(position.progress) if position and not position.loading else {}
-        return {"progress": progress, "backwards": self._backwards[:3]}
+        return {"progress": progress, "backwards": self._backwards[:3], "received": self._received}
 
     def rows(self):
         with self._lock:

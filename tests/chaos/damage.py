@@ -12,6 +12,10 @@ def flip_bit(path, rng, end=None):
     path.write_bytes(data)
 
 
+def cut_short(path, rng):
+    os.truncate(path, rng.randrange(path.stat().st_size + 1))
+
+
 def _record_starts(segment):
     data, starts = segment.read_bytes(), [0]
     while starts[-1] < len(data):

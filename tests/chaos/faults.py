@@ -1,13 +1,12 @@
 """The faults. Each finds the cluster flushed and at rest, harms it, and has it checked."""
 
 import contextlib
-import os
 import signal
 import threading
 import time
 
 from ps_client import errors
-from tests.chaos import damage
+from tests.chaos import damage, model
 from tests.chaos.fleet import SYNCED, UNSYNCED
 from tests.chaos.race import Race
 from tests.chaos.sabotage import trigger_path
@@ -78,6 +77,9 @@ class Faults:
 
     def kill_in_write_back(self):
         self._kill_in("write-back", 0.1)
+
+    def kill_in_changed_ids(self):
+        self._kill_in("changed ids", 0.003)
 
     def kill_in_log_trimming(self):
         self._kill_in("log trimming", 0.001)
@@ -150,6 +152,27 @@ class Faults:
         self._cluster.follower.kill()
         self._linger(most=1.5)  # sometimes past the log's retention
         self._cluster.start_follower()
+
+    def _leave_follower_behind(self):
+        """Gives the rows that change while it is away. The logs then hold none of them."""
+        cluster, left_at = self._cluster, self._cluster.limit
+        cluster.follower.ask("save")
+        cluster.follower.kill()
+        cluster.train(self._rng.randint(1, 4))
+        self._check.flush()
+        cluster.overrun_logs()
+        return model.touched(cluster.run, left_at + 1, cluster.limit)
+
+    def follower_outstays_log(self):
+        cluster, changed = self._cluster, self._leave_follower_behind()
+        if self._rng.random() < 0.5:
+            shard = self._pick()[1]
+            shard.kill()
+            shard.start()
+        cluster.start_follower()
+        self._check.followable(cluster.expected(), f"run-{cluster.run}")
+        received = cluster.follower.ask("status")["received"]
+        self._check.proportional("catching up", received, len(changed))
 
     # Pauses
 
@@ -311,8 +334,7 @@ class Faults:
 
     def cut_log_tail(self):
         def cut(_, shard):
-            segment = max(shard.data_dir.glob("log/*.log"))
-            os.truncate(segment, self._rng.randrange(segment.stat().st_size + 1))
+            damage.cut_short(max(shard.data_dir.glob("log/*.log")), self._rng)
 
         self._lose_data(cut)
 
@@ -342,6 +364,17 @@ class Faults:
         self._cluster.train(60)  # so that even a new shard has several records
         self._check.unblocking()
         self._lose_data(spoil)
+
+    def damage_changed_ids(self):
+        """The follower that needs them must come to the right rows without."""
+        self._leave_follower_behind()
+        shard = self._pick()[1]
+        shard.kill()
+        spoil = self._rng.choice([damage.flip_bit, damage.cut_short, lambda path, _: path.unlink()])
+        for path in sorted(shard.data_dir.glob("changes/*")):
+            spoil(path, self._rng)
+        shard.start()
+        self._cluster.start_follower()
 
     def flip_byte(self):
         def flip(index, shard):

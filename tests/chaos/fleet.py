@@ -5,6 +5,7 @@ import json
 import select
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +72,8 @@ class Fleet:
     def cut_power(self, index):
         self.shards[index].kill()
         self.disks[index].cut_power()
+        if (boot := self.shards[index].data_dir / "unsynced").exists():
+            boot.write_text(str(uuid.uuid4()))  # the machine would come back with a new boot id
 
     def overrun_logs(self):
         """Write to another model until each shard has dropped all that its log held."""

@@ -28,6 +28,12 @@ class Judge:
             raise BrokenPromise(promise, objection)
         self.passed[promise] += 1
 
+    def proportional(self, what, moved, changed):
+        """It moved the rows that changed, and few others."""
+        self._require(
+            "Proportional", moved > 1.2 * changed and f"{what} moved {moved} rows for {changed}"
+        )
+
     def _eventually(self, promise, find_objection):
         deadline = time.monotonic() + (3 if promise == self._impatient_with else 90)
         while (objection := find_objection()) and time.monotonic() < deadline:

@@ -67,6 +67,17 @@ class History:
         return {key: was[0] for key, was in self.versions(step, step).items() if was[0]}
 
 
+def touched(run, first, last):
+    """Each (table, id) that some rank sets or deletes from step `first` to `last`."""
+    return {
+        (table, row_id)
+        for rank in range(RANKS)
+        for step in range(first, last + 1)
+        for table, (written, deleted) in changes(run, rank, step).items()
+        for row_id in (*written, *deleted)
+    }
+
+
 def observe(table, ids, rows):
     """Rows as they were read, as {(rank, table, id): (run, step), or "torn"}."""
     seen = {}

@@ -91,6 +91,20 @@ def _count_nothing(original, state, error):
     state.errors = 0
 
 
+def _copy_half(original, queue):
+    return ((part, ids[::2]) for part, ids in original(queue))
+
+
+def _switch_piece_by_piece(original, stage, write, *, afterwards=False):
+    write.apply(*write.arrays)
+
+
+def _forget_changed_ids(original, *arguments, **options):
+    from ps_server.engine.changed_ids import OutOfReachError
+
+    raise OutOfReachError
+
+
 BUGS = {
     # promise: the process, the code that keeps the promise, its stand-in, and a fault that shows it
     "Exact": ("shard", "ps_server.state.edits:RowEdits.delete", _forget_deletes, "cut_connections"),
@@ -121,6 +135,24 @@ BUGS = {
         "cut_connections",  # a follower that is away for long catches up, which hides the bug
     ),
     "Loud": ("trainer", "ps_client.sending.state:WriterState.report", _count_nothing, "kill_shard"),
+    "Resumable": (
+        "rank",
+        "ps_client.sending.shard_queue:ShardQueue.unread",
+        _copy_half,
+        "kill_and_resume",
+    ),
+    "Atomic": (
+        "replica",
+        "serving_hooks.replica.stage:Stage.add",
+        _switch_piece_by_piece,
+        "move_label",
+    ),
+    "Proportional": (
+        "shard",
+        "ps_server.engine.engine:Engine.check_reach",
+        _forget_changed_ids,
+        "follower_outstays_log",
+    ),
 }
 
 

@@ -5,8 +5,9 @@ from tests.chaos import harness
 pytestmark = [pytest.mark.slow, pytest.mark.torchrec]
 
 SHORT_RUNS = {
-    "fused": ["terminate_job", "interrupt_idle_job", "kill_shard"],
-    "ssd": ["interrupt_job", "terminate_idle_job", "wipe_shard"],
+    "fused": ["terminate_job", "move_label", "kill_shard"],
+    "ssd": ["interrupt_idle_job", "kill_and_resume", "wipe_shard"],
+    "fsdp2": ["interrupt_job", "terminate_idle_job", "snapshot_in_outage"],
 }
 
 

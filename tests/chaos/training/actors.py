@@ -62,10 +62,8 @@ class Rank:
         self._training = training = _join(kind, folder, rank, seed=100 * resume)
         self._reached = os.open(Path(folder, f"reached-{rank}"), os.O_WRONLY | os.O_CREAT)
         options = {"address": address, "interval": 0.05, "takeover": takeover}
-        options |= {"optimizers": training.optimizers}
-        if CUTS:
-            options |= {"stateful": training.stateful}
-            options |= {"snapshot_every": _SNAPSHOT_EVERY, "keep_snapshots": 2}
+        options |= {"optimizers": training.optimizers, "stateful": training.stateful}
+        options |= {"snapshot_every": _SNAPSHOT_EVERY, "keep_snapshots": 2}
         start = trainer_hooks.resume if resume else trainer_hooks.attach
         self._stream = start(training.model, **options)
         self._step = self._stream.step
@@ -99,16 +97,12 @@ class Rank:
         return asdict(self._stream.stats())
 
 
-CUTS = hasattr(trainer_hooks, "resume")
-
-
 class Replica:
     """An int8 model that follows live or, with a label, predicts without pause."""
 
     def __init__(self, kind, address, label):
         self._kind, self._model = kind, models.served(kind)
-        options = {"label": label} if label else {}
-        self._replica = serving_hooks.follow(self._model, address, **options)
+        self._replica = serving_hooks.follow(self._model, address, label=label)
         self._predictions, self._lock = Counter(), threading.Lock()
         if label:
             in_background(self._serve)
@@ -132,9 +126,7 @@ class Replica:
         return models.prediction_at(self._kind, state)
 
     def stats(self):
-        return asdict(self._replica.stats()) | {
-            "snapshot": getattr(self._replica, "snapshot", None)
-        }
+        return asdict(self._replica.stats()) | {"snapshot": self._replica.snapshot}
 
 
 class Parent:

@@ -1,5 +1,7 @@
 """The promises as a training job and its replicas meet them, judged against the job's twin."""
 
+import contextlib
+
 from ps_client import errors
 from tests.chaos.judge import BrokenPromise, Judge, differences
 from tests.chaos.training.cluster import ask_all
@@ -93,19 +95,42 @@ class TrainingCheckers(Judge):
             lambda: replica.ask("predict") != expected and f"wrong at {replica.ask('stats')}",
         )
 
+    def holds(self, snapshot, step):
+        wrong = _differences(self._cluster.read(snapshot), self._cluster.reference.state(step))
+        self._require("Resumable", wrong and f"snapshot {snapshot!r} of step {step}: {wrong}")
+
     def whole_snapshots(self):
-        """Each snapshot that says that it is whole holds its step's rows. Gives their steps."""
-        cluster, steps = self._cluster, []
-        with cluster.client() as client:
+        """Each snapshot that says that it is whole holds its step's rows. Gives the steps of
+        those of the newest run."""
+        with self._cluster.client() as client:
             whole = [each for each in client.snapshots() if each.complete and each.progress.settled]
-        for snapshot in whole:
-            steps.append(step := snapshot.progress.step)
-            if (snapshot.name, snapshot.time) not in self._good_snapshots:
-                try:
-                    rows = cluster.read(snapshot.name)
-                except errors.NotFoundError:  # it has just expired
-                    continue
-                wrong = _differences(rows, cluster.reference.state(step))
-                self._require("Resumable", wrong and f"snapshot {snapshot.name}: {wrong}")
-                self._good_snapshots.add((snapshot.name, snapshot.time))
-        return steps
+        for snapshot in set(whole) - self._good_snapshots:
+            with contextlib.suppress(errors.NotFoundError):  # it has just expired
+                self.holds(snapshot.name, snapshot.progress.step)
+        self._good_snapshots = set(whole)
+        return [each.progress.step for each in whole if each.progress.run == self._cluster.run]
+
+    def resumed(self, newest, reached):
+        """The job is at its newest whole snapshot, or at one that was in flight as it died."""
+        step = self._cluster.step
+        wrong = f"it went on from step {step}; it had a snapshot at {newest} and died in {reached}"
+        self._require("Resumable", not newest <= step <= reached and wrong)
+        self.on_course("Resumable")
+
+    def switches(self, replica, snapshot, state):
+        def objection():
+            stats = replica.ask("stats")
+            return stats["snapshot"] != snapshot and f"it has not gone to {snapshot!r}: {stats}"
+
+        self._eventually("Atomic", objection)
+        right = replica.ask("predict") == replica.ask("prediction_at", state)
+        self._require("Atomic", not right and f"it says {snapshot!r}, and predicts otherwise")
+
+    def atomic(self, replica, states):
+        """Each prediction that it has ever made was that of one of these states."""
+        made = replica.ask("predictions")
+        whole = {replica.ask("prediction_at", state) for state in states}
+        mixed = sum(count for prediction, count in made.items() if prediction not in whole)
+        total = sum(made.values())
+        self._require("Atomic", mixed and f"{mixed} of {total} predictions saw no one snapshot")
+        self.passed["predictions under a label"] += total

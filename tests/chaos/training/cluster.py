@@ -117,6 +117,12 @@ class TrainingCluster(Fleet):
         for rank in self.ranks:
             rank.tell("train_to", self.step, flushing)
 
+    def rows_written(self, tables):
+        """Rows and deletes that the shards have stored in these tables since they started."""
+        with self.client() as client:
+            stats = [table for shard in client.stats() for table in shard["tables"]]
+        return sum(t["rows_written"] + t["rows_deleted"] for t in stats if t["name"] in tables)
+
     def read(self, snapshot=None):
         """The model's rows on the fleet, without the tables of optimizers and `stateful`."""
         known = {table for table, _ in self.reference.keys}
