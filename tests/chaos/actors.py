@@ -88,6 +88,12 @@ class Trainer:
             self._limit = limit
             self._moving.notify()
 
+    def halt(self):
+        """Begin no further step. Gives the one at which it will stand."""
+        with self._moving:
+            self._limit = min(self._limit, self._step + 1)
+            return self._limit
+
     def status(self):
         return asdict(self._writer.stats()) | {"step": self._step}
 

@@ -41,7 +41,7 @@ class Cluster(Fleet):
 
     def train(self, steps):
         """Let the trainers go on for this many steps, without waiting for them."""
-        self.limit = max(status["step"] for status in self.statuses()) + steps
+        self.limit = max(trainer.ask("halt") for trainer in self.trainers) + steps
         for trainer in self.trainers:
             trainer.ask("train_to", self.limit)
 
