@@ -126,7 +126,10 @@ def _hook(model: nn.Module, stream: Stream, without: nn.Module | None = None) ->
     inventory = ranks.together(lambda: discovery.find_parts(model, binding, ranks, without=without))
     stream._add(inventory.tables, inventory.dense)
     binding.clock.open_step.watch_buffers(discovery.modules_of(model))
-    stream._state.of_model = Settings(model, binding.options.optimizers).state_dict
+    settings, schedule = Settings(model, binding.options.optimizers), stream._schedule
+    stream._state.of_model = lambda: settings.state_dict(rates_follow=schedule.rates_follow)
+    for module in settings.scheduled_modules() if binding.options.snapshot_every else ():
+        schedule.watch_rate(module, binding.cleanup)
     if not any(ranks.gather(any(part is not stream._state for part in stream._parts))):
         raise InvalidInputError(f"this {type(model).__name__} has nothing to stream")
     attachment = Attachment(discovery.unwrap(model), stream, inventory)

@@ -70,7 +70,10 @@ def resume(
             "forward pass, and build SSD-backed tables without enable_raw_embedding_streaming"
         )
     ranks = Ranks(chosen.group)
-    with Client(chosen.address, chosen.model_name, credentials=chosen.credentials) as client:
+    client = Client(
+        chosen.address, chosen.model_name, credentials=chosen.credentials, timeout=chosen.timeout
+    )
+    with client:
         found = ranks.together(lambda: None if ranks.rank else _newest_whole(client))
         fields = ranks.gather(found and asdict(found))[0]
         point = _Point(**fields) if fields else None

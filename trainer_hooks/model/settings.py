@@ -41,10 +41,12 @@ class Settings:
         adapter = discovery.torchrec()
         self._optimizers = list(adapter.plain_optimizers(optimizers) if adapter else optimizers)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, rates_follow: bool) -> dict[str, Any]:
+        """`rates_follow`: the fused modules are about to get the rates of their groups."""
         tables: dict[str, Any] = {}
         for names, module, group in self._fused():
             state = {"group": _without_parameters(group or {})} | _of_module(module)
+            state["rate_follows"] = rates_follow and group is not None
             tables |= dict.fromkeys(names, state)
         groups = [list(map(_without_parameters, o.param_groups)) for o in self._optimizers]
         histories = {name: each.state_dict() for name, each in self._histories()}
@@ -72,9 +74,14 @@ class Settings:
             if saved := tables.get(name):
                 _update({} if fused is None else fused, saved["group"])
                 _load_module(module, saved)
+                if saved["rate_follows"] and hasattr(module, "set_learning_rate"):
+                    module.set_learning_rate(saved["group"]["lr"])
         for name, each in self._histories() if same else ():
             if name in mine["histories"]:
                 each.load_state_dict(mine["histories"][name])
+
+    def scheduled_modules(self) -> list[nn.Module]:
+        return [module for _, module, group in self._fused() if group is not None]
 
     def _fused(self) -> Iterator[tuple[list[str], Any, _Group | None]]:
         """Each module that updates its own rows, with its tables and its optimizer's group."""

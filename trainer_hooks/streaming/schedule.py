@@ -15,6 +15,7 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler
 
 from trainer_hooks.base.clock import StepClock
+from trainer_hooks.base.hooks import wrap
 from trainer_hooks.base.options import StreamOptions
 
 _log = logging.getLogger(__name__)
@@ -38,12 +39,30 @@ class SnapshotSchedule:
         self._awaited: set[str] = set()
         self._called: set[str] = set()  # since that end
         self._warned: set[str] = set()
+        self._rate_set = False  # since the last of those calls
+        self._rate_set_last_time = False
+        self.rates_follow = False
+        """A snapshot is being taken, and the loop has yet to pass its fused rates on."""
         for name, each in (options.stateful or {}).items() if self._every else ():
             method = "update" if isinstance(each, GradScaler) else "step"
             if inspect.isfunction(inspect.getattr_static(each, method, None)):
                 call = f"stateful[{name!r}].{method}()"
                 _after_calls(each, method, functools.partial(self._after_call, call), cleanup)
                 self._called.add(call)  # the first step waits for them all
+
+    def watch_rate(self, module: object, cleanup: ExitStack) -> None:
+        """A fused optimizer passes its rate to the module in `step` and in `zero_grad`.
+
+        A loop that calls one of those after its scheduler will not do so again on resuming.
+        """
+
+        def around(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+            self._rate_set |= self._ended == self._now
+            return call(*arguments, **keywords)
+
+        if self._every and self._called and hasattr(module, "set_learning_rate"):
+            wrap(module, "set_learning_rate", around, cleanup)
+            self._called.add("a whole step, which shows the order")
 
     def count_from(self, step: int) -> None:
         self._last = step
@@ -54,6 +73,7 @@ class SnapshotSchedule:
         if self._clock.open_step.is_between_steps:
             if self._ended != self._now:
                 self._ended, self._awaited, self._called = self._now, self._called, set()
+                self._rate_set_last_time, self._rate_set = self._rate_set, False
             self._take_if_due()
         elif self._clock.step > self._last + 2 * self._every + _OVERDUE_STEPS:
             self._warn(
@@ -74,13 +94,17 @@ class SnapshotSchedule:
                     "that must repeat it; to avoid this, call stream.async_snapshot() after it"
                 )
             self._called.add(call)
+            self._rate_set = False
             self._take_if_due()
 
     def _take_if_due(self) -> None:
         step, every = self._clock.step, self._every
         if every and step // every > self._last // every and self._awaited <= self._called:
-            self._last = step
-            self._take()
+            self._last, self.rates_follow = step, self._rate_set_last_time
+            try:
+                self._take()
+            finally:
+                self.rates_follow = False
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
