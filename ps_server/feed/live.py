@@ -25,8 +25,10 @@ logger = logging.getLogger(__name__)
 class LiveSubscriber(Subscriber):
     _after: int
     """The model has not changed between this log record and `position`."""
-    _planned: tuple[Catalog, float]
-    """The catalog for which the copies were last planned, and when."""
+    _reached: tuple[Catalog, float]
+    """Where it will be once it has the pages that it is owed, and when the shard was there."""
+    _reviewed: object = None
+    """The model's tables, as they were when all unfinished copies were last looked at."""
     _reported: tuple[rpc.Position, bool] | None = None
     _reported_at = 0.0
 
@@ -51,17 +53,17 @@ class LiveSubscriber(Subscriber):
     async def _begin(self, catalog: Catalog) -> None:
         model = catalog.model(self.request.model)
         model.check_whole()
-        self._scope.check(model)
+        await self._scope.check(model)
         reason = self._resume()
-        self._after, self._planned = self.position, (catalog, time.monotonic())
+        self._after, self._reached = self.position, (catalog, time.monotonic())
         if reason is not None:
             await self._copy_all(self._plan(), reason)
-        elif self._since is not None or self.position < model.entry.known_from - 1:
+        elif self._since is not None or (not model.changed and self.position < catalog.forgotten):
             await self._catch_up(self._plan())
 
     def _plan(self) -> Catalog:
         catalog = self._feed.engine.live.catalog
-        self._planned = (catalog, time.monotonic())
+        self._reached, self._reviewed = (catalog, time.monotonic()), None
         self._after = catalog.model(self.request.model).changed
         return catalog
 
@@ -77,20 +79,25 @@ class LiveSubscriber(Subscriber):
                 logger.error("subscriber %s goes round damage in the log: %s", self.peer, error)
             await self._fall_behind()
             return
+        self._reached = (catalog, seen_at)
         if page:
             await self._send_page(*page)
         if not self._copies:
             self._since = None
-        await self._finish_copies(model, live)
+        if model.tables is not self._reviewed:
+            await self._finish_copies(model, live, self._unfinished)
+        elif page:
+            await self._finish_copies(model, live, [page[0]])
+        self._reviewed = model.tables
         self._replaced &= bool(self._unfinished)
         if self._since is None:
             self.caught_up_at = seen_at
-            await self._report(self._scope.position(model), seen_at)
+            await self._report((await self._scope.select(model)).position(model), seen_at)
 
     async def _fall_behind(self) -> None:
         """The log has moved on. If it did so even during a copy, the subscriber is slower than the
         writers: it finishes without the log, and so still moves forward in whole steps."""
-        live, (planned, planned_at) = self._feed.engine.live, self._planned
+        live, (reached, seen_at) = self._feed.engine.live, self._reached
         if self._copies:
             sent = self.position
             self._since = sent if self._since is None else self._since
@@ -98,12 +105,12 @@ class LiveSubscriber(Subscriber):
                 name, copy, page = await self._read_page(live)
                 self.position = page.catalog.position
                 await self._send_page(name, copy, page)
-            self._since, self.caught_up_at = sent, planned_at
-            model = planned.model(self.request.model)
-            await self._finish_copies(model, live)
-            position = edited(self._scope.position(model))
+            self._since, self.caught_up_at = sent, seen_at
+            model = reached.model(self.request.model)
+            await self._finish_copies(model, live, self._unfinished)
+            position = edited((await self._scope.select(model)).position(model))
             position.progress.settled = False  # some of its rows are newer
-            await self._report(position, planned_at)
+            await self._report(position, seen_at)
         await self._catch_up(self._plan())
 
     async def _report(self, position: rpc.Position, seen_at: float) -> None:
@@ -119,7 +126,7 @@ class LiveSubscriber(Subscriber):
             record = await tailer.next_record(catalog, model.entry.name, self._after, self.position)
             if record.position > catalog.position:
                 break  # what lay between has changed only tables that are gone
-            rows = await tailer.changes(record, model, self._scope, self._encoding)
+            rows = await tailer.changes(record, catalog, self._scope, self._encoding)
             if record.commit.stored.tables or record.commit.removed.tables:
                 await self._send_table_events(record, model)
             self.position = self._after = record.position

@@ -5,59 +5,73 @@ import zlib
 from ps_core import names, wire
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
+from ps_server.engine.workers import Pool
 from ps_server.state.entries import Model, StoredTable
+
+
+def suffixes(name: str) -> set[str]:
+    parts = name.split(".")
+    return {".".join(parts[start:]) for start in range(1, len(parts))}
+
+
+class Selected:
+    """The tables of a scope. It holds for as long as no table of the model changes."""
+
+    def __init__(self, model: Model, tables: list[StoredTable]) -> None:
+        self.among = model.tables
+        self.tables = {table.name: table for table in tables}
+        current = [table for table in tables if not table.entry.leftover]
+        self._loading = any(table.entry.loading for table in current)
+        self._of_each_run = list({model.progress(table): table for table in current}.values())
+        self._last: tuple[Model, rpc.Position] | None = None
+
+    def position(self, model: Model) -> rpc.Position:
+        """Without its time. The caller must not change it."""
+        if self._last is None or self._last[0] is not model:
+            progress = Progress.of_tables(map(model.progress, self._of_each_run))
+            loading = self._loading or bool(model.entry.rolling_back)
+            position = rpc.Position(progress=wire.encode_progress(progress), loading=loading)
+            self._last = (model, position)
+        return self._last[1]
 
 
 class Scope:
     """Shared by the subscribers who ask alike, so that what it works out is worked out once."""
 
-    def __init__(self, model: str, filters: frozenset[str]) -> None:
+    def __init__(self, model: str, filters: frozenset[str], pool: Pool) -> None:
         self.model = model
         self.hash = zlib.crc32("\0".join([model, *sorted(filters)]).encode())
         self._filters = filters
-        self._among: object = None
-        self._tables: dict[str, StoredTable] = {}
-        self._loading = False
-        self._of_each_run: list[StoredTable] = []
-        self._described: tuple[Model, rpc.Position] | None = None
-
-    def check(self, model: Model) -> None:
-        """Refuse a suffix that is ambiguous. One that matches nothing may yet come to."""
-        short = {wanted for wanted in self._filters if wanted not in model.tables}
-        seen: set[str] = set()
-        for name in model.tables if short else ():
-            matched = short & suffixes(name)
-            for ambiguous in matched & seen:
-                names.resolve(ambiguous, model.tables, self.model)
-            seen |= matched
+        self._pool = pool
+        self._selected: Selected | None = None
 
     def wants(self, model: Model, name: str) -> bool:
         if not self._filters or name in self._filters:
             return True
         return any(suffix not in model.tables for suffix in self._filters & suffixes(name))
 
-    def tables(self, model: Model) -> dict[str, StoredTable]:
-        """In order of creation."""
-        if model.tables is not self._among:
-            wanted = (table for table in model.tables.values() if self.wants(model, table.name))
-            ordered = sorted(wanted, key=lambda table: (table.entry.created, table.name))
-            current = [table for table in ordered if not table.entry.leftover]
-            self._among, self._tables = model.tables, {table.name: table for table in ordered}
-            self._loading = any(table.entry.loading for table in current)
-            self._of_each_run = list({model.progress(table): table for table in current}.values())
-        return self._tables
+    async def select(self, model: Model) -> Selected:
+        return self._known(model) or await self._pool.run(self._select, model)
 
-    def position(self, model: Model) -> rpc.Position:
-        """Without its time. The caller must not change it."""
-        if self._described is None or self._described[0] is not model:
-            self.tables(model)
-            progress = Progress.of_tables(map(model.progress, self._of_each_run))
-            loading = self._loading or bool(model.entry.rolling_back)
-            position = rpc.Position(progress=wire.encode_progress(progress), loading=loading)
-            self._described = (model, position)
-        return self._described[1]
+    async def check(self, model: Model) -> None:
+        """Refuse a suffix that is ambiguous. One that matches nothing may yet come to."""
+        seen: set[str] = set()
+        for name in (await self.select(model)).tables if self._filters else ():
+            matched = {
+                short for short in self._filters & suffixes(name) if short not in model.tables
+            }
+            for ambiguous in matched & seen:
+                names.resolve(ambiguous, model.tables, self.model)
+            seen |= matched
 
+    def _known(self, model: Model) -> Selected | None:
+        selected = self._selected
+        same = selected and (selected.among is model.tables or not (selected.among or model.tables))
+        return selected if same else None
 
-def suffixes(name: str) -> set[str]:
-    parts = name.split(".")
-    return {".".join(parts[start:]) for start in range(1, len(parts))}
+    def _select(self, model: Model) -> Selected:
+        selected = self._known(model) or Selected(
+            model, [table for table in model.ordered_tables() if self.wants(model, table.name)]
+        )
+        self._selected = selected
+        return selected

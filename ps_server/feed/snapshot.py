@@ -29,7 +29,7 @@ class SnapshotSubscriber(Subscriber):
             snapshots.open, request.model, request.snapshot, for_rows=False
         )
         target, model = view.catalog, view.catalog.model(request.model)
-        self._scope.check(model)
+        await self._scope.check(model)
         reason = self._resume()
         self._foreign = self._replaced = False  # a snapshot is the whole truth, on any disk
         await (self._catch_up(target) if reason is None else self._copy_all(target, reason))
@@ -38,5 +38,5 @@ class SnapshotSubscriber(Subscriber):
                 await self._send_page(*await self._read_page(view))
             except OutOfReachError:
                 await self._start_over(target)
-        await self._finish_copies(model, view)
+        await self._finish_copies(model, view, self._unfinished)
         self.position, self._since = target.position, None

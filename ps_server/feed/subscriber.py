@@ -9,7 +9,7 @@ import asyncio
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -117,7 +117,7 @@ class Subscriber(ABC):
     async def _copy_all(self, target: Catalog, reason: rpc.CopyReason) -> None:
         self._feed.tailer.counters["full_copies"] += 1
         model = target.model(self.request.model)
-        tables = self._scope.tables(model).values()
+        tables = (await self._scope.select(model)).tables.values()
         self.position, self._since, self._copies, self._unfinished = target.position, None, {}, {}
         for table in tables:
             # A shard that has taken another's place is believed only where it has been written.
@@ -141,7 +141,7 @@ class Subscriber(ABC):
             await self._start_over(target)
             return
         self._feed.tailer.counters["catch_ups"] += 1
-        live, tables = engine.live.catalog, self._scope.tables(model)
+        live, tables = engine.live.catalog, (await self._scope.select(model)).tables
         gone = self._names_held(live, held) - tables.keys()
         self._since, self.position = since, until
         bodies = [self._drop(name) for name in sorted(gone)]
@@ -211,15 +211,19 @@ class Subscriber(ABC):
         else:
             del self._copies[name]
 
-    async def _finish_copies(self, model: Model, view: View) -> None:
+    async def _finish_copies(self, model: Model, view: View, among: Iterable[str]) -> None:
         """A table's is held back while it has pages to come, or is loading in `model`."""
-        for name, (table_id, trusted) in list(self._unfinished.items()):
-            table = model.tables.get(name)
-            if table is None or table.id != table_id or table_id not in view.catalog.tables:
+        for name in list(among):
+            table, (table_id, trusted) = (
+                model.tables.get(name),
+                self._unfinished.get(name, (0, False)),
+            )
+            if not table or table.id != table_id or table_id not in view.catalog.tables:
                 continue
-            if name not in self._copies and (not table.entry.loading or table.entry.leftover):
+            # In a snapshot, that is only ever a leftover, whose load will never end.
+            if name not in self._copies and (not table.entry.loading or self.request.snapshot):
                 del self._unfinished[name]
-                complete = (trusted or bool(table.entry.loaded)) and not table.entry.loading
+                complete = trusted or bool(table.entry.loaded)
                 await self._emit(copy_finished={"table": name, "complete": complete})
 
     async def _emit_position(self, position: rpc.Position, seen_at: float) -> None:

@@ -20,7 +20,6 @@ from ps_server.feed.changes import encode_changes
 from ps_server.feed.scope import Scope
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
-from ps_server.state.entries import Model, StoredTable
 
 _KEPT_BYTES = 96 * limits.MIB
 _RECORD_BYTES = 2048
@@ -72,7 +71,7 @@ class Tailer:
                 self._loop.call_soon_threadsafe(self._ring, name)
 
     def scope(self, model: str, filters: frozenset[str]) -> Scope:
-        return self._scopes.setdefault((model, filters), Scope(model, filters))
+        return self._scopes.setdefault((model, filters), Scope(model, filters, self._pool))
 
     @contextlib.contextmanager
     def following(self, model: str) -> Iterator[asyncio.Event]:
@@ -114,7 +113,7 @@ class Tailer:
         return await self._pool.run(self._read, catalog, model, after, seen)
 
     async def changes(
-        self, record: Record, model: Model, scope: Scope, encoding: Encoding
+        self, record: Record, catalog: Catalog, scope: Scope, encoding: Encoding
     ) -> bytes:
         """The record's rows as an Event without its cursor, or nothing."""
         if not record.commit.blocks:
@@ -123,8 +122,7 @@ class Tailer:
             self.counters["encodings_shared"] += 1
         else:
             self.counters["encodings_made"] += 1
-            tables = {table.id: table for table in scope.tables(model).values()}
-            work = self._pool.run(self._encode, record, tables, encoding)
+            work = self._pool.run(self._encode, record, catalog, scope, encoding)
             body = record.bodies[scope, encoding] = asyncio.ensure_future(work)
         return body.result() if body.done() else await asyncio.shield(body)
 
@@ -134,8 +132,13 @@ class Tailer:
 
     # On other threads.
 
-    def _encode(self, record: Record, tables: dict[int, StoredTable], encoding: Encoding) -> bytes:
-        blocks = ((tables[b.space], b) for b in record.commit.blocks if b.space in tables)
+    def _encode(self, record: Record, catalog: Catalog, scope: Scope, encoding: Encoding) -> bytes:
+        model = catalog.model(scope.model)
+        blocks = (
+            (table, block)
+            for block in record.commit.blocks
+            if (table := catalog.tables.get(block.space)) and scope.wants(model, table.name)
+        )
         body = encode_changes(blocks, encoding)
         with self._lock:
             record.size += len(body)

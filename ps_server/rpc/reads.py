@@ -92,8 +92,8 @@ class Reads:
             view = self._shard.snapshots.open(request.model, request.snapshot, for_rows=False)
         model = view.catalog.model(request.model)
         model.check_whole()
-        tables = sorted(model.tables.values(), key=lambda table: (table.entry.created, table.name))
-        return rpc.ListTablesResponse(tables=map(model.describe, tables)).SerializeToString()
+        tables = map(model.describe, model.ordered_tables())
+        return rpc.ListTablesResponse(tables=tables).SerializeToString()
 
     def scan(self, request: rpc.ScanRequest) -> bytes:
         with _unreplaced(self._select(request.selection)) as reading:

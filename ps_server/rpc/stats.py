@@ -79,7 +79,7 @@ def collect_stats(shard: Shard, model: str | None) -> rpc.Stats:
 
 
 def _add_model(stats: rpc.Stats, shard: Shard, model: Model) -> None:
-    for table in sorted(model.tables.values(), key=lambda table: (table.entry.created, table.name)):
+    for table in model.ordered_tables():
         counts = shard.table_counters.get(table.id, Counter())
         stats.tables.add(
             model=model.entry.name,

@@ -32,10 +32,12 @@ class Catalog:
     incarnations: tuple[pb.LogEpoch, ...] = ()
     """Oldest first."""
     highest_epoch: int = 0
+    forgotten: int = 0
+    """Before this log record, there may have been models of which nothing is left."""
 
     def model(self, name: str) -> Model:
         """An empty one if there is none."""
-        return self.models.get(name) or Model(pb.Model(name=name, known_from=self.position))
+        return self.models.get(name) or Model(pb.Model(name=name, known_from=self.forgotten))
 
     def run(self, model: str, name: str) -> Run | None:
         found = self.models.get(model)
@@ -83,11 +85,16 @@ class Catalog:
             ),
         )
         changed = {model.entry.name: model.changed for model in models}
-        return pb.Checkpoint(position=self.position, entries=entries, changed=changed)
+        return pb.Checkpoint(
+            position=self.position, entries=entries, changed=changed, forgotten=self.forgotten
+        )
 
     @staticmethod
     def restored(checkpoint: pb.Checkpoint) -> Catalog:
-        draft = _Draft(Catalog(), checkpoint.position)
+        forgotten = (
+            checkpoint.forgotten if checkpoint.HasField("forgotten") else checkpoint.position
+        )
+        draft = _Draft(Catalog(forgotten=forgotten), checkpoint.position)
         draft.store(checkpoint.entries)
         for name, model in draft.models.items():
             draft.put(replace(model, changed=checkpoint.changed.get(name, checkpoint.position)))
@@ -105,6 +112,7 @@ class _Draft:
         self.models, self.tables, self.dropped = base.models, base.tables, base.dropped
         self.writers, self.claims = base.writers, base.claims
         self.incarnations, self.highest_epoch = base.incarnations, base.highest_epoch
+        self.forgotten = base.forgotten
         self.touched: set[str] = set()
 
     def finish(self) -> Catalog:
@@ -117,10 +125,11 @@ class _Draft:
             self.claims,
             self.incarnations,
             self.highest_epoch,
+            self.forgotten,
         )
 
     def model(self, name: str) -> Model:
-        return self.models.get(name) or Model(pb.Model(name=name, known_from=self.position))
+        return self.models.get(name) or Model(pb.Model(name=name, known_from=self.forgotten))
 
     def put(self, model: Model) -> None:
         self.models = self.models.insert(model.entry.name, model)
@@ -153,12 +162,14 @@ class _Draft:
         for writer in entries.writers:
             self.writers = self.writers.remove(writer.id)
         for entry in entries.models:
-            self.models = self.models.remove(entry.name)
+            self.models, self.forgotten = self.models.remove(entry.name), self.position
         if entries.epochs:
             self.incarnations = tuple(i for i in self.incarnations if i not in entries.epochs)
 
     def store(self, entries: pb.Entries) -> None:
         for entry in map(self._with_epoch, entries.models):
+            if not entry.HasField("known_from"):
+                entry.known_from = self.model(entry.name).entry.known_from
             self.put(replace(self.model(entry.name), entry=entry))
         for table in map(StoredTable, map(self._with_epoch, entries.tables)):
             self.tables = self.tables.insert(table.id, table)

@@ -164,6 +164,10 @@ class Model:
         self.check_whole()
         return self.tables[names.resolve(name, self.tables, self.entry.name, exact=exact)]
 
+    def ordered_tables(self) -> list[StoredTable]:
+        """Oldest first."""
+        return sorted(self.tables.values(), key=lambda table: (table.entry.created, table.name))
+
     def progress(self, table: StoredTable) -> Progress:
         if table.entry.run:
             return self.runs[table.entry.run].progress

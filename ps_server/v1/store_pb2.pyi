@@ -206,7 +206,7 @@ class Commit(_message.Message):
     def __init__(self, removed: _Optional[_Union[Entries, _Mapping]] = ..., stored: _Optional[_Union[Entries, _Mapping]] = ..., blocks: _Optional[_Iterable[_Union[Commit.Block, _Mapping]]] = ...) -> None: ...
 
 class Checkpoint(_message.Message):
-    __slots__ = ("position", "entries", "changed")
+    __slots__ = ("position", "entries", "changed", "forgotten")
     class ChangedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -217,10 +217,12 @@ class Checkpoint(_message.Message):
     POSITION_FIELD_NUMBER: _ClassVar[int]
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     CHANGED_FIELD_NUMBER: _ClassVar[int]
+    FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
     position: int
     entries: Entries
     changed: _containers.ScalarMap[str, int]
-    def __init__(self, position: _Optional[int] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., changed: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    forgotten: int
+    def __init__(self, position: _Optional[int] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., changed: _Optional[_Mapping[str, int]] = ..., forgotten: _Optional[int] = ...) -> None: ...
 
 class ChangedIds(_message.Message):
     __slots__ = ("sections",)

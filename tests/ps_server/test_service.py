@@ -15,12 +15,6 @@ from tests.support.tables import contents
 Code = grpc.StatusCode
 
 
-@pytest.fixture
-def stub(shared_server):
-    with raw_stub(shared_server.address) as stub:
-        yield stub
-
-
 def failure(call, *arguments):
     with pytest.raises(grpc.RpcError) as caught:
         call(*arguments)
