@@ -20,6 +20,7 @@ def without_cuda(function, *arguments):
         for kind in (torch.Tensor, KeyedJaggedTensor, KeyedTensor):
             patch.setattr(kind, "record_stream", lambda *_: None)
         patch.setattr(torch.cpu.Event, "wait", lambda *_: None)
+        patch.setattr(torch.cpu.Stream, "device", CPU, raising=False)
         patch.setattr(torch, "get_device_module", lambda *_: torch.cpu)
         function(*arguments)
 

@@ -173,6 +173,27 @@ def test_a_running_stream_sends_what_a_warm_start_has_loaded(to, stored):
         assert stream.verify().ok
 
 
+def test_a_label_restores_the_snapshot_that_it_points_at(to, client):
+    first = publish(net(user=10), to, at=1, snapshot=f"{client.model}-1")
+    second = publish(net(user=10), to, at=2, snapshot=f"{client.model}-2")
+    client.promote(f"{client.model}-1")
+    for label, at, expected in [("production", 1, first), ("latest", 2, second)]:
+        model = net(user=10)
+        assert restore(model, **to, label=label) == at
+        assert_same_bits(model.state_dict(), expected)
+
+
+def test_a_leftover_table_is_loaded_and_does_not_count_for_the_step(to, client, stored):
+    newer = publish(net(user=10), to, at=9)
+    assert client.table("tables.gone").leftover
+    model = net(user=10, gone=5)
+    assert restore(model, **to) == 9
+    assert_same_bits(
+        model.state_dict(), newer | {"tables.gone.weight": stored["tables.gone.weight"]}
+    )
+    assert restore(model, **to, include=["gone"]) == 7
+
+
 def test_a_stored_name_that_shows_a_checkpoint_wrapper_still_restores(to, client):
     name = "top._checkpoint_wrapped_module.bias"
     with client.writer() as writer:
