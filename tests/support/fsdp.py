@@ -49,10 +49,13 @@ def train(model, optimizer, steps):
 
 def whole(model):
     """A collective."""
-    state = model.state_dict()
-    return copy_of(
-        {k: (v.full_tensor() if isinstance(v, DTensor) else v).cpu() for k, v in state.items()}
-    )
+
+    def gathered(tensor):
+        if not isinstance(tensor, DTensor):
+            return tensor
+        return tensor.full_tensor() if dist.get_world_size() > 1 else tensor.to_local()
+
+    return copy_of({key: gathered(tensor).cpu() for key, tensor in model.state_dict().items()})
 
 
 def stream_and_resume(to, build=sharded, **options):

@@ -94,6 +94,19 @@ def test_steps_count_under_accumulation_mixed_precision_and_checkpointing(ranks,
     ranks.run(accumulate_without_a_flush, to)
 
 
+def attach_on_one_rank(to):
+    model = fsdp.Tower()
+    fully_shard(model.wide, mesh=init_device_mesh("cpu", (2,)))
+    if dist.get_rank() == 0:
+        with trainer_hooks.attach(model, **to, dense=False) as stream:
+            stream.flush()
+
+
+def test_sharded_layers_that_are_left_out_make_attach_no_collective(ranks, to, client):
+    ranks.run(attach_on_one_rank, to)
+    assert sorted(table.name for table in client.tables()) == ["items", "rare"]
+
+
 def refuse(to):
     mesh, holder = init_device_mesh("cpu", (2,)), nn.Module()
     for tensor, cause in [

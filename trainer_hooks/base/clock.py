@@ -158,6 +158,7 @@ class StepClock:
     @contextmanager
     def changing(self) -> Iterator[None]:
         """Hold the clock for a change outside the backward pass."""
+        refuse_graph_capture()
         with self.gate.holding("a change outside the backward pass, such as a load"):
             try:
                 self._changes_may_follow()

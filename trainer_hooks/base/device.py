@@ -136,8 +136,8 @@ def _event_here() -> torch.cuda.Event:
 def refuse_graph_capture() -> None:
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise InvalidInputError(
-            "a CUDA graph of a backward pass or an optimizer step cannot be streamed, since "
-            "replaying it runs no hook; capture only the dense layers, with "
+            "a CUDA graph that changes rows, as a backward pass or an optimizer step does, cannot "
+            "be streamed, since replaying it runs no hook; capture only the dense layers, with "
             "torch.cuda.make_graphed_callables or torch.compile(mode='reduce-overhead')"
         )
 

@@ -25,15 +25,6 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return held.detach()
 
 
-def with_local(like: Any, held: torch.Tensor) -> torch.Tensor:
-    """A `DTensor` that is placed like another, and has `held` on this rank. No collective."""
-    from torch.distributed.tensor import DTensor
-
-    return DTensor.from_local(
-        held, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
-
-
 def fsdp_parameters(module: nn.Module) -> list[Any]:
     """FSDP2's records of the parameters that `fully_shard(module)` took."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
@@ -51,16 +42,16 @@ def places_of(record: Any) -> list[tuple[nn.Module, str]]:
     return [(info.module, info.param_name), *tied]
 
 
-def group_of(modules: Iterable[nn.Module]) -> "dist.ProcessGroup | None":
-    """The ranks of the largest mesh on which these modules have parameters."""
+def group_of(modules: Iterable[nn.Module], *, dense: bool) -> "dist.ProcessGroup | None":
+    """The ranks of the largest mesh on which these modules have tables or, if `dense`, anything."""
+    held: list[tuple[nn.Module, Any]] = []
+    for module in modules:
+        held += [(places_of(each)[0][0], each.sharded_param) for each in fsdp_parameters(module)]
+        held += [(module, parameter) for parameter in module._parameters.values()]
     meshes = [
-        private(tensor, "device_mesh")
-        for module in modules
-        for tensor in (
-            *(record.sharded_param for record in fsdp_parameters(module)),
-            *module._parameters.values(),
-        )
-        if is_dtensor(tensor)
+        tensor.device_mesh
+        for owner, tensor in held
+        if is_dtensor(tensor) and (dense or isinstance(owner, nn.Embedding | nn.EmbeddingBag))
     ]
     if not meshes:
         return None

@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 from ps_core.errors import InvalidInputError
 from trainer_hooks.base.gate import while_running
 from trainer_hooks.base.part import Binding
-from trainer_hooks.capture.dtensor import is_dtensor, local, with_local
+from trainer_hooks.capture.dtensor import is_dtensor, local
 
 
 def watch_steps(binding: Binding, listeners: list[Callable[[Optimizer], None]]) -> None:
@@ -97,7 +97,11 @@ class Optimized:
 
     def set(self, name: str, value: Any) -> None:
         if is_dtensor(self.parameter) and isinstance(value, torch.Tensor) and value.dim():
-            value = with_local(self.parameter, value)
+            whole = self.optimizer.state[self.parameter].get(name)
+            if whole is None or local(whole).data_ptr() != value.data_ptr():
+                whole = torch.zeros_like(self.parameter, dtype=value.dtype)
+                local(whole).copy_(value)
+            value = whole
         self.optimizer.state[self.parameter][name] = value
 
     def complete(self) -> None:

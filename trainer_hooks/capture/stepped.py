@@ -135,6 +135,7 @@ class _RowState:
             whole = sample.new_zeros((size[0], *sample.shape[1:]) if field.per_row else size)
         if writing:
             self.optimized.set(field.name, whole)
+            whole = self.optimized.get(field.name)  # a `DTensor` takes a copy
         start = self._offset // self._dim if field.per_row else self._offset
         values: torch.Tensor = whole.detach().as_subclass(torch.Tensor).view(-1)
         return values[start : start + torch.Size(shape).numel()].view(shape)

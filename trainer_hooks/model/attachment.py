@@ -66,7 +66,9 @@ def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stre
 
 
 def open_stream(model: nn.Module, options: StreamOptions, origin: Origin) -> Stream:
-    options = replace(options, group=options.group or discovery.group_of(model))
+    options = replace(
+        options, group=options.group or discovery.group_of(model, dense=options.dense)
+    )
     stream = Stream(options, origin, whole_model=options.dense)
     try:
         _hook(model, stream)

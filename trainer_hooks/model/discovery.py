@@ -64,7 +64,7 @@ def holders_of(model: nn.Module) -> Iterator[tuple[str, list[str] | None, nn.Mod
             yield prefix, None, module
 
 
-def group_of(model: nn.Module) -> "dist.ProcessGroup | None":
+def group_of(model: nn.Module, *, dense: bool = True) -> "dist.ProcessGroup | None":
     """The ranks over which the model is sharded or replicated."""
     adapter = torchrec()
     for module in modules_of(model):
@@ -73,7 +73,7 @@ def group_of(model: nn.Module) -> "dist.ProcessGroup | None":
             return group
         if adapter and (found := adapter.group_of(module)) is not None:
             return found
-    return dtensor.group_of(modules_of(model))
+    return dtensor.group_of(modules_of(model), dense=dense)
 
 
 def has_flag(model: nn.Module) -> bool:

@@ -79,7 +79,7 @@ def restore(
             model_name or defaults.model_name,
             credentials=credentials or defaults.credentials,
         )
-        ranks = Ranks(group or defaults.group or discovery.group_of(model))
+        ranks = Ranks(group or defaults.group or discovery.group_of(model, dense=options.dense))
         source = _Source.agreed(cleanup.enter_context(client), snapshot, label, ranks)
         binding = Binding(StepClock(), options, cleanup, watch=False)
         inventory = ranks.together(lambda: discovery.find_parts(model, binding, ranks))

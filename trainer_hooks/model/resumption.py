@@ -62,7 +62,7 @@ def resume(
     chosen = replace(
         chosen,
         stateful=chosen.stateful or {},
-        group=chosen.group or discovery.group_of(model),
+        group=chosen.group or discovery.group_of(model, dense=chosen.dense),
     )
     if attachment.streams_of(model):
         raise ConflictError(

@@ -132,7 +132,7 @@ def _find(model: torch.nn.Module, group: "dist.ProcessGroup | None") -> tuple[li
         for prefix, bags in prefixed_modules(model)
         for number, table in enumerate(bags.tables)
     ]
-    ranks = Ranks(group or discovery.group_of(model))
+    ranks = Ranks(group or discovery.group_of(model, dense=False))
     if not any(ranks.gather(len(tables))):
         raise InvalidInputError("this model has no SSD-backed tables; state_dict() holds all of it")
     return tables, ranks
