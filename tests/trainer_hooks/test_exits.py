@@ -147,6 +147,23 @@ def test_an_earlier_error_at_a_prompt_is_no_failed_run(program, to, client):
     assert_settled_at(client, 5)
 
 
+def test_a_job_that_is_preempted_twice_goes_on_from_its_last_snapshot(program, to):
+    code = """
+        import os, signal, torch, trainer_hooks
+        model, data = torch.nn.Embedding(4, 2), torch.nn.Linear(1, 1)
+        stream = trainer_hooks.resume(model, stateful={"data": data}, snapshot_every=100, **to)
+        print(stream.step, flush=True)
+        for _ in range(3):
+            model(torch.tensor([1])).sum().backward()
+            torch.optim.SGD(model.parameters()).step()
+            if stream.step == 2:
+                stream.async_snapshot().result()
+        os.kill(os.getpid(), signal.SIGTERM)
+    """
+    starts = [program.run(code, to=to).output.split()[-1] for _ in range(3)]
+    assert starts == ["0", "2", "2"]
+
+
 def test_an_uncaught_error_does_not_settle(program, to, client):
     assert program.run(TRAINER, "train(); 1 / 0", to=to).status == 1
     assert not client.progress().settled

@@ -211,6 +211,36 @@ def test_a_job_that_ended_well_goes_on_from_its_last_step(to):
     assert_same_bits(state, Job().fit(0, 9))
 
 
+def test_a_flush_inside_accumulation_is_no_place_to_go_on_from(to):
+    job = Job(accumulate=4)
+    with job.resume(**to) as stream:
+        job.fit(0, 4)
+        stream.async_snapshot().result(60)
+        job.fit(4, 6)
+        stream.flush()
+    with Job(accumulate=4).resume(**to) as stream:
+        assert stream.step == 4
+
+
+def test_rows_that_are_set_directly_have_snapshots_on_request(to, client, tmp_path):
+    with pytest.raises(errors.InvalidInputError, match="async_snapshot"):
+        trainer_hooks.RawEmbeddingStreamer(["raw"], [0], [4], **to, snapshot_every=5)
+    options = {"table_dims": 2, "enable_raw_embedding_streaming": True}
+    with trainer_hooks.EmbeddingKVDB(tmp_path, ["kv"], **options, **to) as db:
+        db.set([1], torch.ones(1, 2), table="kv", step=1)
+        future = db.stream.async_snapshot("kv")
+        db.delete([1], table="kv", step=2)
+        assert future.result(60).whole
+    with trainer_hooks.RawEmbeddingStreamer(["raw"], [0], [4], **to) as streamer:
+        streamer.stream([1], torch.ones(1, 2))
+        future = streamer.async_snapshot("raw")
+        streamer.stream([1], torch.zeros(1, 2))
+        future.result(60)
+    for name in ("kv", "raw"):
+        assert client.get(name, [1], snapshot=name).rows.tolist() == [[1, 1]]
+    assert [table.name for table in client.tables()] == ["kv", "raw"]
+
+
 def test_resume_never_starts_afresh_in_silence(to):
     with socket.socket() as closed, pytest.raises(errors.UnavailableError):
         closed.bind(("127.0.0.1", 0))

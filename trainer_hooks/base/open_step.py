@@ -26,7 +26,7 @@ class OpenStep:
         self._moved_at = time.monotonic()
         self._waiting: dict[int, torch.Tensor] = {}  # parameters with a gradient to apply
         self._optimized: set[int] = set()  # parameters that an optimizer is known to step
-        self._told = False
+        self._told = self._vouched = False
         self._first_stepped_at: int | None = None  # the pass after which an optimizer first ran
         self._buffers: list[tuple[dict[str, torch.Tensor | None], str]] = []
         self._versions: list[int] = []
@@ -58,12 +58,12 @@ class OpenStep:
 
     def pass_ended(self, *, failed: bool) -> None:
         self.passes += 1
-        self._broke_off = failed
+        self._broke_off, self._vouched = failed, False
         self.moved_on()
         self.in_pass = False
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        applied = _parameters_of(optimizer)
+        applied, self._vouched = _parameters_of(optimizer), False
         self._optimized |= applied
         if self._first_stepped_at is None and self.passes:
             self._first_stepped_at = self.passes
@@ -79,6 +79,11 @@ class OpenStep:
     def declare_ended(self) -> None:
         """The user says so, or has loaded a whole model."""
         self._waiting, self._broke_off = {}, False
+        self.moved_on()
+
+    def vouched_for(self) -> None:
+        """The user has flushed here, so an exit with no more training is no worse."""
+        self._vouched = True
         self.moved_on()
 
     def moved_on(self) -> None:
@@ -106,8 +111,7 @@ class OpenStep:
     @property
     def is_between_steps(self) -> bool:
         """Beyond doubt, as a snapshot that nobody has asked for must be."""
-        unfinished = self.in_pass or self._broke_off or self._set_by_caller
-        return not (unfinished or self.awaits_optimizer(surely=False))
+        return not (self.in_pass or self._broke_off or self.awaits_optimizer(surely=False))
 
     @property
     def signalled(self) -> bool:
@@ -122,7 +126,7 @@ class OpenStep:
         signalled, error = self.signalled, sys.exception()
         if not (exiting or signalled or error):
             return False
-        if self.is_unfinished:
+        if self.in_pass or (self.is_unfinished and not self._vouched):
             return True
         succeeds = error is None or (isinstance(error, SystemExit) and not error.code)
         if not signalled and (succeeds or not exiting):
@@ -131,7 +135,7 @@ class OpenStep:
             self._looked_up
             or (exiting and self._set_by_caller)
             or self._versions != self._buffer_versions()
-            or (self.passes < 2 and self.awaits_optimizer(surely=False))
+            or (self.passes < 2 and not self._vouched and self.awaits_optimizer(surely=False))
         )
 
     def _buffer_versions(self) -> list[int]:

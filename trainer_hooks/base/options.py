@@ -135,6 +135,16 @@ def with_defaults(**given: Any) -> StreamOptions:
     return StreamOptions(**installed | given)
 
 
+def for_rows_set_directly(**given: Any) -> StreamOptions:
+    """Only the caller knows where their steps end, and they belong to no model to resume."""
+    if given.get("snapshot_every") or given.get("stateful"):
+        raise InvalidInputError(
+            "snapshot_every and stateful are for models; where rows are set directly, call "
+            "async_snapshot() at the end of a step"
+        )
+    return with_defaults(**given | {"snapshot_every": None, "stateful": None})
+
+
 def pop_stream_options(arguments: dict[str, Any]) -> dict[str, Any]:
     """Take out of a constructor's `arguments` the options of `attach`, and FBGEMM's for its own.
 

@@ -102,15 +102,15 @@ def _newest_whole(client: Client) -> _Point | None:
     live = Progress.of_tables(table.progress for table in live_tables)
     if any(table.loading for table in live_tables):
         live = replace(live, settled=False)
-    newest, run = None, None
+    newest = None
     for snapshot, progress in _whole_steps(client, live):
-        if run not in (None, progress.run):
-            break
-        tables, step = client.tables(snapshot=snapshot), progress.step or 0
-        # A step that has the ranks' state beats a later one of the same run that lacks it.
-        if saved := SavedState.find(client, snapshot, tables, step):
+        step = progress.step or 0
+        newest = newest or _Point(snapshot, step, None)
+        if not SavedState.is_kept(client.tables(snapshot=snapshot)):
+            break  # a run that never meant to resume, which no older snapshot stands in for
+        # A step that has the ranks' state beats a later one that lacks it.
+        if saved := SavedState.find(client, snapshot, step):
             return _Point(snapshot, step, saved.world_size)
-        newest, run = newest or _Point(snapshot, step, None), progress.run
     if newest or not live_tables:
         return newest
     if live.run.startswith(_FIRST_RUN) and not live.step:

@@ -20,7 +20,7 @@ from ps_core.errors import CorruptionError, InvalidInputError
 from ps_core.names import resolve
 from ps_core.schema import Columns, StateField, TableSchema
 from trainer_hooks.base.clock import check_step
-from trainer_hooks.base.options import pop_stream_options, with_defaults
+from trainer_hooks.base.options import for_rows_set_directly, pop_stream_options
 from trainer_hooks.base.part import Binding
 from trainer_hooks.ssd.database import BLOCK_CACHE_BYTES, MAX_DIRTY_IDS, Database, TableSlice
 from trainer_hooks.ssd.keyspace import Keyspace, to_batch, to_records
@@ -61,7 +61,7 @@ class EmbeddingKVDB(DatabaseOwner):
         enable_raw_embedding_streaming: bool = False,
         **options: Any,
     ) -> None:
-        given = replace(with_defaults(**pop_stream_options(options)), count_steps=False)
+        given = replace(for_rows_set_directly(**pop_stream_options(options)), count_steps=False)
         streaming = given if enable_raw_embedding_streaming else None
         if options:
             raise TypeError(f"EmbeddingKVDB takes no argument {next(iter(options))!r}")

@@ -78,8 +78,7 @@ class SnapshotSchedule:
         elif self._clock.step > self._last + 2 * self._every + _OVERDUE_STEPS:
             self._warn(
                 f"snapshot_every has seen no step end since step {self._last}, as when no torch "
-                "optimizer applies the gradients, or rows are set directly; call "
-                "stream.async_snapshot() between steps"
+                "optimizer applies the gradients; call stream.async_snapshot() between steps"
             )
 
     @property

@@ -205,10 +205,11 @@ class Stream:
                     "it was asked for in mid-step; take it after the last optimizer.step(), and "
                     "zero any gradients that no step will apply"
                 )
-            if not self._saves_state:
+            if not self._saves_state and self._state.of_model:
                 self._loop.add_late(self._state)
                 self._saves_state = True
-            self._state.capture(self.step)
+            if self._saves_state:
+                self._state.capture(self.step)
             self._clock.settle()
             self._loop.send_all(self.step, self._options.timeout, for_cut=True)
         except Exception as error:  # the other ranks must hear of it, and training must not
@@ -344,7 +345,7 @@ class Stream:
         self._clock.settle()
         if whole:
             self._save_state()
-            self._clock.open_step.declare_ended()
+            self._clock.open_step.vouched_for()
         else:
             _log.warning(
                 "training stopped in mid-step or by an error, so the last rows of model %r are "
@@ -355,7 +356,8 @@ class Stream:
 
     def _save_state(self) -> None:
         """So that a run can go on from a flush. After a signal, a loader may be a batch ahead."""
-        if self._saves_state and not self._clock.open_step.signalled:
+        open_step = self._clock.open_step
+        if self._saves_state and not (open_step.signalled or open_step.is_unfinished):
             try:
                 self._state.capture(self.step)
             except Exception as error:  # which must not keep the rows from going

@@ -21,7 +21,7 @@ from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError, NotFoundError, NotReadyError
 from ps_core.schema import StateField, TableSchema
 from trainer_hooks.base.clock import check_step
-from trainer_hooks.base.options import pop_stream_options, with_defaults
+from trainer_hooks.base.options import for_rows_set_directly, pop_stream_options
 from trainer_hooks.streaming.linear_index import LinearIndex, Segment
 from trainer_hooks.streaming.stats import StreamStats
 from trainer_hooks.streaming.stream import Stream
@@ -90,7 +90,7 @@ class RawEmbeddingStreamer:
         options |= {"ps_server_port": ps_server_port, "res_server_port": res_server_port}
         options["address"] = address
         stream_options = pop_stream_options(options)
-        self._stream = Stream(with_defaults(**stream_options, **options))
+        self._stream = Stream(for_rows_set_directly(**stream_options, **options))
         self._schemas: dict[str, TableSchema] = {}
         self._calling = threading.Lock()
 

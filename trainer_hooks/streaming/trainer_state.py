@@ -42,7 +42,7 @@ class StatePart:
         first, stop = ranks.rank << _RANK_BITS, ranks.rank + 1 << _RANK_BITS
         # The last rank answers for those that an earlier, larger run had.
         self.id_range = IdRange(first, MAX_ID if ranks.rank == ranks.size - 1 else stop - 1)
-        self.of_model: Callable[[], dict[str, Any]] = dict
+        self.of_model: Callable[[], dict[str, Any]] | None = None
         """Gives what the model keeps outside its `state_dict`."""
         self._captured: tuple[int, Array] = (0, _NO_ROWS)
         self._taken = _NO_ROWS
@@ -53,7 +53,8 @@ class StatePart:
         generators = [torch.get_rng_state()]
         if torch.cuda.is_initialized():
             generators.append(torch.cuda.get_rng_state())
-        return state_codec.encode(state | self.of_model() | {"generators": generators})
+        of_model = self.of_model() if self.of_model else {}
+        return state_codec.encode(state | of_model | {"generators": generators})
 
     def capture(self, step: int) -> None:
         data = self.encode()
@@ -99,12 +100,12 @@ class SavedState:
     world_size: int
 
     @staticmethod
-    def find(
-        client: Client, snapshot: str | None, tables: Sequence[TableInfo], step: int
-    ) -> "SavedState | None":
+    def is_kept(tables: Sequence[TableInfo]) -> bool:
+        return any(table.name == TRAINER_STATE and not table.leftover for table in tables)
+
+    @staticmethod
+    def find(client: Client, snapshot: str | None, step: int) -> "SavedState | None":
         """None unless every rank saved its state at just this step."""
-        if not any(table.name == TRAINER_STATE and not table.leftover for table in tables):
-            return None
 
         def headers(ranks: int) -> list[tuple[int, ...]]:
             got = client.get(TRAINER_STATE, np.arange(ranks) << _RANK_BITS, snapshot=snapshot)
