@@ -44,16 +44,16 @@ class Twin:
     def __init__(self, kind, folder, rank):
         self._training, self._state = _join(kind, folder, rank, seed=0), {}
 
+    def _next(self):
+        old, looked_up = self._state, {}
+        if old:
+            self._training.step(lambda: looked_up.update(self._training.on_ssd()))
+        new = self._state = self._training.state()
+        changes = {key: new.get(key) for key in {*old, *new} if old.get(key) != new.get(key)}
+        return changes, {key: row for key, row in looked_up.items() if row != old.get(key)}
+
     def advance(self, steps):
-        """Gives what each step changed, from step 0 on, with None for a deleted row."""
-        changes = []
-        for _ in range(steps):
-            if self._state:
-                self._training.step()
-            old, new = self._state, self._training.state()
-            changes.append({k: new.get(k) for k in {*old, *new} if old.get(k) != new.get(k)})
-            self._state = new
-        return changes
+        return [self._next() for _ in range(steps)]
 
 
 class Rank:

@@ -74,7 +74,8 @@ class TrainingCheckers(Judge):
                     k for k in its_keys.union(seen) if not is_right(k, seen.get(k), step)
                 )
                 said = f"shard {index} reported {'settled ' * settled}step {step} of run {run}"
-                self._require("Exact", wrong and f"{said} with {len(wrong)} rows off: {wrong[:5]}")
+                found = {key: reference.describe(key, seen.get(key)) for key in wrong[:3]}
+                self._require("Exact", wrong and f"{said} with {len(wrong)} rows off: {found}")
                 self.passed["settled steps"] += settled
 
     def ends(self, ranks, status=None):

@@ -117,8 +117,9 @@ class Training:
         self._decay = torch.optim.lr_scheduler.StepLR(self.optimizers[0], 7, gamma=0.995)
         self.stateful = {"data": self._loader, "decay": self._decay}
 
-    def step(self):
+    def step(self, after_forward=lambda: None):
         _, scores = self.model(*next(self._loader))
+        after_forward()
         (scores - torch.randn_like(scores)).square().mean().backward()
         for optimizer in self.optimizers:
             optimizer.step()
@@ -136,14 +137,17 @@ class Training:
             for key, array in recsys.whole(tensors).items()
             for number, row in enumerate(np.atleast_2d(array))
         }
-        on_ssd = {
+        return state | self.on_ssd()
+
+    def on_ssd(self):
+        mine = {
             (_QUERY_TABLE, int(row_id)): row.tobytes()
             for bags in trainer_hooks.ssd_modules(self.model)
             for batch in bags.scan("query")
             for row_id, row in zip(batch.ids, batch.rows, strict=True)
         }
-        dist.all_gather_object(parts := [None] * dist.get_world_size(), on_ssd)
-        return state | {key: row for part in parts for key, row in part.items()}
+        dist.all_gather_object(parts := [None] * dist.get_world_size(), mine)
+        return {key: row for part in parts for key, row in part.items()}
 
 
 def served(kind):

@@ -9,16 +9,22 @@ _SLICE_BYTES = 16
 
 class Reference:
     def __init__(self, advance):
-        """`advance(n)` gives the changes of the twin's next n steps."""
+        """`advance(n)` gives the twin's next n steps, from step 0 on.
+
+        Each is its changes, with None for a deleted row, and the SSD rows that its lookups created.
+        """
         self._advance, self._next = advance, 0
         self._steps = defaultdict(lambda: [-1])
         self._values = defaultdict(lambda: [None])
+        self._created = defaultdict(dict)
 
     def reach(self, step):
-        for changes in self._advance(max(step + 1 - self._next, 0)):
+        for changes, created in self._advance(max(step + 1 - self._next, 0)):
             for key, value in changes.items():
                 self._steps[key].append(self._next)
                 self._values[key].append(value)
+            for key, value in created.items():
+                self._created[key][self._next] = value
             self._next += 1
 
     @property
@@ -39,12 +45,20 @@ class Reference:
     def is_no_older(self, key, row, step):
         """Each slice is as it was at this step, or at a later one that the twin has reached."""
         versions = self._values[key][self._place(key, step) :] if key in self._steps else []
+        for when, first_values in self._created.get(key, {}).items():
+            if when > step:  # within that step, it may have expired and started afresh
+                versions += [None, first_values]
         if row is None or row in versions:
             return row in versions
-        if None in versions[:-1]:  # an SSD row starts in the forward pass, with values of no step
-            return row not in self._values[key]
         slices = [slice(at, at + _SLICE_BYTES) for at in range(0, len(row), _SLICE_BYTES)]
         return all(any(was and was[part] == row[part] for was in versions) for part in slices)
+
+    def describe(self, key, row):
+        versions = list(zip(self._steps.get(key, ()), self._values.get(key, ()), strict=True))
+        alike = [step for step, was in versions if was == row]
+        return (
+            f"{'as' if row else 'absent, as'} from steps {alike} of {[s for s, _ in versions][-9:]}"
+        )
 
     def changed(self, one, other):
         """The rows that some step between these two has changed."""
