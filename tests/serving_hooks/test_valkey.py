@@ -338,6 +338,48 @@ def test_a_cluster_that_stalls_is_reported_and_does_not_hold_up_a_stop(
         follower.join()
 
 
+def test_on_a_label_it_goes_forwards_and_back_and_copies_again_only_if_cut_short(
+    client, node, start
+):
+    table, reader, expected = Table(client), Reader(node.client, client.model), {}
+    for name, put, delete in (("a", range(200), ()), ("b", range(190, 210), range(10))):
+        table.change(put, delete)
+        expected[client.create_snapshot(name).name] = table.expected()
+    table.change(put=range(300))
+
+    def promote(name):
+        client.promote(name)
+        wait_until(lambda: reader.meta("status").get("snapshot") == name)
+        assert reader.rows("user") == expected[name]
+
+    follower = start(client, *node.flags, "--label", "production")
+    for name in "aba":
+        promote(name)
+    assert follower.output.count("taking a full copy") == 1
+    follower.kill()
+    follower.start()
+    promote("b")
+    assert "taking a full copy" not in follower.output
+    # What a kill in the middle of a switch to "a" leaves: some of its rows, and the old cursor.
+    follower.kill()
+    node.client.hset(reader.key(0, "rows:user"), "0", expected["a"][0])
+    node.client.hdel(reader.key(0, "state"), "selection")
+    follower.start()
+    wait_until(lambda: reader.rows("user") == expected["b"])
+
+
+def test_num_rows_follows_a_table_that_grows_and_overflowing_rows_are_zeros(client, node, start):
+    reader = Reader(node.client, client.model)
+    client.create_table("user", 2, num_rows=3)
+    start(client, *node.flags, "--encoding", "int8")
+    wait_until(lambda: reader.tables().get("user", {}).get("num_rows") == 3)
+    client.create_table("user", 2, num_rows=8)
+    wait_until(lambda: reader.tables()["user"]["num_rows"] == 8)
+    with client.writer() as writer:
+        writer.put("user", [7], np.array([[-7e4, 0]], np.float32), 1)
+    assert wait_until(lambda: reader.rows("user")) == {7: bytes(6)}
+
+
 def test_sigterm_ends_it_whichever_thread_gets_the_signal(client, node, start):
     table = Table(client)
     table.change(put=[1])
