@@ -1,0 +1,280 @@
+"""Snapshots that ranks take by `Writer.cut`, while their rows go on changing."""
+
+import contextlib
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from ps_client import Client, IdRange, errors
+from ps_client.sending import cutting, link
+from tests.support.proxy import Proxy
+from tests.support.servers import ServerProcess, free_port, wait_until
+from tests.support.tables import DictSource, as_dict, contents, random_rows
+
+
+class Rank:
+    def __init__(self, client, rank=0, ranks=1, dim=4, **options):
+        self.source = DictSource(dim=dim, id_range=IdRange(modulus=ranks, remainder=rank))
+        self.writer = client.writer("job", rank=rank, world_size=ranks, paced=True, **options)
+        self._own = np.arange(rank, 300, ranks)
+        self.source.set(self._own, random_rows(len(self._own), dim, seed=rank))
+        self.writer.track(self.source)
+
+    def train(self, step, count=40):
+        rng, source = np.random.default_rng(step), self.source
+        ids, gone = rng.choice(self._own, count), rng.choice(self._own, 5)
+        with source.lock:
+            source.step = step
+            source.set(ids, random_rows(count, source.schema.dim, seed=step))
+            for each in gone.tolist():
+                source.rows.pop(each, None)
+        self.writer.mark(source, np.append(ids, gone))
+        self.writer.advance(step)
+
+    def cut(self, *arguments, **options):
+        """The future, and what the snapshot must hold."""
+        return self.writer.cut(self.source.step, *arguments, **options), dict(self.source.rows)
+
+
+@pytest.fixture
+def ranks():
+    made = []
+
+    def make(client, count=1, **options):
+        made.extend(Rank(client, rank, count, **options) for rank in range(count))
+        return made[-count:]
+
+    yield make
+    for rank in made:
+        with contextlib.suppress(errors.PSError):
+            rank.writer.close(0.01)
+
+
+def test_ranks_that_cut_at_different_times_and_train_on_get_one_exact_step(any_client, ranks):
+    fast, slow = ranks(any_client, 2)
+    for cut_at in (3, 13):  # the first comes during the first full send, or before it
+        futures, expected = [], {}
+        for rank in (fast, slow):
+            for step in range(cut_at - 2, cut_at + 8):
+                rank.train(step)
+                if step == cut_at:
+                    future, rows = rank.cut()
+                    futures.append(future)
+                    expected |= rows
+        first, second = (future.result(60) for future in futures)
+        assert first == second == any_client.snapshots()[-1]
+        assert first.whole and first.expires and first.progress.step == cut_at
+        assert contents(any_client, "t", snapshot=first.name) == expected
+    for rank in (fast, slow):
+        rank.writer.close()
+    assert contents(any_client, "t") == fast.source.rows | slow.source.rows
+    assert (fast.writer.stats().snapshots, fast.writer.stats().snapshot_failures) == (2, 0)
+
+
+@pytest.mark.parametrize("sending", ["a round", "a full send"])
+def test_rows_that_a_link_was_about_to_read_are_taken_as_of_the_cut(client, ranks, sending):
+    (rank,) = ranks(client, dim=4096)
+    read, caught, released = rank.source.read, threading.Event(), threading.Event()
+    reads = []
+
+    def late_read(ids):
+        if threading.current_thread() is not threading.main_thread():
+            reads.append(ids)
+            if len(reads) == 2:
+                caught.set()
+                released.wait(60)
+        return read(ids)
+
+    if sending == "a round":
+        rank.writer.flush()
+        rank.source.read = late_read
+        rank.train(1, count=600)
+    else:
+        rank.source.read = late_read
+        rank.writer.advance(0)
+    assert caught.wait(60)
+    future, expected = rank.cut("exact")
+    rank.train(2, count=2000)
+    released.set()
+    assert not future.result(60).expires
+    assert contents(client, "t", snapshot="exact") == expected
+    rank.writer.close()
+    assert contents(client, "t") == rank.source.rows
+
+
+def test_rows_that_are_put_fall_on_their_side_of_the_cut(any_client):
+    any_client.create_table("t", 1)
+    with any_client.writer() as writer:
+        writer.put("t", range(20), [[1]] * 20, step=1)
+        future = writer.cut(1, "first")
+        writer.put("t", range(30), [[2]] * 30, step=2)
+    assert future.done() and future.result().whole
+    ones = as_dict(range(20), np.ones((20, 1), np.float32))
+    assert contents(any_client, "t", snapshot="first") == ones
+    assert (any_client.get("t", range(30)).rows == 2).all()
+
+
+@pytest.mark.slow
+def test_a_cut_waits_out_a_restart_and_a_second_fails_meanwhile(server, ranks):
+    with Client(server.address) as client:
+        (rank,) = ranks(client)
+        rank.writer.flush()
+        server.kill()
+        rank.train(1)
+        future, expected = rank.cut()
+        rank.train(2)
+        with pytest.raises(errors.NotReadyError, match=r"step 2 failed.*step 1 is still in flight"):
+            rank.cut()[0].result(0)
+        server.start()
+        assert contents(client, "t", snapshot=future.result(60).name) == expected
+        rank.writer.close()
+        assert contents(client, "t") == rank.source.rows
+        assert rank.writer.stats().snapshot_failures == 1
+
+
+def test_a_marker_whose_acknowledgement_is_lost_still_gives_its_snapshot(
+    shared_server, client, ranks
+):
+    with Proxy(shared_server.port) as proxy, Client(proxy.address, client.model) as proxied:
+        (rank,) = ranks(proxied)
+        rank.train(1)
+        rank.writer.flush()
+        proxy.drop_replies()
+        future, expected = rank.cut()
+        rank.train(2)
+        (taken,) = wait_until(client.snapshots)
+        proxy.cut()
+        assert future.result(60) == taken
+        assert contents(client, "t", snapshot=taken.name) == expected
+
+
+def test_a_rank_past_its_bound_fails_the_cut_for_all_and_streaming_goes_on(any_client, ranks):
+    both = ranks(any_client, 2, cut_limit=200)
+    for rank in both:
+        rank.train(1)
+        rank.writer.flush()
+    both[1].writer.mark(both[1].source, range(1, 300, 2))
+    for future, _ in [rank.cut() for rank in both]:
+        with pytest.raises(errors.NotReadyError, match="cut_limit is 200"):
+            future.result(60)
+    for rank in both:
+        rank.train(2)
+        rank.writer.flush()
+    assert contents(any_client, "t") == both[0].source.rows | both[1].source.rows
+    assert all(future.result(60).whole for future, _ in [rank.cut() for rank in both])
+
+
+def test_a_rank_that_skips_the_cut_fails_it(client, ranks):
+    cutter, skipper = ranks(client, 2)
+    for rank in (cutter, skipper):
+        rank.train(1)
+        rank.writer.flush()
+    future, _ = cutter.cut()
+    skipper.train(2)
+    with pytest.raises(errors.NotReadyError, match="rank 1"):
+        future.result(60)
+    assert client.snapshots() == []
+
+
+def test_a_large_full_send_fails_a_cut_by_name(ranks):
+    (rank,) = ranks(Client(f"127.0.0.1:{free_port()}"), cut_limit=1000)
+    with pytest.raises(errors.NotReadyError, match="'t' is still being sent in full"):
+        rank.cut()[0].result(0)
+
+
+def test_a_long_outage_or_a_close_ends_the_future(ranks, monkeypatch):
+    client = Client(f"127.0.0.1:{free_port()}")
+    (rank,) = ranks(client)
+    future, _ = rank.cut()
+    with pytest.raises(errors.FlushTimeoutError):
+        rank.writer.close(0.01)
+    with pytest.raises(errors.PSError, match="writer closed"):
+        future.result(60)
+    monkeypatch.setattr(cutting, "_OUTAGE_SECONDS", 0.1)
+    with pytest.raises(errors.UnavailableError, match="the server is away"):
+        ranks(client)[0].cut()[0].result(60)
+
+
+def test_a_source_that_raises_fails_the_cut_and_loses_nothing(client, ranks):
+    (rank,) = ranks(client)
+    rank.writer.flush()
+    rank.source.set([1], random_rows(1, seed=9))
+    rank.writer.mark(rank.source, [1])
+    rank.source.read = lambda ids: 1 / 0
+    with pytest.raises(errors.PSError, match="ZeroDivisionError"):
+        rank.cut()[0].result(0)
+    del rank.source.read
+    rank.writer.close()
+    assert contents(client, "t") == rank.source.rows
+
+
+def test_a_model_with_nan_gives_no_snapshot(any_client, ranks):
+    (rank,) = ranks(any_client)
+    rank.writer.flush()
+    rank.source.set([7], np.full((1, 4), np.nan, np.float32))
+    rank.writer.mark(rank.source, [7])
+    with pytest.raises(errors.NonFiniteError, match="table 't', ids 7") as caught:
+        rank.cut()[0].result(60)
+    assert caught.value.ids == {"t": [7]}
+    assert not any(snapshot.whole for snapshot in any_client.snapshots())
+
+
+def test_keep_deletes_only_old_snapshots_without_a_name_a_label_or_a_reader(any_client, ranks):
+    (rank,) = ranks(any_client)
+    taken = {}
+    with contextlib.ExitStack() as reading:
+        for step in range(1, 8):
+            rank.train(step)
+            taken[step] = rank.cut("mine" if step == 1 else None, keep=2)[0].result(60).name
+            if step == 2:
+                any_client.promote("latest")
+            elif step == 3:
+                subscription = reading.enter_context(any_client.subscribe(label="latest"))
+                wait_until(lambda reader=subscription: (reader.poll(), reader.connected)[1])
+        assert [each.name for each in any_client.snapshots()] == [taken[s] for s in (1, 2, 3, 6, 7)]
+
+
+@pytest.mark.slow
+def test_a_writer_that_the_shard_holds_back_does_not_take_it_for_dead(client, ranks, monkeypatch):
+    monkeypatch.setattr(link, "_SILENCE_SECONDS", 5.0)
+    early, late = ranks(client, 2)
+    for rank in (early, late):
+        rank.writer.flush()
+    future, _ = early.cut()
+    time.sleep(6)
+    with pytest.raises(errors.FlushTimeoutError, match="is slowing this writer"):
+        early.writer.flush(0.01)
+    late.cut()
+    assert future.result(60).whole and not early.writer.stats().errors
+
+
+@pytest.mark.slow
+def test_a_released_server_takes_the_rows_and_is_named_as_the_cause(
+    tmp_path, started, released, ranks
+):
+    started.append(server := ServerProcess(tmp_path / "data"))
+    server.source = released
+    with Client(server.start().address) as client:
+        (rank,) = ranks(client, dim=4096)
+        rank.train(1)
+        with pytest.raises(errors.PSError, match=r"release 0\.1\.0.*upgrade"):
+            rank.cut()[0].result(60)
+        rank.writer.close()
+        client.create_snapshot("by hand")
+        assert contents(client, "t", label="latest") == rank.source.rows
+        calls = (
+            client.labels,
+            lambda: client.promote("by hand"),
+            lambda: client.tables(label="production"),
+            lambda: client.subscribe(snapshot="by hand").poll(60),
+        )
+        for call in calls:
+            with pytest.raises(errors.PSError, match=r"release 0\.1\.0.*upgrade"):
+                call()
+        del rank.source.rows[max(rank.source.rows)]
+        with client.writer() as writer:  # where a repair must be a full send
+            writer.track(rank.source, since="by hand")
+            writer.flush()
+        assert contents(client, "t") == rank.source.rows
