@@ -76,7 +76,9 @@ def steps_of(client):
     return [snapshot.progress.step for snapshot in client.snapshots()]
 
 
-@pytest.mark.parametrize(("accumulate", "taken"), [(1, [0, 5, 10]), (4, [0, 8, 12])])
+@pytest.mark.parametrize(
+    ("accumulate", "taken"), [(1, [0, 5, 10]), pytest.param(4, [0, 8, 12], marks=pytest.mark.slow)]
+)
 def test_a_crashed_job_goes_on_bit_for_bit(any_client, accumulate, taken):
     to = {"address": any_client.address, "model_name": any_client.model, "interval": 0.01}
     job = Job(accumulate=accumulate)
@@ -105,6 +107,23 @@ def test_a_snapshot_is_of_its_own_step_while_training_goes_on(to, client):
         assert (stream.stats().snapshots, stream.stats().snapshot_failures) == (4, 0)
 
 
+def test_a_large_sparse_table_is_scanned_only_after_a_write_in_place(to, client, monkeypatch):
+    monkeypatch.setattr("trainer_hooks.capture.stepped._QUICK_SCAN_BYTES", 0)
+    job, scans = Job(), []
+    with trainer_hooks.attach(job.model, **to, interval=600) as stream:
+        job.fit(0, 1)
+        stream.flush()
+        table, scan = stream._parts[0], stream._parts[0]._scan
+        monkeypatch.setattr(table, "_scan", lambda: (scans.append(stream.step), scan()))
+        for step in (2, 3, 4):
+            if step == 3:
+                job.model[0].weight.detach()[7] += 1
+            expected = job.fit(step - 1, step)
+            assert_server_has(client, expected, snapshot=stream.async_snapshot().result(60).name)
+        assert scans == [3]
+
+
+@pytest.mark.slow
 def test_a_snapshot_waits_for_no_server_and_only_one_is_in_flight(server):
     job = Job()
     with trainer_hooks.attach(job.model, server.address) as stream:

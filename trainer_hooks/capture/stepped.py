@@ -17,15 +17,19 @@ from trainer_hooks.capture.optimizers import Optimized
 from trainer_hooks.capture.tensor_part import ScannedPart, TensorPart, Tensors
 
 _PROBE_SHAPE = (3, 5)
+_QUICK_SCAN_BYTES = 8 << 20
 
 
 class _SparsePart(ScannedPart):
     """Spares a table with sparse gradients the scan, while its optimizer moves only their rows.
 
-    A flush scans all the same, for changes made by other means.
+    A flush scans all the same, for changes made by other means. A snapshot beside training scans
+    a large table only if torch has counted more writes to it than there were steps.
     """
 
     _only_gradient_rows = False
+    _steps = 0
+    _other_writes: tuple[int, object] = (-1, None)  # as of that flush
 
     def stepped(self, optimizer: Optimizer, weight: torch.Tensor) -> None:
         for group in optimizer.param_groups:
@@ -36,9 +40,17 @@ class _SparsePart(ScannedPart):
                 )
                 if self._only_gradient_rows:
                     self.mark(weight.grad._indices()[0])
+                    self._steps += 1
 
     def _moment(self) -> object:
-        return self._clock.flushes if self._only_gradient_rows else super()._moment()
+        if not self._only_gradient_rows:
+            return super()._moment()
+        rows, flushes = self._fetch(False).rows, self._clock.flushes
+        if rows.nbytes <= _QUICK_SCAN_BYTES:
+            return flushes
+        if self._other_writes[0] != flushes:  # only then is no step under way
+            self._other_writes = flushes, (rows.data_ptr(), rows._version - self._steps)
+        return flushes - self._clock.cuts, self._other_writes[1]
 
 
 def add_embedding(inventory: Inventory, module: nn.Module, prefix: str) -> None:

@@ -210,6 +210,7 @@ class Stream:
                 self._saves_state = True
             if self._saves_state:
                 self._state.capture(self.step)
+            self._clock.cuts += 1
             self._clock.settle()
             self._loop.send_all(self.step, self._options.timeout, for_cut=True)
         except Exception as error:  # the other ranks must hear of it, and training must not
