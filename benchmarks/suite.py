@@ -15,6 +15,7 @@ BENCHMARKS = {
     "ssd": "ssd:small_cache",
     "hits": "ssd:all_hits",
     "fresh": "freshness:to_replica",
+    "switch": "switching:between_snapshots",
     "scale": "scale:fifty_million",
     "outage": "training:outage",
     "variants": "ingest:variants",
