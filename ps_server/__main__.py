@@ -1,10 +1,10 @@
-"""The entry point, which has the collector wait until the many imports are done."""
+"""The entry point, which keeps the collector out of the many imports."""
 
 import gc
 
 
 def main() -> None:
-    gc.disable()  # `serve` turns it on again
+    gc.disable()  # the daemon runs it by the clock
     from ps_server.process import cli
 
     cli.main()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import gc
+import itertools
 import logging
 import os
 import resource
@@ -37,6 +38,8 @@ SERVICE = service_pb2.DESCRIPTOR.services_by_name["TrainingParameterServerServic
 STOP_SECONDS = 25
 """After a signal. Kubernetes kills at 30."""
 _DRAIN_SECONDS = 2
+_COLLECT_SECONDS = 0.1
+_TURNS_PER_FULL_COLLECTION = 600
 
 
 def _grpc_server(connections: int, guard: Guard) -> grpc.aio.Server:
@@ -103,7 +106,14 @@ def _tune_process() -> None:
     warm.put(many := np.arange(64), many)
     warm.remove(warm.get(warm.items()[0]))
     gc.freeze()  # or each full collection would walk all the modules while calls wait
-    gc.enable()
+
+
+async def _collect_garbage() -> None:
+    """By the clock. Left to count allocations, the collector lets the young objects of a thousand
+    streams pile up, and then stops every call while it walks them."""
+    for turn in itertools.count(1):
+        await asyncio.sleep(_COLLECT_SECONDS)
+        gc.collect(1 if turn % _TURNS_PER_FULL_COLLECTION else 2)
 
 
 def serve(settings: Settings) -> None:
@@ -168,6 +178,7 @@ async def _serve(settings: Settings) -> None:
     directory = DataDirectory(settings.data_dir, membership.placement, membership.index)
     with contextlib.closing(directory):
         engine = await _recover(settings, directory, stop)
+        collecting = asyncio.create_task(_collect_garbage())
         shard = Shard(engine, membership, settings.lease_seconds)
         prometheus_client.REGISTRY.register(ShardCollector(shard))
         service_pb2_grpc.add_TrainingParameterServerServiceServicer_to_server(
@@ -190,3 +201,4 @@ async def _serve(settings: Settings) -> None:
         shard.stop()
         await asyncio.gather(*(each.stop(_DRAIN_SECONDS) for each in servers))
         await asyncio.to_thread(shard.close)
+        collecting.cancel()

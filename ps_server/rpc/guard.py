@@ -7,6 +7,7 @@ if its requests were a stream, which on the wire makes no difference.
 import inspect
 import logging
 import time
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -116,7 +117,7 @@ class Guard(grpc.aio.ServerInterceptor):
                 self._report(method, error, context.peer())
                 refusal = grpc.StatusCode[error.status], _shortened(str(error))
                 trailers = ((wire.ERROR_KEY, type(error).__name__),)
-                del error  # whose traceback would keep the request until the collector comes
+                traceback.clear_frames(cause.__traceback__)  # or a cycle would keep the request
             return await context.abort(*refusal, trailers)
 
         if handler.response_streaming:

@@ -2,11 +2,9 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-import grpc
+from typing import Any
 
 from ps_core import limits, names
 from ps_core.errors import InvalidInputError, UnavailableError
@@ -40,10 +38,11 @@ class WriteStream:
         self._waits: list[str] = []
         """What the writer is being kept waiting for."""
         self._sending = asyncio.Lock()
-        self._told_at = time.monotonic()
+        self._timer: asyncio.TimerHandle | None = None
+        """Runs while the writer is kept waiting."""
+        self._notice: asyncio.Task[None] | None = None
 
     async def run(self, first: bytes | None) -> None:
-        notices = asyncio.create_task(self._give_notice())
         ahead: asyncio.Task[_Request | None] | None = None
         try:
             request = await self._accept(first)
@@ -57,9 +56,9 @@ class WriteStream:
                 await self._send(ack)
                 request, ahead = await (ahead or self._receive()), None
         finally:
-            for task in filter(None, (notices, ahead)):
+            for task in filter(None, (self._notice, ahead)):
                 task.cancel()
-                task.add_done_callback(lambda task: task.cancelled() or task.exception())
+                task.add_done_callback(_ignore_failure)
             self._give(self._taken)
 
     async def _receive(self) -> _Request | None:
@@ -124,23 +123,23 @@ class WriteStream:
     @contextlib.contextmanager
     def _waiting(self, what: str) -> Iterator[None]:
         if not self._waits:
-            self._told_at = time.monotonic()
+            self._timer = asyncio.get_running_loop().call_later(NOTICE_SECONDS, self._give_notice)
         self._waits.append(what)
         try:
             with self._shard.leases.attending(self._writer or ""):
                 yield
         finally:
             self._waits.remove(what)
+            if self._timer and not self._waits:
+                self._timer.cancel()
 
-    async def _give_notice(self) -> None:
+    def _give_notice(self) -> None:
         """So that a writer can tell a server that holds it back from one that is dead."""
-        with contextlib.suppress(grpc.aio.BaseError, UnavailableError):  # `run` finds that too
-            while True:
-                await asyncio.sleep(NOTICE_SECONDS / 2)
-                overdue = time.monotonic() - self._told_at >= NOTICE_SECONDS
-                if self._understands_notices and self._waits and overdue:
-                    cause = self._shard.engine.committer.stall or f"it waits for {self._waits[0]}"
-                    await self._send(rpc.Ack(waiting=cause))
+        if self._understands_notices and (self._notice is None or self._notice.done()):
+            cause = self._shard.engine.committer.stall or f"it waits for {self._waits[0]}"
+            self._notice = asyncio.create_task(self._send(rpc.Ack(waiting=cause)))
+            self._notice.add_done_callback(_ignore_failure)
+        self._timer = asyncio.get_running_loop().call_later(NOTICE_SECONDS, self._give_notice)
 
     async def _send(self, ack: rpc.Ack) -> None:
         try:
@@ -148,4 +147,9 @@ class WriteStream:
                 await self._context.write(ack)
         except TimeoutError:
             raise UnavailableError("the writer does not read its Acks") from None
-        self._told_at = time.monotonic()
+
+
+def _ignore_failure(task: asyncio.Task[Any]) -> None:
+    """Of a task beside `run`, which meets the same failure or has ended."""
+    if not task.cancelled():
+        task.exception()
