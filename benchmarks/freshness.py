@@ -110,7 +110,7 @@ def to_replica(repeats: int) -> Iterator[Figure]:
         ask("close")
         return figure
 
-    with stores.ours() as store, stores.redis_with_aof() as relay:
+    with stores.ours() as store, stores.valkey() as relay:
         trainer = context.Process(target=_train, args=(store.server.address, relay.port, theirs))
         trainer.start()
         theirs.close()
@@ -121,5 +121,5 @@ def to_replica(repeats: int) -> Iterator[Figure]:
             trainer.kill()
             trainer.join()
     what = "Step to int8 replica, p99"
-    yield Figure(what, "ms", got["ours"], "a Redis Stream", got["redis"], at_most=1.5)
-    yield Figure("The same, median", "ms", medians["stream"], "a Redis Stream", medians["relay"])
+    yield Figure(what, "ms", got["ours"], "a Valkey Stream", got["redis"], at_most=1.5)
+    yield Figure("The same, median", "ms", medians["stream"], "a Valkey Stream", medians["relay"])

@@ -1,4 +1,4 @@
-"""Acknowledged ingest, beside Redis, rocksdict and the disk."""
+"""Acknowledged ingest, beside Valkey, Kvrocks, rocksdict and the disk."""
 
 import os
 import time
@@ -43,31 +43,33 @@ def reference(repeats: int) -> Iterator[Figure]:
     got = in_turns(
         repeats,
         ours=lambda: rate(stores.ours(), writes),
-        redis=lambda: rate(stores.redis_with_aof(), start),
+        valkey=lambda: rate(stores.valkey(), start),
+        kvrocks=lambda: rate(stores.kvrocks(_CACHE), start),
         rocks=lambda: rate(stores.in_process_rocksdict(_CACHE), start),
         disk=lambda: disk_rate(2 * _BASELINE_ROWS),
     )
-    yield Figure("Ingest", _UNIT, got["ours"], "Redis MSET", got["redis"], at_least=4)
+    yield Figure("Ingest", _UNIT, got["ours"], "Valkey MSET", got["valkey"], at_least=4)
+    yield Figure("Ingest", _UNIT, got["ours"], "Kvrocks MSET", got["kvrocks"], at_least=4)
     yield Figure("Ingest", _UNIT, got["ours"], "rocksdict", got["rocks"], at_least=1.5)
     yield Figure("Ingest", _UNIT, got["ours"], "the disk", got["disk"], at_least=0.5)
 
 
-def _beside_redis(
+def _beside_valkey(
     what: str, repeats: int, writes: Writes, *flags: str, at_least: float | None = None
 ) -> Figure:
     sync = "always" if "--sync" in flags else "everysec"
     got = in_turns(
         repeats,
         ours=lambda: rate(stores.ours(*flags), writes),
-        redis=lambda: rate(stores.redis_with_aof(sync), writes.first(_BASELINE_ROWS // 2)),
+        valkey=lambda: rate(stores.valkey(sync), writes.first(_BASELINE_ROWS // 2)),
     )
-    against = "Redis MSET, fsync always" if "--sync" in flags else "Redis MSET"
-    return Figure(what, _UNIT, got["ours"], against, got["redis"], at_least=at_least)
+    against = "Valkey MSET, fsync always" if "--sync" in flags else "Valkey MSET"
+    return Figure(what, _UNIT, got["ours"], against, got["valkey"], at_least=at_least)
 
 
 def uniform(repeats: int) -> Iterator[Figure]:
     writes, cache = Writes.uniform(_CACHE // (4 * DIM)), f"--cache-size={_CACHE // 4}"
-    yield _beside_redis("Ingest, uniform ids", repeats, writes, cache, at_least=2)
+    yield _beside_valkey("Ingest, uniform ids", repeats, writes, cache, at_least=2)
 
 
 def variants(repeats: int) -> Iterator[Figure]:
@@ -80,7 +82,7 @@ def variants(repeats: int) -> Iterator[Figure]:
         ("Ingest with --sync", Writes.reference(count), "--sync"),
     ):
         cache = f"--cache-size={writes.count * writes.dim}"
-        yield _beside_redis(what, repeats, writes, cache, *flags)
+        yield _beside_valkey(what, repeats, writes, cache, *flags)
 
 
 def encodings(_: int) -> Iterator[Figure]:

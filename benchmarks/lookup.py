@@ -56,14 +56,16 @@ def hot(repeats: int) -> Iterator[Figure]:
     writes = _one_table(200_000)
     with (
         stores.ours() as ours,
-        stores.redis_with_aof() as redis,
+        stores.valkey() as valkey,
         bare_calls(8 * _IDS, (4 * DIM + 9) * _IDS) as bare,
     ):
         ours.write(writes)
-        redis.write(writes)
-        got = _side_by_side(repeats, ours, redis, writes, 100, bare=lambda: _IDS / bare(100) / 1000)
-    yield Figure("Hot lookup", "k rows/s", got["ours"], "Redis MGET", got["theirs"], at_least=5)
-    yield Figure("A bare gRPC call as large", "k rows/s", got["bare"], "Redis MGET", got["theirs"])
+        valkey.write(writes)
+        got = _side_by_side(
+            repeats, ours, valkey, writes, 100, bare=lambda: _IDS / bare(100) / 1000
+        )
+    yield Figure("Hot lookup", "k rows/s", got["ours"], "Valkey MGET", got["theirs"], at_least=5)
+    yield Figure("A bare gRPC call as large", "k rows/s", got["bare"], "Valkey MGET", got["theirs"])
 
 
 def cold(repeats: int) -> Iterator[Figure]:

@@ -4,9 +4,10 @@ import contextlib
 import os
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, starmap
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import redis
@@ -20,7 +21,7 @@ from tests.support.servers import ServerProcess, wait_until
 from tests.support.valkey import Node
 
 _KEYS_PER_COMMAND = 1024
-_COMMANDS_PER_PIPELINE = 16
+_COMMANDS_IN_FLIGHT = 16
 
 
 class RowStore(Protocol):
@@ -88,45 +89,76 @@ def ours(*flags: str) -> Iterator[Ours]:
             server.kill()
 
 
-class Redis:
+class Resp:
+    """Valkey or Kvrocks, through redis-py and hiredis. Server and client work at the same time."""
+
     def __init__(self, node: Node) -> None:
+        assert redis.utils.HIREDIS_AVAILABLE, "the baseline needs hiredis"
         self.port = node.port
-        self._client = redis.Redis("127.0.0.1", node.port, protocol=2, socket_timeout=120)
+        self._connection = redis.Connection("127.0.0.1", node.port, protocol=2, socket_timeout=120)
 
     def write(self, writes: Writes) -> int:
-        pipeline = self._client.pipeline(transaction=False)
-        words: list[bytes] = []
-        for call, (table, ids) in enumerate(writes.calls):
-            pairs = [b""] * (2 * len(ids))
-            pairs[::2], pairs[1::2] = (
-                keys.row_keys(table, ids),
-                keys.split_bytes(writes.values(call)),
-            )
-            words += pairs
-            last = call == len(writes.calls) - 1
-            while len(words) >= 2 * _KEYS_PER_COMMAND or (last and words):
-                pipeline.execute_command("MSET", *words[: 2 * _KEYS_PER_COMMAND])
-                del words[: 2 * _KEYS_PER_COMMAND]
-            if last or len(pipeline) >= _COMMANDS_PER_PIPELINE:
-                pipeline.execute()
+        assert all(reply == b"OK" for reply in self._replies(_msets(writes)))
         return writes.count
 
     def read(self, table: int, ids: Ids) -> Array:
-        pipeline, wanted = self._client.pipeline(transaction=False), keys.row_keys(table, ids)
-        for start in range(0, len(wanted), _KEYS_PER_COMMAND):
-            pipeline.mget(wanted[start : start + _KEYS_PER_COMMAND])
-        return _as_rows([value for reply in pipeline.execute() for value in reply])
+        pieces = np.split(ids, range(_KEYS_PER_COMMAND, len(ids), _KEYS_PER_COMMAND))
+        commands = ([b"MGET", *keys.row_keys(table, piece)] for piece in pieces)
+        return _as_rows(list(chain.from_iterable(self._replies(commands))))
+
+    def read_many(self, wanted: Mapping[int, Ids]) -> Array:
+        """The rows of all these tables, one after the other, by one MGET."""
+        names = chain.from_iterable(starmap(keys.row_keys, wanted.items()))
+        (values,) = self._replies([[b"MGET", *names]])
+        return _as_rows(values)
+
+    def _replies(self, commands: Iterable[list[bytes]]) -> Iterator[Any]:
+        """Each command goes out once it is packed: redis-py's pipeline would pack all first."""
+        in_flight = 0
+        for command in commands:
+            self._connection.send_command(*command)
+            if in_flight == _COMMANDS_IN_FLIGHT:
+                yield self._connection.read_response()
+            else:
+                in_flight += 1
+        for _ in range(in_flight):
+            yield self._connection.read_response()
+
+
+def _msets(writes: Writes) -> Iterator[list[bytes]]:
+    words: list[bytes] = []
+    for call, (table, ids) in enumerate(writes.calls):
+        pairs = [b""] * (2 * len(ids))
+        pairs[::2], pairs[1::2] = keys.row_keys(table, ids), keys.split_bytes(writes.values(call))
+        words += pairs
+        while len(words) >= 2 * _KEYS_PER_COMMAND:
+            yield [b"MSET", *words[: 2 * _KEYS_PER_COMMAND]]
+            del words[: 2 * _KEYS_PER_COMMAND]
+    if words:
+        yield [b"MSET", *words]
 
 
 @contextlib.contextmanager
-def redis_with_aof(sync: str = "everysec") -> Iterator[Redis]:
-    assert redis.utils.HIREDIS_AVAILABLE, "the baseline needs hiredis"
+def valkey(sync: str = "everysec") -> Iterator[Resp]:
+    """With an append-only file."""
     with scratch() as folder:
         node = Node(folder, "--appendonly", "yes", "--appendfsync", sync)
         try:
-            yield Redis(node)
+            yield Resp(node)
         finally:
             node.client.config_set("appendonly", "no")  # which ends a rewriting child too
+            node.kill()
+
+
+@contextlib.contextmanager
+def kvrocks(cache_bytes: int = 1 << 30) -> Iterator[Resp]:
+    """With its write-ahead log, and without compression, which random floats defeat."""
+    flags = ["--rocksdb.block_cache_size", str(cache_bytes >> 20), "--rocksdb.compression", "no"]
+    with scratch() as folder:
+        node = Node(folder, *flags, program="kvrocks")
+        try:
+            yield Resp(node)
+        finally:
             node.kill()
 
 

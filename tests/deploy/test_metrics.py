@@ -19,9 +19,9 @@ import trainer_hooks
 from ps_client import Client, errors
 from ps_core import limits
 from ps_server.process.cli import app as server_app
-from tests.support.deployments import DEPLOY, ROOT, tool
+from tests.support.deployments import DEPLOY, ROOT
 from tests.support.servers import ServerProcess, free_port, wait_until
-from tests.support.valkey import PROGRAM, FollowerProcess, Node
+from tests.support.valkey import FollowerProcess, Node
 
 METRIC = re.compile(r"\b(?:ps|process)_\w+")
 ADDED_BY_PROMETHEUS = {"job", "instance"}
@@ -38,8 +38,6 @@ def scrape(port):
 @pytest.fixture(scope="module")
 def exposed(tmp_path_factory):
     """The labels of each metric that has a sample, with a trainer and both followers at work."""
-    if PROGRAM is None:
-        tool("redis-server")
     folder, server_port, valkey_port = tmp_path_factory.mktemp("metrics"), free_port(), free_port()
     with contextlib.ExitStack() as cleanup:
         server = ServerProcess(folder / "data", "--metrics-port", server_port)

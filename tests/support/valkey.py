@@ -1,4 +1,4 @@
-"""Real Valkey or Redis on loopback, `ps-valkey` as a process, and a reader of its layout."""
+"""Valkey, Redis or Kvrocks on loopback, `ps-valkey` as a process, and a reader of its layout."""
 
 import json
 import os
@@ -9,37 +9,42 @@ import sys
 from pathlib import Path
 from urllib.parse import quote
 
-import pytest
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from tests.support.deployments import tool
 from tests.support.servers import free_port, wait_until
-
-PROGRAM = shutil.which("valkey-server") or shutil.which("redis-server")
 
 
 class Node:
-    def __init__(self, directory, *flags, password=None):
-        if PROGRAM is None:
-            pytest.skip("needs valkey-server or redis-server on the PATH")
+    """`program` is valkey-server, redis-server or kvrocks."""
+
+    def __init__(self, directory, *flags, password=None, program="valkey-server"):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self._directory = Path(directory) / str(self.port)
         self._directory.mkdir(parents=True)
-        self._flags = [*flags, *(["--requirepass", password] if password else [])]
+        self._command = [tool(program), "--bind", "127.0.0.1", "--port", str(self.port), *flags]
+        if program == "kvrocks":
+            self._command += ["--dir", self._directory, "--log-dir", "stdout"]
+        else:
+            self._command += ["--save", ""]
+        if password:
+            self._command += ["--requirepass", password]
         self.client = redis.Redis(
             "127.0.0.1", self.port, password=password, protocol=2, retry=Retry(NoBackoff(), 0)
         )
         self.start()
 
     def start(self):
-        """With no data: nothing is saved."""
+        """With no data: what a run before has saved is removed."""
         (self._directory / "dump.rdb").unlink(missing_ok=True)
-        command = [PROGRAM, "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
-        self.process = subprocess.Popen(
-            [*command, "--logfile", "log", *self._flags], cwd=self._directory
-        )
+        shutil.rmtree(self._directory / "db", ignore_errors=True)
+        with (self._directory / "log").open("a") as log:
+            self.process = subprocess.Popen(
+                self._command, cwd=self._directory, stdout=log, stderr=log
+            )
         wait_until(self._answers)
 
     def kill(self):
