@@ -8,6 +8,12 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Pooling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    POOLING_NONE: _ClassVar[Pooling]
+    POOLING_SUM: _ClassVar[Pooling]
+    POOLING_MEAN: _ClassVar[Pooling]
+
 class CopyReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     COPY_REASON_REQUESTED: _ClassVar[CopyReason]
@@ -15,6 +21,9 @@ class CopyReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     COPY_REASON_HISTORY_LOST: _ClassVar[CopyReason]
     COPY_REASON_TABLE_CREATED: _ClassVar[CopyReason]
     COPY_REASON_ROLLED_BACK: _ClassVar[CopyReason]
+POOLING_NONE: Pooling
+POOLING_SUM: Pooling
+POOLING_MEAN: Pooling
 COPY_REASON_REQUESTED: CopyReason
 COPY_REASON_LOG_TRIMMED: CopyReason
 COPY_REASON_HISTORY_LOST: CopyReason
@@ -220,6 +229,52 @@ class DeleteEmbeddingsRequest(_message.Message):
     table: str
     ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., sequence: _Optional[int] = ..., table: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class LookupRequest(_message.Message):
+    __slots__ = ("model", "tables", "counts", "ids", "snapshot", "label", "encoding", "with_steps", "pooling", "bags", "lengths", "weights")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
+    WITH_STEPS_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
+    BAGS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    tables: _containers.RepeatedScalarFieldContainer[str]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    ids: bytes
+    snapshot: str
+    label: str
+    encoding: _data_pb2.Encoding
+    with_steps: bool
+    pooling: Pooling
+    bags: _containers.RepeatedScalarFieldContainer[int]
+    lengths: bytes
+    weights: bytes
+    def __init__(self, model: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., counts: _Optional[_Iterable[int]] = ..., ids: _Optional[bytes] = ..., snapshot: _Optional[str] = ..., label: _Optional[str] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., with_steps: _Optional[bool] = ..., pooling: _Optional[_Union[Pooling, str]] = ..., bags: _Optional[_Iterable[int]] = ..., lengths: _Optional[bytes] = ..., weights: _Optional[bytes] = ...) -> None: ...
+
+class LookupResponse(_message.Message):
+    __slots__ = ("tables", "values", "missing", "overflowed", "steps", "raw_ids", "snapshot")
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    OVERFLOWED_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    RAW_IDS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    tables: _containers.RepeatedCompositeFieldContainer[_data_pb2.Table]
+    values: bytes
+    missing: bytes
+    overflowed: bytes
+    steps: bytes
+    raw_ids: bytes
+    snapshot: Snapshot
+    def __init__(self, tables: _Optional[_Iterable[_Union[_data_pb2.Table, _Mapping]]] = ..., values: _Optional[bytes] = ..., missing: _Optional[bytes] = ..., overflowed: _Optional[bytes] = ..., steps: _Optional[bytes] = ..., raw_ids: _Optional[bytes] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ...) -> None: ...
 
 class Selection(_message.Message):
     __slots__ = ("model", "table", "snapshot", "columns", "with_state")

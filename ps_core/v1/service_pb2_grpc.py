@@ -70,6 +70,11 @@ class TrainingParameterServerServiceStub:
                 request_serializer=ps__core_dot_v1_dot_service__pb2.DeleteEmbeddingsRequest.SerializeToString,
                 response_deserializer=ps__core_dot_v1_dot_service__pb2.Ack.FromString,
                 _registered_method=True)
+        self.Lookup = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/Lookup',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.LookupRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.LookupResponse.FromString,
+                _registered_method=True)
         self.GetEmbeddings = channel.unary_unary(
                 '/raw_embedding_streaming.v1.TrainingParameterServerService/GetEmbeddings',
                 request_serializer=ps__core_dot_v1_dot_service__pb2.GetEmbeddingsRequest.SerializeToString,
@@ -182,8 +187,16 @@ class TrainingParameterServerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Lookup(self, request, context):
+        """Protocol 2. The rows of many tables, or their sums by bag: a ranking request in one call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetEmbeddings(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Rows of one table. Only this reads some columns, optimizer state, or by raw id.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -301,6 +314,11 @@ def add_TrainingParameterServerServiceServicer_to_server(servicer, server):
                     servicer.DeleteEmbeddings,
                     request_deserializer=ps__core_dot_v1_dot_service__pb2.DeleteEmbeddingsRequest.FromString,
                     response_serializer=ps__core_dot_v1_dot_service__pb2.Ack.SerializeToString,
+            ),
+            'Lookup': grpc.unary_unary_rpc_method_handler(
+                    servicer.Lookup,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.LookupRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.LookupResponse.SerializeToString,
             ),
             'GetEmbeddings': grpc.unary_unary_rpc_method_handler(
                     servicer.GetEmbeddings,
@@ -552,6 +570,33 @@ class TrainingParameterServerService:
             '/raw_embedding_streaming.v1.TrainingParameterServerService/DeleteEmbeddings',
             ps__core_dot_v1_dot_service__pb2.DeleteEmbeddingsRequest.SerializeToString,
             ps__core_dot_v1_dot_service__pb2.Ack.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Lookup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/Lookup',
+            ps__core_dot_v1_dot_service__pb2.LookupRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.LookupResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 ROLES = {
     "DescribeFleet": Role.READ,
     "ListTables": Role.READ,
+    "Lookup": Role.READ,
     "GetEmbeddings": Role.READ,
     "Scan": Role.READ,
     "Digest": Role.READ,

@@ -15,6 +15,7 @@ from ps_server.engine.workers import outcome
 from ps_server.feed.live import LiveSubscriber
 from ps_server.feed.snapshot import SnapshotSubscriber
 from ps_server.rpc.bounds import Budget, Context
+from ps_server.rpc.lookups import look_up
 from ps_server.rpc.reads import Reads
 from ps_server.rpc.stats import collect_stats
 from ps_server.rpc.write_stream import WriteStream
@@ -100,6 +101,10 @@ class Service:
         return await self.SetEmbeddings(write, context)
 
     # Reading
+
+    async def Lookup(self, request: rpc.LookupRequest, _: Context) -> rpc.LookupResponse:
+        request.model = _model(request.model)
+        return await self._workers.lookups.run(look_up, self._shard, request)
 
     async def GetEmbeddings(self, request: rpc.GetEmbeddingsRequest, context: Context) -> bytes:
         request.selection.model = _model(request.selection.model)
