@@ -118,6 +118,22 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'ps_server_snapshot_age_seconds{instance="a",model="m"}', values: "60x40" }
+      - { series: 'ps_server_snapshot_age_seconds{instance="b",model="m"}', values: "6600+60x40" }
+      - { series: 'ps_server_rows_written_total{model="m",table="t"}', values: "0+100x40" }
+      - { series: 'ps_server_snapshot_age_seconds{instance="a",model="done"}', values: "9000+60x40" }
+      - { series: 'ps_server_rows_written_total{model="done",table="t"}', values: "100x40" }
+    alert_rule_test:
+      - { alertname: PsSnapshotStale, eval_time: 20m }
+      - alertname: PsSnapshotStale
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: m }
+            exp_annotations:
+              summary: "Model m is being trained, and has no recent snapshot to resume from."
+
+  - interval: 1m
+    input_series:
       - { series: 'ps_server_writer_idle_seconds{instance="a",model="m"}', values: "0+60x10" }
     alert_rule_test:
       - { alertname: PsWriterSilent, eval_time: 4m }

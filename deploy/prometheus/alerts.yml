@@ -70,6 +70,15 @@ groups:
         annotations:
           summary: "Model {{ $labels.model }} is loading, but no rows arrive."
 
+      - alert: PsSnapshotStale
+        expr: >-
+          max by (model) (ps_server_snapshot_age_seconds) > 7200
+          and sum by (model) (rate(ps_server_rows_written_total[5m])) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "Model {{ $labels.model }} is being trained, and has no recent snapshot to resume from."
+
       - alert: PsWriterSilent
         expr: max by (model) (ps_server_writer_idle_seconds) > 300
         labels: { severity: warning }

@@ -51,7 +51,7 @@ def exposed(tmp_path_factory):
         trained, served = (torch.nn.ModuleDict({"t": torch.nn.Embedding(8, 4)}) for _ in range(2))
         stream = trainer_hooks.attach(trained, server.address)
         cleanup.callback(stream.close)
-        stream.flush()
+        stream.async_snapshot().result(60)
         replica = serving_hooks.follow(served, server.address)
         cleanup.callback(replica.close)
         replica.wait_for_step(0, timeout=60)

@@ -1,6 +1,5 @@
 """What a start makes of a log that is not as it was left."""
 
-import contextlib
 import shutil
 
 import numpy as np
@@ -8,23 +7,13 @@ import pytest
 
 from ps_core.batch import RowBatch
 from ps_core.errors import CorruptionError
-from ps_core.placement import Placement
 from ps_core.schema import TableSchema
-from ps_server.engine.directory import DataDirectory
-from ps_server.engine.engine import Engine, EngineOptions
 from ps_server.state import tables
 from ps_server.state.commit import Commit
 from ps_server.state.edits import RowEdits
+from tests.support.engines import opened
 
 STEPS, WRITTEN_BACK = 20, 8
-
-
-@contextlib.contextmanager
-def opened(folder, **options):
-    with contextlib.closing(DataDirectory(folder, Placement(), 0)) as directory:
-        options = EngineOptions(1 << 22, 1 << 20, **options)
-        with contextlib.closing(Engine(directory, options)) as engine:
-            yield engine
 
 
 def last_step(folder, **options):
