@@ -46,7 +46,10 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Stubs refuse any gRPC or protobuf older than their generator, which so sets the floors in
+# pyproject.toml. It goes in without its dependencies, which would downgrade both.
 stubs: setup
+	$(BIN)/pip install -q --no-deps grpcio-tools==1.67.1
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(STUBS) --pyi_out=$(STUBS) \
 		proto/ps_core/v1/*.proto proto/ps_server/v1/*.proto
 	$(BIN)/python -m grpc_tools.protoc -Iproto --grpc_python_out=$(STUBS) proto/ps_core/v1/service.proto

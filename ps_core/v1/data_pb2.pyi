@@ -2,8 +2,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -64,7 +63,7 @@ class StateField(_message.Message):
     name: str
     dtype: DataType
     per_row: bool
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., per_row: _Optional[bool] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[DataType, str]] = ..., per_row: bool = ...) -> None: ...
 
 class Shape(_message.Message):
     __slots__ = ("sizes",)
@@ -94,7 +93,7 @@ class Schema(_message.Message):
     state: _containers.RepeatedCompositeFieldContainer[StateField]
     raw_ids: bool
     allow_non_finite: bool
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[TableKind, str]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., dim: _Optional[int] = ..., num_rows: _Optional[int] = ..., state_key: _Optional[str] = ..., shape: _Optional[_Union[Shape, _Mapping]] = ..., state: _Optional[_Iterable[_Union[StateField, _Mapping]]] = ..., raw_ids: _Optional[bool] = ..., allow_non_finite: _Optional[bool] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[TableKind, str]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., dim: _Optional[int] = ..., num_rows: _Optional[int] = ..., state_key: _Optional[str] = ..., shape: _Optional[_Union[Shape, _Mapping]] = ..., state: _Optional[_Iterable[_Union[StateField, _Mapping]]] = ..., raw_ids: bool = ..., allow_non_finite: bool = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("run", "epoch", "step", "settled")
@@ -106,7 +105,7 @@ class Progress(_message.Message):
     epoch: int
     step: int
     settled: bool
-    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[int] = ..., step: _Optional[int] = ..., settled: _Optional[bool] = ...) -> None: ...
+    def __init__(self, run: _Optional[str] = ..., epoch: _Optional[int] = ..., step: _Optional[int] = ..., settled: bool = ...) -> None: ...
 
 class Table(_message.Message):
     __slots__ = ("schema", "id", "loading", "progress", "leftover")
@@ -120,7 +119,7 @@ class Table(_message.Message):
     loading: bool
     progress: Progress
     leftover: bool
-    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., id: _Optional[int] = ..., loading: _Optional[bool] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., leftover: _Optional[bool] = ...) -> None: ...
+    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., id: _Optional[int] = ..., loading: bool = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., leftover: bool = ...) -> None: ...
 
 class StateValues(_message.Message):
     __slots__ = ("field", "values")

@@ -3,8 +3,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -112,7 +111,7 @@ class Hello(_message.Message):
     claims: _containers.RepeatedCompositeFieldContainer[Claim]
     protocol: int
     whole_model: bool
-    def __init__(self, model: _Optional[str] = ..., run: _Optional[str] = ..., writer: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., takeover: _Optional[bool] = ..., acknowledged: _Optional[int] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., protocol: _Optional[int] = ..., whole_model: _Optional[bool] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., run: _Optional[str] = ..., writer: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., takeover: bool = ..., acknowledged: _Optional[int] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., protocol: _Optional[int] = ..., whole_model: bool = ...) -> None: ...
 
 class Claim(_message.Message):
     __slots__ = ("schema", "declare", "load", "held", "repair")
@@ -126,7 +125,7 @@ class Claim(_message.Message):
     load: int
     held: bool
     repair: bool
-    def __init__(self, schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., declare: _Optional[bool] = ..., load: _Optional[int] = ..., held: _Optional[bool] = ..., repair: _Optional[bool] = ...) -> None: ...
+    def __init__(self, schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., declare: bool = ..., load: _Optional[int] = ..., held: bool = ..., repair: bool = ...) -> None: ...
 
 class Change(_message.Message):
     __slots__ = ("table", "rows", "load", "ends_load", "withheld")
@@ -140,7 +139,7 @@ class Change(_message.Message):
     load: int
     ends_load: bool
     withheld: bytes
-    def __init__(self, table: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., load: _Optional[int] = ..., ends_load: _Optional[bool] = ..., withheld: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, table: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., load: _Optional[int] = ..., ends_load: bool = ..., withheld: _Optional[bytes] = ...) -> None: ...
 
 class Batch(_message.Message):
     __slots__ = ("sequence", "changes", "step", "flushed", "close", "cut")
@@ -156,7 +155,7 @@ class Batch(_message.Message):
     flushed: bool
     close: bool
     cut: Cut
-    def __init__(self, sequence: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., step: _Optional[int] = ..., flushed: _Optional[bool] = ..., close: _Optional[bool] = ..., cut: _Optional[_Union[Cut, _Mapping]] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., step: _Optional[int] = ..., flushed: bool = ..., close: bool = ..., cut: _Optional[_Union[Cut, _Mapping]] = ...) -> None: ...
 
 class Cut(_message.Message):
     __slots__ = ("name", "failure", "step")
@@ -208,7 +207,7 @@ class Ack(_message.Message):
     repairable: _containers.RepeatedScalarFieldContainer[str]
     snapshot: Snapshot
     cut_failure: str
-    def __init__(self, sequence: _Optional[int] = ..., lost: _Optional[bool] = ..., sweeping: _Optional[bool] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ..., protocol: _Optional[int] = ..., waiting: _Optional[str] = ..., repairable: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., cut_failure: _Optional[str] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., lost: bool = ..., sweeping: bool = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ..., protocol: _Optional[int] = ..., waiting: _Optional[str] = ..., repairable: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., cut_failure: _Optional[str] = ...) -> None: ...
 
 class SetEmbeddingsRequest(_message.Message):
     __slots__ = ("hello", "batch")
@@ -256,7 +255,7 @@ class LookupRequest(_message.Message):
     bags: _containers.RepeatedScalarFieldContainer[int]
     lengths: bytes
     weights: bytes
-    def __init__(self, model: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., counts: _Optional[_Iterable[int]] = ..., ids: _Optional[bytes] = ..., snapshot: _Optional[str] = ..., label: _Optional[str] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., with_steps: _Optional[bool] = ..., pooling: _Optional[_Union[Pooling, str]] = ..., bags: _Optional[_Iterable[int]] = ..., lengths: _Optional[bytes] = ..., weights: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., counts: _Optional[_Iterable[int]] = ..., ids: _Optional[bytes] = ..., snapshot: _Optional[str] = ..., label: _Optional[str] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., with_steps: bool = ..., pooling: _Optional[_Union[Pooling, str]] = ..., bags: _Optional[_Iterable[int]] = ..., lengths: _Optional[bytes] = ..., weights: _Optional[bytes] = ...) -> None: ...
 
 class LookupResponse(_message.Message):
     __slots__ = ("tables", "values", "missing", "overflowed", "steps", "raw_ids", "snapshot")
@@ -288,7 +287,7 @@ class Selection(_message.Message):
     snapshot: str
     columns: _data_pb2.Columns
     with_state: bool
-    def __init__(self, model: _Optional[str] = ..., table: _Optional[str] = ..., snapshot: _Optional[str] = ..., columns: _Optional[_Union[_data_pb2.Columns, _Mapping]] = ..., with_state: _Optional[bool] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., table: _Optional[str] = ..., snapshot: _Optional[str] = ..., columns: _Optional[_Union[_data_pb2.Columns, _Mapping]] = ..., with_state: bool = ...) -> None: ...
 
 class GetEmbeddingsRequest(_message.Message):
     __slots__ = ("selection", "ids", "by_raw_id")
@@ -298,7 +297,7 @@ class GetEmbeddingsRequest(_message.Message):
     selection: Selection
     ids: bytes
     by_raw_id: bool
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., ids: _Optional[bytes] = ..., by_raw_id: _Optional[bool] = ...) -> None: ...
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., ids: _Optional[bytes] = ..., by_raw_id: bool = ...) -> None: ...
 
 class GetEmbeddingsResponse(_message.Message):
     __slots__ = ("table", "rows", "found")
@@ -346,7 +345,7 @@ class DigestRequest(_message.Message):
     modulus: int
     remainder: int
     each_row: bool
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., starts: _Optional[bytes] = ..., last: _Optional[int] = ..., modulus: _Optional[int] = ..., remainder: _Optional[int] = ..., each_row: _Optional[bool] = ...) -> None: ...
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., starts: _Optional[bytes] = ..., last: _Optional[int] = ..., modulus: _Optional[int] = ..., remainder: _Optional[int] = ..., each_row: bool = ...) -> None: ...
 
 class DigestResponse(_message.Message):
     __slots__ = ("hashes", "counts", "ids", "next")
@@ -406,7 +405,7 @@ class SubscribeRequest(_message.Message):
     changes_only: _containers.RepeatedScalarFieldContainer[str]
     snapshot: str
     table_changes: bool
-    def __init__(self, model: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., cursor: _Optional[bytes] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., copy: _Optional[bool] = ..., name: _Optional[str] = ..., changes_only: _Optional[_Iterable[str]] = ..., snapshot: _Optional[str] = ..., table_changes: _Optional[bool] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., tables: _Optional[_Iterable[str]] = ..., cursor: _Optional[bytes] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., copy: bool = ..., name: _Optional[str] = ..., changes_only: _Optional[_Iterable[str]] = ..., snapshot: _Optional[str] = ..., table_changes: bool = ...) -> None: ...
 
 class Event(_message.Message):
     __slots__ = ("cursor", "copy_started", "changes", "copy_finished", "table_dropped", "position", "resynced", "table_changed")
@@ -436,7 +435,7 @@ class Resynced(_message.Message):
     tables: _containers.RepeatedScalarFieldContainer[str]
     reason: CopyReason
     complete: bool
-    def __init__(self, tables: _Optional[_Iterable[str]] = ..., reason: _Optional[_Union[CopyReason, str]] = ..., complete: _Optional[bool] = ...) -> None: ...
+    def __init__(self, tables: _Optional[_Iterable[str]] = ..., reason: _Optional[_Union[CopyReason, str]] = ..., complete: bool = ...) -> None: ...
 
 class CopyStarted(_message.Message):
     __slots__ = ("table", "reason")
@@ -467,7 +466,7 @@ class CopyFinished(_message.Message):
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
     table: str
     complete: bool
-    def __init__(self, table: _Optional[str] = ..., complete: _Optional[bool] = ...) -> None: ...
+    def __init__(self, table: _Optional[str] = ..., complete: bool = ...) -> None: ...
 
 class TableDropped(_message.Message):
     __slots__ = ("table",)
@@ -483,7 +482,7 @@ class Position(_message.Message):
     progress: _data_pb2.Progress
     loading: bool
     time: float
-    def __init__(self, progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., loading: _Optional[bool] = ..., time: _Optional[float] = ...) -> None: ...
+    def __init__(self, progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., loading: bool = ..., time: _Optional[float] = ...) -> None: ...
 
 class CreateSnapshotRequest(_message.Message):
     __slots__ = ("model", "name", "token")
@@ -511,7 +510,7 @@ class Snapshot(_message.Message):
     progress: _data_pb2.Progress
     tables: int
     expires: bool
-    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., token: _Optional[str] = ..., time: _Optional[float] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., tables: _Optional[int] = ..., expires: _Optional[bool] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., token: _Optional[str] = ..., time: _Optional[float] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., tables: _Optional[int] = ..., expires: bool = ...) -> None: ...
 
 class ListSnapshotsRequest(_message.Message):
     __slots__ = ("model", "unless_version")
@@ -664,7 +663,7 @@ class Stats(_message.Message):
         bytes_sent: int
         copying: bool
         snapshot: str
-        def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., peer: _Optional[str] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., lag_records: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., bytes_sent: _Optional[int] = ..., copying: _Optional[bool] = ..., snapshot: _Optional[str] = ...) -> None: ...
+        def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., peer: _Optional[str] = ..., encoding: _Optional[_Union[_data_pb2.Encoding, str]] = ..., lag_records: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., bytes_sent: _Optional[int] = ..., copying: bool = ..., snapshot: _Optional[str] = ...) -> None: ...
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

@@ -6,7 +6,7 @@ import warnings
 from ps_core.v1 import data_pb2 as ps__core_dot_v1_dot_data__pb2
 from ps_core.v1 import service_pb2 as ps__core_dot_v1_dot_service__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.67.1'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -19,14 +19,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in ps_core/v1/service_pb2_grpc.py depends on'
+        + f' but the generated code in ps_core/v1/service_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class TrainingParameterServerServiceStub:
+class TrainingParameterServerServiceStub(object):
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -137,7 +137,7 @@ class TrainingParameterServerServiceStub:
                 _registered_method=True)
 
 
-class TrainingParameterServerServiceServicer:
+class TrainingParameterServerServiceServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def DescribeFleet(self, request, context):
@@ -388,7 +388,7 @@ def add_TrainingParameterServerServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class TrainingParameterServerService:
+class TrainingParameterServerService(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod

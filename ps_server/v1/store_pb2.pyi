@@ -3,8 +3,7 @@ from ps_core.v1 import service_pb2 as _service_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -16,7 +15,7 @@ class Layout(_message.Message):
     cuts: _containers.RepeatedScalarFieldContainer[int]
     state: _containers.RepeatedCompositeFieldContainer[_data_pb2.StateField]
     raw_ids: bool
-    def __init__(self, cuts: _Optional[_Iterable[int]] = ..., state: _Optional[_Iterable[_Union[_data_pb2.StateField, _Mapping]]] = ..., raw_ids: _Optional[bool] = ...) -> None: ...
+    def __init__(self, cuts: _Optional[_Iterable[int]] = ..., state: _Optional[_Iterable[_Union[_data_pb2.StateField, _Mapping]]] = ..., raw_ids: bool = ...) -> None: ...
 
 class Table(_message.Message):
     __slots__ = ("id", "model", "schema", "layouts", "created", "restored", "run", "epoch", "progress", "last_stamp", "first_stamp", "written", "stale", "loading", "loaded", "redeclared", "leftover", "repairing")
@@ -56,7 +55,7 @@ class Table(_message.Message):
     redeclared: int
     leftover: bool
     repairing: bool
-    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., created: _Optional[int] = ..., restored: _Optional[bool] = ..., run: _Optional[str] = ..., epoch: _Optional[int] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., last_stamp: _Optional[int] = ..., first_stamp: _Optional[int] = ..., written: _Optional[bool] = ..., stale: _Optional[bool] = ..., loading: _Optional[bool] = ..., loaded: _Optional[int] = ..., redeclared: _Optional[int] = ..., leftover: _Optional[bool] = ..., repairing: _Optional[bool] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., created: _Optional[int] = ..., restored: bool = ..., run: _Optional[str] = ..., epoch: _Optional[int] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., last_stamp: _Optional[int] = ..., first_stamp: _Optional[int] = ..., written: bool = ..., stale: bool = ..., loading: bool = ..., loaded: _Optional[int] = ..., redeclared: _Optional[int] = ..., leftover: bool = ..., repairing: bool = ...) -> None: ...
 
 class DroppedTable(_message.Message):
     __slots__ = ("id", "model", "name", "created", "dropped", "freed")
@@ -72,7 +71,7 @@ class DroppedTable(_message.Message):
     created: int
     dropped: int
     freed: bool
-    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., name: _Optional[str] = ..., created: _Optional[int] = ..., dropped: _Optional[int] = ..., freed: _Optional[bool] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., name: _Optional[str] = ..., created: _Optional[int] = ..., dropped: _Optional[int] = ..., freed: bool = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("name", "locked", "rolling_back", "epoch", "known_from")
@@ -86,7 +85,7 @@ class Model(_message.Message):
     rolling_back: str
     epoch: int
     known_from: int
-    def __init__(self, name: _Optional[str] = ..., locked: _Optional[bool] = ..., rolling_back: _Optional[str] = ..., epoch: _Optional[int] = ..., known_from: _Optional[int] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., locked: bool = ..., rolling_back: _Optional[str] = ..., epoch: _Optional[int] = ..., known_from: _Optional[int] = ...) -> None: ...
 
 class Label(_message.Message):
     __slots__ = ("model", "label")
@@ -134,7 +133,7 @@ class Writer(_message.Message):
     closed: bool
     retired: bool
     retired_at: int
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., flushed: _Optional[bool] = ..., closed: _Optional[bool] = ..., retired: _Optional[bool] = ..., retired_at: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., flushed: bool = ..., closed: bool = ..., retired: bool = ..., retired_at: _Optional[int] = ...) -> None: ...
 
 class Claim(_message.Message):
     __slots__ = ("writer", "name", "table", "stamp", "load", "loading", "repair", "partial")
@@ -154,7 +153,7 @@ class Claim(_message.Message):
     loading: bool
     repair: bool
     partial: bool
-    def __init__(self, writer: _Optional[str] = ..., name: _Optional[str] = ..., table: _Optional[int] = ..., stamp: _Optional[int] = ..., load: _Optional[int] = ..., loading: _Optional[bool] = ..., repair: _Optional[bool] = ..., partial: _Optional[bool] = ...) -> None: ...
+    def __init__(self, writer: _Optional[str] = ..., name: _Optional[str] = ..., table: _Optional[int] = ..., stamp: _Optional[int] = ..., load: _Optional[int] = ..., loading: bool = ..., repair: bool = ..., partial: bool = ...) -> None: ...
 
 class LogEpoch(_message.Message):
     __slots__ = ("id", "start")
