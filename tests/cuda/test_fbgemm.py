@@ -159,3 +159,17 @@ def test_an_ssd_table_with_its_cache_on_the_gpu_streams(to, tmp_path):
     fit(bags, range(20))
     assert bags.stream.verify().ok
     bags.close()
+
+
+def test_an_ssd_table_with_its_cache_on_the_gpu_agrees_with_one_on_the_cpu(tmp_path):
+    from tests.support.ssd import VOCABULARY, draw, ids_at, loss_of
+
+    found = []
+    for device in ("cpu", "cuda"):
+        tables = [trainer_hooks.SSDTable("user", 8, 20)]
+        with trainer_hooks.SSDEmbeddingBags(tables, tmp_path / device, device=device) as bags:
+            for seed in range(20):
+                positions, offsets = draw(seed, 1)
+                loss_of(bags(ids_at(positions).to(device), offsets.to(device)).cpu()).backward()
+            found.append(bags.get("user", VOCABULARY).rows)
+    torch.testing.assert_close(*found, rtol=0, atol=1e-5)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel
 
+import serving_hooks
 import trainer_hooks
 from ps_client import errors
 from tests.support import fsdp, parts
@@ -210,3 +211,24 @@ def test_memory_is_reported_where_it_is(to):
     with trainer_hooks.attach(table, **to):
         report = trainer_hooks.memory_report(table)
     assert (report.total(kind="weights").gpu, report.total(kind="streaming").gpu) == (16000, 9000)
+
+
+def test_a_real_cuda_snapshot_shows_a_layers_weights():
+    torch.cuda.memory._record_memory_history(stacks="python")
+    try:
+        layer = torch.nn.Linear(512, 512, device="cuda")
+        result = trainer_hooks.attribute_allocations(torch.cuda.memory._snapshot())
+    finally:
+        torch.cuda.memory._record_memory_history(None)
+    assert result.live["parameter"] >= layer.weight.nbytes
+
+
+def test_a_replica_writes_each_tensor_on_its_own_device(to):
+    source, model = layers(), layers(seed=1)
+    model[2].cpu()
+    with trainer_hooks.attach(source, **to):
+        fit(source, torch.optim.SGD(source.parameters(), 0.001), range(2))
+    with serving_hooks.follow(model, to["address"], model_name=to["model_name"]) as replica:
+        replica.wait_for_step(2)
+    assert model[1].running_mean.is_cuda
+    assert_same_bits(on_host(model.state_dict()), on_host(source.state_dict()))

@@ -139,17 +139,6 @@ def test_a_float_model_gets_tensors_of_every_rank_and_type(client, writer, monke
     torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_each_tensor_is_written_on_its_own_device(client, writer):
-    source, model = assorted(), assorted()
-    model["norm"].cuda()
-    publish(writer, source.state_dict(), 1)
-    with follow(model, client) as replica:
-        replica.wait_for_step(1)
-    assert model["norm"].running_mean.is_cuda
-    torch.testing.assert_close(model.cpu().state_dict(), source.state_dict(), rtol=0, atol=0)
-
-
 def test_a_half_model_built_in_inference_mode_gets_rounded_values(client, trained):
     with torch.inference_mode():
         model = dlrm().half()

@@ -68,17 +68,6 @@ def test_a_cuda_snapshot_is_sorted_by_the_same_rules():
         assert (result.live[category], result.allocated[category]) == (100, 200), stack
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_real_cuda_snapshot_shows_a_layers_weights():
-    torch.cuda.memory._record_memory_history(stacks="python")
-    try:
-        layer = torch.nn.Linear(512, 512, device="cuda")
-        result = attribute_allocations(torch.cuda.memory._snapshot())
-    finally:
-        torch.cuda.memory._record_memory_history(None)
-    assert result.live["parameter"] >= layer.weight.nbytes
-
-
 def test_a_trace_without_stacks_is_refused():
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         torch.ones(100)

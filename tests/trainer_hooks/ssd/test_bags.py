@@ -262,16 +262,3 @@ def test_copying_is_refused_with_the_way_to_save(open_bags):
 def test_an_id_of_another_shard_is_refused(open_bags):
     with pytest.raises(InvalidInputError, match="id 4 of table 'user' belongs to another"):
         touch(open_bags(ONE, shard=(1, 2)), [3, 4])
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_cache_on_a_gpu_agrees_with_one_on_the_cpu(open_bags):
-    table = SSDTable("user", 8, 20)
-    cpu, gpu = open_bags(table), open_bags(table, name="gpu", device="cuda")
-    train(cpu, range(20))
-    for seed in range(20):
-        positions, offsets = draw(seed, 1)
-        loss_of(gpu(ids_at(positions).cuda(), offsets.cuda()).cpu()).backward()
-    assert np.allclose(
-        cpu.get("user", VOCABULARY).rows, gpu.get("user", VOCABULARY).rows, atol=1e-5
-    )
