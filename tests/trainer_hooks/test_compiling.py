@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import trainer_hooks
-from ps_client import errors
+from tests.support import pipelines
 from tests.support.ranks import pool_fixture
 from tests.support.recsys import FLAG, Model, dense_optimizer, flush_and_compare, shard, train
 from tests.trainer_hooks.test_tbe import assert_exact, fit, make_tbe
@@ -67,11 +67,38 @@ def test_a_tbe_that_must_be_in_one_graph_is_refused_by_name(to):
             fit(compiled, [1], [2])
 
 
-def test_compiled_autograd_is_refused_by_name(to):
-    with trainer_hooks.attach(tbe := make_tbe(), **to):
-        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
-            with pytest.raises(errors.InvalidInputError, match="compiled autograd"):
-                fit(tbe, [1], [2])
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_autograd_is_refused_by_name(to, fullgraph):
+    compiler = torch.compile(backend="eager", fullgraph=fullgraph)
+    with trainer_hooks.attach(model := nn.Linear(2, 1), **to):
+        loss = model(torch.ones(2)).sum()
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            with pytest.raises(Exception, match="cannot be streamed under compiled autograd"):
+                loss.backward()
+
+
+def train_in_the_compiling_pipeline(to):
+    torch.compiler.reset()
+    model, data, cpu = (
+        pipelines.build(torch.device("cpu")),
+        pipelines.batches(),
+        torch.device("cpu"),
+    )
+    kinds = pipelines.train_pipelines
+    config = kinds.TorchCompileConfig(False, False, "eager", compile_on_iter=1)
+    pipeline = kinds.TrainPipelinePT2(
+        model, dense_optimizer(model), cpu, config, input_transformer=lambda batch: batch
+    )
+    with trainer_hooks.attach(model, **to) as stream:
+        for step in range(1, 4):
+            pipeline.progress(data)
+            flush_and_compare(stream, model)
+            assert stream.step == step
+
+
+@pytest.mark.slow
+def test_the_pipeline_that_compiles_streams(rank, to):
+    rank.run(train_in_the_compiling_pipeline, to)
 
 
 class Counting(nn.Linear):

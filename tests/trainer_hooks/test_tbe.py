@@ -202,7 +202,7 @@ def test_fbgemms_own_streamer_is_turned_off_and_the_flag_still_counts(to, client
         with trainer_hooks.attach(model, **to) as stream:
             stream.flush()
     assert not model[0].enable_raw_embedding_streaming
-    assert not model[0].res_weights.numel()
+    assert not copy.deepcopy(model[0]).res_weights.numel()
     assert sorted(table.name for table in client.tables()) == ["0.table_0", "0.table_1"]
 
 

@@ -1,5 +1,6 @@
 """`StepClock`: counts training steps, and keeps readers of rows out while training changes them."""
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -102,6 +103,7 @@ class StepClock:
             self._end_pass(current, failed)
 
     def _begin_pass(self) -> "_Pass":
+        _refuse_compiled_autograd()
         refuse_graph_capture()
         self.before_step()
         with self._beginning:
@@ -179,6 +181,15 @@ def check_step(step: object) -> int:
     if not isinstance(step, Integral) or not 0 <= int(step) < MAX_ID:
         raise InvalidInputError(f"a step is an integer from 0 to 2^63-2, not {step!r}")
     return int(step)
+
+
+def _refuse_compiled_autograd() -> None:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    if getattr(module, "in_compiled_autograd_region", False):
+        raise InvalidInputError(
+            "a model cannot be streamed under compiled autograd, which takes the hooks of its "
+            "backward pass into a graph; turn that off"
+        )
 
 
 class _Pass:

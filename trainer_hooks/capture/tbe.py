@@ -167,7 +167,6 @@ class _FusedTables:
     def _forward(self, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if torch.is_grad_enabled():
             refuse_graph_capture()
-            _refuse_compiled_autograd()
         output = forward(*arguments, **keywords)
         if output.grad_fn is not None:
             # The TBE's own copies, in which its bounds check has turned bad ids into 0.
@@ -224,14 +223,7 @@ def _turn_off_upstream(tbe: Any) -> None:
     if getattr(tbe, "enable_raw_embedding_streaming", False):
         setattr(tbe, _WAS_FLAGGED, True)
         tbe.enable_raw_embedding_streaming = tbe._res_hbm_streaming = False
+        vars(tbe).pop("_raw_embedding_streamer", None)  # which also keeps a TBE from being copied
         for name, buffer in list(tbe._buffers.items()):
             if name.startswith(("res_", "_res_")) and buffer is not None:
                 tbe._buffers[name] = buffer.new_empty(0)  # one is as large as the cache
-
-
-def _refuse_compiled_autograd() -> None:
-    if private(torch._dynamo.compiled_autograd, "compiled_autograd_enabled"):
-        raise InvalidInputError(
-            "an FBGEMM TBE cannot be streamed under compiled autograd, which takes the hooks of "
-            "its backward pass into a graph; turn that off, or use TrainPipelineSparseDist"
-        )
