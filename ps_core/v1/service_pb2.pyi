@@ -70,10 +70,27 @@ class ListTablesRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., snapshot: _Optional[str] = ...) -> None: ...
 
 class ListTablesResponse(_message.Message):
-    __slots__ = ("tables",)
+    __slots__ = ("tables", "cursor", "slices")
+    class SlicesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Slices
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Slices, _Mapping]] = ...) -> None: ...
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[_data_pb2.Table]
-    def __init__(self, tables: _Optional[_Iterable[_Union[_data_pb2.Table, _Mapping]]] = ...) -> None: ...
+    cursor: bytes
+    slices: _containers.MessageMap[str, Slices]
+    def __init__(self, tables: _Optional[_Iterable[_Union[_data_pb2.Table, _Mapping]]] = ..., cursor: _Optional[bytes] = ..., slices: _Optional[_Mapping[str, Slices]] = ...) -> None: ...
+
+class Slices(_message.Message):
+    __slots__ = ("starts",)
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    starts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, starts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class DropTableRequest(_message.Message):
     __slots__ = ("model", "table")
@@ -360,7 +377,7 @@ class DigestResponse(_message.Message):
     def __init__(self, hashes: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., ids: _Optional[bytes] = ..., next: _Optional[int] = ...) -> None: ...
 
 class ListChangesRequest(_message.Message):
-    __slots__ = ("model", "table", "snapshot", "first", "last", "modulus", "remainder")
+    __slots__ = ("model", "table", "snapshot", "first", "last", "modulus", "remainder", "cursor")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
@@ -368,6 +385,7 @@ class ListChangesRequest(_message.Message):
     LAST_FIELD_NUMBER: _ClassVar[int]
     MODULUS_FIELD_NUMBER: _ClassVar[int]
     REMAINDER_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
     model: str
     table: str
     snapshot: str
@@ -375,7 +393,8 @@ class ListChangesRequest(_message.Message):
     last: int
     modulus: int
     remainder: int
-    def __init__(self, model: _Optional[str] = ..., table: _Optional[str] = ..., snapshot: _Optional[str] = ..., first: _Optional[int] = ..., last: _Optional[int] = ..., modulus: _Optional[int] = ..., remainder: _Optional[int] = ...) -> None: ...
+    cursor: bytes
+    def __init__(self, model: _Optional[str] = ..., table: _Optional[str] = ..., snapshot: _Optional[str] = ..., first: _Optional[int] = ..., last: _Optional[int] = ..., modulus: _Optional[int] = ..., remainder: _Optional[int] = ..., cursor: _Optional[bytes] = ...) -> None: ...
 
 class ListChangesResponse(_message.Message):
     __slots__ = ("ids", "next")

@@ -5,9 +5,15 @@ import zlib
 from typing import NamedTuple
 
 from ps_core.errors import InvalidInputError
+from ps_server.state.catalog import Catalog
 
 _VERSION_1 = struct.Struct("<B??QQI")
 _VERSION_2 = struct.Struct("<B??QQIQ")
+
+
+def any_scope(model: str) -> int:
+    """The scope of a cursor that holds for whichever tables of the model are asked for."""
+    return zlib.crc32(f"\0{model}".encode())
 
 
 class Cursor(NamedTuple):
@@ -23,6 +29,16 @@ class Cursor(NamedTuple):
     """A hash of the model and tables, since a cursor says nothing of any others."""
     since: int
     """And none that is older than this record. It is less than `position` while it catches up."""
+
+    @staticmethod
+    def of_snapshot(model: str, catalog: Catalog) -> "Cursor":
+        at = catalog.position
+        return Cursor(False, False, catalog.incarnation_at(at), at, any_scope(model), at)
+
+    def is_in(self, catalog: Catalog) -> bool:
+        """Whether its record is one of this shard's history."""
+        known = catalog.incarnation_at(self.position)
+        return self.position <= catalog.position and self.incarnation == known
 
     def encode(self) -> bytes:
         """In the older version where that will do, as a subscriber may be moved back to it."""

@@ -22,7 +22,7 @@ from ps_server.engine.engine import Engine
 from ps_server.engine.view import View
 from ps_server.engine.workers import Pool
 from ps_server.feed.copy import CopiedPage, Copy, read_page
-from ps_server.feed.cursors import Cursor
+from ps_server.feed.cursors import Cursor, any_scope
 from ps_server.feed.scope import suffixes
 from ps_server.feed.tailer import Tailer
 from ps_server.state.catalog import Catalog
@@ -100,13 +100,13 @@ class Subscriber(ABC):
         if not self.request.cursor:
             return rpc.COPY_REASON_REQUESTED
         cursor, catalog = Cursor.decode(self.request.cursor), self._feed.engine.live.catalog
-        known = catalog.incarnation_at(cursor.position)
-        lost = cursor.position > catalog.position or cursor.incarnation != known
+        lost = not cursor.is_in(catalog)
         self._foreign = lost or cursor.foreign
         self._replaced = lost or (cursor.foreign and cursor.copying)
         if lost:
             return rpc.COPY_REASON_HISTORY_LOST
-        if cursor.copying or cursor.scope != self._scope.hash or self.request.copy:
+        scopes = (self._scope.hash, any_scope(self.request.model))
+        if cursor.copying or cursor.scope not in scopes or self.request.copy:
             return rpc.COPY_REASON_REQUESTED
         self.position = cursor.position
         self._since = cursor.since if cursor.since < cursor.position else None

@@ -9,12 +9,13 @@ from ps_core import framing, limits, wire
 from ps_core.arrays import MAX_ID, MIN_ID, Ids
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange, range_digests, row_hashes
-from ps_core.errors import InvalidInputError, NotFoundError, UnavailableError
+from ps_core.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError
 from ps_core.schema import Columns
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.changed_ids import OutOfReachError
 from ps_server.engine.view import View
+from ps_server.feed.cursors import Cursor, any_scope
 from ps_server.rpc.bounds import Budget, Context
 from ps_server.shard import Shard
 from ps_server.state.entries import StoredTable
@@ -92,8 +93,13 @@ class Reads:
             view = self._shard.snapshots.open(request.model, request.snapshot, for_rows=False)
         model = view.catalog.model(request.model)
         model.check_whole()
-        tables = map(model.describe, model.ordered_tables())
-        return rpc.ListTablesResponse(tables=tables).SerializeToString()
+        response = rpc.ListTablesResponse(tables=map(model.describe, model.ordered_tables()))
+        for table in model.tables.values():
+            if len(cuts := table.rows.layout.cuts) > 2:
+                response.slices[table.name].starts.extend(cuts[1:-1].tolist())
+        if request.snapshot:
+            response.cursor = Cursor.of_snapshot(request.model, view.catalog).encode()
+        return response.SerializeToString()
 
     def scan(self, request: rpc.ScanRequest) -> bytes:
         with _unreplaced(self._select(request.selection)) as reading:
@@ -126,19 +132,32 @@ class Reads:
         return response.SerializeToString()
 
     def list_changes(self, request: rpc.ListChangesRequest) -> bytes:
-        then = self._shard.snapshots.open(request.model, request.snapshot, for_rows=False).catalog
-        now = self._live.catalog
+        engine, now = self._shard.engine, self._live.catalog
+        then = now
+        if request.snapshot or not request.cursor:
+            snapshots = self._shard.snapshots
+            then = snapshots.open(request.model, request.snapshot, for_rows=False).catalog
+        other = now.position
+        if request.cursor:
+            cursor = Cursor.decode(request.cursor)
+            if cursor.scope != any_scope(request.model) or not cursor.is_in(now):
+                raise ConflictError(
+                    "the cursor is of another model, or of a history that this shard does not "
+                    "have; read all the rows"
+                )
+            other = cursor.position
         table = now.model(request.model).find(request.table, exact=True)
+        since, until = sorted((then.position, other))
         try:
-            if table.id not in then.tables:
+            if table.id not in then.tables or table.entry.created > since:
                 raise OutOfReachError
-            ids, following = self._shard.engine.changed_ids(
-                table, then.position, now.position, request.first, request.last
-            )
+            engine.check_reach(request.model, since)
+            ids, following = engine.changed_ids(table, since, until, request.first, request.last)
         except OutOfReachError:
+            start = "the cursor" if request.cursor else repr(request.snapshot)
             raise NotFoundError(
-                f"the changes to {table.name!r} since {request.snapshot!r} are not known: the "
-                "table has been replaced, or they are past --changes-size; compare digests"
+                f"the changes to {table.name!r} since {start} are not known: the table has been "
+                "replaced, or they are past --changes-size; compare digests"
             ) from None
         scope = IdRange(modulus=request.modulus or 1, remainder=request.remainder)
         ids = ids[scope.holds(ids)]
