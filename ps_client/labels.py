@@ -95,6 +95,12 @@ class Listing:
     def complete(self, name: str) -> SnapshotInfo:
         return snapshots.find_complete(self._model, list(self.snapshots.values()), name)
 
+    def named(self, name: str) -> SnapshotInfo:
+        """The snapshot of that name or, if there is none, the one that has that label."""
+        if name not in self.snapshots and (name in self.labels or name == LATEST):
+            name = self.label(name).snapshot
+        return self.complete(name)
+
 
 def resolve(connection: Connection, label: str) -> SnapshotInfo:
     """The snapshot that a label points at."""
@@ -111,10 +117,8 @@ def list_labels(connection: Connection) -> dict[str, LabelInfo]:
 
 def promote(connection: Connection, snapshot: str, label: str) -> LabelInfo:
     listing = _listing_to_change(connection, label)
-    labels = listing.labels
-    if snapshot not in listing.snapshots and (snapshot in labels or snapshot == LATEST):
-        snapshot = listing.label(snapshot).snapshot
-    answer = _move(connection, label, listing.complete(snapshot).name, listing.next_version(label))
+    snapshot = listing.named(snapshot).name
+    answer = _move(connection, label, snapshot, listing.next_version(label))
     history = tuple(Promotion(each.snapshot or None, each.time) for each in answer.history)
     return LabelInfo(label, snapshot, history)
 

@@ -24,7 +24,7 @@ def export_model(
 ) -> Contents:
     """Returns what was written. Parquet is a folder of files, unless `path` ends in .parquet."""
     folder = format_ is Format.PARQUET and path.suffix.lower() != ".parquet"
-    with _draft(path, folder=folder, overwrite=overwrite) as draft:
+    with drafting(path, folder=folder, overwrite=overwrite) as draft:
         contents, _ = download(source, wanted, meter)
         if format_ is Format.SAFETENSORS:
             from ps_client._transfer.safetensors.writing import write_safetensors
@@ -43,7 +43,7 @@ def export_model(
 
 
 @contextmanager
-def _draft(path: Path, *, folder: bool, overwrite: bool) -> Iterator[Path]:
+def drafting(path: Path, *, folder: bool, overwrite: bool) -> Iterator[Path]:
     """An empty file or folder beside `path`, which takes its name if the block succeeds."""
     path = path.resolve()
 

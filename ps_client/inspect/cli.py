@@ -4,7 +4,18 @@ from functools import partial
 
 import typer
 
-from ps_client.inspect import describe, labels, moving, rows, snapshots, status, tables, tail
+from ps_client.inspect import (
+    describe,
+    history,
+    labels,
+    moving,
+    ranking,
+    rows,
+    snapshots,
+    status,
+    tables,
+    tail,
+)
 from ps_client.inspect.invocation import command, take_shared_options
 
 app = typer.Typer(
@@ -21,9 +32,13 @@ snapshot_app = typer.Typer(
 _look = partial(app.command, rich_help_panel="Look")
 _look("tables")(command(tables.list_tables))
 # What looks like an unknown option, such as -5, is an id.
-_look("get", context_settings={"ignore_unknown_options": True})(command(rows.get))
+_look_at_id = partial(_look, context_settings={"ignore_unknown_options": True})
+_look_at_id("get")(command(rows.get))
 _look("scan")(command(rows.scan))
 _look("describe")(command(describe.describe))
+_look("rank")(command(ranking.rank))
+_look_at_id("neighbors")(command(ranking.neighbors))
+_look_at_id("history")(command(history.history))
 _look("stats")(command(status.stats))
 _look("top")(command(status.top))
 _look("tail")(command(tail.tail))

@@ -48,6 +48,13 @@ def grid(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return table
 
 
+def measured(rows: Sequence[dict[str, Any]]) -> Table:
+    """Rows that have the same keys, each a column. Ids and steps are shown as they are typed."""
+    headings = [f">{key}" for key in rows[0]]
+    cells = ([number(v) if isinstance(v, float) else v for v in row.values()] for row in rows)
+    return grid(headings, cells)
+
+
 def show(renderable: RenderableType) -> None:
     terminal = console()
     with terminal.capture() as captured:
@@ -96,6 +103,12 @@ def show_json_array(items: Iterable[Any]) -> None:
         sys.stdout.write(before + to_json(item))
         before = ",\n "
     print("[]" if before == "[" else "]")
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -8,8 +8,10 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
+from ps_client._analysis.summaries import Row
 from ps_client.inspect import output
 from ps_client.inspect.invocation import Invocation, Label, Snapshot
+from ps_client.inspect.states import warn_if_loading
 from ps_core.arrays import FLOAT_DTYPES, MAX_ID, MAX_UNSIGNED_ID, MIN_ID, Array, as_ids, id_bounds
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
@@ -17,8 +19,9 @@ from ps_core.schema import NO_RAW_ID, TableInfo
 
 TableName = Annotated[str, Argument(metavar="TABLE", help="A name, or its last dotted parts.")]
 _State = Annotated[bool, Option("--state", help="Also show optimizer state.")]
-_Full = Annotated[bool, Option("--full", help="Show every value, with all its digits.")]
-Row = dict[str, Any]
+Full = Annotated[bool, Option("--full", help="Show every value, with all its digits.")]
+Id = Annotated[str, Argument(metavar="ID", help="Such as 7, -7 or 0x1f.")]
+Raw = Annotated[bool, Option("--raw", help="Look up by the raw id of a managed-collision table.")]
 
 _ID = re.compile(r"([+-]?)(?:0x([0-9a-f]{1,32})|([0-9]{1,32}))", re.IGNORECASE)
 _SHOWN_ROWS = 20
@@ -43,11 +46,9 @@ def get(
     invocation: Invocation,
     table: TableName,
     ids: Annotated[list[str], Argument(metavar="ID", help="Such as 7, -7 or 0x1f.")],
-    raw: Annotated[
-        bool, Option("--raw", help="These are raw ids of a managed-collision table.")
-    ] = False,
+    raw: Raw = False,
     state: _State = False,
-    full: _Full = False,
+    full: Full = False,
     snapshot: Snapshot = None,
     label: Label = None,
 ) -> None:
@@ -71,7 +72,7 @@ def scan(
         int | None, Option(min=0, help="At most so many rows; 0 for all. 20, or all with --json.")
     ] = None,
     state: _State = False,
-    full: _Full = False,
+    full: Full = False,
     snapshot: Snapshot = None,
     label: Label = None,
 ) -> None:
@@ -112,8 +113,7 @@ def as_json(value: Any) -> Any:
 def _show(
     invocation: Invocation, table: TableInfo, rows: Iterator[Row], state: bool, full: bool
 ) -> None:
-    if table.loading:
-        output.warn(f"table {table.name!r} is loading, so rows may be missing or out of date")
+    warn_if_loading(table)
     if invocation.json:
         output.show_json_array(map(as_json, rows))
         return

@@ -3,19 +3,21 @@
 from dataclasses import asdict
 from typing import Annotated
 
+import numpy as np
 from typer import Argument, Option
 
 from ps_client import Client, SnapshotInfo
-from ps_client._transfer.difference import TableDifference, differences
-from ps_client._transfer.download import Stored
+from ps_client._analysis.difference import TableDifference, differences
 from ps_client.inspect import output
 from ps_client.inspect.invocation import Invocation, Yes, confirm
 from ps_client.inspect.labels import labels_of
 from ps_client.inspect.meter import metering
+from ps_client.inspect.states import States, name_of
 from ps_client.labels import LATEST, Listing
 from ps_client.snapshots import find
 
 _Name = Annotated[str, Argument(metavar="SNAPSHOT")]
+_SHOWN_MOVERS = 10
 
 
 def create(invocation: Invocation, name: _Name) -> None:
@@ -78,22 +80,23 @@ def rollback(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
 
 def diff(
     invocation: Invocation,
-    old: _Name,
+    old: Annotated[str, Argument(metavar="SNAPSHOT", help="A snapshot or a label.")],
     new: Annotated[
-        str | None, Argument(metavar="LATER", help="A snapshot. By default, the live model.")
+        str | None, Argument(metavar="LATER", help="Another. By default, the live model.")
     ] = None,
     table: Annotated[
         list[str] | None, Option(help="Compare only this table. It may be repeated.")
     ] = None,
     state: Annotated[bool, Option("--state", help="Compare optimizer state too.")] = False,
 ) -> None:
-    """Count the rows that were added, removed and changed since a snapshot."""
-    client = invocation.connect_for_long()
-    before = _find(client, old).progress
-    after = client.progress() if new is None else _find(client, new).progress
+    """Count the rows added, removed and changed since a snapshot, and name the movers."""
+    states = States(invocation)
+    first, second = states.listing.named(old), None if new is None else states.listing.named(new)
+    old, new = first.name, name_of(second)
+    before, after = first.progress, second.progress if second else states.client.progress()
+    was, now = (states.open(each, optimizer_state=state) for each in (first, second))
     with metering() as meter:
-        sides = (Stored(client, old, state), Stored(client, new, state))
-        found = list(differences(*sides, table or (), meter))
+        found = list(differences(was, now, table or (), meter))
     differing = [each for each in found if each.status != "same"]
     if invocation.json:
         output.show_json(
@@ -112,6 +115,11 @@ def diff(
         counts = [">added", ">removed", ">changed", ">same", ">by up to"]
         headings = ["table", "status", *counts, "such as"]
         output.show(output.grid(headings, map(_difference_cells, differing)))
+    if movers := _furthest_movers(differing):
+        output.say()
+        output.say("The rows that drifted furthest:")
+        output.show(output.grid(["table", ">id", ">drift", ">norm before", ">norm"], movers))
+        output.say()
     output.say(f"Tables that differ: {len(differing)} of {len(found)}.")
 
 
@@ -125,6 +133,16 @@ def _difference_cells(found: TableDifference) -> list[object]:
         f"{found.unchanged:,}",
         f"{found.largest_change:.4g}" if found.changed.count else None,
         ", ".join(map(str, examples)) or None,
+    ]
+
+
+def _furthest_movers(tables: list[TableDifference]) -> list[list[object]]:
+    """Of the whole model. NaN comes first."""
+    movers = [(each.table, row) for each in tables for row in each.movers]
+    movers.sort(key=lambda mover: -np.nan_to_num(mover[1]["drift"], nan=np.inf, posinf=np.inf))
+    return [
+        [table, row["id"], *(output.number(row[key]) for key in ("drift", "norm_before", "norm"))]
+        for table, row in movers[:_SHOWN_MOVERS]
     ]
 
 

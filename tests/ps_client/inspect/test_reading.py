@@ -160,6 +160,6 @@ def test_a_closed_pipe_is_quiet(client):
 
 
 def test_starting_imports_nothing_heavy():
-    heavy = "{'torch', 'pyarrow', 'numba', 'safetensors'}"
+    heavy = "{'torch', 'pyarrow', 'numba', 'jinja2'}"
     script = f"import sys, ps_client.inspect; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
