@@ -5,7 +5,7 @@ from ps_client import errors, events
 from ps_client.client import Client
 from ps_client.credentials import Credentials
 from ps_client.labels import LabelInfo
-from ps_client.reading import Lookup
+from ps_client.reading.results import Lookup, Pooled
 from ps_client.snapshots import SnapshotInfo
 from ps_client.source import RowSource
 from ps_client.subscription import Subscription
@@ -22,6 +22,7 @@ __all__ = [
     "LabelInfo",
     "Lookup",
     "Placement",
+    "Pooled",
     "Progress",
     "RowBatch",
     "RowSource",

@@ -2,11 +2,11 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from ps_client import labels, snapshots
 from ps_client.connection import Connection, resolve_address
 from ps_client.credentials import Credentials, channel_credentials
 from ps_client.labels import LabelInfo
-from ps_client.reading import Lookup, Reader
+from ps_client.reading.lookups import Lookups
+from ps_client.reading.results import Lookup, Pooled
+from ps_client.reading.tables import Reader
 from ps_client.sending.state import Bounds
 from ps_client.snapshots import SnapshotInfo
 from ps_client.stats import ShardStats, decode_stats
@@ -24,7 +26,7 @@ from ps_core import limits, names, wire
 from ps_core.arrays import as_ids, id_bounds, reuse_large_blocks
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
-from ps_core.errors import InvalidInputError, NotFoundError, UnavailableError
+from ps_core.errors import InvalidInputError, UnavailableError
 from ps_core.placement import Placement
 from ps_core.quantize import Encoding
 from ps_core.schema import Columns, Progress, TableInfo, TableSchema
@@ -63,6 +65,7 @@ class Client:
         reuse_large_blocks()
         self._connection = Connection(self.address, self.model, credentials, timeout)
         self._reader = Reader(self._connection)
+        self._lookups = Lookups(self._connection, self._reader)
         self._schemas: dict[str, TableSchema] = {}
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
 
@@ -146,11 +149,47 @@ class Client:
         label: str | None = None,
     ) -> Lookup:
         """Look up any number of ids. With `by_raw_id`, the result's `ids` are the rows' own."""
+        if columns is None and not state and not by_raw_id:
+            wanted = {names.check_name(table, "table"): ids}
+            return self._lookups.get_many(wanted, "exact", snapshot, label)[table]
         if label is not None:
             get = partial(self.get, table, ids, columns=columns, state=state, by_raw_id=by_raw_id)
             return self._at_label(label, snapshot, lambda name: get(snapshot=name))
         selection = self._selection(table, columns, state, snapshot)
         return self._reader.get(selection, as_ids(ids), by_raw_id)
+
+    def get_many(
+        self,
+        ids: Mapping[str, Any],
+        *,
+        encoding: Encoding = "exact",
+        snapshot: str | None = None,
+        label: str | None = None,
+    ) -> dict[str, Lookup]:
+        """Look up ids by table, in one call to each shard. The result has the same keys.
+
+        With an `encoding`, `rows` are in that form, and `decoded()` gives them as float32.
+        """
+        return self._lookups.get_many(ids, encoding, snapshot, label)
+
+    def pool(
+        self,
+        bags: Mapping[str, Sequence[Any]],
+        *,
+        mode: Literal["sum", "mean"] = "sum",
+        include_last_offset: bool = False,
+        encoding: Encoding = "exact",
+        snapshot: str | None = None,
+        label: str | None = None,
+    ) -> Pooled:
+        """Have the shards add up bags of rows. Each table gets a float32 row for each bag.
+
+        Give `(ids, offsets)` or `(ids, offsets, weights)` by table, as to `nn.EmbeddingBag`: a bag
+        begins at each offset, but with `include_last_offset` the last one is the end, as in
+        TorchRec. An id without a row counts as zeros, and is in the result's `missing`.
+        `encoding` is the form in which the sums travel.
+        """
+        return self._lookups.pool(bags, mode, include_last_offset, encoding, snapshot, label)
 
     def scan(
         self,
@@ -321,14 +360,9 @@ class Client:
     def _at_label(
         self, label: str, snapshot: str | None, read: Callable[[str | None], _Result]
     ) -> _Result:
-        """Read again if the label has moved on meanwhile, and its old snapshot has expired."""
-        name = self._snapshot_name(snapshot, label)
-        try:
-            return read(name)
-        except NotFoundError:
-            if (newer := self._snapshot_name(None, label)) == name:
-                raise
-        return read(newer)
+        if snapshot is not None:
+            raise InvalidInputError("give a snapshot or a label, not both")
+        return labels.read_at(self._connection, label, read)
 
     def _selection(
         self, table: str, columns: Columns | None, state: bool, snapshot: str | None

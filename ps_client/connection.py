@@ -23,7 +23,7 @@ _Item = TypeVar("_Item")
 DEFAULT_PORT = 50051
 PROTOCOL = 2
 
-_WRITE = "/raw_embedding_streaming.v1.TrainingParameterServerService/Write"
+_SERVICE = "/raw_embedding_streaming.v1.TrainingParameterServerService/"
 _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES + limits.MIB),
     ("grpc.enable_http_proxy", 0),
@@ -52,6 +52,10 @@ _BY_STATUS: dict[grpc.StatusCode, type[PSError]] = {
 _RENEWAL_SECONDS = 1.0
 
 _grpc_process: int | None = None
+
+
+class OutdatedError(PSError):
+    """The server does not know the call."""
 
 
 def resolve_address(address: str | None) -> str:
@@ -99,6 +103,8 @@ class _Channel:
         else:
             self.grpc = grpc.insecure_channel(address, options)
         self.stub: Any = TrainingParameterServerServiceStub(self.grpc)  # type: ignore[no-untyped-call]
+        # Its answer comes as bytes, since protobuf would copy the rows twice.
+        self.stub.Lookup = self.grpc.unary_unary(_SERVICE + "Lookup", framing.serialize)
         self.opened_at = time.monotonic()
         self.calls = 0
         self.failed = False
@@ -193,7 +199,9 @@ class Endpoint:
     def write(self, requests: Iterator[Any]) -> Iterator[rpc.Ack]:
         with self._lock:
             self._check_open()
-            call = self._channel.grpc.stream_stream(_WRITE, framing.serialize, rpc.Ack.FromString)
+            call = self._channel.grpc.stream_stream(
+                _SERVICE + "Write", framing.serialize, rpc.Ack.FromString
+            )
             acks: Iterator[rpc.Ack] = call(requests, metadata=self.metadata)
         return acks
 
@@ -207,7 +215,9 @@ class Endpoint:
         if not isinstance(kind, type) or not issubclass(kind, PSError):
             kind = PSError
         if not sent and error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            return PSError(f"{self.name} lacks this call; if it is of an older release, upgrade it")
+            return OutdatedError(
+                f"{self.name} lacks this call; if it is of an older release, upgrade it"
+            )
         if not sent and kind is UnavailableError:
             return kind(
                 f"cannot reach {self.name} ({details.rpartition('last error: ')[2]}); "

@@ -3,10 +3,10 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from ps_client import snapshots
 from ps_client.connection import Connection, backoff, wait_limit
@@ -16,6 +16,8 @@ from ps_core.errors import InvalidInputError, NotFoundError, PSError, Unavailabl
 from ps_core.v1 import service_pb2 as rpc
 
 logger = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
 
 LATEST = "latest"
 """The built-in label: the newest snapshot that is at one step and complete on every shard."""
@@ -108,6 +110,17 @@ def resolve(connection: Connection, label: str) -> SnapshotInfo:
         connection.require_protocol_2("labels")
     listing = Listing.of(connection)
     return listing.complete(listing.label(label).snapshot)
+
+
+def read_at(connection: Connection, label: str, read: Callable[[str], _Result]) -> _Result:
+    """Read its snapshot, and again if the label has moved on meanwhile and that has expired."""
+    name = resolve(connection, label).name
+    try:
+        return read(name)
+    except NotFoundError:
+        if (newer := resolve(connection, label).name) == name:
+            raise
+    return read(newer)
 
 
 def list_labels(connection: Connection) -> dict[str, LabelInfo]:

@@ -25,6 +25,17 @@ def field(number: int, parts: Parts) -> Parts:
     return [bytes(head), *parts]
 
 
+def split_first(number: int, data: bytes) -> tuple[memoryview, memoryview]:
+    """Views of a message's leading field, if it has this number, and of all the rest."""
+    view, at, size = memoryview(data), 0, 0
+    if data[:1] == bytes([number << 3 | 2]):
+        for at, byte in enumerate(data[1:11], 2):
+            size |= (byte & 0x7F) << 7 * (at - 2)
+            if byte < 0x80:
+                break
+    return view[at : at + size], view[at + size :]
+
+
 def with_rows(message: Message, batch: RowBatch) -> Parts:
     """`message`, with the batch in its field `rows`. The batch must not change until joined."""
     rest = data_pb2.Rows()

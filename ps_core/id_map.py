@@ -1,5 +1,6 @@
 """A hash map from int64 ids to int64 values that takes a whole array in each call."""
 
+import struct
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -27,8 +28,13 @@ class IdMap:
     """Open addressing with linear probing, at most half full. Not thread-safe."""
 
     def __init__(self, capacity: int = 0) -> None:
-        self._cells = _empty_cells(capacity)
+        self._use(_empty_cells(capacity))
         self._count = 0
+
+    def _use(self, cells: Ids) -> None:
+        self._cells = cells
+        self.location = struct.pack("=2q", cells.ctypes.data, len(cells))
+        """The address and number of its cells until the next `put`, for a loop over many maps."""
 
     def __len__(self) -> int:
         return self._count
@@ -45,7 +51,7 @@ class IdMap:
         if 2 * (self._count + len(ids)) > len(self._cells):
             cells = _empty_cells(self._count + len(ids))
             _rehash(self._cells, cells)
-            self._cells = cells
+            self._use(cells)
         self._count += _put(self._cells, _plain(ids), _plain(values))
 
     def remove(self, ids: Ids) -> None:
@@ -75,7 +81,7 @@ def _home(key: int, mask: int) -> int:
 
 
 @compiled
-def _find(cells: Ids, key: int) -> int:
+def find_cell(cells: Ids, key: int) -> int:
     """The cell that holds `key`, or the empty one where it would go."""
     mask = len(cells) - 1
     cell = _home(key, mask)
@@ -88,7 +94,7 @@ def _find(cells: Ids, key: int) -> int:
 def _get(cells: Ids, ids: Ids) -> Ids:
     values = np.empty(len(ids), np.int64)
     for i in range(len(ids)):
-        values[i] = cells[_find(cells, ids[i]), 1]
+        values[i] = cells[find_cell(cells, ids[i]), 1]
     return values
 
 
@@ -96,7 +102,7 @@ def _get(cells: Ids, ids: Ids) -> Ids:
 def _put(cells: Ids, ids: Ids, values: Ids) -> int:
     added = 0
     for i in range(len(ids)):
-        cell = _find(cells, ids[i])
+        cell = find_cell(cells, ids[i])
         added += cells[cell, 1] == ABSENT
         cells[cell, 0] = ids[i]
         cells[cell, 1] = values[i]
@@ -108,7 +114,7 @@ def _remove(cells: Ids, ids: Ids) -> int:
     mask = len(cells) - 1
     removed = 0
     for key in ids:
-        hole = _find(cells, key)
+        hole = find_cell(cells, key)
         if cells[hole, 1] == ABSENT:
             continue
         removed += 1
@@ -131,7 +137,7 @@ def _remove(cells: Ids, ids: Ids) -> int:
 def _rehash(old: Ids, new: Ids) -> None:
     for cell in range(len(old)):
         if old[cell, 1] != ABSENT:
-            target = _find(new, old[cell, 0])
+            target = find_cell(new, old[cell, 0])
             new[target, 0], new[target, 1] = old[cell, 0], old[cell, 1]
 
 

@@ -18,14 +18,14 @@ def row_key(space: int, row_id: int) -> bytes:
     return space.to_bytes(8, "big") + (row_id + (1 << 63)).to_bytes(8, "big")
 
 
-def key_array(space: int, ids: Ids) -> Array:
+def key_array(space: int | Array, ids: Ids) -> Array:
     keys = np.empty((len(ids), 2), ">u8")
     keys[:, 0] = space
     keys[:, 1] = ids.view(np.uint64) ^ _SIGN
     return keys.view(np.uint8)
 
 
-def row_keys(space: int, ids: Ids) -> list[bytes]:
+def row_keys(space: int | Array, ids: Ids) -> list[bytes]:
     return split_bytes(key_array(space, ids))
 
 

@@ -12,6 +12,9 @@ TENSOR_RANK = 32
 COLUMN_SLICES = 256
 IDS_PER_CALL = 1 << 20
 """On the wire. `Client` and `Writer` split larger calls."""
+LOOKUP_TABLES = 1024
+LOOKUP_BYTES = 32 * MIB
+"""Of the exact rows of one call's ids, and of its bags."""
 TABLES = 65_536
 WORLD_SIZE = 16_384
 SNAPSHOTS = 1024

@@ -6,6 +6,7 @@ import shutil
 import threading
 import time
 import uuid
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -40,6 +41,8 @@ class _Kept:
     manifest: rpc.Snapshot | None
     """None if it is damaged."""
     read_at: float
+    view: Callable[[], SnapshotView | None] = lambda: None
+    """A weak reference, as only a few are kept open."""
 
     @property
     def description(self) -> rpc.Snapshot:
@@ -88,7 +91,17 @@ class Snapshots:
         with self._opening:
             kept = self._existing(model, name)
             kept.read_at = time.monotonic() if for_rows else kept.read_at
-            return self._open(kept.folder / "rows")
+            view = self._open(kept.folder / "rows")
+            kept.view = weakref.ref(view)
+            return view
+
+    def if_open(self, model: str, name: str) -> SnapshotView | None:
+        """What `open` would give, if that takes no waiting."""
+        folder = self._folder(model, name)
+        with self._lock:
+            if kept := self._kept.get(folder):
+                kept.read_at = time.monotonic()
+        return kept.view() if kept else None
 
     @contextmanager
     def reading(self, model: str, name: str) -> Iterator[rpc.Snapshot]:
@@ -177,6 +190,7 @@ class Snapshots:
         shutil.rmtree(doomed)
         return True
 
+    @functools.lru_cache(limits.SNAPSHOTS)  # noqa: B019 - this lasts as long as the process
     def _folder(self, model: str, name: str) -> Path:
         # A hash, so that nothing a client sends becomes part of a path.
         key = f"{model}\0{names.check_name(name, 'snapshot')}"

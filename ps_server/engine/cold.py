@@ -19,7 +19,7 @@ import numpy as np
 import rocksdict
 
 from ps_core import keys
-from ps_core.arrays import MIN_ID, NO_IDS, Ids, Mask
+from ps_core.arrays import MIN_ID, NO_IDS, Array, Ids, Mask
 from ps_core.errors import CorruptionError, ExhaustedError, PSError
 from ps_core.files import sync_path
 from ps_server.engine import sst_writer
@@ -130,10 +130,14 @@ class ColdRows:
 
     def lookup(self, space: Space, ids: Ids) -> tuple[Mask, Records]:
         """Which ids are here, and the records of those."""
+        found, values = self.values(space.id, ids)
+        return found, space.decode_values(values)
+
+    def values(self, spaces: int | Array, ids: Ids) -> tuple[Mask, list[bytes]]:
+        """The same, as stored, with one space for all ids or one for each."""
         with _translated():
-            values = self._db.get(list(keys.row_keys(space.id, ids))) or []
-        found = np.fromiter(map(bool, values), bool, len(ids))
-        return found, space.decode_values(list(filter(None, values)))
+            values = self._db.get(list(keys.row_keys(spaces, ids))) or []
+        return np.fromiter(map(bool, values), bool, len(ids)), list(filter(None, values))
 
     def page(
         self, space: Space, first: int, last: int, limit: int, seconds: float = PAGE_SECONDS

@@ -47,6 +47,11 @@ class HotRows:
         """The last log record that it holds."""
         return self.start + len(self._commits)
 
+    @property
+    def address(self) -> int:
+        """Of the arena, until the next change."""
+        return self.arena.ctypes.data
+
     def has_room(self, cost: int) -> bool:
         """An empty arena takes a commit of any size, so that a small cache refuses nothing."""
         return not self.cost or self.cost + cost <= self.capacity

@@ -6,6 +6,7 @@ never held across I/O, and no other is taken under it.
 
 import threading
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,10 +14,18 @@ from ps_core.arrays import MAX_ID, NO_IDS, Ids, last_of_each
 from ps_core.id_map import ABSENT
 from ps_server.engine.changed_ids import Window
 from ps_server.engine.cold import PAGE_SECONDS, ColdRows, Page
+from ps_server.engine.gathering import Gathering
 from ps_server.engine.hot import HotRows, is_deleted
+from ps_server.engine.view import SnapshotView
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
 from ps_server.state.records import Block, Records, Space
+
+_LOOP_PATIENCE_SECONDS = 0.002
+
+
+def _key(snapshot: SnapshotView, space: int) -> int:
+    return snapshot.number << 64 | space
 
 
 class LiveRows:
@@ -80,7 +89,7 @@ class LiveRows:
             found, records = self._cold.lookup(space, ids[waiting])
             parts.append((waiting[found], records))
             if remember:
-                self._remember(space, ids[waiting[found]], records, generation)
+                self._remember([Block(space.id, ids[waiting[found]], records, NO_IDS)], generation)
         if parts and len(parts[0][0]) == len(ids):
             return catalog, parts[0][1]
         result = space.layout.blank(len(ids))
@@ -88,16 +97,54 @@ class LiveRows:
             result[positions] = records
         return catalog, result
 
-    def _remember(self, space: Space, ids: Ids, records: Records, generation: int) -> None:
+    def gather_hot(self, rows: Gathering, snapshot: SnapshotView | None) -> bool:
+        """Whether that was all of them. The event loop may call this: it hardly waits."""
+        if not self._lock.acquire(timeout=_LOOP_PATIENCE_SECONDS):
+            return False
+        try:
+            return self._gather_hot(rows, snapshot)
+        finally:
+            self._lock.release()
+
+    def gather(self, rows: Gathering, snapshot: SnapshotView | None) -> None:
+        """The rest, of the live rows or of a snapshot's, which share the read cache."""
         with self._lock:
-            if generation != self._active.start:
-                return
-            current = self._active.offsets(space.id, ids) == ABSENT  # unless written since
-            commit = Commit(blocks=[Block(space.id, ids[current], records[current], NO_IDS)])
-            if current.any() and (cost := commit.cost) <= self._read_cache.capacity:
+            generation = self._active.start
+            self._gather_hot(rows, snapshot)
+            self.counters["cache_misses"] += rows.waiting
+        for blocks in rows.take_cold(snapshot.cold if snapshot else self._cold):
+            if snapshot:
+                blocks = [replace(block, space=_key(snapshot, block.space)) for block in blocks]
+            self._remember(blocks, None if snapshot else generation)
+
+    def _gather_hot(self, rows: Gathering, snapshot: SnapshotView | None) -> bool:
+        waiting = rows.waiting
+        if snapshot:
+            rows.take_hot([self._read_cache], [_key(snapshot, each) for each in rows.plan.keys])
+        else:
+            rows.take_hot([self._active, self._previous, self._read_cache], rows.plan.keys)
+        self.counters["cache_hits"] += waiting - rows.waiting
+        return not rows.waiting
+
+    def _remember(self, blocks: list[Block], generation: int | None) -> None:
+        """Keep what RocksDB had and lacked, unless it has been written since that generation."""
+        with self._lock:
+            if generation is not None:
+                if generation != self._active.start:
+                    return
+                blocks = list(map(self._unwritten, blocks))
+            if (cost := Commit(blocks=blocks).cost) <= self._read_cache.capacity:
                 if not self._read_cache.has_room(cost):
                     self._read_cache.clear(0)
-                self._read_cache.add(commit.blocks, cost)
+                self._read_cache.add(blocks, cost)
+
+    def _unwritten(self, block: Block) -> Block:
+        if block.space not in self._active.index:
+            return block
+        rows, deleted = (
+            self._active.offsets(block.space, ids) == ABSENT for ids in (block.ids, block.deleted)
+        )
+        return Block(block.space, block.ids[rows], block.records[rows], block.deleted[deleted])
 
     def page(self, space: Space, first: int, last: int, limit: int) -> tuple[Catalog, Page]:
         seconds = PAGE_SECONDS

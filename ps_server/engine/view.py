@@ -1,6 +1,7 @@
 """What a reader reads through: a catalog that never changes, and the rows that go with it."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -34,6 +35,8 @@ class SnapshotView:
 
     catalog: Catalog
     cold: ColdRows
+    number: int = field(default_factory=itertools.count(1).__next__)
+    """Tells its rows from the live ones, and from those of other views, in the read cache."""
 
     @staticmethod
     def open(rows: Path) -> "SnapshotView":

@@ -28,6 +28,7 @@ from ps_server.engine.directory import DataDirectory
 from ps_server.engine.engine import Engine
 from ps_server.process.settings import Settings, host_port
 from ps_server.rpc.guard import CALLS, Guard
+from ps_server.rpc.lookups import load_loops
 from ps_server.rpc.service import Service
 from ps_server.rpc.stats import ShardCollector
 from ps_server.shard import Shard
@@ -105,6 +106,7 @@ def _tune_process() -> None:
     warm.put(ids, ids)
     warm.put(many := np.arange(64), many)
     warm.remove(warm.get(warm.items()[0]))
+    load_loops()
     gc.freeze()  # or each full collection would walk all the modules while calls wait
 
 

@@ -62,6 +62,11 @@ class Budget:
             raise
         return size
 
+    async def hold(self, size: int, context: Context) -> None:
+        """Take it until the call's answer has left."""
+        if taken := await self.take(size):
+            context.add_done_callback(lambda _: self.give(taken))  # type: ignore[arg-type]
+
     def give(self, size: int) -> None:
         self.used -= size
         while self._waiting:

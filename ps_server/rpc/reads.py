@@ -57,7 +57,7 @@ class Reads:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._live = shard.engine.live
-        self._lookups = Budget(_ANSWER_BYTES)
+        self.lookups = Budget(_ANSWER_BYTES)
         self._pages = Budget(_ANSWER_BYTES)
 
     async def exact_table(self, model: str, name: str) -> StoredTable:
@@ -78,13 +78,13 @@ class Reads:
         if len(asked) > (most := reading.rows_in(limits.MESSAGE_BYTES // 2)):
             name = reading.table.name
             raise InvalidInputError(f"one call can get {most} rows of {name!r}; split it")
-        await _reserve(self._lookups, len(asked) * (reading.table.rows.layout.size + 16), context)
+        await self.lookups.hold(len(asked) * (reading.table.rows.layout.size + 16), context)
         return await workers.lookups.run(self._get, reading, asked, request.by_raw_id)
 
     async def paged(
         self, read: Callable[[_Request], bytes], request: _Request, context: Context
     ) -> bytes:
-        await _reserve(self._pages, limits.BATCH_BYTES, context)
+        await self._pages.hold(limits.BATCH_BYTES, context)
         return await self._shard.workers.scans.run(read, request)
 
     def list_tables(self, request: rpc.ListTablesRequest) -> bytes:
@@ -192,11 +192,6 @@ class Reads:
         response = rpc.GetEmbeddingsResponse(table=reading.description, found=found)
         self._shard.table_counters[table.id]["rows_read"] += len(asked)
         return b"".join(framing.with_rows(response, reading.batch(ids, records)))
-
-
-async def _reserve(budget: Budget, size: int, context: Context) -> None:
-    if taken := await budget.take(size):
-        context.add_done_callback(lambda _: budget.give(taken))  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from ps_server.engine.workers import outcome
 from ps_server.feed.live import LiveSubscriber
 from ps_server.feed.snapshot import SnapshotSubscriber
 from ps_server.rpc.bounds import Budget, Context
-from ps_server.rpc.lookups import look_up
+from ps_server.rpc.lookups import Lookups
 from ps_server.rpc.reads import Reads
 from ps_server.rpc.stats import collect_stats
 from ps_server.rpc.write_stream import WriteStream
@@ -39,6 +39,7 @@ class Service:
         self._committer = shard.engine.committer
         self._workers = shard.workers
         self._reads = Reads(shard)
+        self._lookups = Lookups(shard, self._reads.lookups)
         self._writes = Writes(shard)
         self._write_budget = Budget(_WRITE_BYTES)
 
@@ -102,9 +103,9 @@ class Service:
 
     # Reading
 
-    async def Lookup(self, request: rpc.LookupRequest, _: Context) -> rpc.LookupResponse:
+    async def Lookup(self, request: rpc.LookupRequest, context: Context) -> bytes:
         request.model = _model(request.model)
-        return await self._workers.lookups.run(look_up, self._shard, request)
+        return await self._lookups.answer(request, context)
 
     async def GetEmbeddings(self, request: rpc.GetEmbeddingsRequest, context: Context) -> bytes:
         request.selection.model = _model(request.selection.model)

@@ -19,6 +19,7 @@ COUNTERS = {
     "rows_swept": "Rows removed because a full send left them out.",
     "cache_hits": "Ids looked up in memory.",
     "cache_misses": "Ids looked up in RocksDB.",
+    "rows_overflowed": "Rows of lookups that did not fit the encoding asked for.",
     "log_written_bytes": "Bytes appended to the change log.",
     "write_backs": "Sorted runs handed to RocksDB.",
     "write_back_bytes": "Bytes in those runs.",

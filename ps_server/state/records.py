@@ -52,6 +52,7 @@ class Layout:
             )
         self._struct = np.dtype(members)
         self.size = self._struct.itemsize
+        self.row_start = 8 + 8 * slices + 8 * self.raw_ids
 
     def fields(self, records: Records) -> Array:
         """A view by member name."""

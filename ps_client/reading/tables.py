@@ -1,18 +1,19 @@
-"""Reads across a fleet: split by shard and size on the way out, put in order on the way back."""
+"""Reads of one table: scans, digests, and lookups of columns, of state or by raw id."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from ps_client.connection import Connection, Endpoint
 from ps_client.digests import Digests
+from ps_client.reading.results import Lookup
 from ps_core import limits, wire
-from ps_core.arrays import NO_IDS, Array, Ids, Mask
+from ps_core.arrays import NO_IDS, Array, Ids
 from ps_core.batch import RowBatch
 from ps_core.digest import Hashes, IdRange
 from ps_core.errors import NotReadyError
-from ps_core.schema import NO_RAW_ID, TableInfo
+from ps_core.schema import NO_RAW_ID
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
 
@@ -20,15 +21,6 @@ _GET_BYTES = 4 * limits.MIB
 _FIRST_GET_IDS = 16
 """Few enough for a table of any width."""
 _KNOWN_TABLES = 4096
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Lookup(RowBatch):
-    """The answer to `Client.get`, in the order asked. A missing row is zeros, with step -1."""
-
-    found: Mask
-    table: TableInfo
-    """Its `id`, `loading` and `progress` are those of the shards that were asked."""
 
 
 class Reader:
@@ -49,10 +41,11 @@ class Reader:
         for calls in answers:
             _check_unchanged(calls[0][0], calls[-1][0])
         parts = [call[1:] for calls in answers for call in calls]
-        positions, first = parts[0]
+        (positions, first), snapshot = parts[0], selection.snapshot or None
         if len(parts) == 1 and len(positions) == len(ids):
             first = replace(first, rows=first.rows.copy())
-            return Lookup(**vars(first), found=np.ones(len(ids), bool), table=table)
+            found = np.ones(len(ids), bool)
+            return Lookup(**vars(first), found=found, table=table, snapshot=snapshot)
 
         def blank(like: Array, value: int = 0) -> Array:
             return np.full((len(ids), *like.shape[1:]), value, like.dtype)
@@ -66,6 +59,7 @@ class Reader:
             column=first.column,
             found=np.zeros(len(ids), bool),
             table=table,
+            snapshot=snapshot,
         )
         for positions, batch in parts:
             if by_raw_id:  # an id that has just moved may be on two shards for a moment
@@ -146,8 +140,12 @@ class Reader:
         return digests.of_ranges(selection, starts, scope)
 
 
+def table_changed(name: str) -> NotReadyError:
+    return NotReadyError(
+        f"table {name!r} was re-created or rolled back during the read; read again"
+    )
+
+
 def _check_unchanged(before: data_pb2.Table, after: data_pb2.Table) -> None:
     if before.id != after.id:
-        raise NotReadyError(
-            f"table {after.schema.name!r} was re-created or rolled back during the read; read again"
-        )
+        raise table_changed(after.schema.name)

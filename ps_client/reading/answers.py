@@ -1,0 +1,188 @@
+"""Decoding the answers to a `Query`, and joining those of several shards or calls.
+
+Small NumPy calls for each table would cost more than the rows do. So neighbouring tables whose rows
+look alike, as all of a DLRM's do, are handled as one matrix.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from ps_client.reading.query import Piece, Query
+from ps_core import framing, wire
+from ps_core.arrays import NO_IDS, Array, DType, Ids
+from ps_core.errors import NotReadyError
+from ps_core.quantize import Encoding, decode_rows, encoded_row
+from ps_core.schema import NO_RAW_ID, TableInfo
+from ps_core.v1 import data_pb2
+from ps_core.v1 import service_pb2 as rpc
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+class Reply:
+    """One shard's `LookupResponse`, with its values left where gRPC put them."""
+
+    def __init__(self, data: bytes) -> None:
+        values, rest = framing.split_first(rpc.LookupResponse.VALUES_FIELD_NUMBER, data)
+        message = rpc.LookupResponse.FromString(rest)
+        self.values = np.frombuffer(values or message.values, np.uint8)
+        self.missing, self.overflowed = map(_positions, (message.missing, message.overflowed))
+        self.steps = np.frombuffer(message.steps, np.int64)
+        self.raw_ids = np.frombuffer(data, np.int64) if (data := message.raw_ids) else NO_IDS
+        self.snapshot = message.snapshot
+        self.tables = tuple(map(data_pb2.Table.SerializeToString, message.tables))
+        """Serialized, which makes a key for what has been decoded before."""
+
+
+def _positions(data: bytes) -> Ids:
+    return np.frombuffer(data, np.uint32).astype(np.int64) if data else NO_IDS
+
+
+class _Group(NamedTuple):
+    """Tables `first` up to `stop`, whose matrices join without padding."""
+
+    first: int
+    stop: int
+    dtype: DType
+    width: int
+    encoding: Encoding
+    dim: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    tables: list[TableInfo]
+    encodings: list[Encoding]
+    row_bytes: list[int]
+    """The most that an exact row, or a pooled one, takes with its id."""
+    groups: list[_Group]
+
+
+@functools.lru_cache(32)
+def layout_of(shards: tuple[tuple[bytes, ...], ...], encoding: Encoding, pooled: bool) -> Layout:
+    """From each shard's serialized tables."""
+    tables = [_table(*parts) for parts in zip(*shards, strict=True)]
+    encodings: list[Encoding] = [encoding if t.kind == "embedding" else "exact" for t in tables]
+    groups: list[_Group] = []
+    for index, (table, used) in enumerate(zip(tables, encodings, strict=True)):
+        dtype, width = encoded_row(_FLOAT32 if pooled else table.dtype, table.dim, used)
+        alike = groups and groups[-1][2:] == (dtype, width, used, table.dim)
+        first = groups.pop().first if alike and not dtype.itemsize * width % 8 else index
+        groups.append(_Group(first, index + 1, dtype, width, used, table.dim))
+    row_bytes = [table.dim * max(table.dtype.itemsize, 4) + 16 for table in tables]
+    return Layout(tables, encodings, row_bytes, groups)
+
+
+@functools.lru_cache(4096)
+def _table(*shards: bytes) -> TableInfo:
+    parts = list(map(data_pb2.Table.FromString, shards))
+    if len({(part.schema.dim, part.schema.dtype, part.schema.kind) for part in parts}) > 1:
+        raise NotReadyError(
+            f"table {parts[0].schema.name!r} differs between shards, as it does while it is "
+            "re-created; read again"
+        )
+    return wire.decode_table(*parts)
+
+
+@dataclass(eq=False)
+class Answer:
+    """To a whole query. Pooled rows are decoded, and have no steps or raw ids."""
+
+    layout: Layout
+    rows: list[Array]
+    missing: Ids
+    overflowed: Ids
+    steps: Ids
+    raw_ids: Ids
+
+    @staticmethod
+    def of_shards(
+        query: Query, encoding: Encoding, shares: Sequence[tuple[Ids | slice, Query, Reply]]
+    ) -> "Answer":
+        pooled, replies = bool(query.bags), [reply for *_, reply in shares]
+        layout = layout_of(tuple(reply.tables for reply in replies), encoding, pooled)
+        starts = list(accumulate(query.rows, initial=0))
+        matrices = [_matrices(layout, share, reply) for _, share, reply in shares]
+        only = replies[0]
+        answer = Answer(layout, [], only.missing, only.overflowed, only.steps, only.raw_ids)
+        if len(shares) > 1:
+            answer._interleave(len(query.ids), pooled, shares)
+        for group, *parts in zip(layout.groups, *matrices, strict=True):
+            bounds = starts[group.first : group.stop + 1]
+            if pooled:
+                decoded = (decode_rows(part, group.encoding, group.dim) for part in parts)
+                matrix = functools.reduce(np.ndarray.__iadd__, decoded)
+            elif len(parts) == 1:
+                matrix = parts[0].copy()  # which is aligned, and the caller's to change
+            else:
+                matrix = np.empty((bounds[-1] - bounds[0], group.width), group.dtype)
+                for (positions, *_), part in zip(shares, parts, strict=True):
+                    assert not isinstance(positions, slice)
+                    here = positions[positions.searchsorted(bounds[0]) :][: len(part)]
+                    _whole_rows(matrix)[here - bounds[0]] = _whole_rows(part)
+            base = bounds[0]
+            answer.rows += [matrix[a - base : b - base] for a, b in pairwise(bounds)]
+        return answer
+
+    def _interleave(
+        self, count: int, pooled: bool, shares: Sequence[tuple[Ids | slice, Query, Reply]]
+    ) -> None:
+        self.steps = NO_IDS if pooled else np.empty(count, np.int64)
+        has_raw_ids = not pooled and any(table.raw_ids for table in self.layout.tables)
+        self.raw_ids = np.full(count, NO_RAW_ID) if has_raw_ids else NO_IDS
+        missing, overflowed = [], []
+        for positions, _, reply in shares:
+            assert not isinstance(positions, slice)
+            missing.append(positions[reply.missing])
+            overflowed.append(reply.overflowed if pooled else positions[reply.overflowed])
+            for ours, theirs in ((self.steps, reply.steps), (self.raw_ids, reply.raw_ids)):
+                if len(ours) and len(theirs):
+                    ours[positions] = theirs
+        self.missing = np.sort(np.concatenate(missing))
+        self.overflowed = np.sort(np.concatenate(overflowed))
+
+    @staticmethod
+    def blank(query: Query, layout: Layout) -> "Answer":
+        """For `add` to fill."""
+        pooled = bool(query.bags)
+        rows = [
+            np.zeros((count, group.dim), _FLOAT32)
+            if pooled
+            else np.empty((count, group.width), group.dtype)
+            for group in layout.groups
+            for count in query.rows[group.first : group.stop]
+        ]
+        count = 0 if pooled else len(query.ids)
+        raw_ids = np.full(count if any(t.raw_ids for t in layout.tables) else 0, NO_RAW_ID)
+        return Answer(layout, rows, NO_IDS, NO_IDS, np.empty(count, np.int64), raw_ids)
+
+    def add(self, whole: Query, piece: Piece, part: "Answer") -> None:
+        at = piece.first_row - sum(whole.rows[: piece.first_table])
+        for index, rows in enumerate(part.rows, piece.first_table):
+            target, at = self.rows[index][at : at + len(rows)], 0
+            target[:] = target + rows if whole.bags else rows
+        self.missing = np.concatenate((self.missing, part.missing + piece.first_id))
+        self.overflowed = np.concatenate((self.overflowed, part.overflowed + piece.first_row))
+        for ours, theirs in ((self.steps, part.steps), (self.raw_ids, part.raw_ids)):
+            if len(ours):
+                ours[piece.first_id :][: len(theirs)] = theirs
+
+
+def _matrices(layout: Layout, query: Query, reply: Reply) -> list[Array]:
+    """A view for each group."""
+    matrices, at = [], 0
+    for first, stop, dtype, width, *_ in layout.groups:
+        matrix: Array = np.ndarray((sum(query.rows[first:stop]), width), dtype, reply.values[at:])
+        matrices.append(matrix)
+        at += matrix.nbytes + -matrix.nbytes % 8
+    return matrices
+
+
+def _whole_rows(matrix: Array) -> Array:
+    """With a row as one item, which NumPy moves in one piece."""
+    return matrix.view(f"V{matrix.shape[1] * matrix.itemsize}")[:, 0]

@@ -1,0 +1,168 @@
+"""What one read asks of many tables, in flat arrays, and its division by size and by shard."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ps_core import limits, names
+from ps_core.arrays import NO_IDS, Array, Ids, as_array, as_ids
+from ps_core.errors import InvalidInputError
+from ps_core.placement import Placement
+
+CALL_BYTES = 8 * limits.MIB
+"""Of exact rows: a quarter of what a shard allows, so that no read keeps others waiting."""
+
+_NO_WEIGHTS = np.empty(0, np.float32)
+
+
+@dataclass(eq=False)
+class Query:
+    """As in a `LookupRequest`. It is pooled unless `bags` is empty."""
+
+    tables: list[str]
+    counts: list[int]
+    ids: Ids
+    bags: list[int] = field(default_factory=list)
+    lengths: Ids = field(default_factory=lambda: NO_IDS)
+    weights: Array = field(default_factory=lambda: _NO_WEIGHTS)
+
+    @staticmethod
+    def of_rows(wanted: Mapping[str, Any]) -> "Query":
+        tables = _table_names(wanted, "ids")
+        ids = list(map(as_ids, wanted.values()))
+        return Query(tables, list(map(len, ids)), np.concatenate([NO_IDS, *ids]))
+
+    @staticmethod
+    def of_bags(wanted: Mapping[str, Sequence[Any]], include_last_offset: bool) -> "Query":
+        tables = _table_names(wanted, "(ids, offsets)")
+        for table, given in wanted.items():
+            if not isinstance(given, tuple | list) or len(given) not in (2, 3):
+                raise InvalidInputError(
+                    f"table {table!r}: give (ids, offsets) or (ids, offsets, weights)"
+                )
+        ids = [as_ids(given[0]) for given in wanted.values()]
+        offsets = [as_ids(given[1], "offsets") for given in wanted.values()]
+        counts = list(map(len, ids))
+        lengths = _lengths(tables, offsets, counts, include_last_offset)
+        bags = [len(each) - include_last_offset for each in offsets]
+        weights = [given[2] if len(given) > 2 else None for given in wanted.values()]
+        query = Query(tables, counts, np.concatenate([NO_IDS, *ids]), bags, lengths)
+        if any(each is not None for each in weights):
+            query.weights = np.concatenate(list(map(_weights, tables, weights, counts)))
+        return query
+
+    @property
+    def rows(self) -> list[int]:
+        """How many each table has in the answer."""
+        return self.bags or self.counts
+
+    def is_one_call(self, row_bytes: Sequence[int]) -> bool:
+        most = map(max, self.counts, self.bags) if self.bags else self.counts
+        size = sum(map(int.__mul__, most, row_bytes))
+        return size <= CALL_BYTES and len(self.tables) <= limits.LOOKUP_TABLES
+
+    def pieces(self, row_bytes: Sequence[int]) -> Iterator["Piece"]:
+        """Consecutive parts that are one call each. A table, or even a bag, may be cut."""
+        ends = np.cumsum(self.lengths)
+        piece, room = Piece(0, 0, 0, Query([], [], NO_IDS)), CALL_BYTES
+        at = row = last_id = last_row = 0
+        for index, (table, size) in enumerate(zip(self.tables, row_bytes, strict=True)):
+            last_id, last_row = last_id + self.counts[index], last_row + self.rows[index]
+            while True:
+                if room < size or len(piece.query.tables) == limits.LOOKUP_TABLES:
+                    yield self._filled(piece, ends)
+                    piece, room = Piece(index, at, row, Query([], [], NO_IDS)), CALL_BYTES
+                most = room // size
+                stop, done = min(at + most, last_id), min(row + most, last_row)
+                begun = done
+                if self.bags and done > row:
+                    stop = min(stop, int(ends[done - 1]))
+                    whole = max(int(np.searchsorted(ends, stop, side="right")), row)
+                    begun, done = min(whole + 1, done), min(whole, done)
+                piece.query.tables.append(table)
+                piece.query.counts.append(stop - at)
+                piece.query.bags += [begun - row] if self.bags else []
+                room -= size * max(stop - at, begun - row)
+                at, row = stop, done
+                if row == last_row:
+                    break
+        yield self._filled(piece, ends)
+
+    def _filled(self, piece: "Piece", ends: Ids) -> "Piece":
+        query, start = piece.query, piece.first_id
+        stop, bags = start + sum(query.counts), sum(query.bags)
+        query.ids, query.weights = self.ids[start:stop], self.weights[start:stop]
+        query.lengths = np.diff(ends[piece.first_row :][:bags].clip(start, stop), prepend=start)
+        return piece
+
+    def shares(self, placement: Placement) -> list[tuple[Ids | slice, "Query"]]:
+        """For each shard, where its ids are, and the same tables and bags with only those."""
+        if len(placement) == 1:
+            return [(slice(None), self)]
+        starts, ends = np.cumsum([0, *self.counts]), np.cumsum(np.append(0, self.lengths))
+        shares: list[tuple[Ids | slice, Query]] = []
+        for positions in placement.split(self.ids):
+            assert not isinstance(positions, slice)
+            counts, lengths = (np.diff(positions.searchsorted(each)) for each in (starts, ends))
+            weights = self.weights[positions] if len(self.weights) else self.weights
+            ids = self.ids[positions]
+            shares.append(
+                (positions, Query(self.tables, counts.tolist(), ids, self.bags, lengths, weights))
+            )
+        return shares
+
+
+class Piece(NamedTuple):
+    """Part of a query, and where in the whole it begins."""
+
+    first_table: int
+    first_id: int
+    first_row: int
+    query: Query
+
+
+def _table_names(wanted: Mapping[str, Any], values: str) -> list[str]:
+    if not isinstance(wanted, Mapping):
+        raise InvalidInputError(
+            f"give a dict from table names to {values}, not a {type(wanted).__name__}"
+        )
+    return [names.check_name(table, "table") for table in wanted]
+
+
+def _lengths(tables: list[str], offsets: list[Ids], counts: list[int], has_last: bool) -> Ids:
+    """Of all tables' bags. The offsets of each are closed by its count, and differenced at once."""
+    closing = np.array(counts, np.int64)[:, None]
+    bounds = np.concatenate(
+        [NO_IDS, *(a for pair in zip(offsets, closing, strict=True) for a in pair)]
+    )
+    starts = np.fromiter(accumulate((len(each) + 1 for each in offsets), initial=0), np.int64)
+    steps, is_bag = np.diff(bounds, append=0), np.ones(len(bounds), bool)
+    is_bag[starts[1:] - 1] = False
+    wrong = is_bag & ((steps < 0) | (bounds < 0))
+    wrong[starts[:-1]] |= bounds[starts[:-1]] != 0
+    if has_last:
+        wrong[starts[:-1]] |= ~is_bag[starts[:-1]]  # there is no offset at all
+        last = np.maximum(starts[1:] - 2, starts[:-1])
+        wrong[last] |= steps[last] != 0
+        is_bag[last] = False
+    if wrong.any():
+        index = int(np.searchsorted(starts, wrong.argmax(), side="right")) - 1
+        raise InvalidInputError(
+            f"table {tables[index]!r}: offsets must begin at 0, never fall, and "
+            f"{'end at' if has_last else 'not pass'} {counts[index]}, the number of its ids"
+        )
+    lengths: Ids = steps[is_bag]
+    return lengths
+
+
+def _weights(table: str, given: Any, count: int) -> Array:
+    weights = np.ones(count) if given is None else as_array(given)
+    if weights.shape != (count,) or not np.can_cast(weights.dtype, np.float32, "same_kind"):
+        raise InvalidInputError(
+            f"table {table!r}: give a number as the weight of each of its {count} ids, not "
+            f"{weights.dtype} of shape {weights.shape}"
+        )
+    return weights.astype(np.float32, copy=False)
