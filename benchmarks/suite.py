@@ -10,6 +10,8 @@ BENCHMARKS = {
     "hot": "lookup:hot",
     "cold": "lookup:cold",
     "p99": "lookup:under_ingest",
+    "ranking": "ranking:one_call",
+    "ranking-p99": "ranking:under_ingest",
     "step": "training:whole_step",
     "embedding": "training:embedding_step",
     "ssd": "ssd:small_cache",
