@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import sys
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -281,4 +283,12 @@ def test_install_all_streams_a_model_that_has_no_flag(to, client):
     finally:
         uninstall()
     assert "forward" not in vars(model[1])
+    assert_server_has(client, model.state_dict())
+
+
+def test_streaming_goes_on_while_training_is_halfway_through_an_import(to, client, monkeypatch):
+    model = nn.Linear(2, 1)
+    with trainer_hooks.attach(model, **to) as stream:
+        monkeypatch.setitem(sys.modules, "torch.distributed.tensor", ModuleType("still empty"))
+        stream.flush()
     assert_server_has(client, model.state_dict())

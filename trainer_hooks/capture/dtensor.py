@@ -16,7 +16,8 @@ from trainer_hooks.base.versions import private
 
 def is_dtensor(value: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and needed to make one
-    return module is not None and isinstance(value, module.DTensor)
+    # Training may be halfway through that import, as when it builds its first optimizer.
+    return isinstance(value, getattr(module, "DTensor", ()))
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -28,7 +29,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def fsdp_parameters(module: nn.Module) -> list[Any]:
     """FSDP2's records of the parameters that `fully_shard(module)` took."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp is None or not isinstance(module, fsdp.FSDPModule):
+    if not isinstance(module, getattr(fsdp, "FSDPModule", ())):
         return []
     state = private(module, "_get_fsdp_state")()
     groups = getattr(state, "_fsdp_param_groups", None) or [private(state, "_fsdp_param_group")]
