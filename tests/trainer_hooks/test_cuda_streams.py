@@ -15,7 +15,7 @@ from tests.support.state_dicts import assert_server_has
 from trainer_hooks.base import device
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.part import take_all
-from trainer_hooks.capture import dirty_rows
+from trainer_hooks.capture.dirty_rows import DeviceRows, DirtyRows
 from trainer_hooks.capture.marked_part import MarkedPart
 from trainer_hooks.capture.tensor_part import ScannedPart, TensorPart, Tensors
 
@@ -73,7 +73,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(torch, "empty", lambda *a, pin_memory=False, **k: empty(*a, **k))
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     monkeypatch.setattr(device.Device, "is_gpu", True)
-    monkeypatch.setattr(dirty_rows, "HostRows", dirty_rows.DeviceRows)
+    monkeypatch.setattr(DirtyRows, "on", lambda on, sizes, clock: DeviceRows(sizes, on, clock))
     yield cuda
     device._own_stream.cache_clear()
 

@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 
 import trainer_hooks
 from ps_client import errors
+from ps_core.arrays import as_array
 from tests.support import parts
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.capture import row_hashes
 from trainer_hooks.capture.dirty_rows import DeviceRows, HostRows
 
 CPU = torch.device("cpu")
@@ -22,10 +24,7 @@ each_kind = pytest.mark.parametrize("kind", [HostRows, DeviceRows])
 
 
 def dirty_rows(kind, sizes, clock=None):
-    dirty = kind(sizes, CPU, clock or StepClock())
-    for table in range(len(sizes)):
-        dirty.watch(table)
-    return dirty
+    return HostRows(sizes) if kind is HostRows else DeviceRows(sizes, CPU, clock or StepClock())
 
 
 @each_kind
@@ -36,7 +35,7 @@ def test_each_features_ids_mark_its_own_table(kind, repeats, features):
     dirty = dirty_rows(kind, [5, 5, 5])
     indices = torch.tensor([i for _, ids in features for i in ids], dtype=torch.int32)
     bounds = torch.tensor(np.cumsum([0, *(len(ids) for _, ids in features)]))
-    starts = torch.tensor([5 * table for table, _ in features])
+    starts = torch.tensor([dirty.starts[table] for table, _ in features])
     for _ in range(repeats):
         dirty.mark_features(indices, bounds, starts)
     indices.zero_()  # the caller's buffer is its own again
@@ -57,13 +56,21 @@ def test_marking_needs_no_value_on_the_host():
         take()  # which does need them
 
 
-def test_ids_that_nobody_takes_do_not_pile_up():
-    count = 1 << 20
-    dirty, zero = dirty_rows(HostRows, [8]), torch.zeros(1, dtype=torch.int64)
-    for row in range(7):
-        dirty.mark_features(torch.full((count,), row), torch.tensor([0, count]), zero)
-    assert len(dirty._deferred) == 4
-    assert dirty.start_take(0)().tolist() == list(range(7))
+@each_kind
+def test_rows_are_marked_by_flags_and_a_stray_marks_no_row_that_a_table_lacks(kind):
+    dirty, flags = dirty_rows(kind, [3, 2000]), torch.tensor([True, False, True])
+    dirty.mark_where(1, slice(510, 516, 2), flags)
+    dirty.mark_where(1, torch.tensor([1999, 7, 0]), flags)
+    dirty.mark_features(torch.tensor([-9, 4, 1 << 40]), torch.tensor([0, 3]), torch.tensor([0]))
+    assert [dirty.start_take(table)().tolist() for table in (0, 1)] == [[0], [0, 510, 514, 1999]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.bool])
+def test_the_hosts_hashes_are_those_that_a_gpu_computes(dtype):
+    rows = torch.randn(40, 7, generator=torch.Generator().manual_seed(0)).round(decimals=1)
+    values = [rows.to(dtype)[::2], rows[:20, 3]]
+    on_host = row_hashes._hash_on_host(list(map(as_array, values)))
+    assert on_host.tolist() == row_hashes._hash(values).tolist()
 
 
 @each_kind

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ps_core import limits
-from ps_core.arrays import Ids
+from ps_core.arrays import NO_IDS, Ids
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.errors import InvalidInputError
@@ -86,7 +86,6 @@ class TensorPart:
         self._binding, self._clock = binding, binding.clock
         self._fetch = fetch
         self._dirty = dirty or DirtyRows.on(rows.device, [len(rows) * binding.watch], self._clock)
-        self._dirty.watch(table)
         chunk_bytes = _GPU_CHUNK_BYTES if self.device.is_gpu else _HOST_CHUNK_BYTES
         self._chunk = max(chunk_bytes // schema.row_bytes, 1)
         self._hashes: RowHashes | None = None
@@ -96,8 +95,10 @@ class TensorPart:
 
     @property
     def nbytes(self) -> int:
-        """What it takes to know which rows changed: a byte for each, and any hashes."""
-        return self._count + (self._hashes.nbytes if self._hashes else 0)
+        """What it takes to know which rows changed: a mark for each, and any hashes."""
+        return self._count * self._dirty.bits_per_row // 8 + (
+            self._hashes.nbytes if self._hashes else 0
+        )
 
     def mark(self, rows: torch.Tensor) -> None:
         """Takes local row numbers. Hold the clock."""
@@ -137,14 +138,16 @@ class TensorPart:
         """Note what the rows are like, to tell later which have changed."""
 
     def _start_read(self, ids: Ids) -> Callable[[], RowBatch]:
-        held = self.id_range.holds(ids)
-        mine = ids[held]
+        mine, others = ids, NO_IDS
+        if len(ids) and not self.id_range.first <= ids.min() <= ids.max() <= self.id_range.last:
+            held = self.id_range.holds(ids)
+            mine, others = ids[held], ids[~held]
         starts = range(0, len(mine), self._chunk)
         chunks = [self._start_chunk(mine[at : at + self._chunk]) for at in starts]
 
         def finish() -> RowBatch:
             batches = [chunk() for chunk in chunks] or [RowBatch.empty(self.schema, self.columns)]
-            return RowBatch.concat(batches).take(slice(None), deleted=ids[~held])
+            return RowBatch.concat(batches).take(slice(None), deleted=others)
 
         return finish
 
