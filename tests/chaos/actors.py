@@ -1,10 +1,6 @@
-"""The processes: `python -m tests.chaos.actors shard|trainer|follower ...`.
+"""`python -m tests.chaos.actors`: the parent of shards, and of the writers and their follower."""
 
-A trainer or follower answers each JSON line on stdin with one on stdout.
-"""
-
-import json
-import os
+import pickle
 import sys
 import threading
 import time
@@ -15,26 +11,17 @@ import numpy as np
 
 from ps_client import Client, IdRange, errors, events
 from ps_client.sending import link
+from ps_server.__main__ import main as run_server
+from ps_server.process import cli  # noqa: F401 - which `run_server` would import
 from tests.chaos import model, sabotage
+from tests.chaos.processes import fork_on_request, in_background
 from tests.support.tables import DictSource, Mirror
 
 
-def answer(actor):
-    for line in sys.stdin:
-        method, *arguments = json.loads(line)
-        print(json.dumps(getattr(actor, method)(*arguments)), flush=True)
-    os._exit(0)
-
-
-def in_background(work):
-    def run():
-        try:
-            work()
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
-        os._exit(1)
-
-    threading.Thread(target=run, daemon=True).start()
+def shard(data_dir, *flags):
+    sabotage.add_crash_points(Path(data_dir))
+    sys.argv[1:] = ["--data-dir", data_dir, *flags]
+    run_server()
 
 
 class Trainer:
@@ -42,7 +29,7 @@ class Trainer:
 
     def __init__(self, address, run, rank, takeover):
         link._SILENCE_SECONDS = 2.0  # or each silent drop would take ten seconds to notice
-        self._run, self._rank = int(run), int(rank)
+        self._run, self._rank = run, rank
         half = (self._rank * model.WIDTH, (self._rank + 1) * model.WIDTH)
         own = IdRange(modulus=model.RANKS, remainder=self._rank)
         self._sources = {
@@ -53,7 +40,7 @@ class Trainer:
             f"run-{run}",
             rank=self._rank,
             world_size=model.RANKS,
-            takeover=takeover == "True",
+            takeover=takeover,
             paced=True,
             dirty_limit=550,
         )
@@ -69,7 +56,7 @@ class Trainer:
             source = self._sources[table]
             with source.lock:
                 source.step = step
-                source.set(written, [model.values(self._run, i, step) for i in written])
+                source.set(written, model.values(self._run, written, step))
                 for gone in deleted:
                     source.rows.pop(gone, None)
             self._writer.mark(source, written + deleted)
@@ -109,10 +96,8 @@ class Follower:
 
     def __init__(self, address, path):
         self._path, self._mirror, self._lock = Path(path), Mirror(), threading.RLock()
-        saved = json.loads(self._path.read_text()) if self._path.exists() else {}
-        for table, rows in saved.get("tables", {}).items():
-            self._mirror.tables[table] = {int(i): bytes.fromhex(row) for i, row in rows.items()}
-        self._cursor = saved.get("cursor")
+        saved = pickle.loads(self._path.read_bytes()) if self._path.exists() else ({}, None)
+        self._mirror.tables, self._cursor = saved
         self._subscription = Client(address).subscribe(cursor=self._cursor)
         self._steps, self._backwards, self._received = {}, [], 0
         in_background(self._follow)
@@ -134,7 +119,7 @@ class Follower:
     def save(self):
         with self._lock:
             draft = self._path.with_suffix(".new")
-            draft.write_text(json.dumps(self.rows() | {"cursor": self._cursor}))
+            draft.write_bytes(pickle.dumps((self._mirror.tables, self._cursor)))
             draft.rename(self._path)
 
     def _watch_order(self, event):
@@ -156,26 +141,15 @@ class Follower:
         return {"progress": progress, "backwards": self._backwards[:3], "received": self._received}
 
     def rows(self):
+        """In the form of `model.observe`."""
+        seen = {}
         with self._lock:
-            tables = self._mirror.tables.items()
-            return {"tables": {t: {i: row.hex() for i, row in rows.items()} for t, rows in tables}}
-
-
-def read_rows(answer):
-    """A follower's `rows`, in the form of `model.observe`."""
-    seen = {}
-    for table, rows in answer["tables"].items():
-        arrays = [np.frombuffer(bytes.fromhex(row), np.float32) for row in rows.values()]
-        seen |= model.observe(table, rows, arrays)
-    return seen
+            for table, rows in self._mirror.tables.items():
+                seen |= model.observe(
+                    table, list(rows), np.frombuffer(b"".join(rows.values()), "f4")
+                )
+        return seen
 
 
 if __name__ == "__main__":
-    role = sys.argv.pop(1)
-    sabotage.break_code(role)
-    if role == "shard":
-        from ps_server.__main__ import main
-
-        sabotage.add_crash_points(Path(sys.argv[sys.argv.index("--data-dir") + 1]))
-        main()
-    answer({"trainer": Trainer, "follower": Follower}[role](*sys.argv[1:]))
+    fork_on_request(shard=shard, trainer=Trainer, follower=Follower)

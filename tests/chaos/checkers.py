@@ -1,6 +1,5 @@
 """A checker for each promise. Each judges what was observed against the plain model."""
 
-from tests.chaos.actors import read_rows
 from tests.chaos.judge import Judge, differences
 
 
@@ -100,7 +99,7 @@ class Checkers(Judge):
             status = follower.ask("status")
             if status["progress"].get("run") != run or not status["progress"]["settled"]:
                 return f"it is at {status['progress']}, not at the end of {run}"
-            return differences(read_rows(follower.ask("rows")), expected)
+            return differences(follower.ask("rows"), expected)
 
         self._eventually("Followable", objection)
         self._require("Followable", follower.ask("status")["backwards"])

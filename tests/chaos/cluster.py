@@ -9,32 +9,28 @@ from ps_core import wire
 from ps_core.errors import NotFoundError
 from ps_core.v1 import service_pb2 as rpc
 from tests.chaos import model
-from tests.chaos.fleet import Actor, Fleet
+from tests.chaos.fleet import Fleet
 
 
 class Cluster(Fleet):
     def __init__(self, folder: Path, cleanup: contextlib.ExitStack):
         super().__init__(folder, cleanup)
-        self.run, self.trainers, self._actors = 0, [], []
-        cleanup.callback(lambda: [actor.kill() for actor in self._actors])
+        self.run, self.trainers = 0, []
         self.start_run(takeover=False)
         self.start_follower()
-
-    def _start(self, role, *arguments):
-        self._actors = [actor for actor in self._actors if actor.process.poll() is None]
-        log_path = self.folder / f"{role}.stderr"
-        self._actors.append(Actor(log_path, "tests.chaos.actors", role, *arguments))
-        return self._actors[-1]
 
     def start_run(self, *, takeover):
         self.run += 1
         self.limit = 0
         ranks = range(model.RANKS)
         self.histories = [model.History(self.run, rank) for rank in ranks]
-        self.trainers = [self._start("trainer", self.address, self.run, r, takeover) for r in ranks]
+        self.trainers = [
+            self.parent.fork("trainer", self.address, self.run, rank, takeover) for rank in ranks
+        ]
 
     def start_follower(self):
-        self.follower = self._start("follower", self.address, self.folder / "follower.json")
+        saved = str(self.folder / "follower.pickle")
+        self.follower = self.parent.fork("follower", self.address, saved)
 
     def statuses(self):
         return [trainer.ask("status") for trainer in self.trainers]

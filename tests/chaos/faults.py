@@ -186,21 +186,21 @@ class Faults:
         self._pause(self._pick()[1].process, 3)
 
     def pause_trainer(self):
-        self._pause(self._rng.choice(self._cluster.trainers).process, 1.5)
+        self._pause(self._rng.choice(self._cluster.trainers), 1.5)
 
     def pause_follower(self):
-        self._pause(self._cluster.follower.process, 1.5)
+        self._pause(self._cluster.follower, 1.5)
 
     def old_run_returns(self):
         cluster, old = self._cluster, self._cluster.trainers
         self._train_a_while()
         for trainer in old:
-            trainer.process.send_signal(signal.SIGSTOP)
+            trainer.send_signal(signal.SIGSTOP)
         cluster.start_run(takeover=self._rng.random() < 0.5)
         cluster.train(10)
         self._check.exact()
         for trainer in old:
-            trainer.process.send_signal(signal.SIGCONT)
+            trainer.send_signal(signal.SIGCONT)
         self._check.fenced(old, cluster.expected())
         for trainer in old:
             trainer.kill()

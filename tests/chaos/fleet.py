@@ -1,10 +1,6 @@
 """Two shards, each on a disk of its own and behind a proxy."""
 
 import contextlib
-import json
-import select
-import subprocess
-import sys
 import uuid
 from pathlib import Path
 
@@ -12,44 +8,35 @@ import numpy as np
 
 from ps_client import Client
 from tests.chaos.disks import Disk
+from tests.chaos.processes import Parent
 from tests.support.proxy import Proxy
-from tests.support.servers import ServerProcess, free_port, importing_from, start_all
+from tests.support.servers import ServerProcess, free_port, start_all
 
 LOG_BYTES = 256 << 10
 UNSYNCED, SYNCED = 0, 1
 FLAGS = {UNSYNCED: (), SYNCED: ("--sync",)}
-_ROOT = Path(__file__).parents[2]
 _SMALL = ("--cache-size=256KiB", f"--log-size={LOG_BYTES}", "--lease-seconds=3")
 
 
-class Actor:
-    """A process that answers each JSON line with one."""
+class Shard(ServerProcess):
+    """Forked, and with the crash points of `sabotage`."""
 
-    def __init__(self, log_path, module, *arguments):
-        with log_path.open("ab") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", module, *map(str, arguments)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=importing_from(_ROOT),
-                text=True,
-            )
+    def __init__(self, parent, log_path, *arguments, port):
+        super().__init__(*arguments, port=port)
+        self._parent, self.log_path = parent, log_path
 
-    def ask(self, *request):
-        print(json.dumps(request), file=self.process.stdin, flush=True)
-        assert select.select([self.process.stdout], [], [], 180)[0], f"no answer to {request}"
-        return json.loads(self.process.stdout.readline())
-
-    def kill(self):
-        self.process.kill()
-        self.process.communicate()
+    def _spawn(self, extra_flags):
+        flags = (f"--port={self.port}", *self.flags, *extra_flags)
+        child = self._parent.fork("shard", str(self.data_dir), *flags, name=self.log_path.stem)
+        child.stdout = child.output()
+        return child
 
 
 class Fleet:
     def __init__(self, folder: Path, cleanup: contextlib.ExitStack):
         self.folder = folder
         self.disks = [Disk(folder / f"disk-{index}", cleanup) for index in FLAGS]
+        self.parent = Parent("tests.chaos.actors", folder, cleanup)
         ports = [free_port() for _ in FLAGS]
         self.proxies = [cleanup.enter_context(Proxy(port)) for port in ports]
         fleet = ",".join(f"{p.address}={n}" for n, p in enumerate(self.proxies, 1))
@@ -57,11 +44,8 @@ class Fleet:
         self.shards = []
         for index, (disk, port) in enumerate(zip(self.disks, ports, strict=True)):
             flags = (*_SMALL, *FLAGS[index], "--fleet", fleet, "--shard", index)
-            launcher = ("-m", "tests.chaos.actors", "shard")
-            shard = ServerProcess(disk.path / "data", *flags, port=port, launcher=launcher)
-            shard.source, shard.log_path = _ROOT, folder / f"shard-{index}.stderr"
-            self.shards.append(shard)
-            cleanup.callback(shard.kill)
+            log_path = folder / f"shard-{index}.stderr"
+            self.shards.append(Shard(self.parent, log_path, disk.path / "data", *flags, port=port))
         start_all(self.shards)
         with self.client() as client:
             self.placement = client.placement()

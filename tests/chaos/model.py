@@ -27,14 +27,11 @@ def changes(run, rank, step):
     }
 
 
-def values(run, row_id, step):
-    return np.float32([run, step, row_id, *(run + step * k + row_id for k in range(WIDTH - 3))])
-
-
-def decode(row_id, row):
-    """The run and step that a rank's part of a row spells out, or None if it is torn."""
-    run, step = int(row[0]), int(row[1])
-    return (run, step) if np.array_equal(row, values(run, row_id, step)) else None
+def values(run, ids, step):
+    """A row for each id. `run` and `step` may be given for each, too."""
+    run, step, ids = (each[:, None] for each in np.broadcast_arrays(run, step, ids))
+    filling = run + step * np.arange(WIDTH - 3) + ids
+    return np.hstack((run, step, ids, filling)).astype(np.float32)
 
 
 class History:
@@ -80,11 +77,11 @@ def touched(run, first, last):
 
 def observe(table, ids, rows):
     """Rows as they were read, as {(rank, table, id): (run, step), or "torn"}."""
-    seen = {}
-    for row_id, row in zip(map(int, ids), rows, strict=True):
-        parts = (
-            enumerate(row.reshape(RANKS, WIDTH)) if table == "halves" else [(row_id % RANKS, row)]
-        )
-        for rank, part in parts:
-            seen[rank, table, row_id] = decode(row_id, part) or "torn"
-    return seen
+    ids, parts = np.array(ids, np.int64), rows.reshape(-1, WIDTH)
+    ranks = ids % RANKS
+    if table == "halves":
+        ids, ranks = np.repeat(ids, RANKS), np.tile(range(RANKS), len(ids))
+    runs, steps = np.nan_to_num(parts[:, :2]).T.astype(np.int64)
+    whole = (parts == values(runs, ids, steps)).all(axis=1)
+    found = zip(*(each.tolist() for each in (ranks, ids, runs, steps, whole)), strict=True)
+    return {(rank, table, i): (run, step) if ok else "torn" for rank, i, run, step, ok in found}

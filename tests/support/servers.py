@@ -83,9 +83,13 @@ class ServerProcess:
 
     def launch(self, *extra_flags):
         assert not self.running
+        self.log_path.touch()
+        self._log_start = self.log_path.stat().st_size
+        self.process = self._spawn(extra_flags)
+
+    def _spawn(self, extra_flags):
         with self.log_path.open("ab") as log:
-            self._log_start = log.tell()
-            self.process = subprocess.Popen(
+            return subprocess.Popen(
                 [*self.command, *extra_flags],
                 stdout=subprocess.PIPE,
                 stderr=log,

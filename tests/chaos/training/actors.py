@@ -1,18 +1,12 @@
-"""`python -m tests.chaos.training.actors`: imports TorchRec once, and forks the other processes.
-
-A child runs on in the main thread of a whole interpreter, so it exits as a user's script would:
-with exit handlers and a traceback, which a child of `multiprocessing` has not.
-"""
+"""`python -m tests.chaos.training.actors`: the parent of a job's ranks, twins and replicas."""
 
 import contextlib
 import os
-import signal
 import threading
 import time
 from collections import Counter
 from dataclasses import asdict
 from datetime import timedelta
-from multiprocessing.connection import Client as connect
 from pathlib import Path
 
 import torch
@@ -22,8 +16,7 @@ import torch.distributed as dist
 import serving_hooks
 import trainer_hooks
 from ps_client import errors
-from tests.chaos import sabotage
-from tests.chaos.actors import answer, in_background
+from tests.chaos.processes import fork_on_request, in_background
 from tests.chaos.training import models
 from tests.chaos.training.cluster import RANKS
 
@@ -129,26 +122,6 @@ class Replica:
         return asdict(self._replica.stats()) | {"snapshot": self._replica.snapshot}
 
 
-class Parent:
-    def fork(self, address, log_path, role, *arguments):
-        if pid := os.fork():
-            return pid
-        harness = connect(address)
-        log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        for output in (1, 2):
-            os.dup2(log, output)
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-        sabotage.break_code(role)
-        actor = {"twin": Twin, "rank": Rank, "replica": Replica}[role](*arguments)
-        while True:
-            method, *arguments = harness.recv()
-            harness.send(getattr(actor, method)(*arguments))
-
-    def exit_status(self, pid):
-        ended, status = os.waitpid(pid, os.WNOHANG)
-        return os.waitstatus_to_exitcode(status) if ended else None
-
-
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    answer(Parent())
+    fork_on_request(twin=Twin, rank=Rank, replica=Replica)

@@ -4,7 +4,7 @@ import contextlib
 
 from ps_client import errors
 from tests.chaos.judge import BrokenPromise, Judge, differences
-from tests.chaos.training.cluster import ask_all
+from tests.chaos.processes import ask_all
 
 
 def _differences(seen, expected):
@@ -40,7 +40,7 @@ class TrainingCheckers(Judge):
         """Whatever has happened to the fleet, the ranks end the steps that they were given."""
         try:
             for rank in self._cluster.ranks:
-                rank.wait(60)
+                rank.answer(60)
         except TimeoutError as error:
             raise BrokenPromise(promise, f"training stands still: {error}") from None
         self.passed[promise] += 1
@@ -82,7 +82,7 @@ class TrainingCheckers(Judge):
         """A signal ends the process within the bound on its last flush, and not as a success."""
 
         def objection():
-            found = [rank.exit_status for rank in ranks]
+            found = [rank.poll() for rank in ranks]
             wrong = any(not each or status not in (None, each) for each in found)
             return wrong and f"the ranks' exit statuses are {found}"
 

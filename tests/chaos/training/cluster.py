@@ -1,98 +1,37 @@
 """The system under test: a fleet, a TorchRec job of two ranks, and an int8 replica."""
 
 import contextlib
-import os
-import signal
 import tempfile
-import time
-from multiprocessing.connection import Listener
 from pathlib import Path
 
-from tests.chaos.fleet import Actor, Fleet
+from tests.chaos.fleet import Fleet
+from tests.chaos.processes import Parent, ask_all
 from tests.chaos.training.reference import Reference
 from tests.chaos.training.witness import Witness, table_key
 
 RANKS = 2
 
 
-class Child:
-    """A forked process, which answers requests in order."""
-
-    def __init__(self, parent, log_path, *arguments):
-        self._parent, self._log_path, self._status, self._unanswered = parent, log_path, None, 0
-        with Listener() as listener:
-            self._pid = parent.ask("fork", listener.address, str(log_path), *arguments)
-            self._connection = listener.accept()
-
-    def tell(self, *request):
-        self._connection.send(request)
-        self._unanswered += 1
-
-    def wait(self, timeout=180):
-        """Gives the last answer. Raises TimeoutError if one takes longer than this."""
-        answer = None
-        while self._unanswered:
-            if not self._connection.poll(timeout):
-                raise TimeoutError(f"no answer in {timeout} s: see {self._log_path}")
-            try:
-                answer = self._connection.recv()
-            except (EOFError, ConnectionError):
-                raise AssertionError(f"it died: {self._log_path.read_text()[-3000:]}") from None
-            self._unanswered -= 1
-        return answer
-
-    def ask(self, *request):
-        self.tell(*request)
-        return self.wait()
-
-    @property
-    def exit_status(self):
-        if self._status is None:
-            self._status = self._parent.ask("exit_status", self._pid)
-        return self._status
-
-    def signal(self, number):
-        if self._status is None:  # until it is waited for, the id stays its own
-            os.kill(self._pid, number)
-
-    def kill(self):
-        self.signal(signal.SIGKILL)
-        while self.exit_status is None:
-            time.sleep(0.01)
-        self._connection.close()
-
-
-def ask_all(children, *request):
-    for child in children:
-        child.tell(*request)
-    return [child.wait() for child in children]
-
-
 class TrainingCluster(Fleet):
     def __init__(self, kind, folder: Path, cleanup: contextlib.ExitStack):
-        self._parent = Actor(folder / "parent.stderr", "tests.chaos.training.actors")
-        cleanup.callback(self._parent.kill)
+        self._torch = Parent("tests.chaos.training.actors", folder, cleanup)
         super().__init__(folder, cleanup)
-        self.kind, self._children, self.ranks = kind, [], []
-        cleanup.callback(lambda: [child.kill() for child in self._children])
+        self.kind, self.ranks = kind, []
         self.witnesses = [Witness(shard.address, cleanup) for shard in self.shards]
         twins = self._start_ranks("twin")
         self.reference = Reference(lambda steps: ask_all(twins, "advance", steps)[0])
         self.replica = self.start_replica()
         self.launch()
 
-    def _fork(self, role, name, *arguments):
-        self._children = [child for child in self._children if child.exit_status is None]
-        log_path = self.folder / f"{name}.stderr"
-        self._children.append(Child(self._parent, log_path, role, self.kind, *arguments))
-        return self._children[-1]
-
     def _start_ranks(self, role, *arguments):
         self._job = tempfile.mkdtemp(prefix=f"{role}-", dir=self.folder)
-        return [self._fork(role, f"{role}-{n}", self._job, n, *arguments) for n in range(RANKS)]
+        return [
+            self._torch.fork(role, self.kind, self._job, rank, *arguments, name=f"{role}-{rank}")
+            for rank in range(RANKS)
+        ]
 
     def start_replica(self, label=None):
-        return self._fork("replica", "replica", self.address, label)
+        return self._torch.fork("replica", self.kind, self.address, label)
 
     def launch(self, *, resume=False, takeover=False):
         """A new run, from step 0 or from a snapshot. All runs take the twin's steps."""

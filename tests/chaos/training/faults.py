@@ -5,7 +5,7 @@ import time
 
 from tests.chaos.fleet import SYNCED
 from tests.chaos.judge import BrokenPromise
-from tests.chaos.training.cluster import ask_all
+from tests.chaos.processes import ask_all
 
 _WHOLE_ROWS = ("sparse.embedding_bags.user", "dynamic.embedding_bags.query")
 """The tables of which a row is written once when it is sent, and not slice by slice."""
@@ -31,7 +31,7 @@ class TrainingFaults:
         cluster.train(_LONG)
         self._linger(most)
         for rank in self._rng.sample(cluster.ranks, self._rng.randint(1, len(cluster.ranks))):
-            rank.signal(number)
+            rank.send_signal(number)
         self._check.ends(cluster.ranks)
 
     def _signal_between_steps(self, number):
@@ -41,7 +41,7 @@ class TrainingFaults:
         cluster.train(6, flushing=False)
         self._check.unblocking()
         for rank in cluster.ranks:
-            rank.signal(number)
+            rank.send_signal(number)
         self._linger()
         for proxy in cluster.proxies:
             proxy.resume()

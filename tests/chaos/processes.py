@@ -1,0 +1,168 @@
+"""The processes under test. A parent imports their code once and forks each, so a start is cheap.
+
+A child runs on in the main thread of a whole interpreter, so it exits as a user's script would:
+with exit handlers and a traceback, which a child of `multiprocessing` has not.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from multiprocessing.connection import Client as connect
+from multiprocessing.connection import Listener
+from pathlib import Path
+
+import numpy as np
+
+from ps_core.id_map import IdMap
+from ps_core.quantize import encode_rows
+from tests.chaos import sabotage
+from tests.support.servers import importing_from
+
+_ROOT = Path(__file__).parents[2]
+
+
+class Parent:
+    """Runs `module`, which must call `fork_on_request`. Its children end with it."""
+
+    def __init__(self, module, folder: Path, cleanup: contextlib.ExitStack):
+        self._folder = folder
+        with (folder / "parents.stderr").open("ab") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-m", module],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=importing_from(_ROOT) | {"OMP_NUM_THREADS": "1"},
+                text=True,
+            )
+        self._process = cleanup.enter_context(process)
+
+    def ask(self, *request):
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline()
+        assert answer, (self._folder / "parents.stderr").read_text()
+        return json.loads(answer)
+
+    def fork(self, role, *arguments, name=None):
+        """The child's stderr goes to the end of a file with this name, or else the role's."""
+        log_path = self._folder / f"{name or role}.stderr"
+        with Listener() as listener:
+            pid = self.ask("fork", listener.address, str(log_path), role, *arguments)
+            return Child(self, pid, listener.accept(), log_path)
+
+
+class Child:
+    """It answers requests in order, and is otherwise like a `Popen`."""
+
+    def __init__(self, parent, pid, connection, log_path):
+        self._parent, self._pid, self._connection = parent, pid, connection
+        self._log_path, self._status, self._unanswered = log_path, None, 0
+
+    def tell(self, *request):
+        self._connection.send(request)
+        self._unanswered += 1
+
+    def answer(self, timeout=180):
+        """The last. Raises TimeoutError if one takes longer than this."""
+        answer = None
+        while self._unanswered:
+            if not self._connection.poll(timeout):
+                raise TimeoutError(f"no answer in {timeout} s: see {self._log_path}")
+            try:
+                answer = self._connection.recv()
+            except (EOFError, ConnectionError):
+                raise AssertionError(f"it died: {self._log_path.read_text()[-3000:]}") from None
+            self._unanswered -= 1
+        return answer
+
+    def ask(self, *request):
+        self.tell(*request)
+        return self.answer()
+
+    def output(self):
+        """What it prints, if it is a program that takes no requests."""
+        return os.fdopen(os.dup(self._connection.fileno()), "rb")
+
+    def poll(self):
+        if self._status is None:
+            self._status = self._parent.ask("poll", self._pid)
+        return self._status
+
+    def wait(self, timeout=60):
+        deadline = time.monotonic() + timeout
+        while self.poll() is None:
+            assert time.monotonic() < deadline, f"it has not ended: see {self._log_path}"
+            time.sleep(0.005)
+        return self._status
+
+    def send_signal(self, number):
+        if self._status is None:  # until it is waited for, the id stays its own
+            os.kill(self._pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+        self.wait()
+        self._connection.close()
+
+
+def ask_all(children, *request):
+    for child in children:
+        child.tell(*request)
+    return [child.answer() for child in children]
+
+
+def fork_on_request(**roles):
+    """The parent's side. A role is a class whose methods the harness calls, or a whole program."""
+    IdMap().put(np.arange(64), np.arange(64))  # Numba takes long to load its first loops
+    encode_rows(np.zeros((1, 1), np.float32), "int8")
+    gc.freeze()  # or each child's collector would copy all the pages
+    children = set()
+    for line in sys.stdin:
+        request, *arguments = json.loads(line)
+        if request == "poll":
+            ended, status = os.waitpid(*arguments, os.WNOHANG)
+            children.discard(ended)
+            answer = os.waitstatus_to_exitcode(status) if ended else None
+        elif answer := os.fork():
+            children.add(answer)
+        else:
+            _play(roles, *arguments)
+        print(json.dumps(answer), flush=True)
+    for pid in children:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
+def _play(roles, address, log_path, role, *arguments):
+    harness = connect(address)
+    log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 2)
+    os.dup2(log if isinstance(roles[role], type) else harness.fileno(), 1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    sabotage.break_code(role)
+    actor = roles[role](*arguments)
+    while True:
+        method, *arguments = harness.recv()
+        harness.send(getattr(actor, method)(*arguments))
+
+
+def in_background(work):
+    """In a child, which ends if this does."""
+
+    def run():
+        try:
+            work()
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+        os._exit(1)
+
+    threading.Thread(target=run, daemon=True).start()
