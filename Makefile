@@ -58,7 +58,7 @@ bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: setup
-	$(BIN)/python -m tests.chaos --faults 500 $(ARGS)
+	$(BIN)/python -m tests.chaos --faults 1000 $(ARGS)
 
 soak: setup
 	$(BIN)/python -m tests.chaos.soak $(ARGS)

@@ -4,25 +4,31 @@ import argparse
 import functools
 import itertools
 import logging
+import math
 import multiprocessing
 import random
 import shutil
 import tempfile
+import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tests.chaos import harness
 
-_FAULTS_PER_CLUSTER = 120
+_FAULTS_PER_CLUSTER = 100
+_TURNS = {"writers": 4}
+"""In each round after the first. Those faults are cheap, and their timing matters most."""
 
 
 def schedule(kinds, count, seed):
     """Gives (workload, faults) for each cluster. Every kind comes once before any comes again."""
-    rng, chosen = random.Random(seed), []
+    rng = random.Random(seed)
+    chosen = rng.sample(kinds, len(kinds))
+    later = [kind for kind in kinds for _ in range(_TURNS.get(kind[0], 1))]
     while len(chosen) < count:
-        chosen += rng.sample(kinds, len(kinds))
-    for workload in harness.WORKLOADS:
+        chosen += rng.sample(later, len(later))
+    for workload in reversed(harness.WORKLOADS):  # the slowest first
         names = (name for its, name in chosen[:count] if its == workload)
         while some := list(itertools.islice(names, _FAULTS_PER_CLUSTER)):
             yield workload, some
@@ -31,8 +37,9 @@ def schedule(kinds, count, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, help="default: one of each kind")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--jobs", type=int, default=2, help="clusters that run at once")
+    parser.add_argument("--jobs", type=int, default=3, help="clusters that run at once")
     parser.add_argument("--workloads", nargs="+", choices=harness.WORKLOADS)
     parser.add_argument("--only", nargs="+", metavar="FAULT", help="take turns among these")
     arguments = parser.parse_args()
@@ -51,10 +58,10 @@ def main():
     log_to_a_file = functools.partial(logging.basicConfig, filename=root / "harness.stderr")
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(arguments.jobs, spawn, log_to_a_file) as pool:
-        runs = []
+        runs, until = [], time.time() + arguments.seconds
         for seed, (workload, names) in enumerate(clusters, arguments.seed):
             (folder := root / f"{workload}-{seed}").mkdir()
-            runs.append(pool.submit(harness.run, folder, names, seed, workload=workload))
+            runs.append(pool.submit(harness.run, folder, names, seed, None, workload, until))
         try:
             for faults, checks in (run.result() for run in runs):
                 survived += faults

@@ -25,7 +25,7 @@ def shard(data_dir, *flags):
 
 
 class Trainer:
-    """One rank. It trains without pause up to a limit, which the harness moves."""
+    """One rank. It trains up to a limit, which the harness moves."""
 
     def __init__(self, address, run, rank, takeover):
         link._SILENCE_SECONDS = 2.0  # or each silent drop would take ten seconds to notice
@@ -47,7 +47,7 @@ class Trainer:
         for source in self._sources.values():
             self._writer.track(source)
         self._moving = threading.Condition()
-        self._step = self._limit = 0
+        self._step = self._limit = self._pause = 0
         self._train(0)
         in_background(self._train_forever)
 
@@ -65,14 +65,14 @@ class Trainer:
     def _train_forever(self):
         while True:
             with self._moving:
+                self._moving.wait(self._pause)
                 self._moving.wait_for(lambda: self._step < self._limit)
             self._train(self._step + 1)
             self._step += 1
-            time.sleep(0.01)
 
-    def train_to(self, limit):
+    def train_to(self, limit, pause):
         with self._moving:
-            self._limit = limit
+            self._limit, self._pause = limit, pause
             self._moving.notify()
 
     def halt(self):

@@ -51,7 +51,7 @@ class Checkers(Judge):
     def fenced(self, old_trainers, expected):
         """An old run trains on and flushes. It is refused, and no row is its."""
         for trainer in old_trainers:
-            trainer.ask("train_to", 10**6)
+            trainer.ask("train_to", 10**6, 0.01)
             outcome = trainer.ask("flush", 120)
             self._require("Fenced", not str(outcome).startswith("FencedError") and f"got {outcome}")
         self._require("Fenced", differences(self._cluster.read(), expected))

@@ -35,11 +35,11 @@ class Cluster(Fleet):
     def statuses(self):
         return [trainer.ask("status") for trainer in self.trainers]
 
-    def train(self, steps):
+    def train(self, steps, pause=0.01):
         """Let the trainers go on for this many steps, without waiting for them."""
         self.limit = max(trainer.ask("halt") for trainer in self.trainers) + steps
         for trainer in self.trainers:
-            trainer.ask("train_to", self.limit)
+            trainer.ask("train_to", self.limit, pause)
 
     def expected(self):
         return {

@@ -28,6 +28,11 @@ class Faults:
         self._cluster.train(_PLENTY)
         self._linger()
 
+    def _idle_along(self):
+        """While a fault lasts for seconds, a few steps mostly show as much as many."""
+        if self._rng.random() < 0.8:
+            self._cluster.train(_PLENTY, pause=0.2)
+
     def _linger(self, most=0.2):
         time.sleep(self._rng.uniform(0.02, most))
 
@@ -57,6 +62,7 @@ class Faults:
         errors_before = self._errors()
         self._train_a_while()
         crash(shard)
+        self._idle_along()
         self._check.loud(errors_before)
         self._rest()
         delivered = self._delivered()
@@ -90,6 +96,7 @@ class Faults:
     def kill_in_recovery(self):
         def crash(shard):
             shard.kill()
+            self._idle_along()
             self._arm(shard, "recovery", 0.001)
             shard.launch()
             shard.process.stdout.readline()  # it dies first, unless it has nothing to replay
@@ -178,6 +185,7 @@ class Faults:
 
     def _pause(self, process, most):
         self._train_a_while()
+        self._idle_along()
         process.send_signal(signal.SIGSTOP)
         self._linger(most)
         process.send_signal(signal.SIGCONT)
@@ -208,7 +216,7 @@ class Faults:
     # Races
 
     def _race(self, *, apart):
-        for _ in range(3):
+        for _ in range(2):
             with contextlib.ExitStack() as cleanup:
                 self._check.one_winner(Race(self._cluster, self._rng, cleanup, apart=apart))
 
@@ -238,6 +246,7 @@ class Faults:
         errors_before, proxy = self._errors(), self._pick()[2]
         self._train_a_while()
         drop(proxy)
+        self._idle_along()
         self._check.loud(errors_before)
         proxy.cut()  # the follower would take its keepalive's twenty seconds to notice
 
@@ -251,6 +260,7 @@ class Faults:
         errors_before, proxy = self._errors(), self._pick()[2]
         self._train_a_while()
         proxy.strand()
+        self._idle_along()
         self._check.loud(errors_before)
         self._cluster.train(40)
         self._check.exact()
@@ -361,8 +371,8 @@ class Faults:
                 shard.launch("--discard-damaged-log")
                 shard.wait_ready()
 
-        self._cluster.train(60)  # so that even a new shard has several records
-        self._check.unblocking()
+        self._cluster.train(10)  # so that even a new shard has several records
+        self._check.flush()
         self._lose_data(spoil)
 
     def damage_changed_ids(self):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import random
 import time
 from collections import Counter
@@ -24,12 +25,15 @@ def faults_of(workload):
     return [name for name in vars(WORKLOADS[workload][-1]) if not name.startswith("_")]
 
 
-def run(folder, names, seed=0, impatient_with=None, workload="writers"):
+def run(folder, names, seed=0, impatient_with=None, workload="writers", until=math.inf):
     """Returns the faults survived and the checks passed. `folder` keeps the processes' logs.
 
-    The seed fixes the faults' victims and delays, but not how the system schedules.
+    The seed fixes the faults' victims and delays, but not how the system schedules. No fault
+    begins after the Unix time `until`.
     """
     survived = Counter()
+    if time.time() > until:
+        return survived, Counter()
     make_cluster, make_checkers, make_faults = WORKLOADS[workload]
     with contextlib.ExitStack() as cleanup:
         cluster = make_cluster(folder, cleanup)
@@ -37,6 +41,8 @@ def run(folder, names, seed=0, impatient_with=None, workload="writers"):
         faults = make_faults(cluster, check, random.Random(seed))
         check.all_is_well()
         for number, name in enumerate(names, 1):
+            if time.time() > until:
+                break
             if name in _NEED_A_DISK and (reason := cluster.disks[0].lacking):
                 print(f"leaving out {name}, which needs ext4 on a loop device: {reason}")
                 continue
