@@ -68,18 +68,20 @@ class Child:
         self._connection.send(request)
         self._unanswered += 1
 
-    def answer(self, timeout=180):
-        """The last. Raises TimeoutError if one takes longer than this."""
-        answer = None
-        while self._unanswered:
-            if not self._connection.poll(timeout):
-                raise TimeoutError(f"no answer in {timeout} s: see {self._log_path}")
+    def answers_within(self, seconds):
+        """Take its answers, and say whether it has given all without a pause of this length."""
+        while self._unanswered and self._connection.poll(seconds):
             try:
-                answer = self._connection.recv()
+                self._answer = self._connection.recv()
             except (EOFError, ConnectionError):
                 raise AssertionError(f"it died: {self._log_path.read_text()[-3000:]}") from None
             self._unanswered -= 1
-        return answer
+        return not self._unanswered
+
+    def answer(self):
+        """To the last request."""
+        assert self.answers_within(180), f"it does not answer: see {self._log_path}"
+        return self._answer
 
     def ask(self, *request):
         self.tell(*request)

@@ -26,6 +26,8 @@ _FLUSH_EVERY, _SNAPSHOT_EVERY = 7, 20
 def _join(kind, folder, rank, seed):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     os.environ.update(WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS))
+    # Or gloo's thread preempts the one that holds its lock, and spins for that lock.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     patience = timedelta(seconds=180)
     dist.init_process_group("gloo", f"file://{folder}/store", patience, RANKS, rank)
     return models.Training(kind, Path(folder, "ssd"), seed)

@@ -38,11 +38,11 @@ class TrainingCheckers(Judge):
 
     def unblocking(self, promise="Unblocking"):
         """Whatever has happened to the fleet, the ranks end the steps that they were given."""
-        try:
-            for rank in self._cluster.ranks:
-                rank.answer(60)
-        except TimeoutError as error:
-            raise BrokenPromise(promise, f"training stands still: {error}") from None
+        cluster, reached = self._cluster, None
+        for rank in cluster.ranks:
+            while not rank.answers_within(30):
+                if reached == (reached := cluster.reached):
+                    raise BrokenPromise(promise, f"training stands still in step {reached}")
         self.passed[promise] += 1
 
     def on_course(self, promise):
