@@ -5,11 +5,17 @@ import fcntl
 import os
 import struct
 import subprocess
+import threading
+from pathlib import Path
 
 from tests.support.servers import wait_until
 
 _BYTES = 96 << 20
 _EXT4_IOC_SHUTDOWN, _NO_LOG_FLUSH = 0x8004587D, 2
+
+
+class NotMountedError(Exception):
+    pass
 
 
 def _failure(*command):
@@ -38,14 +44,48 @@ class Disk:
     def _mount(self):
         return _failure("mount", "-o", "loop", self._image, self.path)
 
-    def cut_power(self):
-        """Lose all that has not reached the device, the journal's newest entries too."""
-        assert self.path.is_mount()  # or this would shut down the file system around it
-        root = os.open(self.path, os.O_RDONLY)
+    @contextlib.contextmanager
+    def root(self):
+        """A descriptor of the top folder, which is on this disk and on no other.
+
+        It asks the open descriptor, and not the path, which the janitor may unmount at any moment.
+        """
+        root = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            fcntl.ioctl(root, _EXT4_IOC_SHUTDOWN, struct.pack("I", _NO_LOG_FLUSH))
+            device = os.fstat(root).st_dev
+            loop = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/loop/backing_file")
+            if not loop.exists() or loop.read_text() != f"{self._image.resolve()}\n":
+                raise NotMountedError(f"{self.path} is not the file system in {self._image}")
+            yield root
         finally:
             os.close(root)
+
+    @contextlib.contextmanager
+    def kept_full(self):
+        done = threading.Event()
+
+        def fill(file):
+            while not done.is_set():
+                try:
+                    file.write(bytes(1 << 20))
+                except OSError:
+                    done.wait(0.005)
+
+        with self.root() as root:
+            filler = os.open("filler", os.O_WRONLY | os.O_CREAT, dir_fd=root)
+            with os.fdopen(filler, "wb", buffering=0) as file:
+                (thread := threading.Thread(target=fill, args=(file,))).start()
+                try:
+                    yield
+                finally:
+                    done.set()
+                    thread.join()
+                    os.unlink("filler", dir_fd=root)
+
+    def cut_power(self):
+        """Lose all that has not reached the device, the journal's newest entries too."""
+        with self.root() as root:  # on any other, this would shut down the machine's own
+            fcntl.ioctl(root, _EXT4_IOC_SHUTDOWN, struct.pack("I", _NO_LOG_FLUSH))
         wait_until(lambda: not _failure("umount", self.path))  # a dead shard's children linger
         failure = self._mount()
         assert not failure, failure

@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import threading
 import time
 
 from ps_client import errors
@@ -273,33 +272,13 @@ class Faults:
     # The disk
 
     def fill_disk(self):
-        index, shard, _ = self._pick()
-        errors_before, filler, done = (
-            self._errors(),
-            shard.data_dir.parent / "filler",
-            threading.Event(),
-        )
-
-        def keep_full():
-            with filler.open("wb", buffering=0) as file:
-                while not done.is_set():
-                    try:
-                        file.write(bytes(1 << 20))
-                    except OSError:
-                        done.wait(0.005)
-
+        index, errors_before = self._pick()[0], self._errors()
         self._train_a_while()
-        thread = threading.Thread(target=keep_full)
-        thread.start()
-        try:
+        with self._cluster.disks[index].kept_full():
             self._check.loud(errors_before, "disk failed or is full")
             delivered = self._delivered()
             self._rest()
             self._check.durable(index, delivered)  # reads go on
-        finally:
-            done.set()
-            thread.join()
-            filler.unlink()
 
     def cut_power(self):
         cluster, earlier = self._cluster, self._cluster.expected()

@@ -43,8 +43,8 @@ def run(folder, names, seed=0, impatient_with=None, workload="writers", until=ma
         for number, name in enumerate(names, 1):
             if time.time() > until:
                 break
-            if name in _NEED_A_DISK and (reason := cluster.disks[0].lacking):
-                print(f"leaving out {name}, which needs ext4 on a loop device: {reason}")
+            if name in _NEED_A_DISK and (why := [d.lacking for d in cluster.disks if d.lacking]):
+                print(f"leaving out {name}, which needs ext4 on a loop device: {why[0]}")
                 continue
             print(f"{time.strftime('%X')} {workload}, seed {seed}, {number}: {name}", flush=True)
             getattr(faults, name)()

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from tests.chaos import fleet, harness
-from tests.chaos.disks import Disk
+from tests.chaos.disks import Disk, NotMountedError
 from tests.chaos.judge import BrokenPromise
 from tests.chaos.sabotage import BUGS
 
@@ -37,6 +37,16 @@ def loop_devices(tmp_path_factory):
     with contextlib.ExitStack() as cleanup:
         if reason := Disk(tmp_path_factory.mktemp("probe") / "disk", cleanup).lacking:
             pytest.skip(f"needs ext4 on a loop device: {reason}")
+
+
+def test_a_disk_takes_no_other_file_system_for_its_own(loop_devices, tmp_path):
+    with contextlib.ExitStack() as cleanup:
+        ours, other = Disk(tmp_path / "ours", cleanup), Disk(tmp_path / "other", cleanup)
+        with ours.root():
+            pass
+        for ours.path in (other.path, tmp_path):
+            with pytest.raises(NotMountedError), ours.root():
+                pass
 
 
 def test_the_promises_hold_when_the_power_is_cut(loop_devices, tmp_path):
