@@ -1,0 +1,240 @@
+#include "fleet.h"
+
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
+
+#include <algorithm>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "options.h"
+#include "ps_core/v1/service.pb.h"
+
+namespace ps_client {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+using google::protobuf::Message;
+namespace rpc = raw_embedding_streaming::v1;
+
+constexpr char kService[] = "/raw_embedding_streaming.v1.TrainingParameterServerService/";
+
+std::shared_ptr<grpc::ChannelCredentials> Credentials(const Options& options) {
+  if (!options.tls && options.ca.empty() && options.cert.empty()) {
+    return grpc::InsecureChannelCredentials();
+  }
+  const auto pem = [](const std::string& path) { return path.empty() ? "" : ReadFile(path); };
+  return grpc::SslCredentials({pem(options.ca), pem(options.key), pem(options.cert)});
+}
+
+std::shared_ptr<grpc::Channel> Connect(const std::string& address, const Options& options) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(65 << 20);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
+  // Despite its name, how long an attempt to connect may take.
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5000);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 5000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 5000);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  if (!options.server_name.empty()) arguments.SetSslTargetNameOverride(options.server_name);
+  auto channel = grpc::CreateCustomChannel(address, Credentials(options), arguments);
+  channel->GetState(/*try_to_connect=*/true);  // so that the first read need not
+  return channel;
+}
+
+bool IsAway(const Error& error) {
+  return error.code() == grpc::UNAVAILABLE || error.code() == grpc::DEADLINE_EXCEEDED;
+}
+
+// Calls `attempt` until the server is there or the time is up.
+template <class Attempt>
+auto Retrying(Deadline deadline, Attempt attempt) {
+  std::optional<Error> cause;
+  for (auto pause = 20ms;; pause = std::min(2 * pause, 500ms)) {
+    try {
+      return attempt();
+    } catch (const Error& error) {
+      if (!IsAway(error)) throw;
+      // That the last attempt ran out of time says less than why an earlier one failed.
+      if (!cause || error.code() == grpc::UNAVAILABLE) cause = error;
+      if (Clock::now() + pause >= deadline) throw *cause;
+    }
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+}  // namespace
+
+// One server, by its address. Thread-safe.
+class Endpoint {
+ public:
+  // `shard` is "INDEX/COUNT", which any other shard refuses, or empty.
+  Endpoint(std::string name, std::string address, std::string shard, const Options& options)
+      : name_(std::move(name)),
+        address_(std::move(address)),
+        shard_(std::move(shard)),
+        options_(options),
+        channel_(Connect(address_, options)) {}
+
+  // One that has failed is replaced, because gRPC would look its name up again only after half a
+  // minute or more, and the server may have moved.
+  std::shared_ptr<grpc::Channel> Channel() {
+    const std::lock_guard lock(mutex_);
+    if (channel_->GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE &&
+        Clock::now() - opened_at_ >= 1s) {
+      opened_at_ = Clock::now();
+      try {
+        channel_ = Connect(address_, options_);
+      } catch (const Error&) {
+        // Certificates are read afresh, and may be in rotation. The old channel keeps trying.
+      }
+    }
+    return channel_;
+  }
+
+  void Prepare(grpc::ClientContext& context, Deadline deadline) const {
+    using std::chrono::system_clock;
+    context.set_deadline(std::chrono::time_point_cast<system_clock::duration>(
+        system_clock::now() + (deadline - Clock::now())));
+    if (!shard_.empty()) context.AddMetadata("ps-shard", shard_);
+    if (!options_.token.empty()) context.AddMetadata("authorization", "Bearer " + options_.token);
+  }
+
+  Error Translate(const grpc::Status& status, const grpc::ClientContext& context) const {
+    const grpc::StatusCode code = status.error_code();
+    if (context.GetServerTrailingMetadata().count("ps-error") == 0) {  // so it is the transport's
+      switch (code) {
+        case grpc::DEADLINE_EXCEEDED:
+          return {code, name_ + " did not answer in time; check it, or raise the timeout"};
+        case grpc::UNIMPLEMENTED:
+          return {code, name_ + " lacks this call; if it is of an older release, upgrade it"};
+        case grpc::UNAVAILABLE:
+        case grpc::CANCELLED:
+        case grpc::INTERNAL:
+        case grpc::UNKNOWN:
+          return {grpc::UNAVAILABLE,
+                  "cannot reach " + name_ + " (" + status.error_message() +
+                      "); check that it runs there, and that both ends agree on TLS"};
+        default:
+          break;
+      }
+    }
+    return {code, name_ + ": " + status.error_message()};
+  }
+
+ private:
+  const std::string name_, address_, shard_;
+  const Options& options_;
+  std::mutex mutex_;  // guards the rest
+  std::shared_ptr<grpc::Channel> channel_;
+  Clock::time_point opened_at_ = Clock::now();
+};
+
+namespace {
+
+using Endpoints = std::vector<std::unique_ptr<Endpoint>>;
+
+// Makes each call once. Those that fail stay in `calls`, and the error of one of them is thrown.
+void Attempt(const Endpoints& endpoints, const std::string& method, std::vector<Fleet::Call>& calls,
+             Deadline deadline) {
+  struct Flight {
+    grpc::ClientContext context;
+    std::unique_ptr<grpc::ClientAsyncResponseReader<Message>> reader;
+    grpc::Status status;
+  };
+  grpc::CompletionQueue queue;  // polled here, so that no answer waits for another thread
+  std::vector<Flight> flights(calls.size());
+  for (size_t i = 0; i < calls.size(); ++i) {
+    Endpoint& endpoint = *endpoints[calls[i].shard];
+    Flight& flight = flights[i];
+    endpoint.Prepare(flight.context, deadline);
+    flight.reader =
+        grpc::TemplatedGenericStub<Message, Message>(endpoint.Channel())
+            .PrepareUnaryCall(&flight.context, kService + method, *calls[i].request, &queue);
+    flight.reader->StartCall();
+    flight.reader->Finish(calls[i].response, &flight.status, &flight);
+  }
+  void* tag;
+  bool ok;
+  for (size_t left = calls.size(); left > 0; --left) queue.Next(&tag, &ok);
+
+  std::vector<Fleet::Call> failed;
+  std::optional<Error> error;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    if (flights[i].status.ok()) continue;
+    failed.push_back(calls[i]);
+    Error next = endpoints[calls[i].shard]->Translate(flights[i].status, flights[i].context);
+    if (!error || (IsAway(*error) && !IsAway(next))) error = std::move(next);
+  }
+  calls = std::move(failed);
+  if (error) throw *error;
+}
+
+// The answer of the first of the addresses that can be reached.
+rpc::DescribeFleetResponse Describe(const Options& options) {
+  const std::vector<std::string> addresses = SplitAddresses(options.address);
+  Endpoints seeds;
+  for (const std::string& address : addresses) {
+    seeds.push_back(std::make_unique<Endpoint>("ps-server at " + address, address, "", options));
+  }
+  const Deadline deadline = After(options.timeout);
+  return Retrying(deadline, [&] {
+    const rpc::DescribeFleetRequest request;
+    rpc::DescribeFleetResponse response;
+    for (size_t seed = 0;; ++seed) {
+      std::vector<Fleet::Call> calls = {{seed, &request, &response}};
+      const auto share = (deadline - Clock::now()) / static_cast<int>(seeds.size() - seed);
+      try {
+        Attempt(seeds, "DescribeFleet", calls, Clock::now() + share);
+      } catch (const Error& error) {
+        if (!IsAway(error) || seed + 1 == seeds.size()) throw;
+        continue;
+      }
+      for (rpc::Shard& shard : *response.mutable_shards()) {
+        if (shard.address().empty()) shard.set_address(addresses[seed]);
+      }
+      return response;
+    }
+  });
+}
+
+}  // namespace
+
+Deadline After(std::chrono::milliseconds timeout) {
+  // Any longer, as milliseconds::max() is, and the clock could overflow.
+  return Clock::now() + std::clamp<std::chrono::milliseconds>(timeout, 0ms, 24h * 365);
+}
+
+Fleet::Fleet(const Options& options) : options_(options) {
+  CheckCredentials(options_);
+  const rpc::DescribeFleetResponse described = Describe(options_);
+  uint64_t buckets = 0;
+  for (const rpc::Shard& shard : described.shards()) buckets += shard.buckets();
+  if (buckets != 1 << kBucketBits) {
+    throw Error(grpc::INTERNAL, "what answers at " + options_.address + " is not a ps-server");
+  }
+  const std::string count = std::to_string(described.shards_size());
+  for (const rpc::Shard& shard : described.shards()) {
+    const std::string index = std::to_string(size());
+    const std::string name = count == "1" ? "ps-server" : "shard " + index;
+    shard_by_bucket_.insert(shard_by_bucket_.end(), shard.buckets(), static_cast<uint16_t>(size()));
+    shards_.push_back(std::make_unique<Endpoint>(name + " at " + shard.address(), shard.address(),
+                                                 index + "/" + count, options_));
+  }
+}
+
+Fleet::~Fleet() = default;
+
+void Fleet::CallAll(const std::string& method, std::vector<Call> calls, Deadline deadline) const {
+  Retrying(deadline, [&] { Attempt(shards_, method, calls, deadline); });
+}
+
+}  // namespace ps_client
