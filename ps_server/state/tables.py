@@ -80,8 +80,8 @@ def create(catalog: Catalog, model: str, schema: TableSchema) -> Commit:
 def _merged(table: StoredTable, schema: TableSchema) -> TableSchema:
     """What is left at its default says nothing, so a script may re-create a trainer's table."""
     check_same_rows(table, schema)
-    have, default = table.schema, TableSchema(schema.name, schema.dim, schema.dtype)
-    for name in {field.name for field in fields(schema)} - {"num_rows", "shape"}:
+    have, default = table.schema, TableSchema(schema.name, schema.dim)
+    for name in {field.name for field in fields(schema)} - {"dtype", "num_rows", "shape"}:
         if getattr(schema, name) not in (getattr(default, name), getattr(have, name)):
             raise _conflict(table, f"{name}={getattr(have, name)!r}", repr(getattr(schema, name)))
     if schema.num_rows in (None, have.num_rows):
