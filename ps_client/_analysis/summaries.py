@@ -114,6 +114,9 @@ class Extremes:
         best = np.argsort(keys, kind="stable")[: self._count]
         self._keys, self._columns = keys[best], {k: v[best] for k, v in columns.items()}
 
+    def __len__(self) -> int:
+        return 0 if self._keys is None else len(self._keys)
+
     def column(self, name: str) -> Array:
         return self._columns[name]
 

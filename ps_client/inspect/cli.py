@@ -10,6 +10,7 @@ from ps_client.inspect import (
     labels,
     moving,
     ranking,
+    report,
     rows,
     snapshots,
     status,
@@ -51,6 +52,7 @@ _move("drop")(command(tables.drop))
 
 _release = partial(app.command, rich_help_panel="Release")
 _release("promote")(command(labels.promote))
+_release("report")(command(report.report))
 _release("labels")(command(labels.list_labels))
 _release("unlabel")(command(labels.unlabel))
 

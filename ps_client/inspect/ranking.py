@@ -83,7 +83,7 @@ def neighbors(
     row = states.client.get(info.name, [wanted], by_raw_id=raw, snapshot=source.snapshot)
     if not row.found[0]:
         raise NotFoundError(
-            f"table {info.name!r} has no row with {'raw ' * raw}id {row_id}; scan shows those it has"
+            f"table {info.name!r} has no row with {'raw ' * raw}id {row_id}; try scan"
         )
     with metering() as meter:
         rows = ranking.nearest(source, info, row, metric, limit, meter)

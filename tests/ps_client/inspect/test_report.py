@@ -1,0 +1,220 @@
+import functools
+import html
+import http.server
+import json
+import os
+import re
+import subprocess
+import threading
+
+import numpy as np
+import pytest
+
+from ps_client import RowBatch
+from tests.support.deployments import tool
+from tests.support.inspecting import ODD_IDS, Inspector, fill
+
+MARKUP = "</script></title><img src=x onerror=\"document.title='hit'\"> {{ 7*7 }} &amp; 用户"
+CHROMIUM_FLAGS = [
+    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+    *["--no-sandbox"] * (os.geteuid() == 0),
+]
+# The report allows no script but its own, so a page around it looks inside.
+READER = """<meta charset="utf-8"><link rel="icon" href="data:,"><pre></pre>
+<iframe src="report.html" width="%d" height="800"></iframe>
+<script>
+onload = () => {
+  const page = frames[0].document, all = (query) => [...page.querySelectorAll(query)];
+  const names = (query) => all(query).map((each) => each.querySelector(".name").textContent);
+  const seen = {title: page.title, text: page.body.innerText, tables: names("details")};
+  seen.open = names("details[open]");
+  seen.foreign = all("img").length + all("script").length - 1;
+  if (page.querySelector("#filter")) {
+    page.querySelector("#filter").value = "T_29";
+    page.querySelector("#filter").dispatchEvent(new Event("input"));
+    seen.filtered = names("details:not([hidden])");
+    all(".concerns a").at(-1).click();
+    seen.linked = names("details[open]:not([hidden])");
+  }
+  for (const each of all("details")) Object.assign(each, {hidden: false, open: true});
+  const drawn = (svg) => svg.querySelector(".bars, .dots").getBBox().width > 0;
+  seen.drawn = all("svg[role=img]").filter(drawn).length;
+  seen.overflow = page.documentElement.scrollWidth - page.documentElement.clientWidth;
+  document.querySelector("pre").textContent = JSON.stringify(seen);
+};
+</script>"""
+
+
+def put(client, **tables):
+    """Some rows of each table, at one step."""
+    with client.writer() as writer:
+        for name, (ids, rows) in tables.items():
+            writer.put(name, ids, np.asarray(rows, np.float32), step=2)
+
+
+@pytest.mark.parametrize("any_client", ["fleet"], indirect=True)
+def test_the_report_has_each_tables_figures_with_the_biggest_change_first(any_client, tmp_path):
+    big = fill(any_client, "big", range(900), dim=1024)
+    small, _, _ = (fill(any_client, name, ODD_IDS) for name in ("small", "same", "gone"))
+    fill(any_client, "spoiled", range(3), allow_non_finite=True)
+    any_client.create_snapshot("old")
+    any_client.promote("old")
+    any_client.drop_table("gone")
+    any_client.create_table("new", 4)
+    put(
+        any_client,
+        big=([3, 700, 900], [big.rows[3] * 2, big.rows[700] * 4, big.rows[0]]),
+        small=([-1], small.rows[1:2] * 100),
+        spoiled=([1], [[np.nan] * 4]),
+        new=([1, 2], np.ones((2, 4))),
+        same=(ODD_IDS[:1], any_client.get("same", ODD_IDS[:1]).rows),
+    )
+    with any_client.writer() as writer:
+        writer.delete("big", [10, 11], step=2)
+    any_client.create_snapshot("new")
+    fill(any_client, "only-live", [1])
+
+    found = Inspector(any_client).json("report", tmp_path / "r.html")
+    assert (found["old"]["snapshot"], found["new"]["snapshot"]) == ("old", "new")
+    counts = [
+        (each["table"], *(each[kind]["count"] for kind in ("added", "changed", "removed")))
+        for each in found["tables"]
+    ]
+    assert counts == [
+        ("spoiled", 0, 1, 0),
+        ("small", 0, 1, 0),
+        ("new", 2, 0, 0),
+        ("gone", 0, 0, 7),
+        ("big", 1, 2, 2),
+        ("same", 0, 0, 0),
+    ]
+    table = found["tables"][4]
+    before, after = np.vstack((big.rows, np.zeros(1024))), np.vstack((big.rows, big.rows[0]))
+    after[[3, 700, 10, 11]] *= np.array([[2], [4], [0], [0]])
+    assert table["change"] == pytest.approx(np.linalg.norm(after - before) / np.linalg.norm(before))
+    assert [row["id"] for row in table["movers"]] == [700, 3]
+    for name, rows in (("norm", after), ("norm_before", before)):
+        norms, bins = np.linalg.norm(rows.astype(float), axis=1), table[name]["bins"]
+        assert [n for *_, n in bins] == [((a <= norms) & (norms < b)).sum() for a, b, _ in bins]
+        assert sum(n for *_, n in bins) == np.count_nonzero(norms)
+    page = (tmp_path / "r.html").read_text()
+    assert all(words in page for words in ("infinity in 1 row", "(id -1)", "is gone"))
+
+
+def test_what_is_compared_with_what(client, tmp_path):
+    inspect, path = Inspector(client), tmp_path / "r.html"
+
+    def sides(*options):
+        found = inspect.json("report", path, "--force", *options)
+        return found["old"] and found["old"]["snapshot"], found["new"]["snapshot"]
+
+    assert "no tables" in inspect.error("report", path)
+    assert not list(tmp_path.iterdir())
+    fill(client, "t", range(9))
+    assert sides() == (None, None)
+    client.create_snapshot("a")
+    assert sides() == (None, "a") and "no earlier snapshot" in path.read_text()
+    client.create_snapshot("b")
+    client.create_snapshot("c")
+    assert sides() == ("b", "c")
+    client.promote("a")
+    assert sides() == ("a", "c") and sides("--live", "--since", "latest") == ("c", None)
+    assert sides("--label", "production") == ("a", "a") and "Nothing differs" in path.read_text()
+    assert "--force" in inspect.error("report", path)
+    assert "cannot write" in inspect.error("report", tmp_path / "nowhere" / "r.html")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_tables_with_little_to_draw(client, tmp_path):
+    rows = {
+        "empty": np.zeros((0, 4), np.float32),
+        "zeros": np.zeros((9, 4), np.float32),
+        "alike": np.ones((9, 4), np.float16),
+        "narrow": np.arange(9, dtype=np.float32)[:, None],
+        "infinite": np.full((9, 4), -np.inf, np.float32),
+        "huge": np.float32([[3e38, -3e38], [1e-45, 0], [-3e38, 3e38], [1, 1]]),
+        "flags": np.eye(5, dtype=bool),
+        "counts": np.int64([[2**63 - 1, 0], [-(2**63), 1], [5, 5]]),
+        "widest": np.eye(5, 65_536, dtype=np.float32),
+    }
+    for step, order in enumerate((1, -1)):
+        with client.writer() as writer:
+            for name, values in rows.items():
+                client.create_table(name, values.shape[1], values.dtype, kind="buffer")
+                ids = np.arange(len(values))
+                writer.put_many([(name, RowBatch(ids, values[::order].copy(), ids * 0 + step))])
+        client.create_snapshot(f"step-{step}")
+        found = Inspector(client).json("report", tmp_path / f"{step}.html", "--live")
+        assert {each["table"]: each["rows"] for each in found["tables"]} == {
+            name: len(values) for name, values in rows.items()
+        }
+    Inspector(client).text("report", tmp_path / "both.html", "--live", "--since", "step-0")
+    assert not re.search(r'="[^"]*(nan|inf|\d{19})[^"]*"', (tmp_path / "both.html").read_text())
+
+
+@pytest.fixture
+def browse(tmp_path):
+    """Opens report.html in Chromium, and returns what READER saw."""
+    requests = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            requests.append(self.path)
+
+    def browse(width):
+        requests.clear()
+        (tmp_path / "index.html").write_text(READER % width)
+        profile = f"--user-data-dir={tmp_path / f'profile-{width}'}"
+        url = f"http://127.0.0.1:{server.server_port}/"
+        command = [tool("chromium"), *CHROMIUM_FLAGS, profile, "--dump-dom", url]
+        dom = subprocess.run(command, capture_output=True, check=True, timeout=200).stdout.decode()
+        assert requests == ["/", "/report.html"]
+        seen = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", dom, re.DOTALL)[1]))
+        assert (seen["foreign"], seen["overflow"]) == (0, 0)
+        return seen
+
+    handler = functools.partial(Handler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield browse
+        server.shutdown()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_name", [MARKUP], ids=["markup"])
+def test_in_a_browser_names_stay_text_with_one_snapshot_and_with_two(client, tmp_path, browse):
+    names = [MARKUP, "user", "x" * 500]
+    for name in names:
+        fill(client, name, [*ODD_IDS, *range(10, 40)])
+    client.create_snapshot(MARKUP)
+    Inspector(client).text("report", tmp_path / "report.html")
+    seen = browse(1200)
+    assert seen["title"] == f"{MARKUP}: embedding report" and seen["text"].count(MARKUP) == 3
+    assert (seen["open"], seen["drawn"]) == (names, 6)
+
+    client.promote(MARKUP, label=MARKUP)
+    for name in names:
+        fill(client, name, ODD_IDS, seed=1)
+    Inspector(client).text("report", tmp_path / "report.html", "--live", "--force")
+    seen = browse(390)
+    assert seen["text"].count(MARKUP) == 4 and str(2**63 - 1) in seen["text"]
+    assert (sorted(seen["open"]), seen["drawn"]) == (names, 9)
+
+
+@pytest.mark.slow
+def test_in_a_browser_300_tables_fold_filter_and_open(client, tmp_path, browse):
+    names, rows = [f"t_{n}" for n in range(300)], np.random.default_rng(0).random((20, 4))
+    for name in names:
+        client.create_table(name, 4)
+    put(client, **dict.fromkeys(names, (range(20), rows)))
+    client.create_snapshot("old")
+    scales = [1 + n / 100 for n in range(298)] + [20, 30]
+    put(client, **{name: (range(20), rows * by) for name, by in zip(names, scales, strict=True)})
+    client.create_snapshot("new")
+    Inspector(client).text("report", tmp_path / "report.html")
+    seen = browse(1200)
+    assert (seen["tables"], seen["open"]) == (names[::-1], ["t_299"])
+    assert seen["filtered"] == [name for name in names[::-1] if "t_29" in name]
+    assert (seen["linked"], seen["drawn"]) == (["t_299", "t_298"], 899)
+    assert "299 of 300" in seen["text"]
