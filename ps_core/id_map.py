@@ -73,7 +73,7 @@ def _empty_cells(capacity: int) -> Ids:
 
 
 @compiled
-def _home(key: int, mask: int) -> int:
+def home_cell(key: int, mask: int) -> int:
     # Not the mixer that places ids on shards, whose top bits are alike within one shard.
     word = np.uint64(key) * np.uint64(0x9E3779B97F4A7C15)
     word = (word ^ (word >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
@@ -84,7 +84,7 @@ def _home(key: int, mask: int) -> int:
 def find_cell(cells: Ids, key: int) -> int:
     """The cell that holds `key`, or the empty one where it would go."""
     mask = len(cells) - 1
-    cell = _home(key, mask)
+    cell = home_cell(key, mask)
     while cells[cell, 1] != ABSENT and cells[cell, 0] != key:
         cell = (cell + 1) & mask
     return cell
@@ -121,7 +121,7 @@ def _remove(cells: Ids, ids: Ids) -> int:
         # Pull later cells of the cluster back into the hole, so that no tombstones build up.
         cell = (hole + 1) & mask
         while cells[cell, 1] != ABSENT:
-            if (cell - _home(cells[cell, 0], mask)) & mask >= (cell - hole) & mask:
+            if (cell - home_cell(cells[cell, 0], mask)) & mask >= (cell - hole) & mask:
                 cells[hole, 0] = cells[cell, 0]
                 cells[hole, 1] = cells[cell, 1]
                 hole = cell

@@ -33,7 +33,7 @@ def _known(choices: dict[Any, Any], number: int, what: str) -> Any:
 
 
 def encode_encoding(encoding: Encoding) -> str:
-    if encoding not in get_args(Encoding):
+    if encoding not in _ENCODINGS.values():
         raise InvalidInputError(f"encoding must be one of {get_args(Encoding)}, not {encoding!r}")
     return f"ENCODING_{encoding.upper()}"
 

@@ -29,18 +29,21 @@ class Reply:
 
     def __init__(self, data: bytes) -> None:
         values, rest = framing.split_first(rpc.LookupResponse.VALUES_FIELD_NUMBER, data)
-        message = rpc.LookupResponse.FromString(rest)
-        self.values = np.frombuffer(values or message.values, np.uint8)
-        self.missing, self.overflowed = map(_positions, (message.missing, message.overflowed))
+        message = rpc.LookupResponse.FromString(bytes(rest))
+        missing, overflowed, raw_ids = message.missing, message.overflowed, message.raw_ids
+        self.values = values or memoryview(message.values)
+        self.missing = _positions(missing) if missing else NO_IDS
+        self.overflowed = _positions(overflowed) if overflowed else NO_IDS
         self.steps = np.frombuffer(message.steps, np.int64)
-        self.raw_ids = np.frombuffer(data, np.int64) if (data := message.raw_ids) else NO_IDS
-        self.snapshot = message.snapshot
-        self.tables = tuple(map(data_pb2.Table.SerializeToString, message.tables))
-        """Serialized, which makes a key for what has been decoded before."""
+        self.raw_ids = np.frombuffer(raw_ids, np.int64) if raw_ids else NO_IDS
+        message.values = message.missing = message.overflowed = b""
+        message.steps = message.raw_ids = b""
+        self.head = message.SerializeToString()
+        """Its tables and its snapshot, which seldom change and so are seldom decoded."""
 
 
 def _positions(data: bytes) -> Ids:
-    return np.frombuffer(data, np.uint32).astype(np.int64) if data else NO_IDS
+    return np.frombuffer(data, np.uint32).astype(np.int64)
 
 
 class _Group(NamedTuple):
@@ -56,6 +59,8 @@ class _Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    heads: list[rpc.LookupResponse]
+    """Of the shards that were asked."""
     tables: list[TableInfo]
     encodings: list[Encoding]
     row_bytes: list[int]
@@ -64,9 +69,11 @@ class Layout:
 
 
 @functools.lru_cache(32)
-def layout_of(shards: tuple[tuple[bytes, ...], ...], encoding: Encoding, pooled: bool) -> Layout:
-    """From each shard's serialized tables."""
-    tables = [_table(*parts) for parts in zip(*shards, strict=True)]
+def layout_of(shards: tuple[bytes, ...], encoding: Encoding, pooled: bool) -> Layout:
+    """From each shard's `Reply.head`."""
+    heads = list(map(rpc.LookupResponse.FromString, shards))
+    serialized = (map(data_pb2.Table.SerializeToString, head.tables) for head in heads)
+    tables = [_table(*parts) for parts in zip(*serialized, strict=True)]
     encodings: list[Encoding] = [encoding if t.kind == "embedding" else "exact" for t in tables]
     groups: list[_Group] = []
     for index, (table, used) in enumerate(zip(tables, encodings, strict=True)):
@@ -75,13 +82,18 @@ def layout_of(shards: tuple[tuple[bytes, ...], ...], encoding: Encoding, pooled:
         first = groups.pop().first if alike and not dtype.itemsize * width % 8 else index
         groups.append(_Group(first, index + 1, dtype, width, used, table.dim))
     row_bytes = [table.dim * max(table.dtype.itemsize, 4) + 16 for table in tables]
-    return Layout(tables, encodings, row_bytes, groups)
+    return Layout(heads, tables, encodings, row_bytes, groups)
+
+
+def same_rows(one: data_pb2.Table, other: data_pb2.Table) -> bool:
+    a, b = one.schema, other.schema
+    return (a.dim, a.dtype, a.kind) == (b.dim, b.dtype, b.kind)
 
 
 @functools.lru_cache(4096)
 def _table(*shards: bytes) -> TableInfo:
     parts = list(map(data_pb2.Table.FromString, shards))
-    if len({(part.schema.dim, part.schema.dtype, part.schema.kind) for part in parts}) > 1:
+    if not all(same_rows(parts[0], part) for part in parts[1:]):
         raise NotReadyError(
             f"table {parts[0].schema.name!r} differs between shards, as it does while it is "
             "re-created; read again"
@@ -105,7 +117,7 @@ class Answer:
         query: Query, encoding: Encoding, shares: Sequence[tuple[Ids | slice, Query, Reply]]
     ) -> "Answer":
         pooled, replies = bool(query.bags), [reply for *_, reply in shares]
-        layout = layout_of(tuple(reply.tables for reply in replies), encoding, pooled)
+        layout = layout_of(tuple([reply.head for reply in replies]), encoding, pooled)
         starts = list(accumulate(query.rows, initial=0))
         matrices = [_matrices(layout, share, reply) for _, share, reply in shares]
         only = replies[0]
@@ -177,7 +189,7 @@ def _matrices(layout: Layout, query: Query, reply: Reply) -> list[Array]:
     """A view for each group."""
     matrices, at = [], 0
     for first, stop, dtype, width, *_ in layout.groups:
-        matrix: Array = np.ndarray((sum(query.rows[first:stop]), width), dtype, reply.values[at:])
+        matrix: Array = np.ndarray((sum(query.rows[first:stop]), width), dtype, reply.values, at)
         matrices.append(matrix)
         at += matrix.nbytes + -matrix.nbytes % 8
     return matrices

@@ -1,16 +1,17 @@
 """Lookups of many tables, by one call to each shard unless they are large."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise, repeat
+from itertools import accumulate, repeat
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 
 from ps_client import labels
 from ps_client.connection import Connection, Endpoint, OutdatedError
-from ps_client.reading.answers import Answer, Reply, layout_of
+from ps_client.reading.answers import Answer, Reply, layout_of, same_rows
 from ps_client.reading.query import Query
 from ps_client.reading.results import Lookup, Pooled
 from ps_client.reading.tables import Reader, table_changed
@@ -18,7 +19,6 @@ from ps_core import limits, names, wire
 from ps_core.arrays import NO_IDS, Ids
 from ps_core.errors import InvalidInputError, NotFoundError
 from ps_core.quantize import Encoding, contain_overflow, encode_rows, find_overflow
-from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
 
 _Result = TypeVar("_Result")
@@ -145,8 +145,8 @@ class _Read:
         self.label = None if label is None else names.check_name(label, "label")
         self.encoding, self._encoding_name = encoding, wire.encode_encoding(encoding)
         self._connection = connection
-        self._replies: dict[int, Reply] = {}
-        """To the last call, by shard."""
+        self._asked: list[int] = []
+        """The shards of the last call."""
 
     def at_listed_snapshot(self, read: Callable[[], _Result]) -> _Result:
         assert self.label
@@ -162,42 +162,35 @@ class _Read:
         fleet, by_label = self._connection.fleet, self.label and not self.snapshot
         shares = query.shares(fleet.placement)
         asked = [i for i, (_, share) in enumerate(shares) if by_label or len(share.ids)]
-        asked = asked or [idle_shard]
-        replies = fleet.each(lambda i: self._call(fleet.shards[i], shares[i][1]), asked)
+        self._asked = asked = asked or [idle_shard]
+        parts = fleet.each(lambda i: (*shares[i], self._call(fleet.shards[i], shares[i][1])), asked)
         if by_label:
-            self.snapshot = self._agreed([reply.snapshot for reply in replies])
-        self._replies = dict(zip(asked, replies, strict=True))
-        parts = [(*shares[index], reply) for index, reply in self._replies.items()]
+            self.snapshot = _agreed(self.label, tuple([reply.head for *_, reply in parts]))
         return Answer.of_shards(query, self.encoding, parts)
 
     def ask_in_pieces(self, query: Query) -> Answer:
         """First without ids, for the widths of the tables."""
         # Shard 0 may be down, which must not stop a read that has no need of it.
         shard = int(self._connection.fleet.placement.shard_of(query.ids[:1]).sum())
-        described: list[bytes] = []
+        described = rpc.LookupResponse()
         for first in range(0, len(query.tables), limits.LOOKUP_TABLES):
             tables = query.tables[first : first + limits.LOOKUP_TABLES]
-            self.ask(Query(tables, [0] * len(tables), NO_IDS), shard)
-            described += self._replies[shard].tables
-        layout = layout_of((tuple(described),), self.encoding, bool(query.bags))
+            heads = self.ask(Query(tables, [0] * len(tables), NO_IDS), shard).layout.heads
+            described.tables.extend(heads[self._asked.index(shard)].tables)
+        layout = layout_of((described.SerializeToString(),), self.encoding, bool(query.bags))
         if query.is_one_call(layout.row_bytes):
             return self.ask(query, shard)
 
-        answer, seen = Answer.blank(query, layout), [{shard: each} for each in described]
+        answer, seen = Answer.blank(query, layout), [{shard: each} for each in described.tables]
         for piece in query.pieces(layout.row_bytes):
             part = self.ask(piece.query, shard)
-            for index, reply in self._replies.items():
-                for known, now in zip(seen[piece.first_table :], reply.tables, strict=False):
-                    _check_same(known.get(index), now)
+            for index, head in zip(self._asked, part.layout.heads, strict=True):
+                for known, now in zip(seen[piece.first_table :], head.tables, strict=False):
+                    if known.get(index, now).id != now.id or not same_rows(known[shard], now):
+                        raise table_changed(now.schema.name)
                     known[index] = now
-            for before, after in zip(
-                layout.tables[piece.first_table :], part.layout.tables, strict=False
-            ):
-                if (before.dim, before.dtype, before.kind) != (after.dim, after.dtype, after.kind):
-                    raise table_changed(after.name)
             answer.add(query, piece, part)
-        tables = [wire.decode_table(*map(data_pb2.Table.FromString, s.values())) for s in seen]
-        answer.layout = replace(layout, tables=tables)
+        answer.layout = replace(layout, tables=[wire.decode_table(*s.values()) for s in seen])
         return answer
 
     def _call(self, shard: Endpoint, query: Query) -> Reply:
@@ -218,45 +211,41 @@ class _Read:
             request.weights = query.weights.tobytes()
         return Reply(shard.call("Lookup", request, self._connection.timeout))
 
-    def _agreed(self, parts: list[rpc.Snapshot]) -> str:
-        """A label may be on a snapshot whose shards are at different steps, but never `latest`."""
-        marks = {(part.name, part.token) for part in parts}
-        steps = {(part.progress.epoch, part.progress.step) for part in parts}
-        if len(marks) > 1 or (self.label == labels.LATEST and len(steps) > 1):
-            raise NotFoundError(f"the shards do not agree on label {self.label!r}")
-        return parts[0].name
 
-
-def _check_same(before: bytes | None, after: bytes) -> None:
-    if before and before != after:
-        old, new = map(data_pb2.Table.FromString, (before, after))
-        if old.id != new.id:
-            raise table_changed(new.schema.name)
+@functools.lru_cache(32)
+def _agreed(label: str, heads: tuple[bytes, ...]) -> str:
+    """A label may be on a snapshot whose shards are at different steps, but never `latest`."""
+    parts = [rpc.LookupResponse.FromString(head).snapshot for head in heads]
+    marks = {(part.name, part.token) for part in parts}
+    steps = {(part.progress.epoch, part.progress.step) for part in parts}
+    if len(marks) > 1 or (label == labels.LATEST and len(steps) > 1):
+        raise NotFoundError(f"the shards do not agree on label {label!r}")
+    return parts[0].name
 
 
 def _by_table(query: Query, answer: Answer, snapshot: str | None) -> dict[str, Lookup]:
-    layout, ids, steps = answer.layout, query.ids, answer.steps
-    found, overflowed, lookups = steps >= 0, answer.overflowed, {}
-    bounds = pairwise(accumulate(query.counts, initial=0))
-    columns = zip(query.tables, bounds, answer.rows, layout.tables, layout.encodings, strict=True)
-    for name, (start, stop), rows, table, encoding in columns:
-        spoilt = overflowed
+    layout, ids, steps, overflowed = answer.layout, query.ids, answer.steps, answer.overflowed
+    found, lookups, stop = steps >= 0, {}, 0
+    columns = query.tables, query.counts, answer.rows, layout.tables, layout.encodings
+    for name, count, rows, table, encoding in zip(*columns, strict=True):
+        start, part = stop, slice(stop, stop := stop + count)
+        fields = {
+            "ids": ids[part],
+            "rows": rows,
+            "steps": steps[part],
+            "state": {},
+            "raw_ids": answer.raw_ids[part] if table.raw_ids else None,
+            "deleted": NO_IDS,
+            "column": 0,
+            "found": found[part],
+            "table": table,
+            "snapshot": snapshot,
+            "encoding": encoding,
+            "overflowed": overflowed,
+        }
         if len(overflowed):
-            spoilt = overflowed[(overflowed >= start) & (overflowed < stop)] - start
-        # A frozen dataclass's `__init__` takes three times as long, for each table.
-        lookup = lookups[name] = object.__new__(Lookup)
-        vars(lookup).update(
-            ids=ids[start:stop],
-            rows=rows,
-            steps=steps[start:stop],
-            state={},
-            raw_ids=answer.raw_ids[start:stop] if table.raw_ids else None,
-            deleted=NO_IDS,
-            column=0,
-            found=found[start:stop],
-            table=table,
-            snapshot=snapshot,
-            encoding=encoding,
-            overflowed=spoilt,
-        )
+            fields["overflowed"] = overflowed[(overflowed >= start) & (overflowed < stop)] - start
+        # A frozen dataclass's `__init__` takes several times as long, for each table.
+        lookups[name] = object.__new__(Lookup)
+        object.__setattr__(lookups[name], "__dict__", fields)
     return lookups

@@ -1,14 +1,14 @@
 """What one read asks of many tables, in flat arrays, and its division by size and by shard."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ps_core import limits, names
-from ps_core.arrays import NO_IDS, Array, Ids, as_array, as_ids
+from ps_core.arrays import NO_IDS, Array, Ids, Mask, as_array, as_ids
 from ps_core.errors import InvalidInputError
 from ps_core.placement import Placement
 
@@ -32,8 +32,7 @@ class Query:
     @staticmethod
     def of_rows(wanted: Mapping[str, Any]) -> "Query":
         tables = _table_names(wanted, "ids")
-        ids = list(map(as_ids, wanted.values()))
-        return Query(tables, list(map(len, ids)), np.concatenate([NO_IDS, *ids]))
+        return Query(tables, *_joined(list(wanted.values()), "ids"))
 
     @staticmethod
     def of_bags(wanted: Mapping[str, Sequence[Any]], include_last_offset: bool) -> "Query":
@@ -43,13 +42,18 @@ class Query:
                 raise InvalidInputError(
                     f"table {table!r}: give (ids, offsets) or (ids, offsets, weights)"
                 )
-        ids = [as_ids(given[0]) for given in wanted.values()]
-        offsets = [as_ids(given[1], "offsets") for given in wanted.values()]
-        counts = list(map(len, ids))
-        lengths = _lengths(tables, offsets, counts, include_last_offset)
-        bags = [len(each) - include_last_offset for each in offsets]
+        counts, ids = _joined([given[0] for given in wanted.values()], "ids")
+        sizes, offsets = _joined([given[1] for given in wanted.values()], "offsets")
+        bags = [size - include_last_offset for size in sizes]
+        lengths, wrong = _lengths(offsets, sizes, counts, include_last_offset)
+        if wrong.any():
+            table, count = tables[wrong.argmax()], counts[wrong.argmax()]
+            raise InvalidInputError(
+                f"table {table!r}: offsets must begin at 0, never fall, and "
+                f"{'end at' if include_last_offset else 'not pass'} {count}, the number of its ids"
+            )
         weights = [given[2] if len(given) > 2 else None for given in wanted.values()]
-        query = Query(tables, counts, np.concatenate([NO_IDS, *ids]), bags, lengths)
+        query = Query(tables, counts, ids, bags, lengths)
         if any(each is not None for each in weights):
             query.weights = np.concatenate(list(map(_weights, tables, weights, counts)))
         return query
@@ -129,33 +133,33 @@ def _table_names(wanted: Mapping[str, Any], values: str) -> list[str]:
         raise InvalidInputError(
             f"give a dict from table names to {values}, not a {type(wanted).__name__}"
         )
-    return [names.check_name(table, "table") for table in wanted]
+    return list(_checked(tuple(wanted)))
 
 
-def _lengths(tables: list[str], offsets: list[Ids], counts: list[int], has_last: bool) -> Ids:
-    """Of all tables' bags. The offsets of each are closed by its count, and differenced at once."""
-    closing = np.array(counts, np.int64)[:, None]
-    bounds = np.concatenate(
-        [NO_IDS, *(a for pair in zip(offsets, closing, strict=True) for a in pair)]
-    )
-    starts = np.fromiter(accumulate((len(each) + 1 for each in offsets), initial=0), np.int64)
-    steps, is_bag = np.diff(bounds, append=0), np.ones(len(bounds), bool)
-    is_bag[starts[1:] - 1] = False
-    wrong = is_bag & ((steps < 0) | (bounds < 0))
-    wrong[starts[:-1]] |= bounds[starts[:-1]] != 0
-    if has_last:
-        wrong[starts[:-1]] |= ~is_bag[starts[:-1]]  # there is no offset at all
-        last = np.maximum(starts[1:] - 2, starts[:-1])
-        wrong[last] |= steps[last] != 0
-        is_bag[last] = False
-    if wrong.any():
-        index = int(np.searchsorted(starts, wrong.argmax(), side="right")) - 1
-        raise InvalidInputError(
-            f"table {tables[index]!r}: offsets must begin at 0, never fall, and "
-            f"{'end at' if has_last else 'not pass'} {counts[index]}, the number of its ids"
-        )
-    lengths: Ids = steps[is_bag]
-    return lengths
+@functools.lru_cache(64)
+def _checked(tables: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(names.check_name(table, "table") for table in tables)
+
+
+def _joined(vectors: list[Any], what: str) -> tuple[list[int], Ids]:
+    """Their lengths, and all their values in a new array."""
+    if not all(type(v) is np.ndarray and v.dtype is NO_IDS.dtype and v.ndim == 1 for v in vectors):
+        vectors = [as_ids(vector, what) for vector in vectors]
+    return list(map(len, vectors)), np.concatenate([NO_IDS, *vectors])
+
+
+def _lengths(offsets: Ids, sizes: list[int], counts: list[int], has_last: bool) -> tuple[Ids, Mask]:
+    """Of the bags of all tables, which have `sizes` offsets each, and which tables are wrong."""
+    size, count = np.array([sizes, counts], np.int64)
+    ends, given = size.cumsum(), size > 0
+    last = ends[given] - 1
+    following = np.empty_like(offsets)
+    following[:-1], following[last] = offsets[1:], count[given]
+    lengths = following - offsets
+    wrong = (count > 0) | has_last  # which stands for a table that has no offset
+    wrong[given] = (offsets[(ends - size)[given]] != 0) | (has_last & (lengths[last] != 0))
+    wrong[ends.searchsorted((following < offsets).nonzero()[0], side="right")] = True
+    return np.delete(lengths, last) if has_last else lengths, wrong
 
 
 def _weights(table: str, given: Any, count: int) -> Array:

@@ -1,193 +1,179 @@
-"""Collecting the rows of many tables for one lookup, in one compiled loop that frees the GIL.
+"""Collecting the rows of many tables for one lookup, from memory and then from RocksDB."""
 
-The loop goes by addresses, since Numba takes longer to unpack a list of arrays than to do the work.
-Whoever calls it keeps those arrays in place: for hot rows, by holding their lock.
-"""
-
+import operator
+import struct
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-import numba
 import numpy as np
-from numba.core import cgutils, types
-from numba.extending import intrinsic
 
 from ps_core import limits
-from ps_core.arrays import NO_IDS, Array, Ids
+from ps_core.arrays import BFLOAT16, NO_IDS, Array, Ids
 from ps_core.errors import UnavailableError
-from ps_core.id_map import ABSENT, IdMap, compiled, find_cell
+from ps_core.id_map import ABSENT, IdMap
+from ps_core.quantize import LEVELS, Encoding, encoded_row
 from ps_core.schema import NO_RAW_ID
+from ps_server.engine import lookup_loops as loops
 from ps_server.engine.cold import ColdRows
 from ps_server.engine.hot import HotRows
-from ps_server.state.records import MISSING, Block, Space
+from ps_server.state.entries import StoredTable
+from ps_server.state.records import Block
 
-_DONE = ABSENT - 1
+_FLOAT32 = np.dtype(np.float32)
+TYPES = {_FLOAT32: loops.FLOAT32, np.dtype(np.float16): loops.FLOAT16, BFLOAT16: loops.BFLOAT16}
+"""Those that can be pooled."""
+
 _NO_INDEX = IdMap()
+_ADDRESS = struct.Struct("=q")
 _COLD_BYTES = limits.MIB
 """Of the records that RocksDB is asked for at a time."""
 
 
-def matrix_places(starts: Ids, row_bytes: Ids) -> Ids:
-    """Where each table's matrix begins, at a multiple of 8, and where the last one ends."""
-    places = np.zeros(len(starts), np.int64)
-    np.add.accumulate((starts[1:] - starts[:-1]) * row_bytes + 7 & -8, out=places[1:])
-    return places
+class Bags(NamedTuple):
+    """As in a `LookupRequest`."""
+
+    counts: list[int]
+    lengths: Array
+    weights: Array
+    mean: bool
+
+
+_NO_BAGS = Bags([], np.frombuffer(b"", np.uint32), np.frombuffer(b"", np.float32), False)
 
 
 class Plan:
-    """Where rows lie in the records of some tables, in each layout that those have had."""
+    """Some tables, described as the loops want them. Any thread may use it."""
 
-    def __init__(self, spaces: Sequence[Space], row_bytes: Ids) -> None:
-        self.spaces = spaces
-        self.keys = [space.id for space in spaces]
-        self.row_bytes = row_bytes
-        self.raw_ids = any(space.layout.raw_ids for space in spaces)
-        self.first_layouts = np.cumsum([0, *(len(space.layouts) for space in spaces)])
-        layouts = [
-            (len(layout.cuts) - 1, layout.raw_ids and space.layout.raw_ids, layout.row_start)
-            for space in spaces
-            for layout in space.layouts
-        ]
-        self.layouts = np.array(layouts, np.int64).reshape(-1, 3)
+    def __init__(self, tables: Sequence[StoredTable]) -> None:
+        self.schemas = [table.schema for table in tables]
+        self.spaces = [table.rows for table in tables]
+        self.keys = [table.id for table in tables]
+        self.row_bytes = [schema.dim * schema.dtype.itemsize for schema in self.schemas]
+        self.widest = max((schema.dim for schema in self.schemas), default=0)
+        self.raw_ids = any(space.layout.raw_ids for space in self.spaces)
+        lines, layouts = [], list[tuple[int, int, int]]()
+        for space in self.spaces:
+            first = len(tables) + len(layouts)
+            lines.append((first, first + len(space.layouts), 0))
+            layouts += (
+                (len(each.cuts) - 1, each.raw_ids and space.layout.raw_ids, each.row_start)
+                for each in space.layouts
+            )
+        self.layouts = np.array(lines + layouts, np.int64).reshape(-1, 3)
+        self._forms: dict[tuple[Encoding, bool], tuple[Ids, list[int]]] = {}
+
+    def forms(self, encoding: Encoding, pooled: bool) -> tuple[Ids, list[int]]:
+        """For `write_rows`, and the bytes in each table's written row."""
+        if (encoding, pooled) not in self._forms:
+            forms = np.empty((len(self.schemas), 5), np.int64)
+            for form, schema, size in zip(forms, self.schemas, self.row_bytes, strict=True):
+                used = encoding if schema.kind == "embedding" else "exact"
+                dtype, width = encoded_row(_FLOAT32 if pooled else schema.dtype, schema.dim, used)
+                levels = loops.EXACT if used == "exact" else LEVELS.get(used, loops.HALVES)
+                kind = TYPES.get(schema.dtype, loops.OTHER)
+                form[:] = kind, schema.dim, size, levels, dtype.itemsize * width
+            self._forms[encoding, pooled] = forms, forms[:, -1].tolist()
+        return self._forms[encoding, pooled]
 
 
 class Gathering:
-    """Table `t` has the ids from `starts[t]` on, and its rows go to `values` from `places[t]` on.
+    """The ids run through the tables, `counts` of each.
 
-    A row that is missing, or lacks some columns, stays zeros, with step -1.
+    Rows are read where they lie. So whoever holds the lock of the hot rows for `take_hot` must,
+    before letting go, either `write` the result or `keep` copies.
     """
 
-    def __init__(self, plan: Plan, ids: Ids, starts: Ids, places: Ids) -> None:
-        self.plan, self.ids, self.starts, self.places = plan, ids, starts, places
-        self.values = np.zeros(places[-1], np.uint8)
-        self._sources, self.steps = np.full((2, len(ids)), ABSENT)
-        self.raw_ids = np.full(len(ids), NO_RAW_ID) if plan.raw_ids else NO_IDS
-        self.waiting = len(ids)
+    def __init__(
+        self, plan: Plan, ids: Ids, counts: list[int], encoding: Encoding, bags: Bags | None
+    ) -> None:
+        self.plan, self.waiting = plan, len(ids)
         """How many ids have yet to be found, or found missing."""
+        self._ids, self._counts, self._encoding, self._bags = ids, counts, encoding, bags
+        self._count_array = np.array(counts, np.int64)
+        self._addresses, self.steps = np.empty((2, len(ids)), np.int64)
+        """The step of a row that is missing, or lacks some columns, is -1."""
+        self._addresses.fill(ABSENT)
+        self.steps.fill(-1)
+        self.raw_ids = np.full(len(ids), NO_RAW_ID) if plan.raw_ids else NO_IDS
+        self._copies: Array | None = None
+        self.values: Array
+        self.overflowed: Array
 
     def take_hot(self, layers: Sequence[HotRows], keys: Sequence[int]) -> None:
         """From the first layer that knows of each id. `keys` are the tables' in their indexes."""
-        layers = [layer for layer in layers if layer.index]
-        indexes = [layer.index.get(key, _NO_INDEX).location for layer in layers for key in keys]
-        self._take(b"".join(indexes), np.array([layer.address for layer in layers], np.int64))
+        indexes = []
+        for layer in layers:
+            if index := layer.index:
+                indexes.append(_ADDRESS.pack(layer.address))
+                indexes += [index.get(key, _NO_INDEX).location for key in keys]
+        self._find(b"".join(indexes))
 
     def take_cold(self, cold: ColdRows) -> Iterator[list[Block]]:
         """All the rest, in steps. Each gives what it read, with the missing ids as deleted."""
-        plan, waiting = self.plan, np.flatnonzero(self._sources == ABSENT)
-        step = _COLD_BYTES // max((space.layout.size for space in plan.spaces), default=1) + 1
-        for first in range(0, len(waiting), step):
-            positions = waiting[first : first + step]
-            ids, bounds = self.ids[positions], np.searchsorted(positions, self.starts)
-            spaces = np.repeat(np.array(plan.keys, np.uint64), np.diff(bounds))
-            found, values = cold.values(spaces, ids)
+        plan, waiting = self.plan, np.flatnonzero(self._addresses == ABSENT)
+        tables = np.cumsum(self._count_array).searchsorted(waiting, side="right")
+        spaces = np.array(plan.keys, np.uint64)[tables]
+        ends = np.cumsum(np.array([space.layout.size for space in plan.spaces], np.int64)[tables])
+        first = 0
+        while first < len(waiting):
+            step = slice(first, first := int(ends.searchsorted(ends[first] + _COLD_BYTES)))
+            positions = waiting[step]
+            ids = self._ids[positions]
+            found, values = cold.values(spaces[step], ids)
             sizes = np.zeros(len(ids), np.int64)
             sizes[found] = np.fromiter(map(len, values), np.int64, len(values))
             stored, offsets = np.frombuffer(b"".join(values), np.uint8), np.cumsum(sizes) - sizes
-            self._sources[positions] = np.where(found, stored.ctypes.data + offsets, _DONE)
-            self._take(b"", NO_IDS)
-            blocks = []
-            for table in np.flatnonzero(np.diff(bounds)).tolist():
-                space, part = plan.spaces[table], slice(bounds[table], bounds[table + 1])
+            self._addresses[positions] = np.where(found, stored.ctypes.data + offsets, loops.NO_ROW)
+            self._find(b"")
+            self.keep()
+            blocks, start = [], 0
+            for table, count in zip(*np.unique_counts(tables[step]), strict=True):
+                space, part = plan.spaces[table], slice(start, start := start + count)
                 some, here = ids[part], found[part]
                 records = space.decode(stored, offsets[part][here])
                 blocks.append(Block(space.id, some[here], records, some[~here]))
             yield blocks
 
-    def _take(self, indexes: bytes, arenas: Ids) -> None:
-        plan = self.plan
-        self.waiting = _take(
+    def keep(self) -> None:
+        """Copy the rows that have been found."""
+        self._copies = self._write("exact", _NO_BAGS, self._copies)[0]
+
+    def write(self) -> None:
+        """Make `values` and `overflowed`, as a `LookupResponse` has them."""
+        is_copy = self._encoding == "exact" and self._bags is None
+        self.values, self.overflowed = self._write(
+            self._encoding, self._bags or _NO_BAGS, self._copies if is_copy else None
+        )
+
+    def _find(self, indexes: bytes) -> None:
+        self.waiting = loops.find_rows(
             np.frombuffer(indexes, np.int64),
-            arenas,
-            plan.first_layouts,
-            plan.layouts,
-            plan.row_bytes,
-            self.ids,
-            self.starts,
-            self._sources,
-            self.values,
-            self.places,
+            self.plan.layouts,
+            self._ids,
+            self._count_array,
+            self._addresses,
             self.steps,
             self.raw_ids,
         )
         if self.waiting < 0:
             raise UnavailableError("a table's layout changed during the read; try again")
 
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _pointer(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
-
-    return types.voidptr(types.int64), generate
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _word(_: Any, address: Any) -> Any:
-    """The int64 at any address, aligned or not."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(builder.inttoptr(arguments[0], arguments[0].type.as_pointer()), align=1)
-
-    return types.int64(types.int64), generate
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _copy(_: Any, target: Any, source: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointers = (builder.inttoptr(each, cgutils.voidptr_t) for each in arguments[:2])
-        cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), generate
-
-
-@partial(compiled, nogil=True)
-def _take(
-    indexes: Ids,
-    arenas: Ids,
-    first_layouts: Ids,
-    layouts: Ids,
-    row_bytes: Ids,
-    ids: Ids,
-    starts: Ids,
-    sources: Ids,
-    values: Array,
-    places: Ids,
-    steps: Ids,
-    raw_ids: Ids,
-) -> int:
-    """Look for ids whose source is ABSENT, and copy the rows of all whose source is an address.
-
-    Returns how many are still ABSENT, or -1 at a record of a layout that is newer than the plan.
-    """
-    tables, waiting = len(row_bytes), 0
-    # Finding all before copying any lets the processor wait for many cache misses at once.
-    for layer in range(len(arenas)):
-        for table in range(tables):
-            at = 2 * (layer * tables + table)
-            cells = numba.carray(_pointer(indexes[at]), (indexes[at + 1], 2), np.int64)
-            for index in range(starts[table], starts[table + 1]):
-                if sources[index] == ABSENT:
-                    offset = cells[find_cell(cells, ids[index]), 1]
-                    sources[index] = offset if offset < 0 else arenas[layer] + offset
-    for table in range(tables):
-        size, first = row_bytes[table], starts[table]
-        matrix = np.int64(values.ctypes.data) + places[table]
-        for index in range(first, starts[table + 1]):
-            record = sources[index]
-            if record < 0:
-                waiting += record == ABSENT
-                continue
-            sources[index] = _DONE
-            layout = first_layouts[table] + (_word(record) & 0xFFFFFFFF)
-            if layout >= first_layouts[table + 1]:
-                return -1
-            step, row = _word(record + 8), record + layouts[layout, 2]
-            for part in range(1, layouts[layout, 0]):
-                step = min(step, _word(record + 8 + 8 * part))
-            if step != MISSING:
-                steps[index] = step
-                _copy(matrix + (index - first) * size, row, size)
-                if layouts[layout, 1]:
-                    raw_ids[index] = _word(row - 8)
-    return waiting
+    def _write(self, encoding: Encoding, bags: Bags, values: Array | None) -> tuple[Array, Array]:
+        pooled = bags is not _NO_BAGS
+        forms, widths = self.plan.forms(encoding, pooled)
+        counts = bags.counts if pooled else self._counts
+        if values is None:
+            values = np.zeros(sum(map(operator.mul, counts, widths)) + 8 * len(counts), np.uint8)
+        overflowed = np.empty(len(bags.lengths) if pooled else len(self._ids), np.uint32)
+        size, spoilt = loops.write_rows(
+            forms,
+            self._addresses,
+            np.array(counts, np.int64) if pooled else self._count_array,
+            bags.lengths,
+            bags.weights,
+            bags.mean,
+            np.empty(3 * self.plan.widest, np.float32),
+            values,
+            overflowed,
+        )
+        return values[:size], overflowed[:spoilt]

@@ -25,8 +25,12 @@ class HotRows:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.arena = np.empty(capacity, np.uint8)
+        self._allocate(capacity)
         self.clear(0)
+
+    def _allocate(self, size: int) -> None:
+        self.arena = np.empty(size, np.uint8)
+        self.address: int = self.arena.ctypes.data
 
     def clear(self, position: int) -> None:
         """Be ready for the log records that follow `position`."""
@@ -40,17 +44,12 @@ class HotRows:
         """Of what it holds, index and catalog entries included."""
         self._used = 0
         if len(self.arena) > self.capacity:
-            self.arena = np.empty(self.capacity, np.uint8)
+            self._allocate(self.capacity)
 
     @property
     def end(self) -> int:
         """The last log record that it holds."""
         return self.start + len(self._commits)
-
-    @property
-    def address(self) -> int:
-        """Of the arena, until the next change."""
-        return self.arena.ctypes.data
 
     def has_room(self, cost: int) -> bool:
         """An empty arena takes a commit of any size, so that a small cache refuses nothing."""
@@ -58,7 +57,7 @@ class HotRows:
 
     def add(self, blocks: list[Block], cost: int) -> None:
         if cost > len(self.arena):
-            self.arena = np.empty(cost, np.uint8)
+            self._allocate(cost)
         self.cost += cost
         self._commits.append(self._used)
         for block in blocks:

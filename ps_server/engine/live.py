@@ -98,33 +98,36 @@ class LiveRows:
         return catalog, result
 
     def gather_hot(self, rows: Gathering, snapshot: SnapshotView | None) -> bool:
-        """Whether that was all of them. The event loop may call this: it hardly waits."""
+        """As `gather` if all are in memory, or else False. The event loop may call this."""
         if not self._lock.acquire(timeout=_LOOP_PATIENCE_SECONDS):
             return False
         try:
-            return self._gather_hot(rows, snapshot)
+            self._take_hot(rows, snapshot)
+            rows.keep() if rows.waiting else rows.write()
         finally:
             self._lock.release()
+        return not rows.waiting
 
     def gather(self, rows: Gathering, snapshot: SnapshotView | None) -> None:
-        """The rest, of the live rows or of a snapshot's, which share the read cache."""
+        """Find and write live rows, or those of a snapshot, which share the read cache."""
         with self._lock:
             generation = self._active.start
-            self._gather_hot(rows, snapshot)
+            self._take_hot(rows, snapshot)
+            rows.keep()
             self.counters["cache_misses"] += rows.waiting
         for blocks in rows.take_cold(snapshot.cold if snapshot else self._cold):
             if snapshot:
                 blocks = [replace(block, space=_key(snapshot, block.space)) for block in blocks]
             self._remember(blocks, None if snapshot else generation)
+        rows.write()
 
-    def _gather_hot(self, rows: Gathering, snapshot: SnapshotView | None) -> bool:
+    def _take_hot(self, rows: Gathering, snapshot: SnapshotView | None) -> None:
         waiting = rows.waiting
         if snapshot:
             rows.take_hot([self._read_cache], [_key(snapshot, each) for each in rows.plan.keys])
         else:
             rows.take_hot([self._active, self._previous, self._read_cache], rows.plan.keys)
         self.counters["cache_hits"] += waiting - rows.waiting
-        return not rows.waiting
 
     def _remember(self, blocks: list[Block], generation: int | None) -> None:
         """Keep what RocksDB had and lacked, unless it has been written since that generation."""
