@@ -32,7 +32,12 @@ _LOG_SECONDS = 30.0
 _CURSOR_VERSION = "1"
 
 
-def _parse_cursor(cursor: str | None) -> list[bytes]:
+def join_cursor(of_shards: list[bytes]) -> str:
+    parts = (base64.urlsafe_b64encode(cursor).decode() for cursor in of_shards)
+    return ".".join((_CURSOR_VERSION, *parts))
+
+
+def split_cursor(cursor: str | None) -> list[bytes]:
     if cursor is None:
         return []
     version, *parts = str(cursor).split(".")
@@ -54,7 +59,7 @@ class Subscription:
         self._request = request
         self.snapshot = request.snapshot or None
         """The snapshot that it leads to, or None if it follows the live model."""
-        self._cursors = _parse_cursor(cursor)
+        self._cursors = split_cursor(cursor)
         self._lock = threading.Condition()  # guards the fields from here to `last_error`
         self._queue: deque[tuple[int, rpc.Event]] = deque()
         self._open: dict[int, Endpoint] = {}
@@ -90,10 +95,7 @@ class Subscription:
     @property
     def cursor(self) -> str | None:
         """Resumes after the last event handed out, or repeats a few. Opaque."""
-        if not any(self._cursors):
-            return None
-        parts = (base64.urlsafe_b64encode(cursor).decode() for cursor in self._cursors)
-        return ".".join((_CURSOR_VERSION, *parts))
+        return join_cursor(self._cursors) if any(self._cursors) else None
 
     @property
     def connected(self) -> bool:

@@ -25,6 +25,7 @@ class Origin:
 class TableRows:
     schema: TableSchema
     count: int
+    """For a backup, whose layers may repeat ids, a bound."""
     batches: Callable[[], Iterator[RowBatch]]
     """May be called again. It may raise after its last batch, if the rows prove to be wrong."""
     origin: Origin = field(default_factory=Origin)
@@ -35,6 +36,8 @@ class Contents:
     tables: list[TableRows]
     progress: Progress
     """Empty for a file that some other program wrote."""
+    snapshot: str | None = None
+    """That of a backup."""
 
     def metered(self, meter: Meter, phase: str) -> "Contents":
         """The same, for one pass that reports its rows."""
@@ -44,7 +47,7 @@ class Contents:
             def batches() -> Iterator[RowBatch]:
                 for batch in table.batches():
                     yield batch
-                    advance(len(batch))
+                    advance(0 if batch.column else len(batch))
 
             return replace(table, batches=batches)
 
@@ -58,3 +61,4 @@ class Listing:
     files: list[Path]
     tables: list[tuple[str, Callable[[], TableRows]]]
     progress: Progress = field(default_factory=Progress)
+    snapshot: str | None = None

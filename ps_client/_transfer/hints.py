@@ -25,6 +25,7 @@ class Hints:
     dtype: DType | None = None
     row_numbers: bool = False
     ids_file: Path | None = None
+    snapshot: str | None = None
 
     def allow_only(self, format_: str, *options: str) -> None:
         """Refuse any other option, which would be ignored."""

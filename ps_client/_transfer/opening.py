@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+from ps_client._transfer.backup.archive import Archive, holds_backups
+from ps_client._transfer.backup.stores import local_path
 from ps_client._transfer.contents import Contents, Listing, TableRows
 from ps_client._transfer.formats import Format, format_in, unknown_format
 from ps_client._transfer.hints import Hints
@@ -20,27 +22,36 @@ _INDEX = ".safetensors.index.json"
 _SHOWN = 3
 
 
-def open_contents(path: Path, hints: Hints, wanted: Collection[str] = ()) -> Contents:
+def open_contents(
+    url: str, hints: Hints, wanted: Collection[str] = (), patience: float = 60.0
+) -> Contents:
     """The wanted tables, or all. Nothing is kept open, and no row is held."""
-    if not path.exists():
+    path = local_path(url)
+    if path is not None and holds_backups(path.parent) and path.name in ("manifests", "parts"):
+        raise InvalidInputError(f"{url!r} is a piece of a backup; give {str(path.parent)!r}")
+    if path is None or holds_backups(path):
+        from ps_client._transfer.backup.restoring import list_backup  # PyArrow loads slowly
+
+        hints.allow_only("backup", "snapshot")
+        listing = list_backup(Archive(url, patience), hints.snapshot, leftovers=bool(wanted))
+    elif path.exists():
+        listing = _list_folder(path, hints) if path.is_dir() else _list_file(path, hints)
+    else:
         raise NotFoundError(f"there is no file or folder {str(path)!r}")
-    listing = _list_folder(path, hints) if path.is_dir() else _list_file(path, hints)
     tables: dict[str, Callable[[], TableRows]] = {}
     for name, read in listing.tables:
         if name in tables:
-            raise InvalidInputError(
-                f"{str(path)!r} holds table {name!r} twice; remove or rename one"
-            )
+            raise InvalidInputError(f"{url!r} holds table {name!r} twice; remove or rename one")
         tables[name] = read
     if not tables:
-        raise InvalidInputError(f"{str(path)!r} holds no tables")
-    chosen = dict.fromkeys(_resolve(name, tables, path) for name in wanted) or tables
-    return Contents([tables[name]() for name in chosen], listing.progress)
+        raise InvalidInputError(f"{url!r} holds no tables")
+    chosen = dict.fromkeys(_resolve(name, tables, url) for name in wanted) or tables
+    return Contents([tables[name]() for name in chosen], listing.progress, listing.snapshot)
 
 
-def _resolve(name: str, tables: Collection[str], path: Path) -> str:
+def _resolve(name: str, tables: Collection[str], url: str) -> str:
     try:
-        return names.resolve(name, tables, str(path))
+        return names.resolve(name, tables, url)
     except NotFoundError:
         if not os.path.isfile(name):  # noqa: PTH113 - Path.is_file raises for a long name
             raise

@@ -31,8 +31,8 @@ def import_contents(
     overwrite: bool,
     takeover: bool,
     allow_non_finite: bool,
-) -> dict[str, int]:
-    """Returns how many rows each table has kept, which is fewer than were read if ids repeat.
+) -> tuple[Contents, dict[str, int]]:
+    """Returns what was read, and how many rows each table has kept: fewer, if ids repeat.
 
     The file is read twice, so that a flaw in its last row is found before the first is sent.
     """
@@ -43,8 +43,10 @@ def import_contents(
         ]
         contents = replace(contents, tables=tables)
     _check_destination(contents, client, overwrite)
-    checked = contents.metered(meter, "Checking rows")
-    unordered = [table.schema.name for table in checked.tables if not _check_rows(table)]
+    checks = list(map(_check_rows, contents.metered(meter, "Checking rows").tables))
+    counted = list(zip(contents.tables, checks, strict=True))
+    contents = replace(contents, tables=[replace(t, count=count) for t, (count, _) in counted])
+    unordered = [table.schema.name for table, (_, ascending) in counted if not ascending]
     with client.writer(takeover=takeover) as writer:
         _write(contents.metered(meter, "Sending rows"), writer, client)
         # To find repeats here would take memory for every id. The servers have them sorted.
@@ -54,7 +56,7 @@ def import_contents(
             kept[name] = client.count(name)
             advance(1)
         _close(writer, contents.progress)
-    return kept
+    return contents, kept
 
 
 def copy_model(
@@ -105,9 +107,9 @@ def _shape(schema: TableSchema) -> str:
     return f"{rows} rows of {schema.dim} x {schema.dtype}"
 
 
-def _check_rows(table: TableRows) -> bool:
-    """Raise what the server would. Returns whether the ids ascend, in which case none repeats."""
-    schema, ascending, last = table.schema, True, NO_IDS
+def _check_rows(table: TableRows) -> tuple[int, bool]:
+    """Raise what the server would. Returns the count, and whether the ids strictly ascend."""
+    schema, count, ascending, last = table.schema, 0, True, NO_IDS
     for batch in table.batches():
         if schema.num_rows is not None:
             strays = batch.ids[(batch.ids < 0) | (batch.ids >= schema.num_rows)]
@@ -122,9 +124,10 @@ def _check_rows(table: TableRows) -> bool:
                 f"the row with id {batch.ids[~finite][0]} of table {schema.name!r} holds NaN or "
                 "infinity; mend it, or pass --allow-non-finite"
             )
-        ids = np.concatenate((last, batch.ids))
-        ascending, last = ascending and bool((ids[1:] > ids[:-1]).all()), ids[-1:]
-    return ascending
+        if not batch.column:  # or it is a further slice of the same rows
+            ids, count = np.concatenate((last, batch.ids)), count + len(batch)
+            ascending, last = ascending and bool((ids[1:] > ids[:-1]).all()), ids[-1:]
+    return count, ascending
 
 
 def _write(contents: Contents, writer: Writer, client: Client) -> None:

@@ -5,6 +5,7 @@ from functools import partial
 import typer
 
 from ps_client.inspect import (
+    backups,
     describe,
     history,
     labels,
@@ -59,6 +60,8 @@ _release("unlabel")(command(labels.unlabel))
 _keep = partial(app.command, rich_help_panel="Go back")
 _keep("diff")(command(snapshots.diff))
 _keep("rollback")(command(snapshots.rollback))
+_keep("backup")(command(backups.backup))
+_keep("backups")(command(backups.list_backups))
 app.add_typer(snapshot_app, name="snapshot", rich_help_panel="Go back")
 snapshot_app.command("create")(command(snapshots.create))
 snapshot_app.command("list")(command(snapshots.list_snapshots))

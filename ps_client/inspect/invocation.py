@@ -41,6 +41,11 @@ class Invocation:
     timeout: float | None = None
     cleanup: ExitStack = field(default_factory=ExitStack)
 
+    @property
+    def patience(self) -> float:
+        """Seconds for which long work waits out an outage."""
+        return _PATIENT_SECONDS if self.timeout is None else self.timeout
+
     def connect(self) -> Client:
         """For a question whose answer somebody is waiting for."""
         timeout = _QUICK_SECONDS if self.timeout is None else self.timeout
@@ -54,10 +59,7 @@ class Invocation:
     ) -> Client:
         """For work that should outlast a shard's restart, yet not wait for one that is absent."""
         where = (address or self.address, self.model if model is None else model)
-        quick, patient = (
-            default if self.timeout is None else self.timeout
-            for default in (_QUICK_SECONDS, _PATIENT_SECONDS)
-        )
+        quick, patient = _QUICK_SECONDS if self.timeout is None else self.timeout, self.patience
         with Client(*where, credentials=credentials, timeout=quick) as probe:
             probe.snapshots()  # asks every shard, and works in the middle of a rollback too
         return self.cleanup.enter_context(Client(*where, credentials=credentials, timeout=patient))

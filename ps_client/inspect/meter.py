@@ -17,14 +17,14 @@ _LOG_SECONDS = 10.0
 def metering() -> Iterator[Meter]:
     console = output.console(stderr=True)
     if not console.is_terminal:
-        yield _logged
+        yield logged
         return
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bars:
         yield lambda phase, total: partial(bars.advance, bars.add_task(phase, total=total or None))
 
 
-def _logged(phase: str, total: int) -> Callable[[int], None]:
+def logged(phase: str, total: int) -> Callable[[int], None]:
     done, logged_at = 0, time.monotonic()
 
     def advance(units: int) -> None:

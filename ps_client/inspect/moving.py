@@ -68,9 +68,16 @@ def export(
 def import_(
     invocation: Invocation,
     path: Annotated[
-        Path, Argument(metavar="PATH", help="A safetensors, Parquet or .npy file, or a folder.")
+        str,
+        Argument(
+            metavar="PATH", help="A safetensors, Parquet or .npy file, a folder, or a backup's URL."
+        ),
     ],
     tables: Tables = None,
+    snapshot: Annotated[
+        str | None,
+        Option("--snapshot", metavar="NAME", help="The backup of this snapshot, not the newest."),
+    ] = None,
     overwrite: _Replace = False,
     takeover: _Takeover = False,
     allow_non_finite: Annotated[
@@ -111,7 +118,7 @@ def import_(
         str | None, Option(help="Convert embedding rows to this type.", rich_help_panel=_FOREIGN)
     ] = None,
 ) -> None:
-    """Load tables from safetensors, Parquet or .npy. The whole file is checked first."""
+    """Load tables from safetensors, Parquet, .npy or a backup. All of it is checked first."""
     if row_numbers and (id_column or ids_file):
         raise InvalidInputError("ids are either row numbers or stored; leave one option out")
     client = invocation.connect_for_long()
@@ -124,10 +131,11 @@ def import_(
         dtype=None if dtype is None else as_dtype(dtype),
         row_numbers=row_numbers,
         ids_file=ids_file,
+        snapshot=snapshot,
     )
-    contents = open_contents(path, hints, tables or ())
+    contents = open_contents(path, hints, tables or (), invocation.patience)
     with metering() as meter:
-        kept = upload.import_contents(
+        contents, kept = upload.import_contents(
             contents,
             client,
             meter,
@@ -214,7 +222,8 @@ def _report_import(
     if not invocation.json:
         headings = ["table", "kind", ">read", ">kept", ">repeated", "ids", "values", "ignored"]
         output.show(output.grid(headings, cells))
-    _sum_up(invocation, tables, contents.progress, "Imported", f"into model {model!r}")
+    where = f"into model {model!r}"
+    _sum_up(invocation, tables, contents.progress, "Imported", where, contents.snapshot)
     if repeated := sum(table.count for table in contents.tables) - sum(kept.values()):
         output.warn(f"{output.counted(repeated, 'row')} gave way to a later one with the same id")
 

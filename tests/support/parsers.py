@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 from google.protobuf.message import DecodeError
 
-from ps_client.subscription import _parse_cursor
+from ps_client.subscription import split_cursor
 from ps_core import wire
 from ps_core.batch import RowBatch
 from ps_core.errors import PSError
@@ -56,7 +56,7 @@ def _good_batches():
 
 def _cursor(data):
     with contextlib.suppress(PSError):
-        _parse_cursor(data.decode(errors="replace"))
+        split_cursor(data.decode(errors="replace"))
     signed = data + zlib.crc32(data).to_bytes(4, "little")  # which no fuzzer would find
     assert Cursor.decode(signed).encode() == signed
 

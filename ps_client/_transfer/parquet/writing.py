@@ -29,7 +29,7 @@ def write_parquet(contents: Contents, path: Path) -> None:
 
 def _write_table(table: TableRows, progress: Progress, path: Path) -> None:
     metadata = {manifest.KEY: Manifest([table.schema], progress).encode()}
-    schema = _to_arrow(RowBatch.empty(table.schema)).schema.with_metadata(metadata)
+    schema = to_arrow(RowBatch.empty(table.schema)).schema.with_metadata(metadata)
     # An open file, since PyArrow would take some paths for the addresses of remote stores.
     with (
         path.open("wb") as file,
@@ -37,7 +37,7 @@ def _write_table(table: TableRows, progress: Progress, path: Path) -> None:
     ):
         group: list[pa.RecordBatch] = []
         for batch in table.batches():
-            group.append(_to_arrow(batch))
+            group.append(to_arrow(batch))
             if sum(each.nbytes for each in group) >= _GROUP_BYTES:
                 writer.write_table(pa.Table.from_batches(group, schema))
                 group.clear()
@@ -45,7 +45,7 @@ def _write_table(table: TableRows, progress: Progress, path: Path) -> None:
             writer.write_table(pa.Table.from_batches(group, schema))
 
 
-def _to_arrow(batch: RowBatch) -> pa.RecordBatch:
+def to_arrow(batch: RowBatch) -> pa.RecordBatch:
     arrays = {ID: batch.ids, STEP: batch.steps, VALUES: batch.rows}
     if batch.raw_ids is not None:
         arrays[RAW_ID] = batch.raw_ids

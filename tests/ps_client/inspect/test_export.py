@@ -189,7 +189,7 @@ def test_48_mib_pass_through_files_in_half_that_memory(client, tmp_path, monkeyp
     try:
         for path in (tmp_path / "t.safetensors", tmp_path / "t.parquet"):
             Inspector(client).text("export", path)
-            (table,) = open_contents(path, Hints()).tables
+            (table,) = open_contents(str(path), Hints()).tables
             assert functools.reduce(Digest.plus, table.batches(), Digest()) == written
             path.unlink()
         peak = tracemalloc.get_traced_memory()[1] + arrow.max_memory()

@@ -1,0 +1,70 @@
+"""Streams of batches in ascending order of id: merging them, and reading ahead."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import repeat, takewhile
+from typing import TypeVar
+
+import numpy as np
+
+from ps_core.batch import RowBatch
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def merge(streams: Iterable[Iterator[RowBatch]]) -> Iterator[RowBatch]:
+    """One stream with each id once, as a row or a delete: as the last stream that has it says."""
+    sources = [filter(_size, stream) for stream in streams]
+    held = {source: batch for source in sources if (batch := next(source, None)) is not None}
+    while held:
+        # No stream has more to say of the ids up to the lowest end of a batch.
+        bound = min(max((*batch.ids[-1:], *batch.deleted[-1:])) for batch in held.values())
+        heads = []
+        for source, batch in list(held.items()):
+            rows, gone = (
+                np.searchsorted(ids, bound, "right") for ids in (batch.ids, batch.deleted)
+            )
+            heads.append(batch.take(slice(rows), batch.deleted[:gone]))
+            held[source] = batch.take(slice(rows, None), batch.deleted[gone:])
+        yield _net(list(filter(_size, heads)))
+        for source in [source for source, rest in held.items() if not _size(rest)]:
+            if (following := next(source, None)) is None:
+                del held[source]
+            else:
+                held[source] = following
+
+
+def _size(batch: RowBatch) -> int:
+    return len(batch) + len(batch.deleted)
+
+
+def _net(batches: list[RowBatch]) -> RowBatch:
+    if len(batches) == 1:
+        return batches[0]
+    net = RowBatch.coalesce(batches)
+    ascends = (net.ids[1:] > net.ids[:-1]).all()
+    return net.take(slice(None) if ascends else np.argsort(net.ids), np.sort(net.deleted))
+
+
+def map_ahead(
+    work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int
+) -> Iterator[_Result]:
+    """`map`, with the work for so many further items under way."""
+    pool, pending = ThreadPoolExecutor(threads, "ps-backup"), deque[Future[_Result]]()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def read_ahead(stream: Iterator[RowBatch]) -> Iterator[RowBatch]:
+    """The same, with the next batch on its way while this one is used."""
+    batches = map_ahead(lambda _: next(stream, None), repeat(None), threads=1)
+    return takewhile(lambda batch: batch is not None, batches)  # type: ignore[arg-type]

@@ -1,0 +1,81 @@
+"""A model with every kind of table, kept beside the server in plain dictionaries."""
+
+import numpy as np
+
+from ps_client import RowBatch, StateField, TableSchema
+from tests.support.inspecting import ADAGRAD, ODD_IDS
+
+SCHEMAS = [
+    TableSchema("ebc.user", 4, state=ADAGRAD),
+    TableSchema("half", 3, "float16", 200, state_key="half.weight"),
+    TableSchema("brain", 2, "bfloat16", raw_ids=True, state=(StateField("sum", "bfloat16"),)),
+    TableSchema("mask", 1, "bool", 200, kind="buffer"),
+    TableSchema("odd 'name'/é", 5, "uint8", kind="optimizer"),
+]
+
+
+def row_of(batch, at):
+    """As plain values that compare bit for bit."""
+    state = {name: values[at].tobytes() for name, values in batch.state.items()}
+    raw_id = None if batch.raw_ids is None else int(batch.raw_ids[at])
+    return batch.rows[at].tobytes(), int(batch.steps[at]), state, raw_id
+
+
+def on_server(client):
+    return {
+        table.name: {
+            int(id_): row_of(batch, at)
+            for batch in client.scan(table.name, state=True)
+            for at, id_ in enumerate(batch.ids)
+        }
+        for table in client.tables()
+    }
+
+
+class Model:
+    def __init__(self, client, schemas=SCHEMAS, rows=200):
+        self.client, self.schemas, self.step = client, list(schemas), 0
+        self.rows = {schema.name: {} for schema in schemas}
+        self.at = {}
+        """By snapshot, the rows as they were."""
+        # The one generator whose numbers NumPy will never change: a stored sample has them.
+        self._size, self._random = rows, np.random.RandomState(0)
+
+    def change(self, written=None, deleted=0):
+        """Take a step in the dictionaries alone: so many rows of each table, or all."""
+        self.step += 1
+        batches = []
+        for schema in self.schemas:
+            ids = np.arange(self._size)
+            ids = self._random.permutation(ids if schema.num_rows else np.union1d(ids, ODD_IDS))
+            batch = self._batch(schema, ids[deleted:][:written], ids[:deleted])
+            batches.append((schema.name, batch))
+            rows = self.rows.setdefault(schema.name, {})
+            rows.update({int(id_): row_of(batch, at) for at, id_ in enumerate(batch.ids)})
+            for id_ in batch.deleted.tolist():
+                rows.pop(id_, None)
+        return batches
+
+    def train(self, written=None, deleted=0):
+        """Take it on the server too, and then a snapshot that may expire."""
+        with self.client.writer(takeover=True) as writer:
+            for schema in self.schemas:
+                writer.declare(schema)
+            writer.put_many(self.change(written, deleted))
+            name = writer.cut(self.step, keep=1).result(60).name
+        self.at[name] = {table: dict(rows) for table, rows in self.rows.items()}
+        return name
+
+    def _batch(self, schema, ids, deleted):
+        def values(shape, dtype):
+            drawn = self._random.random(shape) * 100
+            return drawn < 50 if dtype.kind == "b" else drawn.astype(dtype)
+
+        return RowBatch(
+            ids,
+            values((len(ids), schema.dim), schema.dtype),
+            np.full(len(ids), self.step),
+            {f.name: values(f.shape(len(ids), schema.dim), f.dtype) for f in schema.state},
+            ids // 2 + self.step if schema.raw_ids else None,
+            deleted,
+        )
