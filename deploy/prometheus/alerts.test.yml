@@ -207,3 +207,18 @@ tests:
             exp_annotations: { summary: "Follower replica of m has no full copy yet." }
           - exp_labels: { severity: warning, model: m, name: valkey }
             exp_annotations: { summary: "Follower valkey of m has no full copy yet." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_backup_current_timestamp_seconds{model="well",label="latest"}', values: "0+60x90" }
+      - { series: 'ps_backup_current_timestamp_seconds{model="stuck",label="latest"}', values: "0+60x10 600x80" }
+      - { series: 'ps_backup_current_timestamp_seconds{model="dead",label="latest"}', values: "0+60x10 stale" }
+    alert_rule_test:
+      - { alertname: PsBackupBehind, eval_time: 65m }
+      - alertname: PsBackupBehind
+        eval_time: 75m
+        exp_alerts:
+          - exp_labels: { severity: critical, model: stuck, label: latest }
+            exp_annotations: { summary: "The backup of stuck is not keeping up with the label latest." }
+          - exp_labels: { severity: critical, model: dead, label: latest }
+            exp_annotations: { summary: "The backup of dead is not keeping up with the label latest." }

@@ -121,3 +121,13 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Follower {{ $labels.name }} of {{ $labels.model }} has no full copy yet."
+
+  - name: ps-backups
+    rules:
+      - alert: PsBackupBehind
+        # Over a day, so that it also fires for a process that has died, or keeps restarting.
+        expr: time() - max by (model, label) (max_over_time(ps_backup_current_timestamp_seconds[1d])) > 1800
+        for: 30m
+        labels: { severity: critical }
+        annotations:
+          summary: "The backup of {{ $labels.model }} is not keeping up with the label {{ $labels.label }}."

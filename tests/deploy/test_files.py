@@ -12,7 +12,7 @@ import yaml
 from tests.support.deployments import DEPLOY, ROOT, dockerfile, documents, run, tool
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-WORKLOADS = [("fleet.yaml", "StatefulSet"), ("sidecar.yaml", "Job")]
+WORKLOADS = [("fleet.yaml", "StatefulSet"), ("sidecar.yaml", "Job"), ("backup.yaml", "Deployment")]
 
 
 @pytest.mark.slow
@@ -38,6 +38,8 @@ def test_pods_are_confined_and_hear_nothing_of_services(name, kind):
     for container in pod["containers"] + pod.get("initContainers", []):
         assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
         assert {mount["name"] for mount in container["volumeMounts"]} <= volumes
+        if container["image"].startswith(PROJECT["project"]["name"]):  # for NUMBA_CACHE_DIR
+            assert "/tmp" in {mount["mountPath"] for mount in container["volumeMounts"]}
 
 
 def test_every_file_names_the_image_of_this_version():

@@ -19,6 +19,7 @@ import trainer_hooks
 from ps_client import Client, errors
 from ps_core import limits
 from ps_server.process.cli import app as server_app
+from tests.support.backups import start_backup
 from tests.support.deployments import DEPLOY, ROOT
 from tests.support.servers import ServerProcess, free_port, wait_until
 from tests.support.valkey import FollowerProcess, Node
@@ -57,13 +58,18 @@ def exposed(tmp_path_factory):
         replica.wait_for_step(0, timeout=60)
         with Client(server.address) as client, pytest.raises(errors.NotFoundError):
             client.get("absent", [1])
+        watching = ["--watch", "--metrics-port", backup_port := free_port()]
+        backup = start_backup(folder / "backup.log", client, folder / "backups", *watching)
+        cleanup.callback(backup.wait)
+        cleanup.callback(backup.kill)
 
         def ours():
             return prometheus_client.generate_latest().decode()
 
         wait_until(lambda: "ps_valkey_lag_steps{" in scrape(valkey_port))
         wait_until(lambda: "ps_replica_lag_steps{" in ours())
-        texts = [scrape(server_port), scrape(valkey_port), ours()]
+        wait_until(lambda: "ps_backup_duration_seconds{" in scrape(backup_port))
+        texts = [scrape(server_port), scrape(backup_port), scrape(valkey_port), ours()]
     labels = defaultdict(set)
     for family in (family for text in texts for family in text_string_to_metric_families(text)):
         for sample in family.samples:
@@ -103,7 +109,7 @@ def test_the_alerts_name_real_errors():
 @pytest.mark.slow
 def test_the_docs_list_exactly_the_metrics_that_exist(exposed):
     page = (ROOT / "docs" / "monitoring.md").read_text()
-    listed = set(re.findall(r"`(ps_(?:server|trainer|replica|valkey)_\w+)`", page))
+    listed = set(re.findall(r"`(ps_(?:server|trainer|replica|valkey|backup)_\w+)`", page))
     for name in re.findall(r"`\*_(\w+)`", page):
         listed |= {f"ps_replica_{name}", f"ps_valkey_{name}"}
     assert listed == {name for name in exposed if name.startswith("ps_")}

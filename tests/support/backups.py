@@ -1,5 +1,9 @@
 """A model with every kind of table, kept beside the server in plain dictionaries."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 
 from ps_client import RowBatch, StateField, TableSchema
@@ -78,4 +82,14 @@ class Model:
             {f.name: values(f.shape(len(ids), schema.dim), f.dtype) for f in schema.state},
             ids // 2 + self.step if schema.raw_ids else None,
             deleted,
+        )
+
+
+def start_backup(log, client, url, *options, environment=None):
+    """`ps-inspect backup` as a process, which the caller must end."""
+    command = [sys.executable, "-c", "from ps_client.inspect import main; main()", "backup"]
+    command += map(str, (url, "--address", client.address, "--model", client.model, *options))
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            command, stdout=output, stderr=output, env=os.environ | (environment or {})
         )

@@ -30,7 +30,7 @@ _metrics = StatsCollector(
         "bytes_written": "Bytes of those parts.",
     },
     gauges={
-        "lag_seconds": "Time since the backup was last known to be of the label's snapshot.",
+        "current_timestamp_seconds": "When the backup was last known to be current; 0 if never.",
         "age_seconds": "Age of the snapshot in the newest backup.",
         "step": "The step of that snapshot.",
         "duration_seconds": "How long the last backup took.",
@@ -42,18 +42,13 @@ _metrics = StatsCollector(
 class _Stats:
     model: str
     label: str
-    current_at: float
-    """By the monotonic clock."""
+    current_timestamp_seconds: float = 0.0
     newest: Backup | None = None
     backups: int = 0
     failures: int = 0
     rows_written: int = 0
     bytes_written: int = 0
     duration_seconds: float | None = None
-
-    @property
-    def lag_seconds(self) -> float:
-        return time.monotonic() - self.current_at
 
     @property
     def age_seconds(self) -> float | None:
@@ -66,7 +61,7 @@ class _Stats:
 
 def watch(job: Job, interval: float, meter: Meter) -> Iterator[tuple[Backup, bool]]:
     """Yields as `back_up` returns, without end, and begins one at most every `interval` seconds."""
-    stats = _Stats(job.client.model, job.label, time.monotonic())
+    stats = _Stats(job.client.model, job.label)
     unpublish, pause, said = _metrics.publish(lambda: stats), _RETRY_SECONDS, None
     try:
         with closing(LabelWatch(job.client, job.label)) as label:
@@ -76,7 +71,7 @@ def watch(job: Job, interval: float, meter: Meter) -> Iterator[tuple[Backup, boo
                     if reason != said and not wanted:
                         logger.warning("waiting, as %s", said := reason)
                 elif wanted and newest and newest.is_of(wanted):
-                    stats.current_at = began
+                    stats.current_timestamp_seconds = time.time()
                 elif wanted:
                     try:
                         backup, written = back_up(job, meter)
@@ -95,9 +90,10 @@ def watch(job: Job, interval: float, meter: Meter) -> Iterator[tuple[Backup, boo
 
 
 def _count(stats: _Stats, backup: Backup, written: bool, began: float) -> None:
-    stats.newest, stats.current_at = backup, began
+    seconds = time.monotonic() - began
+    stats.newest, stats.current_timestamp_seconds = backup, time.time() - seconds
     if written:
         stats.rows_written += sum(part.rows for part in backup.own_parts)
         stats.bytes_written += sum(part.bytes for part in backup.own_parts)
-        stats.duration_seconds = time.monotonic() - began
+        stats.duration_seconds = seconds
         stats.backups += 1
