@@ -21,8 +21,14 @@ TIMEOUT_SECONDS = 10.0
 
 _DENIED_ERRORS = (redis.AuthenticationError, redis.exceptions.NoPermissionError)
 # redis-py has no class for these. Redis 7.0 and later versions word a script's denial differently.
-_DENIED_WORDS = ("user executing the script", "ACL failure in script")
-_UNFIT_WORDS = ("unknown command", "SELECT is not allowed", "DB index is out of range")
+# The last of each is Kvrocks's: for a wrong password, and for a user's name, as it has no users.
+_DENIED_WORDS = ("user executing the script", "ACL failure in script", "Invalid password")
+_UNFIT_WORDS = (
+    "unknown command",
+    "SELECT is not allowed",
+    "DB index is out of range",
+    "wrong number of arguments",
+)
 
 
 def connect(urls: Sequence[str], password_file: Path | None = None) -> Any:

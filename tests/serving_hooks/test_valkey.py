@@ -7,6 +7,7 @@ import urllib.request
 import numpy as np
 import psutil
 import pytest
+import redis
 
 from ps_client import Client, TableSchema, errors
 from ps_core.quantize import encode_rows
@@ -21,7 +22,7 @@ from tests.support.followers import SMALL_LOG, overrun_the_log
 from tests.support.servers import free_port, wait_until
 from tests.support.valkey import Cluster, FollowerProcess, Node, Reader
 
-pytestmark = pytest.mark.slow  # they need a Valkey or Redis server
+pytestmark = pytest.mark.slow  # they need Valkey, Redis or Kvrocks
 
 EDGES = [-(2**63), -1, 0, 5, 2**31, 2**32 + 5, 2**63 - 1]
 RIGHTS = "+eval +hget +hmget +hset +hdel +hkeys +hlen +unlink +info +command +cluster|slots +asking"
@@ -34,9 +35,15 @@ def cluster(tmp_path_factory):
     cluster.close()
 
 
+def on(*programs):
+    """Runs a test with each of these as its `node`."""
+    return pytest.mark.parametrize("node", programs, indirect=True)
+
+
 @pytest.fixture
-def node(tmp_path):
-    node = Node(tmp_path, password="s3cret-word")
+def node(tmp_path, request):
+    program = getattr(request, "param", "valkey-server")
+    node = Node(tmp_path, password="s3cret-word", program=program)
     (tmp_path / "password").write_text("s3cret-word\n")
     node.flags = ["--url", node.url, "--password-file", tmp_path / "password"]
     yield node
@@ -114,6 +121,7 @@ def test_a_cluster_gets_the_copy_then_changes_and_deletes(client, cluster, start
     assert follower.stop() == 0
 
 
+@on("valkey-server", "redis-server", "kvrocks")
 def test_one_node_gets_chosen_tables_of_every_kind_and_reports_metrics(client, node, start):
     bias = TableSchema.for_tensor("net.bias", [3], "int64", kind="buffer")
     client.create_table("net.slots", 4, num_rows=9, raw_ids=True)
@@ -196,6 +204,7 @@ def test_an_empty_replacement_server_never_empties_valkey(server, node, start):
         table.check(reader)
 
 
+@on("valkey-server", "kvrocks")
 def test_a_node_that_restarts_empty_is_filled_again_though_nothing_changes(client, node, start):
     table, reader = Table(client), Reader(node.client, client.model)
     table.change(put=range(200))
@@ -204,6 +213,32 @@ def test_a_node_that_restarts_empty_is_filled_again_though_nothing_changes(clien
     node.kill()
     node.start()
     wait_until(lambda: reader.rows("user") == table.expected())
+
+
+def test_a_kvrocks_cluster_is_followed_through_a_kill_and_a_dropped_table(
+    client, start, tmp_path, request
+):
+    nodes, topology = [], []
+    for index, slots in enumerate(["0-8191", "8192-16383"]):
+        nodes.append(node := Node(tmp_path, "--cluster-enabled", "yes", program="kvrocks"))
+        request.addfinalizer(node.kill)
+        topology.append(f"{str(index) * 40} 127.0.0.1 {node.port} master - {slots}")
+    for node in nodes:
+        node.client.execute_command("CLUSTERX", "SETNODES", "\n".join(topology), 1)
+    table = Table(client)
+    table.change(put=[*EDGES, *range(100, 400)])
+    follower = start(client, "--url", nodes[0].url)
+    table.check(Reader(redis.RedisCluster.from_url(nodes[0].url, protocol=2), client.model))
+
+    nodes[1].kill()
+    table.change(put=range(300, 500), delete=[-1, *range(100, 200)])
+    nodes[1].start(empty=False)
+    reader = Reader(redis.RedisCluster.from_url(nodes[0].url, protocol=2), client.model)
+    table.check(reader)
+    assert "has lost writes" not in follower.output
+    client.drop_table(table.name)
+    wait_until(lambda: not reader.tables())
+    assert not reader.rows(table.name)
 
 
 def test_it_reaches_valkey_over_tls_by_a_spare_url(client, start, tmp_path, request):
@@ -245,11 +280,14 @@ def test_a_second_follower_takes_over_and_another_layout_is_refused(client, node
 
 
 @pytest.mark.parametrize(
-    ("url", "message"),
+    ("node", "url", "message"),
     [
-        ("redis://:wrong-word@127.0.0.1:{}", "Valkey refused access"),
-        ("http://:wrong-word@127.0.0.1:{}", "a Valkey URL is redis://"),
+        ("valkey-server", "redis://:wrong-word@127.0.0.1:{}", "Valkey refused access"),
+        ("valkey-server", "http://:wrong-word@127.0.0.1:{}", "a Valkey URL is redis://"),
+        ("kvrocks", "redis://:wrong-word@127.0.0.1:{}", "Valkey refused access"),
+        ("kvrocks", "redis://user:wrong-word@127.0.0.1:{}", "check the --url"),
     ],
+    indirect=["node"],
 )
 def test_a_bad_url_or_password_is_one_line_that_hides_the_password(
     client, node, start, url, message

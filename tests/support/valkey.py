@@ -37,10 +37,10 @@ class Node:
         )
         self.start()
 
-    def start(self):
-        """With no data: what a run before has saved is removed."""
-        (self._directory / "dump.rdb").unlink(missing_ok=True)
-        shutil.rmtree(self._directory / "db", ignore_errors=True)
+    def start(self, *, empty=True):
+        if empty:
+            (self._directory / "dump.rdb").unlink(missing_ok=True)
+            shutil.rmtree(self._directory / "db", ignore_errors=True)
         with (self._directory / "log").open("a") as log:
             self.process = subprocess.Popen(
                 self._command, cwd=self._directory, stdout=log, stderr=log
