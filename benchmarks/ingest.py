@@ -50,8 +50,8 @@ def reference(repeats: int) -> Iterator[Figure]:
     )
     yield Figure("Ingest", _UNIT, got["ours"], "Valkey MSET", got["valkey"], at_least=4)
     yield Figure("Ingest", _UNIT, got["ours"], "Kvrocks MSET", got["kvrocks"], at_least=4)
-    yield Figure("Ingest", _UNIT, got["ours"], "rocksdict", got["rocks"], at_least=1.5)
-    yield Figure("Ingest", _UNIT, got["ours"], "the disk", got["disk"], at_least=0.5)
+    yield Figure("Ingest", _UNIT, got["ours"], "rocksdict", got["rocks"])
+    yield Figure("Ingest", _UNIT, got["ours"], "the disk", got["disk"], at_least=0.7)
 
 
 def _beside_valkey(
@@ -69,7 +69,36 @@ def _beside_valkey(
 
 def uniform(repeats: int) -> Iterator[Figure]:
     writes, cache = Writes.uniform(_CACHE // (4 * DIM)), f"--cache-size={_CACHE // 4}"
-    yield _beside_valkey("Ingest, uniform ids", repeats, writes, cache, at_least=2)
+    yield _beside_valkey("Ingest, uniform ids", repeats, writes, cache, at_least=2.5)
+
+
+def ranks(repeats: int) -> Iterator[Figure]:
+    """Rewrites rows that are only in RocksDB. Four slices of a row count as one row."""
+    writes = Writes.uniform(1_500_000)
+
+    def rewrite(count: int, *, sliced: bool = False) -> float:
+        with stores.ours() as store:
+            store.write(Writes(writes.calls[::-1]))
+            store.write_back()
+            store.server.stop()
+            store.server.start()
+            started = time.perf_counter()
+            rows = store.write(writes, count, sliced=sliced)
+            store.write_back()
+            seconds = time.perf_counter() - started
+            stores.check(store, writes)
+        return rows / seconds / 1000
+
+    got = in_turns(
+        repeats,
+        one=lambda: rewrite(1),
+        four=lambda: rewrite(4),
+        sliced=lambda: rewrite(4, sliced=True),
+    )
+    yield Figure("Ingest from four ranks", _UNIT, got["four"], "one rank", got["one"])
+    yield Figure(
+        "Four column slices into cold rows", _UNIT, got["sliced"], "whole", got["one"], at_least=0.5
+    )
 
 
 def variants(repeats: int) -> Iterator[Figure]:

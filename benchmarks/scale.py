@@ -53,7 +53,7 @@ def fifty_million(repeats: int) -> Iterator[Figure]:
     yield Figure("50 M rows: peak resident", "GiB", [max(resident) / _GIB], "2 GiB", [2], at_most=1)
     yield Figure("50 M rows: disk", "GiB", [size / _GIB], "values", [values], at_most=1.5)
     yield Figure(
-        "50 M rows: ingest", "k rows/s", [overall], "the first 5 M", rates[:1], at_least=0.67
+        "50 M rows: ingest", "k rows/s", [overall], "the first 5 M", rates[:1], at_least=0.75
     )
     yield Figure(
         "50 M rows: ingest of the last 5 M", "k rows/s", rates[-1:], "the first", rates[:1]

@@ -3,9 +3,10 @@
 import contextlib
 import os
 import tempfile
+import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, starmap
+from itertools import chain, product, starmap
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,7 +27,7 @@ _COMMANDS_IN_FLIGHT = 16
 
 class RowStore(Protocol):
     def write(self, writes: Writes) -> int:
-        """Return once all is acknowledged, with the number of rows given."""
+        """Return once all is acknowledged, with the number of rows that were."""
 
     def read(self, table: int, ids: Ids) -> Array: ...
 
@@ -54,15 +55,27 @@ class Ours:
         self.rows_sent = 0
         """By the last `write`: fewer than it was given, if the writer coalesced some."""
 
-    def write(self, writes: Writes) -> int:
-        with self.client.writer() as writer:
-            for table in {table for table, _ in writes.calls}:
-                writer.declare(self.client.create_table(TABLES[table], writes.dim).schema)
-            for call, (table, ids) in enumerate(writes.calls):
-                writer.put(TABLES[table], ids, writes.values(call), call // len(TABLES), wait=True)
+    def write(self, writes: Writes, ranks: int = 1, *, sliced: bool = False) -> int:
+        """Each rank has some of the tables or, if `sliced`, a column slice of all."""
+        tables = {table for table, _ in writes.calls}
+        schemas = {t: self.client.create_table(TABLES[t], writes.dim).schema for t in tables}
+        run, width = uuid.uuid4().hex, writes.dim // ranks
+        writers = [self.client.writer(run, rank=rank, world_size=ranks) for rank in range(ranks)]
+        for writer, schema in product(writers, schemas.values()):
+            writer.declare(schema)
+        for call, (table, ids) in enumerate(writes.calls):
+            name, rows, step = TABLES[table], writes.values(call), call // len(TABLES)
+            if not sliced:
+                writers[table % ranks].put(name, ids, rows, step, wait=True)
+                continue
+            for writer, column in zip(writers, range(0, writes.dim, width), strict=True):
+                writer.put(name, ids, rows[:, column:][:, :width], step, column=column, wait=True)
+        for writer in writers:
             writer.flush(600)
-        self.rows_sent = writer.stats().rows_sent
-        return writes.count
+        for writer in writers:
+            writer.close()
+        self.rows_sent = sum(w.stats().rows_sent for w in writers) // (ranks if sliced else 1)
+        return self.rows_sent
 
     def write_back(self) -> None:
         self.client.create_snapshot("all in RocksDB")

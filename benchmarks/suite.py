@@ -7,6 +7,7 @@ from benchmarks.report import Figure
 BENCHMARKS = {
     "ingest": "ingest:reference",
     "uniform": "ingest:uniform",
+    "ranks": "ingest:ranks",
     "hot": "lookup:hot",
     "cold": "lookup:cold",
     "p99": "lookup:under_ingest",
