@@ -393,7 +393,8 @@ class Writer:
     def _changed(self) -> None:
         self._shared.settled = False
         self._start()
-        if not self._paced or self._shared.memory > _AHEAD_BYTES:
+        asked = all(queue.due for queue in self._shared.queues)  # an Ack will wake a busy link
+        if not asked and (not self._paced or self._shared.memory > _AHEAD_BYTES):
             self._shared.request_round()
 
     def _start(self) -> Sender:

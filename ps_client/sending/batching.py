@@ -83,10 +83,10 @@ class Outgoing:
 
 
 class Batcher:
-    def __init__(self, state: WriterState, queue: ShardQueue, piece_bytes: int) -> None:
+    def __init__(self, state: WriterState, queue: ShardQueue, batch_bytes: int) -> None:
         self._state = state
         self._queue = queue
-        self._piece_bytes = piece_bytes
+        self._batch_bytes = batch_bytes
         # Each generator is where it left off. That of the full sends may have read ahead, so it is
         # dropped when a round begins, whose rows it would otherwise overwrite with older ones.
         self._round_pieces: Iterator[_Piece] | None = None
@@ -133,7 +133,7 @@ class Batcher:
         """Without its sequence number, or None if there is nothing to say yet."""
         outgoing, size = Outgoing(), 0
         for count in range(_PIECES_PER_BATCH):
-            if size >= self._piece_bytes or not (piece := self._next_piece(first=not count)):
+            if size >= self._batch_bytes or not (piece := self._next_piece(first=not count)):
                 break
             outgoing.add(piece)
             self._reported = None
@@ -300,7 +300,7 @@ class Batcher:
         return batch.take(own(batch.ids), batch.deleted[own(batch.deleted)])
 
     def _rows_per_piece(self, part: TablePart) -> int:
-        return max(self._piece_bytes // part.table.schema.row_bytes, 1)
+        return min(max(self._batch_bytes // part.table.schema.row_bytes, 1), part.rows_per_piece)
 
 
 def _newest_rows(backlog: Backlog, part: TablePart, count: int) -> Iterator[RowBatch]:

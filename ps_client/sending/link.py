@@ -25,7 +25,7 @@ from ps_core.v1 import service_pb2 as rpc
 
 logger = logging.getLogger("ps_client.writer")
 
-_WINDOW_BYTES = 8 * limits.MIB
+_WINDOW_BYTES = 12 * limits.MIB
 _WINDOW_BATCHES = 64
 _HEARTBEAT_SECONDS = 1.0
 _SWEEP_POLL_SECONDS = 0.02
@@ -48,7 +48,7 @@ class Link:
         self.queue = state.queues[len(lower)]
         rate, share = state.bounds.bytes_per_second, state.placement.buckets[len(lower)] / BUCKETS
         self.rate = RateLimit(rate and rate * share)
-        self._batcher = Batcher(state, self.queue, self.rate.piece_bytes)
+        self._batcher = Batcher(state, self.queue, self.rate.batch_bytes)
         self.thread = threading.Thread(
             target=self._run, name=f"ps-writer-{len(lower)}", daemon=True
         )

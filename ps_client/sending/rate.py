@@ -3,8 +3,8 @@
 import math
 import time
 
-from ps_client.sending.tables import PIECE_BYTES
-
+_FULL_BYTES = 2_900_000
+"""Pieces are added until a batch has this much, so that it stays under gRPC's default 4 MB."""
 _BATCH_SECONDS = 0.1
 """What one batch is worth at most, so that fresh rows never wait long for their turn."""
 
@@ -13,7 +13,7 @@ class RateLimit:
     def __init__(self, bytes_per_second: float | None) -> None:
         self._rate = bytes_per_second or math.inf
         self._ready_at = 0.0
-        self.piece_bytes = max(int(min(PIECE_BYTES, self._rate * _BATCH_SECONDS)), 1)
+        self.batch_bytes = max(int(min(_FULL_BYTES, self._rate * _BATCH_SECONDS)), 1)
 
     @property
     def delay(self) -> float:

@@ -13,7 +13,7 @@ from ps_core.errors import InvalidInputError, NonFiniteError
 from ps_core.schema import Columns, TableSchema
 
 PIECE_BYTES = limits.BATCH_BYTES // 2
-"""A batch is filled with pieces until it has this much."""
+"""The most of one table that is read, copied or spilled at a time."""
 _MAX_REFUSED = 1 << 20
 
 

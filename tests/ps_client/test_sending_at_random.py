@@ -15,7 +15,7 @@ from tests.support.tables import DictSource, contents, random_rows
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("fleet", [False, True])
 def test_every_snapshot_and_the_end_are_exact(request, model_name, monkeypatch, fleet, seed):
-    monkeypatch.setattr(rate, "PIECE_BYTES", 512)  # so that rounds and full sends take long
+    monkeypatch.setattr(rate, "_FULL_BYTES", 512)  # so that rounds and full sends take long
     server = request.getfixturevalue("shared_fleet" if fleet else "shared_server")
     dice, sources, cuts = random.Random(seed), [DictSource(name) for name in "ab"], []
     with (
