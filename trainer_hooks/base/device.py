@@ -64,6 +64,13 @@ class Device:
             return index.to(self.device)
         return index.pin_memory().to(self.device, non_blocking=True)
 
+    def scatter(self, tensor: torch.Tensor, ids: Ids, rows: Array) -> None:
+        """Set `tensor[ids]`, on the caller's stream."""
+        if self.is_gpu:
+            tensor.index_copy_(0, self.upload(ids), as_tensor(rows).to(self.device))
+        else:
+            as_array(tensor)[ids] = rows
+
     def download(self, tensors: Sequence[torch.Tensor]) -> list[Array]:
         """Bring tensors made inside `in_order` to the host, without holding training up."""
         return self.start_download(tensors)()

@@ -23,12 +23,12 @@ from ps_core.digest import IdRange
 from ps_core.errors import CorruptionError, InvalidInputError
 from ps_core.id_map import ABSENT
 from trainer_hooks.base.clock import StepClock
-from trainer_hooks.base.device import Device, as_tensor
+from trainer_hooks.base.device import Device
 from trainer_hooks.ssd import retention
 from trainer_hooks.ssd.database import Database
 from trainer_hooks.ssd.keyspace import NOT_FILED, filed_under, opaque
 from trainer_hooks.ssd.prefetch import Fetch, Prefetcher
-from trainer_hooks.ssd.slots import Batch, Slots
+from trainer_hooks.ssd.slots import Batch, Slots, tally
 from trainer_hooks.ssd.table import SSDTable
 
 _INTERRUPTED = "was interrupted while it moved rows"
@@ -298,10 +298,7 @@ class SlotCache:
     ) -> list[Ids]:
         """Replace each ABSENT in `slots`, and give the places that this takes."""
         positions = batch.positions_by_table(slots == ABSENT)
-        missing = {
-            table: np.unique(batch.ids[at], return_inverse=True, return_counts=True)
-            for table, at in positions.items()
-        }
+        missing = {table: tally(batch.ids[at]) for table, at in positions.items()}
         waiting = [self.slots.hold_too(lease.places) for lease in self._leases]
         own = self.slots.count_by_table(held)
         others = self.slots.count_by_table(np.concatenate([NO_IDS, *waiting]))
@@ -352,10 +349,9 @@ class SlotCache:
             )
 
         self._post(table, self.slots.vacate(table, slots))
-        index = self._device.upload(slots)
         for name, tensor in self.tensors[table].items():
             # Through `data`, or autograd would object that an earlier lookup saved this tensor.
-            tensor.data.index_copy_(0, index, as_tensor(records[name]).to(tensor.device))
+            self._device.scatter(tensor.data, slots, records[name])
         columns = (slots, ids, records["seen_step"], records["seen_time"], filed)
         self.slots.occupy(table, *(column[exists] for column in columns))
         # An id without a row borrows a slot for this lookup. Its update, if any, is thrown away.

@@ -96,11 +96,12 @@ class Prefetcher:
         if staged is None:
             return self._fetch(table, ids)
         records, found = stage.fetched.result()[table]
-        at = np.minimum(np.searchsorted(staged, ids), len(staged) - 1)
+        at = np.minimum(staged.searchsorted(ids), len(staged) - 1)
         late = staged[at] != ids
+        if len(ids) < len(staged) or late.any():  # another lookup has come in between
+            records, found = opaque(records)[at].view(records.dtype), found[at]
         for written in stage.written.get(table, ()):
             late |= is_among(ids, written)
-        records, found = opaque(records)[at].view(records.dtype), found[at]
         if late.any():
             fresh, found[late] = self._fetch(table, ids[late])
             opaque(records)[late] = opaque(fresh)

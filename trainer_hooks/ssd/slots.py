@@ -131,6 +131,23 @@ class Slots:
             self._spare[table] = np.concatenate((self._spare[table], slots))[-limit:]
 
 
+def tally(ids: Ids) -> tuple[Ids, Ids, Ids]:
+    """`np.unique` with its inverse and counts, without its many small calls."""
+    return _tally(ids, ids.argsort())
+
+
+@compiled
+def _tally(ids: Ids, order: Ids) -> tuple[Ids, Ids, Ids]:
+    found, inverse, counts, count = np.empty_like(ids), np.empty_like(ids), np.zeros_like(ids), 0
+    for at in order:
+        if not count or found[count - 1] != ids[at]:
+            found[count] = ids[at]
+            count += 1
+        inverse[at] = count - 1
+        counts[count - 1] += 1
+    return found[:count], inverse, counts[:count]
+
+
 @compiled
 def _hold(
     records: Array, slots: Ids, edges: Ids, firsts: Ids, turn: int, step: int, now: float
@@ -191,12 +208,12 @@ def _choose(records: Array, spare: Ids, hand: int, count: int, turn: int) -> tup
 @compiled
 def _cold(records: Array, hand: int, count: int, turn: int) -> Ids:
     cold, found = np.empty(count, np.int64), 0
-    for passed in range(len(records)):
+    for passed in range((_MAX_HEAT + 1) * len(records)):
         if found == count:
             break
-        candidate = (hand + passed) % len(records)
+        laps, candidate = passed // len(records), (hand + passed) % len(records)
         slot = records[candidate]
-        if slot["held"] != turn and not (slot["live"] and slot["heat"]):
+        if slot["held"] != turn and slot["live"] * slot["heat"] == laps:
             cold[found] = candidate
             found += 1
     return cold[:found]
