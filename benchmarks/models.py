@@ -1,4 +1,4 @@
-"""The reference DLRM and its parts, on one rank and one thread."""
+"""The reference DLRM and its parts, on one thread a rank."""
 
 import itertools
 import logging
@@ -49,18 +49,19 @@ class Bags(torch.nn.Module):
 
 
 def sharded(model: torch.nn.Module) -> DistributedModelParallel:
-    """With all tables in one fused TBE."""
+    """With each rank's tables in one fused TBE."""
     torch.set_num_threads(1)
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     sharders = [EmbeddingBagCollectionSharder(fused_params={"learning_rate": 0.01})]
     fused = dict.fromkeys(TABLES, ParameterConstraints(["table_wise"], ["fused"]))
-    planner = EmbeddingShardingPlanner(Topology(1, "cpu"), constraints=fused)
+    planner = EmbeddingShardingPlanner(Topology(dist.get_world_size(), "cpu"), constraints=fused)
     return DistributedModelParallel(model, sharders=sharders, plan=planner.plan(model, sharders))
 
 
 def fresh_ids() -> torch.Tensor:
-    return torch.from_numpy(draw(next(_steps), CAPPED_ROWS).reshape(-1))
+    seed = next(_steps) + (dist.get_rank() << 32 if dist.is_initialized() else 0)
+    return torch.from_numpy(draw(seed, CAPPED_ROWS).reshape(-1))
 
 
 def fresh_features() -> KeyedJaggedTensor:

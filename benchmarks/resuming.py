@@ -18,9 +18,8 @@ from torchrec.models.dlrm import DLRM
 
 import serving_hooks
 import trainer_hooks
-from benchmarks import models, stores
+from benchmarks import cores, models, stores
 from benchmarks.report import Figure, in_turns
-from benchmarks.training import _on_one_core_each
 from benchmarks.workload import DIM, TABLES
 from ps_client import Client
 
@@ -102,7 +101,7 @@ def speed(repeats: int) -> Iterator[Figure]:
         assert future is None or future.result(0).whole
         return count / (time.perf_counter() - started)
 
-    with _streaming() as (_, step, stream, store), _on_one_core_each(store.server.process.pid):
+    with _streaming() as (_, step, stream, store), cores.one_each(store.server.process.pid):
         _train_for(2, step)
         got = in_turns(
             repeats, alone=lambda: steps_a_second(False), ours=lambda: steps_a_second(True)

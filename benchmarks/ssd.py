@@ -105,4 +105,4 @@ def small_cache(repeats: int) -> Iterator[Figure]:
         _check_equal(*modules, batches[0])
         modules[1].close()
     what = "Whole DLRM step on SSD tables, 10% cache"
-    yield Figure(what, "steps/s", got["ours"], "in memory", got["plain"], at_least=0.9)
+    yield Figure(what, "steps/s", got["ours"], "in memory", got["plain"], at_least=0.93)

@@ -15,6 +15,8 @@ BENCHMARKS = {
     "ranking-p99": "ranking:under_ingest",
     "step": "training:whole_step",
     "embedding": "training:embedding_step",
+    "python": "training:python_loop",
+    "two-ranks": "training:two_ranks",
     "ssd": "ssd:small_cache",
     "hits": "ssd:all_hits",
     "fresh": "freshness:to_replica",

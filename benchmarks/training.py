@@ -10,49 +10,28 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+import torch.distributed as dist
 from torchrec.distributed.model_tracker.model_delta_tracker import ModelDeltaTrackerTrec
 
 import trainer_hooks
-from benchmarks import models, stores
+from benchmarks import cores, models, stores
 from benchmarks.report import Figure, in_turns
 from benchmarks.workload import CAPPED_ROWS, TABLES
 from ps_client import Client
+from tests.support.ranks import RankPool
 
-
-def _pin(pid: int, cores: set[int]) -> None:
-    for thread in psutil.Process(pid).threads():
-        with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(thread.id, cores)
-
-
-@contextlib.contextmanager
-def _on_one_core_each(server: int) -> Iterator[None]:
-    cores = os.sched_getaffinity(0)
-    _pin(os.getpid(), {min(cores)})
-    _pin(server, {max(cores)})
-    try:
-        yield
-    finally:
-        _pin(os.getpid(), cores)
-
-
-@contextlib.contextmanager
-def _with_a_core_to_itself(server: int) -> Iterator[None]:
-    """For the calling thread. The process's other threads share the server's core."""
-    cores = os.sched_getaffinity(0)
-    with _on_one_core_each(server):
-        _pin(os.getpid(), {max(cores)})
-        os.sched_setaffinity(0, {min(cores)})
-        yield
+_LOOP_STEP_SECONDS = 0.1
+"""A reference step this often changes a little over 100,000 distinct rows a second."""
 
 
 def check_streamed(model: torch.nn.Module, client: Client, features: Any) -> None:
-    """The rows of a step's ids are on the server as they are in `state_dict`."""
+    """The rows of a step's ids are on the server as they are in this rank's `state_dict`."""
     for key, table in model.state_dict().items():
         name = key.removesuffix(".weight")
         if (feature := name.rpartition(".")[2]) in TABLES:
             ids = features[feature].values()
-            assert np.array_equal(client.get(name, ids).rows, table.local_shards()[0].tensor[ids])
+            for shard in table.local_shards():
+                assert np.array_equal(client.get(name, ids).rows, shard.tensor[ids])
 
 
 def _timed(step: Callable[[Any], None], count: int) -> float:
@@ -61,45 +40,75 @@ def _timed(step: Callable[[Any], None], count: int) -> float:
 
 @contextlib.contextmanager
 def _streaming(
-    model: torch.nn.Module, step: Callable[[Any], None], lead: int, store: stores.Ours
-) -> Iterator[None]:
-    """After `lead` steps, so that as much work spills into the timed steps as out of them."""
-    with trainer_hooks.attach(model, store.server.address, full_send=False) as stream:
+    model: torch.nn.Module, step: Callable[[Any], None], address: str
+) -> Iterator[trainer_hooks.Stream]:
+    """With default options, as after the first full send."""
+    with trainer_hooks.attach(model, address, full_send=False) as stream:
         stream.flush()
-        _timed(step, lead)
-        yield
+        yield stream
         step(last := models.fresh_features())
-    check_streamed(model, store.client, last)
+    with Client(address) as client:
+        check_streamed(model, client, last)
+
+
+@contextlib.contextmanager
+def _rate(stream: trainer_hooks.Stream, rates: list[float]) -> Iterator[None]:
+    """Notes the thousands of rows a second that the server acknowledges meanwhile."""
+    rows, started = stream.stats().rows_sent, time.perf_counter()
+    yield
+    rates.append((stream.stats().rows_sent - rows) / (time.perf_counter() - started) / 1000)
 
 
 def _cpu_elsewhere() -> float:
     return time.process_time() - time.thread_time()
 
 
-def whole_step(repeats: int) -> Iterator[Figure]:
+def _whole_steps(address: str, turns: int, count: int) -> dict[str, list[float]]:
+    """Milliseconds a step on this rank: `plain`, `ours`, and `background` CPU in the latter."""
     model = models.sharded(models.dlrm())
     step, background = models.whole_step(model), []
     _timed(step, 3)
 
     def streaming() -> float:
-        with _streaming(model, step, 6, store):
-            before = _cpu_elsewhere()
-            wall = _timed(step, 20)
-            background.append((_cpu_elsewhere() - before) * 1000 / 20)
+        with _streaming(model, step, address) as stream:
+            _timed(step, 6)  # so that as much work spills into the timed steps as out of them
+            before, delivered = _cpu_elsewhere(), stream.stats().delivered_step
+            wall = _timed(step, count)
+            background.append((_cpu_elsewhere() - before) * 1000 / count)
+            # A step is delivered only with its dense tensors.
+            assert stream.stats().delivered_step > delivered + count // 2
         return wall
 
-    with stores.ours() as store, _on_one_core_each(store.server.process.pid):
-        got = in_turns(2 * repeats, plain=lambda: _timed(step, 20), ours=streaming)
+    got = in_turns(turns, plain=lambda: _timed(step, count), ours=streaming)
+    return got | {"background": background}
+
+
+def whole_step(repeats: int) -> Iterator[Figure]:
+    with stores.ours() as store, cores.one_each(store.server.process.pid):
+        got = _whole_steps(store.server.address, 2 * repeats, 20)
     plain = ("no streaming", got["plain"])
     yield Figure("Whole DLRM step, streaming", "ms", got["ours"], *plain, at_most=1.03)
-    yield Figure("CPU of the streaming threads in that step", "ms", background, *plain)
+    yield Figure("CPU of the streaming threads in that step", "ms", got["background"], *plain)
+
+
+def _on_own_core(address: str, turns: int) -> dict[str, list[float]]:
+    available = sorted(os.sched_getaffinity(0))
+    cores.pin(os.getpid(), {available[dist.get_rank() % len(available)]})
+    return _whole_steps(address, turns, 15)
+
+
+def two_ranks(repeats: int) -> Iterator[Figure]:
+    with stores.ours() as store, RankPool(2, timeout=600) as ranks:
+        got, _ = ranks.run(_on_own_core, store.server.address, repeats)
+    what = "Whole DLRM step on two ranks, which share their cores with the server"
+    yield Figure(what, "ms", got["ours"], "no streaming", got["plain"])
 
 
 def embedding_step(repeats: int) -> Iterator[Figure]:
     model, tracked = models.sharded(models.Bags()), models.sharded(models.Bags())
     tracker = ModelDeltaTrackerTrec(tracked)  # which tracks ids only, by default
     step, tracked_step = models.embedding_step(model), models.embedding_step(tracked)
-    fetched_at = 0.0
+    fetched_at, rates = 0.0, []
     cpu: dict[str, list[float]] = defaultdict(list)
 
     def step_with_tracker(features: Any) -> None:
@@ -110,35 +119,90 @@ def embedding_step(repeats: int) -> Iterator[Figure]:
             fetched_at = time.monotonic()
             assert tracker.get_unique_ids()
 
-    def alone(name: str, step: Callable[[Any], None]) -> float:
-        batches = [models.fresh_features() for _ in range(160)]
-        with _with_a_core_to_itself(store.server.process.pid):
-            before = time.thread_time()
-            wall = models.milliseconds_a_step(step, batches)
-            cpu[name].append((time.thread_time() - before) * 1000 / len(batches))
+    def alone(
+        name: str, step: Callable[[Any], None], stream: trainer_hooks.Stream | None = None
+    ) -> float:
+        batches = [models.fresh_features() for _ in range(340 if stream else 180)]
+        lead = 100 if stream else 20
+        with cores.one_for_this_thread(store.server.process.pid):
+            models.milliseconds_a_step(step, batches[:lead])
+            with _rate(stream, rates) if stream else contextlib.nullcontext():
+                before = time.thread_time()
+                wall = models.milliseconds_a_step(step, batches[lead:])
+                cpu[name].append((time.thread_time() - before) * 1000 / len(batches[lead:]))
         return wall
 
-    def warmed(name: str, step: Callable[[Any], None]) -> float:
-        _timed(step, 40)
-        return alone(name, step)
-
     def streaming() -> float:
-        with _streaming(model, step, 80, store):
-            return alone("ours", step)
+        with _streaming(model, step, store.server.address) as stream:
+            return alone("ours", step, stream)
 
     with stores.ours() as store:
+        cores.give_way(store.server.process.pid)
         got = in_turns(
-            3 * repeats,
-            plain=lambda: warmed("plain", step),
+            2 * repeats,
+            plain=lambda: alone("plain", step),
             ours=streaming,
-            tracker=lambda: warmed("tracker", step_with_tracker),
+            tracker=lambda: alone("tracker", step_with_tracker),
         )
     plain = ("no streaming", got["plain"])
     yield Figure("Embedding-only step, streaming", "ms", got["ours"], *plain, at_most=1.1)
     yield Figure(
         "CPU of the training thread in that step", "ms", cpu["ours"], "no streaming", cpu["plain"]
     )
+    yield Figure("Acknowledged meanwhile", "k rows/s", rates, "100 k", [100])
     yield Figure("The step with ModelDeltaTracker, ids only", "ms", got["tracker"], *plain)
+
+
+def _count_until(deadline: float) -> int:
+    """Thousands of turns of a loop that never lets go of the GIL."""
+    thousands = 0
+    while time.perf_counter() < deadline:
+        for _ in range(1000):
+            pass
+        thousands += 1
+    return thousands
+
+
+def python_loop(repeats: int) -> Iterator[Figure]:
+    model = models.sharded(models.Bags())
+    step, rates, lags = models.embedding_step(model), [], []
+    shares: dict[bool, list[float]] = defaultdict(list)
+
+    def loop(seconds: int) -> tuple[float, float]:
+        """Millions of turns a second between the steps, and the percentage of that time it ran."""
+        thousands, wall, cpu = 0, 0.0, 0.0
+        with cores.one_for_this_thread(store.server.process.pid):
+            for _ in range(round(seconds / _LOOP_STEP_SECONDS)):
+                deadline = time.perf_counter() + _LOOP_STEP_SECONDS
+                step(models.fresh_features())
+                started, worked = time.perf_counter(), time.thread_time()
+                thousands += _count_until(deadline)
+                wall += time.perf_counter() - started
+                cpu += time.thread_time() - worked
+        return thousands / wall / 1000, 100 * cpu / wall
+
+    def plain() -> float:
+        speed, share = loop(2)
+        shares[False].append(share)
+        return speed
+
+    def streaming() -> float:
+        with _streaming(model, step, store.server.address) as stream:
+            loop(2)
+            with _rate(stream, rates):
+                speed, share = loop(4)
+            lags.append(stream.stats().lag_steps * _LOOP_STEP_SECONDS)
+        shares[True].append(share)
+        return speed
+
+    with stores.ours() as store:
+        cores.give_way(store.server.process.pid)
+        got = in_turns(repeats, plain=plain, ours=streaming)
+    what = "A pure-Python loop between steps, streaming"
+    yield Figure(what, "M turns/s", got["ours"], "no streaming", got["plain"], at_least=0.97)
+    yield Figure("Time for which it has the GIL", "%", shares[True], "no streaming", shares[False])
+    yield Figure("Acknowledged meanwhile", "k rows/s", rates, "100 k", [100])
+    yield Figure("The server is behind by", "s", lags, "the interval", [1])
 
 
 def outage(_: int) -> Iterator[Figure]:
