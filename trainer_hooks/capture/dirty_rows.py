@@ -129,5 +129,5 @@ class HostRows(DirtyRows):
 
     def _mark(self, *arrays: Ids) -> None:
         if len(self._bits):
-            plain = (np.require(array, np.int64, "CW") for array in arrays)  # for one compilation
+            plain = (np.require(each, np.int64, ["C", "W"]) for each in arrays)  # to compile once
             host_loops.mark(self._bits, self._summary, *plain)
