@@ -39,7 +39,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: backup
-          image: raw-embedding-streaming:0.1.0
+          image: raw-embedding-streaming:0.2.0
           command: [ps-inspect]
           args:
             - backup

@@ -64,7 +64,7 @@ spec:
               app.kubernetes.io/name: ps-shard
       containers:
         - name: ps-server
-          image: raw-embedding-streaming:0.1.0
+          image: raw-embedding-streaming:0.2.0
           args:
             - --host=0.0.0.0
             - --port=50051
