@@ -5,7 +5,7 @@ repeats a small part of the failed call, and predictions leave that shard alone 
 """
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -52,13 +52,19 @@ class Fetcher:
             return np.zeros(len(keys), bool)
         return ~np.isin(placement.shard_of(keys), down)
 
-    def get(self, schema: TableSchema, placement: Placement, keys: Ids, timeout: float) -> Lookup:
-        client = self._clients[timeout]
+    def get(
+        self, wanted: Sequence[tuple[TableSchema, Ids]], placement: Placement, timeout: float
+    ) -> list[Lookup]:
+        """Some tables' rows, in one call to each shard. A table with raw ids must come alone."""
+        client, (first, keys) = self._clients[timeout], wanted[0]
         try:
-            return client.get(schema.name, keys, by_raw_id=schema.raw_ids, snapshot=self.snapshot)
+            if first.raw_ids:
+                return [client.get(first.name, keys, by_raw_id=True, snapshot=self.snapshot)]
+            ids = {schema.name: keys for schema, keys in wanted}
+            return list(client.get_many(ids, encoding="int8", snapshot=self.snapshot).values())
         except PSError as error:
             self._report(error)
-            if isinstance(error, UnavailableError):
+            for schema, keys in wanted if isinstance(error, UnavailableError) else ():
                 shards = np.array([_SOME_SHARD]) if schema.raw_ids else placement.shard_of(keys)
                 for shard, at in zip(*np.unique(shards, return_index=True), strict=True):
                     self._suspect(int(shard), client, schema, int(keys[at]))

@@ -1,7 +1,9 @@
 """Inference modules for tables too large to hold: they look up raw ids through an int8 cache."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from functools import partial
+from itertools import accumulate
+from typing import Any, Literal, cast
 
 import fbgemm_gpu  # noqa: F401 - registers torch.ops.fbgemm
 import numpy as np
@@ -9,11 +11,14 @@ import torch
 from torch import nn
 
 from ps_core import limits
+from ps_core.arrays import Array, Ids
 from ps_core.errors import InvalidInputError
 from ps_core.quantize import SCALE_BIAS_BYTES
-from serving_hooks.cache.table import CachedTable
+from serving_hooks.cache.table import CachedTable, look_up
 
 Mode = Literal["sum", "mean"] | None
+_Bags = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
+"""Ids, offsets and weights."""
 
 # FBGEMM's PoolingMode.SUM and MEAN, EmbeddingLocation.HOST, and SparseType.INT8 and FP32.
 _POOLING = {"sum": 0, "mean": 1}
@@ -65,15 +70,15 @@ class CachedEmbeddingBag(nn.Module):
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Bags are the rows of a matrix of ids, or begin at `offsets` in a vector of them."""
-        bounds = self._bounds(ids, offsets, per_sample_weights)
-        keys, positions = np.unique(ids.cpu().numpy().astype(np.int64), return_inverse=True)
-        if not len(keys) or len(bounds) == 1:
+        return _pool_all({self: [(ids, offsets, per_sample_weights)]})[0]
+
+    def _pool(self, rows: Array, positions: Ids, bounds: torch.Tensor, bags: _Bags) -> torch.Tensor:
+        """`positions` has the place in `rows` of each id."""
+        ids, _, weights = bags
+        if not len(positions) or len(bounds) == 1:
             pooled = torch.zeros(len(bounds) - 1, self.dim)
         else:
-            # A TBE keeps scale and bias first. Its own kernel pools, so that the result is that of
-            # a quantized model bit for bit.
-            rows = np.roll(self._table.lookup(keys), SCALE_BIAS_BYTES, axis=1)
-            weights = per_sample_weights
+            # A TBE's own kernel, so that the result is that of a quantized model bit for bit.
             pooled = torch.ops.fbgemm.int_nbit_split_embedding_codegen_lookup_function(
                 dev_weights=torch.from_numpy(rows.reshape(-1)),
                 uvm_weights=torch.empty(0, dtype=torch.uint8),
@@ -87,7 +92,7 @@ class CachedEmbeddingBag(nn.Module):
                 max_int8_D=self.dim,
                 max_float16_D=0,
                 max_float32_D=0,
-                indices=torch.from_numpy(positions.reshape(-1)),
+                indices=torch.from_numpy(positions),
                 offsets=bounds,
                 pooling_mode=_POOLING[self.mode or "sum"],
                 indice_weights=None if weights is None else _on_host(weights, torch.float32),
@@ -127,6 +132,8 @@ class CachedEmbeddingBag(nn.Module):
 
 class CachedEmbeddingBagCollection(nn.Module):
     """Takes the place of a TorchRec `EmbeddingBagCollection`, with a cache for each table.
+
+    What all the caches lack is fetched in one call to each shard.
 
     Args:
         tables: The trainer's `EmbeddingBagConfig`s. Their `num_embeddings` is not used.
@@ -171,12 +178,15 @@ class CachedEmbeddingBagCollection(nn.Module):
         from torchrec import KeyedTensor
 
         by_feature = features.to_dict()
-        pooled = []
-        for table in self._tables:
-            for feature in (by_feature[name] for name in table.feature_names):
-                weights = feature.weights() if self._is_weighted else None
-                bag = self.embedding_bags[table.name]
-                pooled.append(bag(feature.values(), feature.offsets()[:-1], weights))
+        pooled = _pool_all(
+            {
+                cast(CachedEmbeddingBag, self.embedding_bags[table.name]): [
+                    (f.values(), f.offsets()[:-1], f.weights() if self._is_weighted else None)
+                    for f in map(by_feature.__getitem__, table.feature_names)
+                ]
+                for table in self._tables
+            }
+        )
         return KeyedTensor(self._keys, [part.shape[1] for part in pooled], torch.cat(pooled, dim=1))
 
     def embedding_bag_configs(self) -> list[Any]:
@@ -184,6 +194,21 @@ class CachedEmbeddingBagCollection(nn.Module):
 
     def is_weighted(self) -> bool:
         return self._is_weighted
+
+
+def _pool_all(wanted: Mapping[CachedEmbeddingBag, list[_Bags]]) -> list[torch.Tensor]:
+    """A result for each input of each module, from one lookup of all their ids."""
+    bounds = [[module._bounds(*bags) for bags in inputs] for module, inputs in wanted.items()]
+    keys, positions = {}, []
+    for module, inputs in wanted.items():
+        ids = [_on_host(bags[0], torch.int64).numpy() for bags in inputs]
+        keys[module._table], places = np.unique(np.concatenate(ids), return_inverse=True)
+        positions.append(np.split(places, list(accumulate(map(len, ids[:-1])))))
+    pooled: list[torch.Tensor] = []
+    for module, rows, places, ends in zip(wanted, look_up(keys), positions, bounds, strict=True):
+        rows = np.roll(rows, SCALE_BIAS_BYTES, axis=1)  # a TBE keeps scale and bias first
+        pooled += map(partial(module._pool, rows), places, ends, wanted[module])
+    return pooled
 
 
 def table_of(module: CachedEmbeddingBag, path: str) -> CachedTable:

@@ -2,14 +2,16 @@
 
 import logging
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
+from ps_client import Lookup
 from ps_core.arrays import EMBEDDING_DTYPES, NO_IDS, Array, Ids, Mask
 from ps_core.batch import RowBatch
 from ps_core.errors import ConflictError, NotReadyError, PSError, UnavailableError
@@ -17,14 +19,14 @@ from ps_core.placement import Placement
 from ps_core.quantize import Encoding, encode_rows, fused_width
 from ps_core.schema import TableSchema
 from serving_hooks.cache.fetcher import Fetcher
-from serving_hooks.cache.rows import LookupCache
+from serving_hooks.cache.rows import Fetch, LookupCache
 from serving_hooks.follower.destination import Destination, Write
 
 _log = logging.getLogger(__name__)
 
 
 class CachedTable(Destination):
-    """Any thread calls `lookup`. The cache has its own lock, so live updates need no gate."""
+    """Any thread may `look_up`. The cache has its own lock, so live updates need no gate."""
 
     encoding: Encoding = "int8"
     holds_all = False
@@ -113,52 +115,93 @@ class CachedTable(Destination):
     def has_room_for(self, ids: Ids) -> Mask:
         return np.ones(len(ids), bool)
 
-    def lookup(self, keys: Ids) -> Array:
-        """The int8 rows of distinct keys."""
-        rows, lacking = self._cache.read(keys)
-        misses = np.flatnonzero(lacking)
-        answered = 0
-        try:
-            if len(misses):
-                answered = self._fetch(keys, misses, rows)
-        except PSError as error:
-            if self._strict:
-                raise
-            if self.fetcher is None and not self._warned:  # or else a replica reports for it
-                self._warned = True
-                _log.warning("%s; until then, ids that it lacks give zeros", error)
-        finally:
-            with self._lock:
-                self._counts["cache_hits"] += len(keys) - len(misses)
-                self._counts["cache_misses"] += len(misses)
-                self._counts["cache_unanswered"] += len(misses) - answered
-        return rows
 
-    def _fetch(self, keys: Ids, misses: Ids, rows: Array) -> int:
-        """Fill in the rows at positions `misses`, and return how many of them are now known."""
-        fetcher, table = self.fetcher, self._table
-        if fetcher is None or table is None:
+def look_up(wanted: Mapping[CachedTable, Ids]) -> list[Array]:
+    """The int8 rows of each table's distinct keys. What several lack is fetched in one call."""
+    reads = list(starmap(_Read, wanted.items()))
+    calls: defaultdict[object, list[_Read]] = defaultdict(list)
+    for read in reads:
+        if len(read.misses):
+            calls[read.call].append(read)
+    try:
+        for together in calls.values():
+            _fetch(together)
+    finally:
+        for read in reads:
+            read.count()
+    return [read.rows for read in reads]
+
+
+class _Read:
+    """One table's part in a lookup."""
+
+    def __init__(self, table: CachedTable, keys: Ids) -> None:
+        self.table, self._keys = table, keys
+        self.rows, lacking = table._cache.read(keys)
+        self.misses = np.flatnonzero(lacking)
+        self.unanswered = len(self.misses)
+        self._fetcher, self._source = table.fetcher, table._table
+        can_share = self._fetcher and self._source and not self._source[0].raw_ids
+        self.call: object = (self._fetcher, table.timeout, table._strict) if can_share else self
+        """The same for those that can be fetched together."""
+
+    def source(self) -> tuple[Fetcher, TableSchema, Placement]:
+        if self._fetcher is None or self._source is None:
             raise NotReadyError(
-                f"the cache of {self.name!r} has no server to ask; call serving_hooks.follow on "
-                "its model, then wait_until_ready"
+                f"the cache of {self.table.name!r} has no server to ask; call "
+                "serving_hooks.follow on its model, then wait_until_ready"
             )
-        schema, placement = table
-        asked = misses
-        if (num_rows := self._num_rows) is not None:
+        return self._fetcher, *self._source
+
+    def choose(self) -> Ids:
+        """The keys to ask for now."""
+        (fetcher, schema, placement), asked = self.source(), self.misses
+        if (num_rows := self.table._num_rows) is not None:
             # An id outside the table has no row, and the server would refuse the whole call.
-            asked = misses[(keys[misses] >= 0) & (keys[misses] < num_rows)]
-        reachable = fetcher.reachable(schema, placement, keys[asked])
-        if self._strict and not reachable.all():
+            asked = asked[(self._keys[asked] >= 0) & (self._keys[asked] < num_rows)]
+        reachable = fetcher.reachable(schema, placement, self._keys[asked])
+        if self.table._strict and not reachable.all():
             raise UnavailableError(f"a shard of table {schema.name!r} is not answering; check it")
-        if len(asked := asked[reachable]):
-            with self._cache.fetching() as fetch:
-                got = fetcher.get(schema, placement, keys[asked], self.timeout)
-                if problem := self.difference(got.table):
-                    raise ConflictError(f"table {schema.name!r} has changed, and now {problem}")
-                fused = self._encode(schema.name, got.rows, "int8")
-                row_ids = got.ids if schema.raw_ids else None
-                rows[asked] = self._cache.fill(fetch, keys[asked], fused, got.found, row_ids)
-        return len(misses) - int((~reachable).sum())
+        self._asked, self.unanswered = asked[reachable], len(asked)
+        return self._keys[self._asked]
+
+    def fill(self, fetch: Fetch, got: Lookup) -> None:
+        table, name = self.table, got.table.name
+        if problem := table.difference(got.table):
+            raise ConflictError(f"table {name!r} has changed, and now {problem}")
+        table.status.count_overflow(name, "int8", len(got.overflowed))
+        fused = got.rows if got.encoding == "int8" else table._encode(name, got.rows, "int8")
+        keys, row_ids = self._keys[self._asked], got.ids if got.table.raw_ids else None
+        self.rows[self._asked] = table._cache.fill(fetch, keys, fused, got.found, row_ids)
+        self.unanswered -= len(keys)
+
+    def count(self) -> None:
+        with self.table._lock:
+            self.table._counts["cache_hits"] += len(self._keys) - len(self.misses)
+            self.table._counts["cache_misses"] += len(self.misses)
+            self.table._counts["cache_unanswered"] += self.unanswered
+
+
+def _fetch(reads: list[_Read]) -> None:
+    table = reads[0].table
+    try:
+        fetcher, _, placement = reads[0].source()
+        if asking := {read: keys for read in reads if len(keys := read.choose())}:
+            with ExitStack() as stack:
+                fetches = [stack.enter_context(read.table._cache.fetching()) for read in asking]
+                wanted = [(read.source()[1], keys) for read, keys in asking.items()]
+                answers = fetcher.get(wanted, placement, table.timeout)
+                for read, fetch, got in zip(asking, fetches, answers, strict=True):
+                    read.fill(fetch, got)
+    except PSError as error:
+        if table._strict:
+            raise
+        if len(reads) > 1:  # one table's trouble must not cost the others their rows
+            for read in reads:
+                _fetch([read])
+        elif table.fetcher is None and not table._warned:  # or else a replica reports for it
+            table._warned = True
+            _log.warning("%s; until then, ids that it lacks give zeros", error)
 
 
 @cache

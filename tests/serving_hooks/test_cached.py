@@ -18,6 +18,7 @@ from torchrec.modules.mc_modules import (
 import serving_hooks
 import trainer_hooks
 from ps_client import Client, TableSchema, errors
+from ps_client.connection import Endpoint
 from ps_core.schema import NO_RAW_ID
 from serving_hooks import CachedEmbeddingBag, CachedEmbeddingBagCollection
 from tests.support import inference
@@ -97,6 +98,34 @@ def test_a_dlrm_with_cached_tables_follows_dense_parameters_too(client):
                 replica.wait_for_step(step)
                 expected = inference.outputs(inference.freshly_quantized(state))
                 assert torch.equal(inference.outputs(model), expected)
+
+
+def test_a_collection_fetches_its_misses_in_one_call_and_outlasts_a_dropped_table(
+    client, monkeypatch
+):
+    names, calls, attempt = ["a", "b", "c"], [], Endpoint.attempt
+    cached = CachedEmbeddingBagCollection(
+        [EmbeddingBagConfig(9, 4, n) for n in names], 9, timeout=30
+    )
+    with client.writer() as writer:
+        for value, name in enumerate(names, 1):
+            client.create_table(f"embedding_bags.{name}", 4)
+            rows = np.full((3, 4), value, np.float32)
+            rows[2, 0] = -1e9
+            writer.put(f"embedding_bags.{name}", range(3), rows, 1)
+
+    def predict(row):
+        ids, lengths = torch.full((3,), row), torch.ones(3, dtype=torch.int64)
+        return cached(KeyedJaggedTensor(names, ids, lengths=lengths)).values()[0, ::4].tolist()
+
+    with follow(cached, client) as replica:
+        replica.wait_for_step(1)
+        monkeypatch.setattr(Endpoint, "attempt", lambda *a: calls.append(a[1]) or attempt(*a))
+        assert predict(0) == predict(0) == [1, 2, 3] and calls == ["Lookup"]
+        assert predict(2) == [0, 0, 0] and replica.stats().rows_overflowed == 3
+        with replica.paused():
+            client.drop_table("embedding_bags.a")
+            assert predict(1) == [0, 2, 3] and replica.stats().cache_unanswered == 1
 
 
 def test_changes_creations_and_deletes_reach_the_cache_without_a_fetch(client, writer):
