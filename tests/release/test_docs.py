@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -6,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.deployments import tool
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def samples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def samples(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
@@ -27,6 +30,21 @@ def test_the_code_samples_run(page, server, tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stderr[-3000:]
+
+
+@pytest.mark.slow
+def test_the_grpcurl_sample_gives_the_answer_that_is_shown(server):
+    page, folders = (
+        ROOT / "docs/lookups.md",
+        [Path(p).parent for p in (sys.executable, tool("grpcurl"))],
+    )
+    path = os.pathsep.join(map(str, [*folders, os.environ["PATH"]]))
+    env = {**os.environ, "PS_ADDRESS": server.address, "PATH": path}
+    subprocess.run([sys.executable, "-c", "\n".join(samples(page))], env=env, check=True)
+    answer = json.loads(subprocess.check_output(["sh", "-ec", *samples(page, "sh")], env=env))
+    assert [table["schema"]["name"] for table in answer.pop("tables")] == ["user", "item"]
+    assert answer.pop("snapshot")["name"] == "good"
+    assert answer == json.loads(*samples(page, "json"))
 
 
 def test_links_within_the_project_lead_somewhere():
