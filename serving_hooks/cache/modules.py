@@ -202,8 +202,8 @@ def _pool_all(wanted: Mapping[CachedEmbeddingBag, list[_Bags]]) -> list[torch.Te
     keys, positions = {}, []
     for module, inputs in wanted.items():
         ids = [_on_host(bags[0], torch.int64).numpy() for bags in inputs]
-        keys[module._table], places = np.unique(np.concatenate(ids), return_inverse=True)
-        positions.append(np.split(places, list(accumulate(map(len, ids[:-1])))))
+        keys[module._table], inverse = np.unique(np.concatenate(ids), return_inverse=True)
+        positions.append(np.split(inverse, list(accumulate(map(len, ids[:-1])))))
     pooled: list[torch.Tensor] = []
     for module, rows, places, ends in zip(wanted, look_up(keys), positions, bounds, strict=True):
         rows = np.roll(rows, SCALE_BIAS_BYTES, axis=1)  # a TBE keeps scale and bias first
