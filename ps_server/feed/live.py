@@ -126,11 +126,11 @@ class LiveSubscriber(Subscriber):
             record = await tailer.next_record(catalog, model.entry.name, self._after, self.position)
             if record.position > catalog.position:
                 break  # what lay between has changed only tables that are gone
-            rows = await tailer.changes(record, catalog, self._scope, self._encoding)
+            rows = await tailer.changes(record, catalog, self._scope, self._encoding, self._cursor)
             if record.commit.stored.tables or record.commit.removed.tables:
                 await self._send_table_events(record, model)
             self.position = self._after = record.position
-            await self._emit_rows(rows)
+            await self._emit_shared(rows)
         self.position, self._after = catalog.position, model.changed
 
     async def _send_table_events(self, record: Record, model: Model) -> None:

@@ -239,22 +239,32 @@ class Subscriber(ABC):
 
     async def _emit_rows(self, body: bytes) -> None:
         """Send a serialized Event, if there is one, and add the cursor to it."""
-        if not body:
-            return
-        if len(body) > _LARGE_BYTES:
-            await self._feed.tailer.take_turn()
-        catalog, position = self._feed.engine.live.catalog, self.position
+        if body:
+            await self._send_event(body + self._cursor(self.position))
+
+    async def _emit_shared(self, message: bytes) -> None:
+        """The same for one with some subscriber's cursor. Protobuf keeps the last of two."""
+        if message:
+            cursor = self._cursor(self.position)
+            await self._send_event(message if message.endswith(cursor) else message + cursor)
+
+    async def _send_event(self, message: bytes) -> None:
+        if len(message) > _LARGE_BYTES:
+            await self._feed.tailer.large_sends.wait()
+        self.bytes_sent += len(message)
+        await self._send(message)
+
+    def _cursor(self, position: int) -> bytes:
+        """As a field of an Event."""
         cursor = Cursor(
             bool(self._unfinished),
             self._foreign,
-            catalog.incarnation_at(position),
+            self._feed.engine.live.catalog.incarnation_at(position),
             position,
             self._scope.hash,
             position if self._since is None else self._since,
         )
-        message = b"".join([body, *framing.field(rpc.Event.CURSOR_FIELD_NUMBER, [cursor.encode()])])
-        self.bytes_sent += len(message)
-        await self._send(message)
+        return b"".join(framing.field(rpc.Event.CURSOR_FIELD_NUMBER, [cursor.encode()]))
 
     def _check_running(self) -> None:
         if self._feed.stopping.is_set():

@@ -9,12 +9,13 @@ import contextlib
 import threading
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ps_core import limits
 from ps_core.quantize import Encoding
 from ps_server.engine.log import ChangeLog
+from ps_server.engine.pacing import Pacer
 from ps_server.engine.workers import Pool
 from ps_server.feed.changes import encode_changes
 from ps_server.feed.scope import Scope
@@ -26,7 +27,6 @@ _RECORD_BYTES = 2048
 """What a record's objects take beside its rows."""
 _READ_AHEAD_BYTES = limits.MIB // 2
 _PASS_OVER_BYTES = 16 * limits.MIB
-_SENDS_PER_TURN = 4
 
 _Place = tuple[str, int]
 """A model, and a position after which a record is the first to change it."""
@@ -46,6 +46,7 @@ class Tailer:
 
     def __init__(self, log: ChangeLog, pool: Pool) -> None:
         self.counters: Counter[str] = Counter()
+        self.large_sends = Pacer()
         self._log = log
         self._pool = pool
         self._loop = asyncio.get_running_loop()
@@ -53,7 +54,6 @@ class Tailer:
         """By model, one for each subscriber."""
         self._scopes: weakref.WeakValueDictionary[tuple[str, frozenset[str]], Scope]
         self._scopes = weakref.WeakValueDictionary()
-        self._turns = asyncio.Semaphore(_SENDS_PER_TURN)
         self._reading: dict[_Place, asyncio.Future[Record]] = {}
         self._lock = threading.Lock()  # guards the next two; nothing is done under it but that
         self._records: OrderedDict[_Place, Record] = OrderedDict()
@@ -89,11 +89,6 @@ class Tailer:
         for model in self._bells:
             self._ring(model)
 
-    async def take_turn(self) -> None:
-        """Call before a large send. Hundreds in one turn of the loop would hold up other calls."""
-        async with self._turns:
-            await asyncio.sleep(0)
-
     async def next_record(self, catalog: Catalog, model: str, after: int, seen: int) -> Record:
         """The model's first record past `after`, which is known to lie past `seen` too.
 
@@ -113,16 +108,25 @@ class Tailer:
         return await self._pool.run(self._read, catalog, model, after, seen)
 
     async def changes(
-        self, record: Record, catalog: Catalog, scope: Scope, encoding: Encoding
+        self,
+        record: Record,
+        catalog: Catalog,
+        scope: Scope,
+        encoding: Encoding,
+        cursor_at: Callable[[int], bytes],
     ) -> bytes:
-        """The record's rows as an Event without its cursor, or nothing."""
+        """The record's rows as an Event, or nothing.
+
+        It ends in the cursor of the first who asked. Most have the same, and so need no copy.
+        """
         if not record.commit.blocks:
             return b""
         if body := record.bodies.get((scope, encoding)):
             self.counters["encodings_shared"] += 1
         else:
             self.counters["encodings_made"] += 1
-            work = self._pool.run(self._encode, record, catalog, scope, encoding)
+            cursor = cursor_at(record.position)
+            work = self._pool.run(self._encode, record, catalog, scope, encoding, cursor)
             body = record.bodies[scope, encoding] = asyncio.ensure_future(work)
         return body.result() if body.done() else await asyncio.shield(body)
 
@@ -132,14 +136,17 @@ class Tailer:
 
     # On other threads.
 
-    def _encode(self, record: Record, catalog: Catalog, scope: Scope, encoding: Encoding) -> bytes:
+    def _encode(
+        self, record: Record, catalog: Catalog, scope: Scope, encoding: Encoding, cursor: bytes
+    ) -> bytes:
         model = catalog.model(scope.model)
         blocks = (
             (table, block)
             for block in record.commit.blocks
             if (table := catalog.tables.get(block.space)) and scope.wants(model, table.name)
         )
-        body = encode_changes(blocks, encoding)
+        rows = encode_changes(blocks, encoding)
+        body = rows and rows + cursor
         with self._lock:
             record.size += len(body)
             self._bytes += len(body) * record.kept

@@ -7,6 +7,7 @@ import uuid
 from ps_core import wire
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.committer import Transaction
+from ps_server.engine.pacing import Pacer
 from ps_server.engine.workers import outcome
 from ps_server.shard import Shard
 from ps_server.state import batches, forgetting, loads, runs
@@ -21,15 +22,18 @@ class Writes:
         self._shard = shard
         self._committer = shard.engine.committer
         self._leases = shard.leases
+        self._pacer = Pacer()
 
     async def greet(self, hello: rpc.Hello) -> rpc.Ack:
         with self._leases.attending(hello.writer):  # it keeps what it holds while it waits for more
+            await self._pacer.wait()
             return await outcome(self._committer.submit(functools.partial(self._greet, hello)))
 
     async def write(self, writer: str, batch: rpc.Batch) -> rpc.Ack:
         with self._leases.attending(writer):
             if batches.is_heartbeat(batch):
                 return self._acknowledge(self._committer.acknowledged, writer)
+            await self._pacer.wait()
             job = functools.partial(self._write, writer, batch)
             return await outcome(self._committer.submit(job))
 
