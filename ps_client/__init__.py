@@ -1,4 +1,14 @@
-"""Read, write and follow the tables on a ps-server. Start with `Client`."""
+"""Read, write and follow the tables on a ps-server. Start with `Client`.
+
+Beside `client` are what it hands out (`writer`, `subscription`, `snapshots`, `labels`) and what it
+stands on (`connection`, `credentials`). Its folders:
+
+    reading/     lookups and scans: split by shard on the way out, put in order on the way back
+    sending/     what is behind a `Writer`: a queue and a link for each shard
+    inspect/     the `ps-inspect` command, and all that it prints
+    _analysis/   what that works out from rows: histograms, rankings and differences
+    _transfer/   whole tables between servers, files and backups
+"""
 
 import ps_core  # noqa: F401 - sets gRPC's environment, which must come before its import
 from ps_client import errors, events

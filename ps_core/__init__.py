@@ -1,4 +1,14 @@
-"""What client and server share. Programs import its public names from `ps_client`."""
+"""What client and server share. Programs import its public names from `ps_client`.
+
+batch, schema, arrays       rows, tables and element types
+wire, framing, v1/          those as protobuf messages, and the generated stubs
+placement, digest, keys     an id's shard, a row's hash and its key in RocksDB
+quantize, row_loops         rows as float16, int8 or int4
+names, module_names         what a table may be called, and what a model's tensors are called
+errors, limits              what is refused, and past which sizes
+id_map, files, units        a hash map for arrays of ids, and helpers for files and sizes
+logs, metrics               logging and Prometheus, for every process
+"""
 
 import os
 

@@ -1,5 +1,18 @@
 """The trainer's side: streams a model's tables to ps-server, and restores them from it.
 
+    stream = trainer_hooks.attach(model)  # or resume(model, ...)
+
+Its folders:
+
+    model/       what users do to a whole model: attach, install, restore and resume
+    streaming/   `Stream`: when a rank's changed rows are sent, and when snapshots are taken
+    capture/     which rows a step changed, with one file for each kind of table
+    ssd/         tables that live in RocksDB on the trainer's disk
+    _torchrec/   all that knows TorchRec from the inside
+    base/        what those stand on: parts of tables, the step clock, options, ranks and devices
+    reports/     where a trainer's memory goes
+    demo/        `ps-demo`, whose clicks come from `criteo`
+
 Names load on first use, so importing this package imports neither torch nor TorchRec.
 """
 

@@ -1,1 +1,1 @@
-"""What users do to a whole model: attach, install and restore."""
+"""What users do to a whole model: attach, install, restore and resume."""
