@@ -1,4 +1,4 @@
-"""Where things are in Valkey. This is a stored format: docs/serving.md describes it for readers."""
+"""Where things are in Valkey. This is a stored format: docs/valkey.md describes it for readers."""
 
 import json
 from dataclasses import dataclass

@@ -47,10 +47,21 @@ def test_the_grpcurl_sample_gives_the_answer_that_is_shown(server):
     assert answer == json.loads(*samples(page, "json"))
 
 
+def anchors(page):
+    """As GitHub makes them of headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings}
+
+
 def test_links_within_the_project_lead_somewhere():
     links = [
-        page.parent / target
-        for page in PAGES
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+        (page.name, page.parent / (path or page.name), anchor)
+        for page in (*PAGES, ROOT / "CHANGELOG.md")
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text())
     ]
-    assert links and [link for link in links if not link.exists()] == []
+    broken = [
+        (source, target.name, anchor)
+        for source, target, anchor in links
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert links and broken == []

@@ -104,7 +104,7 @@ class Table:
 def test_a_cluster_gets_the_copy_then_changes_and_deletes(client, cluster, start, encoding):
     table, reader = Table(client, "odd {name}: é"), Reader(cluster.client, client.model)
     table.change(put=[*EDGES, *range(100, 400)])
-    for node in cluster.nodes:  # with no more rights than docs/serving.md asks for
+    for node in cluster.nodes:  # with no more rights than docs/valkey.md asks for
         node.client.execute_command(
             "ACL", "SETUSER", "feeder", "on", ">word", "~ps:*", *RIGHTS.split()
         )

@@ -141,7 +141,7 @@ class FollowerProcess:
 
 
 class Reader:
-    """Knows only what docs/serving.md says."""
+    """Knows only what docs/valkey.md says."""
 
     def __init__(self, client, namespace):
         self._client = client
