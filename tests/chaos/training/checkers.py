@@ -55,7 +55,14 @@ class TrainingCheckers(Judge):
 
     def comes_to_hold(self, step, promise):
         expected = self._cluster.reference.state(step)
-        self._eventually(promise, lambda: _differences(self._cluster.read(), expected))
+
+        def objection():
+            try:
+                return _differences(self._cluster.read(), expected)
+            except errors.NotFoundError as error:  # a wiped shard has yet to hear of a table
+                return str(error)
+
+        self._eventually(promise, objection)
 
     def reported_steps(self):
         """At a settled step a shard held just that step's rows, and at any other none older."""
