@@ -323,6 +323,10 @@ class Writer:
         """For trainer_hooks: run `look` in the background, once the server has answered."""
         self._shared.before_claims = look
 
+    def _settle_only_if(self, at_rest: Callable[[int], bool]) -> None:
+        """For trainer_hooks: rows may change before their step does, as in a forward pass."""
+        self._shared.at_rest = at_rest
+
     def _close_and_log(self, timeout: float) -> None:
         try:
             self.close(timeout, settle=not is_failing())

@@ -94,6 +94,8 @@ class Batcher:
         self._full_send_credit = 0.0
         self._newest_step = 0
         """Of the rows read since the last round began."""
+        self._unvouched = False
+        """Sources have been read since the last report that found them at rest."""
         self._reported: tuple[int | None, int] | None = None
         """The last step and flush, unless rows have gone since."""
         self.handed_over: set[str] = set()
@@ -177,11 +179,16 @@ class Batcher:
                 outgoing.head.cut.CopyFrom(cut.marker())
         if cut or self._reported != (report.step, report.flush):
             self._reported = (report.step, report.flush)
-            trained_on = not cut and self._newest_step > (report.step or 0)
-            outgoing.head.flushed = report.settled and not refusal and not trained_on
+            outgoing.head.flushed = report.settled and not refusal and self._is_whole(report)
             if report.step is not None:
                 outgoing.head.step = report.step
             outgoing.report = report
+
+    def _is_whole(self, report: Report) -> bool:
+        """Training may have gone on since a flush that timed out, or whose shard lost its rows."""
+        step = report.step or 0
+        self._unvouched = self._unvouched and not report.cut and not self._state.at_rest(step)
+        return bool(report.cut) or not (self._unvouched or self._newest_step > step)
 
     def _pieces_of(self, current: Round) -> Iterator[_Piece]:
         for piece in chain(self._handed_over(current), self._dirty(current), self._copy(current)):
@@ -286,6 +293,7 @@ class Batcher:
     ) -> _Piece:
         if not len(batch) and not len(batch.deleted):
             return _Piece(part.table, load, ends_load=ends_load)
+        self._unvouched = True
         batch.check(part.table.schema)
         self._newest_step = max(self._newest_step, int(batch.steps.max(initial=0)))
         batch, withheld = screen(part.table.schema, batch)

@@ -42,6 +42,8 @@ class WriterState:
 
         # Set by callers.
         self.before_claims: Callable[[], None] = lambda: None
+        self.at_rest: Callable[[int], bool] = lambda step: True
+        """Whether the sources are still as they were when this step was flushed."""
         self.tables: dict[str, HeldTable] = {}
         self.step: int | None = None
         """Every change up to this step is in the queues or has left them."""

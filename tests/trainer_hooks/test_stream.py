@@ -82,6 +82,23 @@ def test_an_idle_stream_leaves_the_model_settled(to, client):
         assert stream.stats().rows_sent == sent
 
 
+@pytest.mark.parametrize("next_step_begins", [False, True])
+def test_a_flush_that_timed_out_settles_only_a_model_that_has_rested(server, next_step_begins):
+    model = Model()
+    model.norm = nn.BatchNorm1d(4)
+    stream = trainer_hooks.attach(model, server.address, interval=600)
+    with stream, Client(server.address) as client:
+        server.stop()
+        model.fit(1)
+        with pytest.raises(errors.FlushTimeoutError):
+            stream.flush(0)
+        if next_step_begins:
+            model.norm(torch.rand(2, 4))
+        server.start()
+        wait_until(lambda: stream.stats().run_step == 1)
+        assert client.progress().settled != next_step_begins
+
+
 def test_without_a_full_send_only_changed_rows_are_there(to, client):
     model = Model()
     with trainer_hooks.attach(model, **to, full_send=False):

@@ -64,6 +64,10 @@ class StepClock:
         waits = self._counting and self._pass is None and state.awaits_optimizer(surely=surely)
         return max(step - waits, 0)
 
+    def rests_at(self, step: int) -> bool:
+        """Whether the model is still as it was flushed at this step. Any thread may ask."""
+        return self.open_step.is_as_flushed and self.step == step
+
     def set_step(self, step: int) -> None:
         self.step = check_step(step)
         self.open_step.declare_ended()

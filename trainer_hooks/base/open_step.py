@@ -114,6 +114,12 @@ class OpenStep:
         return not (self.in_pass or self._broke_off or self.awaits_optimizer(surely=False))
 
     @property
+    def is_as_flushed(self) -> bool:
+        """Whether training has changed nothing since `vouched_for`."""
+        begun = self._looked_up or self._versions != self._buffer_versions()
+        return not begun and self._vouched  # in this order, since a step that ends clears both
+
+    @property
     def signalled(self) -> bool:
         """Whether a signal to stop has come, and training has not gone on since."""
         return exits.signalled_since(self._moved_at)

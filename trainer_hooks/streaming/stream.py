@@ -64,6 +64,7 @@ class Stream:
         self._clock = StepClock(counting=options.count_steps)
         self._clock.before_step = self._before_step
         self._clock.after_update = self._after_update
+        self._writer._settle_only_if(self._clock.rests_at)
         self._loop = SendLoop(self._writer, self._clock, options)
         self._cleanup = ExitStack()
         self._binding = Binding(self._clock, options, self._cleanup, self._loop.resend)
