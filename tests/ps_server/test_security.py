@@ -11,6 +11,7 @@ from tests.support.servers import ServerProcess, free_port
 from tests.support.tables import Mirror, put_once, random_rows
 
 METHODS = service_pb2.DESCRIPTOR.services_by_name["TrainingParameterServerService"].methods
+READS = ("Describe", "List", "Get", "Lookup", "Scan", "Digest", "Subscribe")
 DENIED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 
 
@@ -28,8 +29,7 @@ def guarded(secrets):
 
 @pytest.mark.parametrize("method", list(METHODS), ids=lambda method: method.name)
 def test_every_call_needs_its_role(guarded, secrets, method):
-    only_reads = method.name.startswith(("Describe", "List", "Get", "Scan", "Digest", "Subscribe"))
-    assert (ROLES[method.name] == Role.READ) == only_reads
+    assert (ROLES[method.name] == Role.READ) == method.name.startswith(READS)
     tls = grpc.ssl_channel_credentials((secrets.folder / "ca.pem").read_bytes())
     tokens = {0: ["", "wrong" * 8]} | {role: [secrets.tokens[role.name.lower()]] for role in Role}
     with grpc.secure_channel(guarded.address, tls) as channel:

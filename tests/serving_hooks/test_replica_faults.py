@@ -72,8 +72,15 @@ def test_a_slow_replica_holds_up_no_writer_and_ends_exact(client):
     assert agrees(model, state)
 
 
-def test_replicas_that_were_away_past_the_log_drop_the_rows_deleted_meanwhile(start_server):
-    server = start_server(*SMALL_LOG)
+@pytest.mark.parametrize(
+    ("rewrites", "copies", "deletes"),
+    [(1, 1, 3), pytest.param(200, 2, 0, marks=pytest.mark.slow)],
+    ids=["within the changed ids", "past them too"],
+)
+def test_replicas_that_were_away_past_the_log_drop_the_rows_deleted_meanwhile(
+    start_server, rewrites, copies, deletes
+):
+    server = start_server(*SMALL_LOG, "--changes-size=64KiB")
     state, model = dlrm().state_dict(), sharded(sharding="row_wise")
     cached = dlrm(collection=serving_hooks.CachedEmbeddingBagCollection(configs(), 999, timeout=30))
     with Client(server.address) as client, client.writer() as writer:
@@ -86,12 +93,14 @@ def test_replicas_that_were_away_past_the_log_drop_the_rows_deleted_meanwhile(st
         replica.wait_for_step(1)
         assert agrees(cached, state)
         with out_of_reach(server) as client, client.writer() as writer:
-            change_rows(writer, state, 2, deletes=3)
+            for _ in range(rewrites):
+                change_rows(writer, state, 2, count=200, deletes=3)
             overrun_the_log(client)
         for follower in (replica, cache):
             follower.wait_for_step(2, timeout=60)
             stats = follower.stats()
-            assert (stats.table_copies, stats.rows_deleted) == (2 * len(state), 0)
+            assert stats.table_copies == copies * len(state)
+            assert stats.rows_deleted == deletes * len(configs())
         assert agrees(model, state)
         assert agrees(cached, state)
 
