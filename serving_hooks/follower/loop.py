@@ -11,9 +11,12 @@ import time
 from dataclasses import replace
 
 from ps_client import Client, SnapshotInfo, Subscription
+from ps_client._transfer.backup.archive import Archive
 from ps_client.events import Changes, CopyFinished, Resynced
 from ps_core.errors import ConflictError, NotFoundError, PSError
+from ps_core.placement import Placement
 from ps_core.quantize import contain_overflow
+from serving_hooks.follower.backups import BackupCopy, UnusableBackupError
 from serving_hooks.follower.event_groups import EventGroup, next_group
 from serving_hooks.follower.sink import Sink, StoppedError
 from serving_hooks.follower.snapshots import SnapshotChoice
@@ -33,10 +36,16 @@ class Follower:
     """Runs on a thread of its own. Any thread may call its methods."""
 
     def __init__(
-        self, client: Client, status: Status, sink: Sink, choice: SnapshotChoice | None
+        self,
+        client: Client,
+        status: Status,
+        sink: Sink,
+        choice: SnapshotChoice | None,
+        backups: Archive | None = None,
     ) -> None:
-        """Without a `choice` of snapshot, it follows live."""
+        """Without a `choice` of snapshot, it follows live. `backups` may give its first copy."""
         self._client, self._status, self._sink, self._choice = client, status, sink, choice
+        self._backups = backups
         self.live = choice is None
         self._held: Subscription | None = None
         """At the snapshot that the sink serves."""
@@ -83,6 +92,13 @@ class Follower:
                 self._subscribe(None)
             else:
                 self._keep_to(self._choice)
+        except UnusableBackupError as error:
+            assert self._backups is not None
+            self._sink.abandon()
+            self._status.count_error(
+                f"cannot start from {self._backups.url!r}, so the shards send all rows: {error}"
+            )
+            self._backups = None
         except PSError as error:
             gone = self._choice is not None and isinstance(error, NotFoundError)
             if not error.transient and not gone:
@@ -129,6 +145,11 @@ class Follower:
         if (request := self._sink.begin(snapshot)) is None:
             self._status.stopping.wait(_RETRY_SECONDS)
             return
+        copy = None
+        if self._backups and not self._status.ready:  # later, it would take rows back in time
+            copy = BackupCopy.find(self._backups, self._client, request, snapshot)
+            request = replace(request, cursor=copy.backup.cursor)
+        # Before the backup is read, since the call keeps the snapshot from expiring.
         subscription = self._client.subscribe(
             **vars(request),
             name=self._status.name,
@@ -137,6 +158,8 @@ class Follower:
         )
         self._status.opened(subscription, request.tables, self._sink.needs_every_table, snapshot)
         try:
+            if copy:
+                self._take(copy)
             if snapshot is None:
                 self._follow_live(subscription)
             else:
@@ -145,6 +168,18 @@ class Follower:
             self._status.end_switch()
             if subscription is not self._held:
                 self._close(subscription)
+
+    def _take(self, copy: BackupCopy) -> None:
+        self._status.waiting_for = what = f"it is reading the backup of {copy.backup.snapshot!r}"
+        _log.info("%s: %s", self._status.name, what)
+        for group in copy.groups():
+            if self._status.stopping.is_set():
+                raise StoppedError
+            try:
+                self._apply(group, copy.placement)
+            except ConflictError as error:  # which the rows that are wanted may be free of
+                raise UnusableBackupError(error) from None
+        self._status.waiting_for = ""
 
     def _follow_live(self, subscription: Subscription) -> None:
         arrived = stopping = False
@@ -182,14 +217,17 @@ class Follower:
 
     def _apply_next(self, subscription: Subscription) -> EventGroup:
         group = next_group(subscription, _POLL_SECONDS)
+        self._apply(group, subscription.placement)
+        return group
+
+    def _apply(self, group: EventGroup, placement: Placement | None) -> None:
         self._sink.write([self._finite(changes) for changes in group.changes])
         if event := group.boundary:
             if self._choice and isinstance(event, Resynced | CopyFinished):
                 event = replace(event, complete=True)  # as a snapshot is, whatever its history
-            assert subscription.placement is not None
-            self._sink.handle(event, subscription.placement)
+            assert placement is not None
+            self._sink.handle(event, placement)
         self._status.applied(group)
-        return group
 
     def _finite(self, changes: Changes) -> Changes:
         rows, overflowed = contain_overflow(changes.batch.rows, changes.encoding)

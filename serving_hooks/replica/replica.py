@@ -14,6 +14,7 @@ from typing import Self
 from torch import nn
 
 from ps_client import Client, Credentials
+from ps_client._transfer.backup.archive import Archive
 from ps_core import limits
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.names import check_name
@@ -33,6 +34,8 @@ from serving_hooks.replica.sink import ModelSink, Update
 from serving_hooks.replica.stage import Stage
 
 _log = logging.getLogger(__name__)
+_BACKUP_SECONDS = 20.0
+"""For how long a request to a bucket is tried again, before the shards are asked for all rows."""
 _numbers = itertools.count()
 _metrics = collector(
     "ps_replica",
@@ -62,6 +65,7 @@ def follow(
     label: str | None = None,
     snapshot: str | None = None,
     on_update: Callable[[Update], object] | None = None,
+    start_from: str | Path | None = None,
     memory_limit: int = 256 * limits.MIB,
     spill_dir: str | Path | None = None,
 ) -> "Replica":
@@ -81,6 +85,8 @@ def follow(
         snapshot: Serve this snapshot. With neither this nor a label, every change is followed.
         on_update: Called on the replica's thread once rows are in the model, which then stays as
             it is until the call returns.
+        start_from: The URL or folder of `ps-inspect backup`. The first copy is read there, and the
+            shards send only what differs. If that fails, they send all, and an error is counted.
         memory_limit: Bytes of a switch to stage in memory. The rest waits in `spill_dir`, which is
             by default `TMPDIR`.
     """
@@ -88,6 +94,9 @@ def follow(
         name = f"{socket.gethostname()}-{os.getpid()}-{next(_numbers)}"
     if on_update is not None and not callable(on_update):
         raise InvalidInputError(f"on_update must be a function of one Update, not {on_update!r}")
+    if not isinstance(start_from, str | Path | None):
+        raise InvalidInputError(f"start_from must be a URL or a path, not {start_from!r}")
+    backups = None if start_from is None else Archive(str(start_from), _BACKUP_SECONDS)
     stage = Stage(memory_limit, spill_dir)
     destinations = find_destinations(model, [exclude] if isinstance(exclude, str) else exclude)
     caches = [each for each in destinations if isinstance(each, CachedTable)]
@@ -118,7 +127,7 @@ def follow(
             )
 
         cleanup.callback(_metrics.publish(stats))
-        follower = Follower(client, status, sink, choice)
+        follower = Follower(client, status, sink, choice, backups)
         return Replica(follower, status, gate, caches, stats, cleanup.pop_all())
 
 

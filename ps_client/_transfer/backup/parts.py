@@ -170,3 +170,14 @@ def read_layers(
         for index, layer in enumerate(layers)
         for deleted in (False, True)
     )
+
+
+def replay(store: ObjectStore, tables: Iterable[SavedTable]) -> Iterator[tuple[str, RowBatch]]:
+    """Their rows without state, and their deletes, to be applied in order. An id may come again."""
+
+    def read(item: tuple[SavedTable, Part]) -> tuple[str, list[RowBatch]]:
+        return item[0].schema.name, read_part(store, *item, with_state=False)
+
+    parts = ((table, part) for table in tables for part in table.parts)
+    for name, batches in map_ahead(read, parts, TRANSFERS):
+        yield from ((name, batch) for batch in batches)
