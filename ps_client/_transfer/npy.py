@@ -68,7 +68,7 @@ def _ids(path: Path, start: int, stop: int) -> Ids:
     if ids.dtype.kind not in "fSU" or ids.dtype == np.longdouble:
         raise InvalidInputError(f"{str(path)!r} holds {ids.dtype}; save the ids as integers")
     column = pa.array(ids.astype(ids.dtype.newbyteorder("=")))
-    return Cells({path.stem: column}, path, start).ids(path.stem)
+    return Cells({path.stem: column}, path, start + np.arange(len(column))).ids(path.stem)
 
 
 def _mapped(path: Path) -> Array:

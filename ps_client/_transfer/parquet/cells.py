@@ -1,5 +1,6 @@
 """From Arrow columns, in the types that other programs give them, to exact NumPy arrays."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,14 +56,37 @@ def spells_integers(text: pa.Array) -> bool:
 
 @dataclass(frozen=True)
 class Cells:
-    """Some columns of a file, from its row `start` on. What does not fit is refused by its row."""
+    """Some rows and columns of a file. What does not fit is refused by its row."""
 
     columns: dict[str, pa.Array]
     path: Path
-    start: int
+    rows: Ids
+    """Their numbers in the file."""
 
     def __len__(self) -> int:
-        return len(next(iter(self.columns.values())))
+        return len(self.rows)
+
+    def take(self, places: Ids) -> "Cells":
+        def some(name: str) -> pa.Array:
+            column = self.plain(name)
+            is_view = str(column.type) in ("string_view", "binary_view")  # which Arrow cannot take
+            return (column.cast(pa.large_binary()) if is_view else column).take(places)
+
+        columns = {name: some(name) for name in self.columns}
+        return Cells(columns, self.path, self.rows[places])
+
+    def without_empty(self, names: Iterable[str]) -> "Cells":
+        """Less the rows that have nothing in any of those columns, as a spreadsheet leaves them."""
+        empty = np.ones(len(self), bool)
+        for column in map(self.plain, names):
+            if is_text(column.type):
+                blank = pc.match_substring_regex(column.cast(pa.large_binary()), r"^\s*$")
+                empty &= _to_numpy(blank.fill_null(True))
+            else:
+                empty &= _to_numpy(column.is_null(nan_is_null=True))
+            if not empty.any():
+                return self
+        return self.take(np.flatnonzero(~empty))
 
     def plain(self, name: str) -> pa.Array:
         column = self.columns[name]
@@ -184,7 +208,7 @@ class Cells:
             if is_text(cell.type):
                 cell = repr(cell.as_buffer().to_pybytes()[:60].decode(errors="replace"))
             raise InvalidInputError(
-                f"row {self.start + rows[0]} of {str(self.path)!r}, counted from 0, "
+                f"row {self.rows[rows[0]]} of {str(self.path)!r}, counted from 0, "
                 f"{flaw.format(cell)} in column {name!r}; {cure}"
             )
 

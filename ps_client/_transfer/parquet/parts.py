@@ -18,11 +18,13 @@ import pyarrow.parquet as pq
 from ps_client._transfer import manifest
 from ps_client._transfer.parquet.cells import Cells, plain_type
 from ps_core import limits
+from ps_core.arrays import NO_IDS
 from ps_core.errors import InvalidInputError
 
 UNNAMED_INDEX = "__index_level_0__"
 _BUFFER_BYTES = 8 * limits.MIB
 """Shared among a file's columns. With buffers, not even a row group has to fit in memory."""
+_HEAD_ROWS = 64
 
 Partition = dict[str, int | str]
 
@@ -67,11 +69,12 @@ class Part:
             return self._header(file.schema_arrow)
 
     def head(self, names: Collection[str], count: int) -> Cells:
-        """Its first rows."""
-        for cells in self.read(names, count):
-            return cells
+        """Its first rows that have something in those columns."""
+        for cells in self.read(names, max(count, _HEAD_ROWS)):
+            if filled := cells.without_empty(names):
+                return filled.take(np.arange(min(count, len(filled))))
         types = self.header().types
-        return Cells({name: pa.nulls(0, types[name]) for name in names}, self.path, 0)
+        return Cells({name: pa.nulls(0, types[name]) for name in names}, self.path, NO_IDS)
 
     def read(self, names: Collection[str], most: int) -> Iterator[Cells]:
         """In batches of at most so many rows."""
@@ -90,7 +93,7 @@ class Part:
                         columns[name] = pa.array(span.start + span.step * np.arange(len(span)))
                     else:
                         columns[name] = pa.repeat(self.partition[name], len(batch))
-                yield Cells(columns, self.path, start)
+                yield Cells(columns, self.path, np.arange(start, start + len(batch)))
                 start += len(batch)
             if start != self.count:  # PyArrow stops without a word at some damaged pages
                 raise pa.ArrowInvalid(f"it gives {start:,} of its {self.count:,} rows")

@@ -1,10 +1,11 @@
 """The tables in Parquet files."""
 
+import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,8 @@ from ps_core.arrays import BFLOAT16, Array, DType, Ids
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
 from ps_core.schema import Progress, StateField, TableSchema
+
+logger = logging.getLogger(__name__)
 
 
 def list_parquet(paths: list[Path], root: Path, hints: Hints) -> Listing:
@@ -84,12 +87,16 @@ class _Source:
         return self.values.width or len(self.values.names)
 
     def cells(self, names: list[str], row_bytes: int) -> Iterator[Cells]:
+        """Less the empty rows, unless ids are row numbers: it is unclear if those take one."""
         most = max(limits.BATCH_BYTES // row_bytes, 1)
+        telling = [name for name in names if name == self.ids or name in self.values.names]
         for part in self.parts:
-            yield from part.read(names, most)
+            for cells in part.read(names, most):
+                if kept := cells if self.ids is None else cells.without_empty(telling or names):
+                    yield kept
 
     def ids_in(self, cells: Cells) -> Ids:
-        return np.arange(len(cells)) + cells.start if self.ids is None else cells.ids(self.ids)
+        return cells.rows if self.ids is None else cells.ids(self.ids)
 
     def dtype_of(self, field: _Field, claimed: DType | None = None) -> DType:
         """Parquet lacks bfloat16, so only a look at all rows bears out a claim of that."""
@@ -117,7 +124,8 @@ def _table(
     used += [STEP] * has_steps + [RAW_ID] * schema.raw_ids + [STATE + f.name for f in schema.state]
     ignored = tuple(column for column in source.header.shown if column not in used)
     origin = Origin(source.ids, tuple(source.values.names), ignored)
-    batches = partial(_batches, source, schema, used, None if has_steps else step, hints)
+    warn = cache(logger.warning)  # once, though the rows are read twice
+    batches = partial(_batches, source, schema, used, None if has_steps else step, hints, warn)
     return TableRows(schema, count, batches, origin)
 
 
@@ -135,13 +143,18 @@ def _source(parts: list[Part], claim: TableSchema | None, hints: Hints) -> _Sour
     first = (filled or parts)[0]
     header = first.header()
     names = values_columns(first, header, hints)
+    if first.count and not first.head(names, 1):
+        raise InvalidInputError(
+            f"{str(first.path)!r} has nothing in {_Field(names, None)}; check what wrote it, or "
+            "name others with --values-column"
+        )
     width = None
     if element_type(header.types[names[0]]) is not None:
         width = _width_of(first, names[0], claim.dim if claim else 0)
         if not width:
             raise InvalidInputError(
-                f"row 0 of {str(first.path)!r} has no values in column {names[0]!r}; mend that row "
-                "or leave it out"
+                f"row {first.head(names, 1).rows[0]} of {str(first.path)!r} has no values in "
+                f"column {names[0]!r}; mend that row or leave it out"
             )
     else:
         for part in filled[1:]:
@@ -162,7 +175,7 @@ def _source(parts: list[Part], claim: TableSchema | None, hints: Hints) -> _Sour
 
 
 def _width_of(part: Part, name: str, if_empty: int) -> int:
-    return int(part.head([name], 1).widths(name)[0]) if part.count else if_empty
+    return int(head.widths(name)[0]) if (head := part.head([name], 1)) else if_empty
 
 
 def _as_found(claim: TableSchema, source: _Source, count: int, hints: Hints) -> TableSchema:
@@ -203,12 +216,18 @@ def _state_field(state: StateField, dim: int) -> _Field:
 
 
 def _batches(
-    source: _Source, schema: TableSchema, names: list[str], step: int | None, hints: Hints
+    source: _Source,
+    schema: TableSchema,
+    names: list[str],
+    step: int | None,
+    hints: Hints,
+    warn: Callable[..., None],
 ) -> Iterator[RowBatch]:
     """`step` is that of every row, or None if a column has them."""
-    convert = hints.dtype == schema.dtype
+    convert, empty = hints.dtype == schema.dtype, sum(part.count for part in source.parts)
     for cells in source.cells(names, schema.row_bytes):
         count, state = len(cells), {}
+        empty -= count
         for each in schema.state:
             values = _typed(cells, _state_field(each, schema.dim), each.dtype, convert=False)
             state[each.name] = values.reshape(each.shape(count, schema.dim))
@@ -219,6 +238,8 @@ def _batches(
             state,
             cells.ids(RAW_ID) if schema.raw_ids else None,
         )
+    if empty:
+        warn("passed over rows of table %r that have neither id nor values: %d", schema.name, empty)
 
 
 def _typed(cells: Cells, field: _Field, dtype: DType, *, convert: bool) -> Array:

@@ -99,6 +99,45 @@ def test_a_dimension_that_is_text_is_never_passed_over(client, tmp_path, name, o
     assert f"column {name!r}" in line and "wrong type string" in line
 
 
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"item": pa.array(IDS), "emb": VECTORS},
+        {"item_id": np.float64(IDS), "title": list("abcd"), **wide(["e0", "e1", "e2"])},
+        {"item": [str(id_) for id_ in IDS], **wide(["e0", "e1", "e2"])},
+        {
+            "id": pa.array([str(id_) for id_ in IDS], pa.string_view()),
+            "emb": VECTORS,
+        },
+    ],
+    ids=["nulls", "pandas", "text", "views"],
+)
+def test_empty_rows_are_passed_over_and_counted(client, tmp_path, monkeypatch, columns):
+    def spaced(column):
+        cells = column.to_pylist()
+        blank = {str: " ", float: np.nan}.get(type(cells[0]))
+        return pa.array([None, *cells[:2], blank, None, *cells[2:], blank], column.type)
+
+    monkeypatch.setattr(limits, "BATCH_BYTES", 50)
+    table = pa.table(columns)
+    path = parquet(tmp_path / "t.parquet", {name: spaced(table[name]) for name in columns})
+    assert "row 0 of" in refusal(client, path, "--row-numbers")
+    assert imported(client, path) == ROWS
+    done = Inspector(client).run("import", path, "--replace")
+    assert done.stderr.count("neither id nor values: 4") == 1
+
+
+def test_a_row_that_is_half_empty_is_refused_by_its_place_in_the_file(client, tmp_path):
+    path = tmp_path / "t.parquet"
+    for ids, vectors, cause in (
+        ([None, 1, 2], [None, [1.0], None], "row 2 of"),
+        ([None, 1, None], [None, [1.0], [2.0]], "row 2 of"),
+        ([None, None], [None, None], "has nothing in column 'emb'"),
+    ):
+        parquet(path, {"id": pa.array(ids, pa.int64()), "emb": pa.array(vectors, VECTORS.type)})
+        assert cause in refusal(client, path)
+
+
 def test_parts_must_agree_in_their_columns_and_types(client, tmp_path):
     columns = {"id": IDS, **wide(["e0", "e1", "e2"])}
     parquet(tmp_path / "a.parquet", columns)
