@@ -5,6 +5,7 @@ that are then read must add up to those digests: each row was the same before an
 between the two passes.
 """
 
+import logging
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +20,8 @@ from ps_core.batch import RowBatch
 from ps_core.digest import IdRange, row_hashes
 from ps_core.errors import NotFoundError, NotReadyError
 from ps_core.schema import Progress, TableInfo
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Stored:
     client: Client
     snapshot: str | None = None
     state: bool = True
+    leftovers: bool = True
+    """Whether those are read when no table is named."""
 
     def tables(self) -> dict[str, TableInfo]:
         return {table.name: table for table in self.client.tables(snapshot=self.snapshot)}
@@ -89,6 +94,15 @@ def _choose(source: Stored, wanted: Collection[str]) -> list[TableInfo]:
         chosen = [known[n] for n in sorted({names.resolve(n, known, model) for n in wanted})]
     else:
         chosen = list(filter(source.includes, known.values()))
+        if old := [table.name for table in chosen if table.leftover]:
+            chosen = [table for table in chosen if source.leftovers or not table.leftover]
+            logger.warning(
+                "tables that an earlier run left over, such as %r (%d in all), are %s",
+                *(old[0], len(old)),
+                "included; `ps-inspect drop` removes them"
+                if source.leftovers
+                else "left out; to include one, name it",
+            )
     if not chosen:
         raise NotFoundError(f"model {model!r} has no tables; check the address and the model name")
     for table in chosen:

@@ -189,7 +189,7 @@ def _source(
 ) -> Stored:
     """A label is resolved once, so that all tables are of one snapshot even if it moves."""
     client = invocation.connect_for_long()
-    return Stored(client, client._snapshot_name(snapshot, label), state)
+    return Stored(client, client._snapshot_name(snapshot, label), state, leftovers=label is None)
 
 
 def _warn_if_unsettled(contents: Contents) -> None:

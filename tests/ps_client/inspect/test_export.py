@@ -1,6 +1,5 @@
 import functools
 import tracemalloc
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +9,7 @@ from safetensors.numpy import load_file
 
 from ps_client import Client, TableSchema, errors
 from ps_client._transfer import files
-from ps_client._transfer.download import Digest, Stored, download
+from ps_client._transfer.download import Digest, Stored
 from ps_client._transfer.formats import Format
 from ps_client._transfer.hints import Hints
 from ps_client._transfer.opening import open_contents
@@ -213,17 +212,22 @@ def test_export_and_copy_read_the_snapshot_that_a_label_points_at(any_client, tm
         assert contents(stored(new, "t")) == contents(approved)
 
 
-def test_a_leftover_table_is_carried_but_does_not_count_towards_the_step(client):
-    class WithLeftover(Stored):
-        def tables(self):
-            return {n: replace(t, leftover=n == "old") for n, t in super().tables().items()}
-
-    def summary(source, *wanted):
-        found, _ = download(source, wanted, lambda *_: lambda done: None)
-        return [t.count for t in found.tables], found.progress.step, found.progress.settled
-
-    fill(client, "old", range(2), step=9)
-    fill(client, "new", range(3), step=4)
-    assert summary(Stored(client)) == ([3, 2], 4, False)
-    assert summary(WithLeftover(client)) == ([3, 2], 4, True)
-    assert summary(WithLeftover(client), "old") == ([2], 9, True)
+def test_a_leftover_table_is_left_out_of_a_label_and_never_counts_towards_the_step(
+    client, tmp_path
+):
+    for name, step in (("old", 9), ("new", 4)):
+        with client.writer(whole_model=True) as writer:
+            for each in (name, "both"):
+                writer.declare(TableSchema(each, 2, num_rows=1))
+                writer.put(each, [0], np.ones((1, 2), np.float32), step)
+    client.create_snapshot("s")
+    inspect, path = Inspector(client), tmp_path / "m.safetensors"
+    for options, tables, step, warning in (
+        (["--snapshot", "s"], {"old", "new", "both"}, 4, "such as 'old' (1 in all), are included"),
+        (["--label", "latest"], {"new", "both"}, 4, "such as 'old' (1 in all), are left out"),
+        (["--label", "latest", "old"], {"old"}, 9, ""),
+    ):
+        done = inspect.run("export", path, "--force", *options)
+        assert f"is at one step ({step})" in done.stdout and warning in done.stderr
+        assert load_file(path).keys() == {f"{name}.weight" for name in tables}
+    assert list(tmp_path.iterdir()) == [path]
