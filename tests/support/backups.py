@@ -1,13 +1,16 @@
 """A model with every kind of table, kept beside the server in plain dictionaries."""
 
+import json
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import numpy as np
 
 from ps_client import RowBatch, StateField, TableSchema
 from tests.support.inspecting import ADAGRAD, ODD_IDS
+from tests.support.servers import wait_until
 
 SCHEMAS = [
     TableSchema("ebc.user", 4, state=ADAGRAD),
@@ -85,6 +88,17 @@ class Model:
         )
 
 
+def files(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def named(folder):
+    """The files that the manifests account for."""
+    texts = [json.loads(path.read_text()) for path in folder.glob("manifests/*.json")]
+    paths = {part["path"] for text in texts for t in text["tables"] for part in t["parts"]}
+    return paths | {f"manifests/{text['number']:010}.json" for text in texts}
+
+
 def start_backup(log, client, url, *options, environment=None):
     """`ps-inspect backup` as a process, which the caller must end."""
     command = [sys.executable, "-c", "from ps_client.inspect import main; main()", "backup"]
@@ -93,3 +107,30 @@ def start_backup(log, client, url, *options, environment=None):
         return subprocess.Popen(
             command, stdout=output, stderr=output, env=os.environ | (environment or {})
         )
+
+
+def reported(log):
+    """What a `backup --json` has printed so far."""
+    lines = log.read_text().splitlines(keepends=True)
+    return [json.loads(line) for line in lines if line.startswith("{") and line.endswith("\n")]
+
+
+def race_two_watchers(client, url, folder):
+    """They wake at the same moments, and each deletes all it may. Returns the model."""
+    model, logs = Model(client, SCHEMAS[:3]), [folder / "a.log", folder / "b.log"]
+    options = ["--watch", "--json", "--keep", 1, "--keep-hours", 0]
+    with ExitStack() as cleanup:
+        watchers = [start_backup(log, client, url, *options) for log in logs]
+        for watcher in watchers:
+            cleanup.callback(watcher.wait)
+            cleanup.callback(watcher.kill)
+        for _ in range(6):
+            name = model.train(written=60, deleted=5)
+            for log in logs:
+                wait_until(lambda: name in (each["snapshot"] for each in reported(log)))  # noqa: B023
+        for watcher in watchers:
+            watcher.terminate()
+            assert watcher.wait(60) == 0
+    written = [each["number"] for log in logs for each in reported(log) if each["written"]]
+    assert sorted(written) == [1, 2, 3, 4, 5, 6]
+    return model

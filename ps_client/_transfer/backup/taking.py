@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -44,9 +45,10 @@ def back_up(job: Job, meter: Meter) -> tuple[Backup, bool]:
         try:
             backup = _attempt(job, newest, meter)
         except PSError:
-            if job.archive.newest_number() == newest:
-                raise
-            continue  # another has come first, and may have deleted what we were using
+            with suppress(PSError):  # the first failure says more
+                if job.archive.newest_number() != newest:
+                    continue  # another has come first, and may have deleted what we were using
+            raise
         if backup is not None:
             try:
                 job.archive.prune(job.retention)

@@ -1,9 +1,7 @@
 """`ps-inspect backup`, `backups` and `import`, with a folder."""
 
-import json
 import re
 import shutil
-import uuid
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,47 +15,13 @@ from ps_client import Client, RowBatch, TableSchema
 from ps_client._transfer.backup import manifest, parts, taking
 from ps_client._transfer.backup.archive import Archive, Retention
 from ps_client._transfer.backup.streams import merge
-from tests.support.backups import SCHEMAS, Model, on_server
+from tests.support.backups import SCHEMAS, Model, files, named, on_server
 from tests.support.inspecting import ADAGRAD, Inspector
 from tests.support.servers import wait_until
 
 ROOT = Path(__file__).parents[3]
 SAMPLE = ROOT / "tests" / "fixtures" / "backup1"
 NOW = ("--keep-hours", 0)
-
-
-@pytest.fixture
-def fresh(shared_server):
-    """Makes a client of a model that has no tables."""
-    clients = []
-
-    def make():
-        clients.append(Client(shared_server.address, f"model-{uuid.uuid4().hex[:12]}"))
-        return clients[-1]
-
-    yield make
-    for client in clients:
-        client.close()
-
-
-@pytest.fixture
-def restored(fresh):
-    def restore(url, *options):
-        Inspector(client := fresh()).text("import", url, *options)
-        return on_server(client)
-
-    return restore
-
-
-def files(folder):
-    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
-
-
-def named(folder):
-    """The files that the manifests account for."""
-    texts = [json.loads(path.read_text()) for path in folder.glob("manifests/*.json")]
-    paths = {part["path"] for text in texts for t in text["tables"] for part in t["parts"]}
-    return paths | {f"manifests/{text['number']:010}.json" for text in texts}
 
 
 def queried(folder, table, snapshot):
