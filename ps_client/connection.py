@@ -21,7 +21,6 @@ _Result = TypeVar("_Result")
 _Item = TypeVar("_Item")
 
 DEFAULT_PORT = 50051
-PROTOCOL = 2
 
 _SERVICE = "/raw_embedding_streaming.v1.TrainingParameterServerService/"
 _CHANNEL_OPTIONS: list[tuple[str, Any]] = [

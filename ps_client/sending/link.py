@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ps_client.connection import PROTOCOL, Endpoint, backoff, outdated_server
+from ps_client.connection import Endpoint, backoff, outdated_server
 from ps_client.sending.batching import Batcher, Outgoing
 from ps_client.sending.call import WriteCall
 from ps_client.sending.rate import RateLimit
@@ -171,7 +171,8 @@ class Link:
         tables = list(queue.loads if every_table else queue.unannounced)
         self.claiming, queue.unannounced = self.claiming or bool(queue.unannounced), {}
         hello = request.hello
-        hello.protocol, hello.epoch, hello.acknowledged = PROTOCOL, state.epoch, self._acknowledged
+        hello.protocol = wire.PROTOCOL
+        hello.epoch, hello.acknowledged = state.epoch, self._acknowledged
         for table in tables:
             hello.claims.add(
                 schema=wire.encode_schema(table.schema),

@@ -72,10 +72,6 @@ class RankPool:
     def __exit__(self, *_):
         self.close()
 
-    @property
-    def pids(self):
-        return [process.pid for process in self._processes]
-
     def _start(self):
         self._directory = tempfile.TemporaryDirectory(prefix="ranks-")
         for rank in range(self.size):
