@@ -95,6 +95,11 @@ class Listing:
         )
 
     def complete(self, name: str) -> SnapshotInfo:
+        if name not in self.snapshots and name in self.labels:
+            raise NotFoundError(
+                f"model {self._model!r} has no snapshot {name!r}, but a label of that name; ask "
+                f"for the label, or for its snapshot {self.labels[name].snapshot!r}"
+            )
         return snapshots.find_complete(self._model, list(self.snapshots.values()), name)
 
     def named(self, name: str) -> SnapshotInfo:

@@ -70,7 +70,8 @@ def delete(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
 def rollback(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
     """Replace the model with a snapshot and fence its trainers. If cut short, run it again."""
     client = invocation.connect_for_long()
-    step = output.step_phrase(_find(client, name).progress)
+    target = Listing.of(client._connection).named(name)
+    name, step = target.name, output.step_phrase(target.progress)
     confirm(f"Replace model {client.model!r} with snapshot {name!r}, which is {step}?", yes)
     snapshot = client.rollback(name)
     _report(invocation, snapshot, f"Rolled model {client.model!r} back to {name!r}. It is")

@@ -21,6 +21,17 @@ def test_a_snapshot_is_created_listed_rolled_back_to_and_deleted(any_client):
         assert "no snapshot 'good'" in inspect.error(*arguments, "good")
 
 
+def test_a_label_may_be_rolled_back_to_and_is_not_mistaken_for_a_snapshot(client):
+    good = fill(client, "t", range(5), step=4)
+    client.promote(client.create_snapshot("good").name)
+    fill(client, "t", range(8), step=9, seed=1)
+    client.create_snapshot("bad")
+    inspect = Inspector(client)
+    assert "its snapshot 'good'" in inspect.error("rank", "t", "--snapshot", "production")
+    assert "back to 'good'" in inspect.text("rollback", "production")
+    assert contents(stored(client, "t")) == contents(good)
+
+
 def test_each_command_says_when_a_snapshot_is_not_at_one_step(client):
     client.create_table("t", 1)
     inspect = Inspector(client)
