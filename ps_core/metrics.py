@@ -7,9 +7,21 @@ finds them.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
-from prometheus_client import REGISTRY
+from prometheus_client import REGISTRY, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
+
+from ps_core.errors import InvalidInputError
+
+
+def serve_metrics(host: str, port: int) -> None:
+    """For a command's `--metrics-host` and `--metrics-port`."""
+    try:
+        start_http_server(port, host)
+    except OSError as error:
+        raise InvalidInputError(
+            f"cannot serve metrics on {host}, port {port}: {error}; choose another --metrics-port"
+        ) from None
 
 
 class StatsCollector(Collector):

@@ -4,7 +4,6 @@ import sys
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from prometheus_client import start_http_server
 from typer import Argument, Option
 
 from ps_client import Client
@@ -15,6 +14,7 @@ from ps_client.inspect.invocation import Invocation
 from ps_client.inspect.meter import logged, metering
 from ps_client.labels import LATEST
 from ps_core.errors import CorruptionError, InvalidInputError
+from ps_core.metrics import serve_metrics
 from ps_core.units import format_size
 
 _Url = Annotated[
@@ -76,22 +76,13 @@ def backup(
         _report(invocation, archive, *taken)
         return
     if metrics_port:
-        _serve_metrics(metrics_host, metrics_port)
+        serve_metrics(metrics_host, metrics_port)
     try:
         for taken in watching.watch(job, interval, logged):
             _report(invocation, archive, *taken)
             sys.stdout.flush()
     except KeyboardInterrupt:  # which SIGTERM raises too, and is how a watch is meant to end
         return
-
-
-def _serve_metrics(host: str, port: int) -> None:
-    try:
-        start_http_server(port, host)
-    except OSError as error:
-        raise InvalidInputError(
-            f"cannot serve metrics on {host}, port {port}: {error}; choose another --metrics-port"
-        ) from None
 
 
 def _report(invocation: Invocation, archive: Archive, backup: Backup, written: bool) -> None:

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Annotated, cast
 
 import typer
-from prometheus_client import start_http_server
 from typer import Option
 
 from ps_client import Client
-from ps_core.errors import InvalidInputError, PSError
+from ps_core.errors import PSError
 from ps_core.logs import configure_logging
+from ps_core.metrics import serve_metrics
 from ps_core.quantize import Encoding
 from serving_hooks.follower.loop import CALL_SECONDS, Follower
 from serving_hooks.follower.snapshots import choose_snapshot
@@ -75,7 +75,8 @@ def run(
         connecting = partial(connect, url, password_file)
         sink = ValkeySink(client, status, connecting, scheme, table or (), live=choice is None)
         if metrics_port:
-            _serve_metrics(sink, metrics_host, metrics_port)
+            _metrics.publish(sink.stats)
+            serve_metrics(metrics_host, metrics_port)
     except (PSError, OSError) as error:
         sys.exit(f"ps-valkey: {error}")
     follower = Follower(client, status, sink, choice)
@@ -89,13 +90,3 @@ def run(
     # The follower has logged its error. Threads that wait for Valkey or a shard must not hold us.
     logging.shutdown()
     os._exit(1 if status.error else 0)
-
-
-def _serve_metrics(sink: ValkeySink, host: str, port: int) -> None:
-    _metrics.publish(sink.stats)
-    try:
-        start_http_server(port, host)
-    except OSError as error:
-        raise InvalidInputError(
-            f"cannot serve metrics on {host}, port {port}: {error}; choose another --metrics-port"
-        ) from None
