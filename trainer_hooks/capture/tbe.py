@@ -39,12 +39,17 @@ def is_flagged(tbe: nn.Module) -> bool:
     return bool(getattr(tbe, "enable_raw_embedding_streaming", False)) or hasattr(tbe, _WAS_FLAGGED)
 
 
+def bare_table_names(tbe: Any) -> list[str]:
+    given = getattr(getattr(tbe, "res_params", None), "table_names", None)
+    names = given or getattr(tbe, "table_names", None)
+    return names or [f"table_{i}" for i in range(len(tbe.embedding_specs))]
+
+
 def add_bare_tbe(inventory: Inventory, tbe: Any, prefix: str) -> None:
     """Its `res_params` may name its tables, and say at which row each starts."""
     shapes = [tuple(rows.shape) for rows in tbe.split_embedding_weights()]
     given = getattr(tbe, "res_params", None)
-    names = getattr(given, "table_names", None) or getattr(tbe, "table_names", None)
-    names = names or [f"table_{i}" for i in range(len(shapes))]
+    names = bare_table_names(tbe)
     offsets = getattr(given, "table_offsets", None) or [0] * len(shapes)
     if not len(set(names)) == len(offsets) == len(shapes):
         raise InvalidInputError(

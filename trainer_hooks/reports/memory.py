@@ -15,7 +15,7 @@ from torch import nn
 
 from ps_core.units import format_size
 from trainer_hooks.capture.dtensor import local
-from trainer_hooks.capture.tbe import is_tbe
+from trainer_hooks.capture.tbe import bare_table_names, is_tbe
 from trainer_hooks.capture.tensor_part import TensorPart
 from trainer_hooks.model.attachment import streams_of
 from trainer_hooks.model.discovery import holders_of
@@ -110,9 +110,7 @@ def _ssd_tables(prefix: str, bags: SSDEmbeddingBags) -> Iterator[_Entry]:
 
 def _tbe_tables(prefix: str, names: list[str] | None, tbe: Any) -> Iterator[_Entry]:
     weights = tbe.split_embedding_weights()
-    names = (
-        names or getattr(tbe, "table_names", None) or [f"table_{i}" for i in range(len(weights))]
-    )
+    names = names or bare_table_names(tbe)
     for name, rows in zip(names, weights, strict=True):
         yield prefix + name, "weights", _held([rows])
     if getattr(tbe, "optimizer", None) is None or tbe.optimizer.name == "NONE":
