@@ -45,7 +45,7 @@ class LabelInfo:
     """The last promotions, oldest first. That of `latest` is the whole snapshots that exist."""
 
 
-class Listing:
+class SnapshotListing:
     """The snapshots and labels of a fleet, from one answer of each shard."""
 
     def __init__(self, model: str, answers: Sequence[rpc.ListSnapshotsResponse]) -> None:
@@ -58,8 +58,8 @@ class Listing:
                 known.update({(each.version, each.snapshot): each for each in label.history})
 
     @staticmethod
-    def of(connection: Connection) -> "Listing":
-        return Listing(connection.model, snapshots.ask_for_lists(connection))
+    def of(connection: Connection) -> "SnapshotListing":
+        return SnapshotListing(connection.model, snapshots.ask_for_lists(connection))
 
     @cached_property
     def labels(self) -> dict[str, LabelInfo]:
@@ -113,7 +113,7 @@ def resolve(connection: Connection, label: str) -> SnapshotInfo:
     """The snapshot that a label points at."""
     if names.check_name(label, "label") != LATEST:
         connection.require_protocol_2("labels")
-    listing = Listing.of(connection)
+    listing = SnapshotListing.of(connection)
     return listing.complete(listing.label(label).snapshot)
 
 
@@ -130,7 +130,7 @@ def read_at(connection: Connection, label: str, read: Callable[[str], _Result]) 
 
 def list_labels(connection: Connection) -> dict[str, LabelInfo]:
     connection.require_protocol_2("labels")
-    return Listing.of(connection).labels
+    return SnapshotListing.of(connection).labels
 
 
 def promote(connection: Connection, snapshot: str, label: str) -> LabelInfo:
@@ -146,13 +146,13 @@ def remove(connection: Connection, label: str) -> None:
     _move(connection, listing.label(label).name, "", listing.next_version(label))
 
 
-def _listing_to_change(connection: Connection, label: str) -> Listing:
+def _listing_to_change(connection: Connection, label: str) -> SnapshotListing:
     if names.check_name(label, "label") == LATEST:
         raise InvalidInputError(
             f"the label {LATEST!r} follows the newest whole snapshot by itself; use another"
         )
     connection.require_protocol_2("labels")
-    return Listing.of(connection)
+    return SnapshotListing.of(connection)
 
 
 def _move(connection: Connection, label: str, snapshot: str, version: int) -> rpc.Label:
@@ -256,7 +256,7 @@ class LabelWatch:
     def _take(self, answers: Sequence[rpc.ListSnapshotsResponse], *, fresh: bool) -> bool:
         """Answers of different ages may each lack a snapshot that the others have, so a loss or a
         step back is believed only of `fresh` ones. Returns whether these were believed."""
-        listing, old = Listing(self._connection.model, answers), self._found
+        listing, old = SnapshotListing(self._connection.model, answers), self._found
         try:
             new, absence = listing.complete(listing.label(self._label).snapshot), None
         except NotFoundError as error:

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from ps_client import Client, LabelInfo
 from ps_client.inspect import output
 from ps_client.inspect.invocation import Invocation, Yes, confirm
-from ps_client.labels import LATEST, Listing
+from ps_client.labels import LATEST, SnapshotListing
 
 _SHOWN_PROMOTIONS = 5
 
@@ -57,7 +57,7 @@ def list_labels(
     """Show each label's history, and which follower serves which snapshot."""
     client = invocation.connect()
     client._connection.require_protocol_2("labels")
-    listing = Listing.of(client._connection)
+    listing = SnapshotListing.of(client._connection)
     labels = list(listing.labels.values()) if label is None else [listing.label(label)]
     followers = _followers(client)
     if invocation.json:
@@ -74,11 +74,11 @@ def list_labels(
         output.show(output.grid(headings, (_follower_cells(listing, each) for each in followers)))
 
 
-def labels_of(listing: Listing, snapshot: str) -> list[str]:
+def labels_of(listing: SnapshotListing, snapshot: str) -> list[str]:
     return [name for name, label in listing.labels.items() if label.snapshot == snapshot]
 
 
-def _history(listing: Listing, label: LabelInfo, *, whole: bool) -> list[list[object]]:
+def _history(listing: SnapshotListing, label: LabelInfo, *, whole: bool) -> list[list[object]]:
     """Newest first."""
     count = len(label.history) if whole else 1 if label.name == LATEST else _SHOWN_PROMOTIONS
     rows: list[list[object]] = []
@@ -111,7 +111,7 @@ def _followers(client: Client) -> list[dict[str, Any]]:
     ]
 
 
-def _follower_cells(listing: Listing, follower: dict[str, Any]) -> list[object]:
+def _follower_cells(listing: SnapshotListing, follower: dict[str, Any]) -> list[object]:
     if (snapshot := follower["snapshot"]) is None:
         return [follower["name"], None, None, "live" if follower["arrived"] else "copying"]
     labels = ", ".join(labels_of(listing, snapshot)) or None

@@ -13,7 +13,7 @@ from ps_client.inspect.invocation import Invocation, Yes, confirm
 from ps_client.inspect.labels import labels_of
 from ps_client.inspect.meter import metering
 from ps_client.inspect.states import States, name_of
-from ps_client.labels import LATEST, Listing
+from ps_client.labels import LATEST, SnapshotListing
 from ps_client.snapshots import find
 
 _Name = Annotated[str, Argument(metavar="SNAPSHOT")]
@@ -30,7 +30,7 @@ def create(invocation: Invocation, name: _Name) -> None:
 def list_snapshots(invocation: Invocation) -> None:
     """List the model's snapshots, oldest first."""
     client = invocation.connect()
-    listing = Listing.of(client._connection)
+    listing = SnapshotListing.of(client._connection)
     snapshots = [(each, labels_of(listing, each.name)) for each in listing.snapshots.values()]
     if invocation.json:
         output.show_json_array({**asdict(each), "labels": labels} for each, labels in snapshots)
@@ -70,7 +70,7 @@ def delete(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
 def rollback(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
     """Replace the model with a snapshot and fence its trainers. If cut short, run it again."""
     client = invocation.connect_for_long()
-    target = Listing.of(client._connection).named(name)
+    target = SnapshotListing.of(client._connection).named(name)
     name, step = target.name, output.step_phrase(target.progress)
     confirm(f"Replace model {client.model!r} with snapshot {name!r}, which is {step}?", yes)
     snapshot = client.rollback(name)

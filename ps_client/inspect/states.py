@@ -8,7 +8,7 @@ from ps_client import Client, SnapshotInfo, TableInfo
 from ps_client._transfer.download import Stored
 from ps_client.inspect import output
 from ps_client.inspect.invocation import Invocation
-from ps_client.labels import Listing
+from ps_client.labels import SnapshotListing
 
 Since = Annotated[
     str | None,
@@ -26,7 +26,7 @@ class States:
 
     def __init__(self, invocation: Invocation) -> None:
         self.client: Client = invocation.connect_for_long()
-        self.listing = Listing.of(self.client._connection)
+        self.listing = SnapshotListing.of(self.client._connection)
         self._cleanup = invocation.cleanup
 
     def chosen(self, snapshot: str | None, label: str | None) -> SnapshotInfo | None:

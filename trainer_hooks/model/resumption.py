@@ -16,7 +16,7 @@ from trainer_hooks.base.options import Stateful, StreamOptions, with_defaults
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.model import attachment, discovery
 from trainer_hooks.model.restoration import restore
-from trainer_hooks.model.settings import Settings, resuming_themselves
+from trainer_hooks.model.settings import Settings, ssd_modules_of
 from trainer_hooks.streaming.origin import Origin
 from trainer_hooks.streaming.stream import Stream
 from trainer_hooks.streaming.trainer_state import SavedState, stateful_key
@@ -126,7 +126,7 @@ def _newest_whole(client: Client) -> _Point | None:
 
 def _begin(model: nn.Module, options: StreamOptions) -> Origin:
     _log.info("the server has no step of this model, so training starts at step 0")
-    for _, bags in resuming_themselves(model):
+    for _, bags in ssd_modules_of(model):
         bags._reset_if_crashed()  # as by a run that died before its first snapshot
     return Origin(run_prefix=_FIRST_RUN if options.snapshot_every else "")
 
@@ -150,7 +150,7 @@ def _load(
         return state
 
     def apply() -> None:
-        for prefix, bags in resuming_themselves(model):
+        for prefix, bags in ssd_modules_of(model):
             bags._load_ages(prefix, client, point.snapshot)
         if saved and "param_groups" in state:
             settings.load(state, map(saved.of_rank, range(saved.world_size)), same=same_ranks)

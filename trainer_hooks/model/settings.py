@@ -16,7 +16,7 @@ _Group = dict[str, Any]
 
 
 @runtime_checkable
-class ResumesItself(Protocol):
+class SSDModule(Protocol):
     """`SSDEmbeddingBags`, which this module cannot name without importing FBGEMM."""
 
     def _settings(self) -> dict[str, Any]: ...
@@ -28,9 +28,9 @@ class ResumesItself(Protocol):
     def _reset_if_crashed(self) -> None: ...
 
 
-def resuming_themselves(model: nn.Module) -> list[tuple[str, ResumesItself]]:
+def ssd_modules_of(model: nn.Module) -> list[tuple[str, SSDModule]]:
     holders = discovery.holders_of(model)
-    return [(prefix, each) for prefix, _, each in holders if isinstance(each, ResumesItself)]
+    return [(prefix, each) for prefix, _, each in holders if isinstance(each, SSDModule)]
 
 
 class Settings:
@@ -88,7 +88,7 @@ class Settings:
         adapter = discovery.torchrec()
         groups = adapter.fused_groups(discovery.modules_of(self._model)) if adapter else {}
         for prefix, names, module in discovery.holders_of(self._model):
-            if module in groups or is_tbe(module) or isinstance(module, ResumesItself):
+            if module in groups or is_tbe(module) or isinstance(module, SSDModule):
                 yield [prefix + name for name in names or [""]], module, groups.get(module)
 
     def _histories(self) -> Iterable[tuple[str, Any]]:
@@ -97,14 +97,14 @@ class Settings:
 
 
 def _of_module(module: Any) -> dict[str, Any]:
-    if isinstance(module, ResumesItself):
+    if isinstance(module, SSDModule):
         return {"own": module._settings()}
     # Not the group's, which a scheduler may have moved on since the optimizer last passed it here.
     return {"lr": module.get_learning_rate()} if hasattr(module, "get_learning_rate") else {}
 
 
 def _load_module(module: Any, saved: dict[str, Any]) -> None:
-    if isinstance(module, ResumesItself) and "own" in saved:
+    if isinstance(module, SSDModule) and "own" in saved:
         module._load_settings(saved["own"])
     elif "lr" in saved and _of_module(module).get("lr", saved["lr"]) != saved["lr"]:
         module.set_learning_rate(saved["lr"])

@@ -21,13 +21,13 @@ from ps_core.names import resolve
 from trainer_hooks.base.options import pop_stream_options, with_defaults
 from trainer_hooks.base.part import Binding, Part
 from trainer_hooks.ssd import ages
-from trainer_hooks.ssd.cache import Lease, SlotCache
+from trainer_hooks.ssd.cache import Pin, SlotCache
 from trainer_hooks.ssd.database import BLOCK_CACHE_BYTES, MAX_DIRTY_IDS, Database, TableSlice
 from trainer_hooks.ssd.kvdb import StoredRows
 from trainer_hooks.ssd.owner import DatabaseOwner
 from trainer_hooks.ssd.part import SSDPart
 from trainer_hooks.ssd.table import SSDTable
-from trainer_hooks.ssd.tbe import build_tbe, schema_of, slot_tensors, to_batch
+from trainer_hooks.ssd.tbe import build_tbe, checked_batch, schema_of, slot_tensors
 
 
 class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
@@ -138,7 +138,9 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
                 weights = None if per_sample_weights is None else per_sample_weights.clone()
                 sizes = batch_size_per_feature_per_rank
                 return self.forward(indices, offsets.clone(), weights, None, sizes)
-        batch = to_batch(indices, offsets, self._feature_tables, batch_size_per_feature_per_rank)
+        batch = checked_batch(
+            indices, offsets, self._feature_tables, batch_size_per_feature_per_rank
+        )
         if per_sample_weights is not None and per_sample_weights.shape != indices.shape:
             raise InvalidInputError(
                 f"{len(indices)} indices need as many per_sample_weights, "
@@ -147,18 +149,18 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
         training = torch.is_grad_enabled()
         if training:
             self._before_training()
-        lease = self._cache.acquire(batch, self.step + 1 if training else None)
+        pin = self._cache.acquire(batch, self.step + 1 if training else None)
         output: torch.Tensor = self._tbe(
-            torch.from_numpy(lease.slots).to(self._device),
+            torch.from_numpy(pin.slots).to(self._device),
             offsets,
             per_sample_weights,
             feature_requires_grad,
             batch_size_per_feature_per_rank,
         )
         if output.grad_fn is not None:
-            # Only these hooks hold the lease, so a graph that is dropped frees its slots too.
-            output.grad_fn.register_prehook(lambda _: self._before_update(lease))
-            output.grad_fn.register_hook(lambda *_: self._cache.release(lease))
+            # Only these hooks hold the pin, so a graph that is dropped frees its slots too.
+            output.grad_fn.register_prehook(lambda _: self._before_update(pin))
+            output.grad_fn.register_hook(lambda *_: self._cache.release(pin))
         return output
 
     def prefetch(
@@ -170,7 +172,7 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
     ) -> None:
         """Start reading a coming batch's rows from disk, and return. It changes no result."""
         sizes = batch_size_per_feature_per_rank
-        self._cache.prefetch(to_batch(indices, offsets, self._feature_tables, sizes))
+        self._cache.prefetch(checked_batch(indices, offsets, self._feature_tables, sizes))
 
     def set_learning_rate(self, learning_rate: float) -> None:
         self._tbe.set_learning_rate(learning_rate)
@@ -282,10 +284,10 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
         if self.step // self._expire_every != self._cache.expired_at // self._expire_every:
             self.expire()
 
-    def _before_update(self, lease: Lease) -> None:
+    def _before_update(self, pin: Pin) -> None:
         if watcher := self._watcher:
             watcher[0].clock.backward()
-        self._cache.begin_update(lease)
+        self._cache.begin_update(pin)
 
     def _replace(self, step: int, fill: Callable[[], None] = lambda: None) -> None:
         """Empty the tables. `fill` writes their rows as of `step`."""

@@ -35,7 +35,7 @@ _INTERRUPTED = "was interrupted while it moved rows"
 
 
 @dataclass(eq=False)
-class Lease:
+class Pin:
     """The slots of one lookup. No row leaves them until it is released or dropped."""
 
     slots: Ids
@@ -79,7 +79,7 @@ class SlotCache:
         self.clearings = 0
         self.suspects: dict[int, str] = {}
         """Tables that may not be used until they are replaced, and why."""
-        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
         self._generation = 0  # rises whenever a slot may get another row
         self._prefetcher = Prefetcher(self._fetch, self._make_room)
         self.resume_at(database.step)
@@ -121,7 +121,7 @@ class SlotCache:
                 raise
             del self.suspects[table]
 
-    def acquire(self, batch: Batch, step: int | None) -> Lease:
+    def acquire(self, batch: Batch, step: int | None) -> Pin:
         """Give each id a slot that holds its row. Without a `step` to train, create nothing."""
         seen = None if step is None else (step, time.time())
         with self.lock:
@@ -137,26 +137,26 @@ class SlotCache:
             np.add.at(self.lookups, batch.tables, np.diff(batch.edges))
             if misses:
                 places = np.concatenate([places, *self._fill(batch, slots, places, seen, fetch)])
-            lease = Lease(slots, places, self._generation, self.slots.turn)
-            self._leases.add(lease)
-            return lease
+            pin = Pin(slots, places, self._generation, self.slots.turn)
+            self._pins.add(pin)
+            return pin
 
-    def begin_update(self, lease: Lease) -> None:
+    def begin_update(self, pin: Pin) -> None:
         with self.lock:
             self.check_usable()
-            if lease not in self._leases and lease.generation != self._generation:
+            if pin not in self._pins and pin.generation != self._generation:
                 raise InvalidInputError(
                     "a second backward pass came after a lookup that may have evicted this "
                     "output's rows; run both passes before the next lookup"
                 )
             self.database.begin_changes()
-            self._leases.add(lease)  # again, if this is a second pass
-            self.slots.mark_updated(lease.places)
+            self._pins.add(pin)  # again, if this is a second pass
+            self.slots.mark_updated(pin.places)
         self.clock.backward(hold=False)
 
-    def release(self, lease: Lease) -> None:
+    def release(self, pin: Pin) -> None:
         with self.lock:
-            self._leases.discard(lease)
+            self._pins.discard(pin)
 
     def prefetch(self, batch: Batch) -> None:
         with self.lock:
@@ -224,12 +224,12 @@ class SlotCache:
                 with self._moving(table):
                     rows.delete(ids, ages["seen_step"])
                     self._drop(table, ids)
-                    self._post(table, ids)
+                    self._mark_unsent(table, ids)
                 expired += len(ids)
             for ages in retention.overdue(rule, sightings, shards, step, now):
                 with self._moving(table):
                     sightings.delete(ids := ages["id"].copy(), ages["seen_step"])
-                    self._post_sightings(table, ids)
+                    self._mark_sighted(table, ids)
         return expired
 
     def overwrite(self, table: int, ids: Ids, records: Array) -> None:
@@ -299,7 +299,7 @@ class SlotCache:
         """Replace each ABSENT in `slots`, and give the places that this takes."""
         positions = batch.positions_by_table(slots == ABSENT)
         missing = {table: tally(batch.ids[at]) for table, at in positions.items()}
-        waiting = [self.slots.hold_too(lease.places) for lease in self._leases]
+        waiting = [self.slots.hold_too(pin.places) for pin in self._pins]
         own = self.slots.count_by_table(held)
         others = self.slots.count_by_table(np.concatenate([NO_IDS, *waiting]))
         for table, (ids, _, _) in missing.items():
@@ -343,12 +343,12 @@ class SlotCache:
         if seen:
             records["seen_step"], records["seen_time"] = seen
             new = ~stored
-            self._post_sightings(table, ids[new])
+            self._mark_sighted(table, ids[new])
             exists[new] = retention.admit(
                 self.tables[table], self.database.sightings[table], ids[new], occurrences[new], seen
             )
 
-        self._post(table, self.slots.vacate(table, slots))
+        self._mark_unsent(table, self.slots.vacate(table, slots))
         for name, tensor in self.tensors[table].items():
             # Through `data`, or autograd would object that an earlier lookup saved this tensor.
             self._device.scatter(tensor.data, slots, records[name])
@@ -371,10 +371,10 @@ class SlotCache:
         for table, count in needed.items():
             with self.lock:
                 self.check_usable()
-                for lease in self._leases:  # whose rows may be changing
-                    if lease.turn != self.slots.turn:
-                        self.slots.hold_too(lease.places)
-                        lease.turn = self.slots.turn
+                for pin in self._pins:  # whose rows may be changing
+                    if pin.turn != self.slots.turn:
+                        self.slots.hold_too(pin.places)
+                        pin.turn = self.slots.turn
                 slots = self.slots.next_to_go(table, count + count // 4)  # some will yet be hit
                 self._store(table, slots[self.slots.records[table]["dirty"][slots]])
 
@@ -405,13 +405,13 @@ class SlotCache:
             self._prefetcher.forget()
             slots = self.slots.maps[table].get(ids)
             slots = slots[slots != ABSENT]
-            self._post(table, self.slots.vacate(table, slots))
+            self._mark_unsent(table, self.slots.vacate(table, slots))
             self.slots.offer(table, slots)
 
-    def _post(self, table: int, ids: Ids) -> None:
+    def _mark_unsent(self, table: int, ids: Ids) -> None:
         if table in self.dirty_ids:
             self.dirty_ids[table].add(ids)
 
-    def _post_sightings(self, table: int, ids: Ids) -> None:
+    def _mark_sighted(self, table: int, ids: Ids) -> None:
         if table in self.sighted_ids:
             self.sighted_ids[table].add(ids)

@@ -212,7 +212,7 @@ class Database:
 
 
 def _entries(manifest: dict[str, Any], slices: Sequence[TableSlice]) -> list[dict[str, Any]]:
-    """Each table_slice's entry in the manifest. Those that are new are added to it."""
+    """Each slice's entry in the manifest. Those that are new are added to it."""
     tables: list[dict[str, Any]] = manifest["tables"]
     by_name: dict[str, list[dict[str, Any]]] = {}
     for entry in tables:

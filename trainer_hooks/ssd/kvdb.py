@@ -80,7 +80,7 @@ class EmbeddingKVDB(DatabaseOwner):
         self._dtype, self._state = as_dtype(dtype), tuple(state)
         self._width = int(max(dims))
         slices = [self._slice(segment) for segment in self._index.segments]
-        self._lock = threading.RLock()  # guards the database and the dirty_ids
+        self._lock = threading.RLock()  # guards the database and the dirty ids
         self._closed = False
         self._changed_at = time.monotonic()
         with ExitStack() as undo:

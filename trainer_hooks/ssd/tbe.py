@@ -54,7 +54,9 @@ def build_tbe(
     on_gpu = device.type == "cuda"
     location = EmbeddingLocation.DEVICE if on_gpu else EmbeddingLocation.HOST
     compute = ComputeDevice.CUDA if on_gpu else ComputeDevice.CPU
-    options["bounds_check_mode"] = BoundsCheckMode.NONE  # `to_batch` checks, and slots are in range
+    options["bounds_check_mode"] = (
+        BoundsCheckMode.NONE
+    )  # `checked_batch` checks, and slots are in range
     tbe = SplitTableBatchedEmbeddingBagsCodegen(
         [(-(-table.cache_rows // shards), table.dim, location, compute) for table in tables],
         optimizer=_choose(optimizer, _OPTIMIZERS, "optimizer"),
@@ -93,7 +95,7 @@ def schema_of(table: SSDTable, tensors: dict[str, torch.Tensor]) -> TableSchema:
     return TableSchema(table.name, table.dim, as_dtype(tensors["row"].dtype), state=fields)
 
 
-def to_batch(
+def checked_batch(
     indices: torch.Tensor,
     offsets: torch.Tensor,
     feature_tables: Ids,

@@ -66,7 +66,7 @@ def _attempt(job: Job, newest: int, meter: Meter) -> Backup | None:
     if job.snapshot is None:
         snapshot = labels.resolve(connection, job.label)
     else:
-        snapshot = labels.Listing.of(connection).complete(job.snapshot)
+        snapshot = labels.SnapshotListing.of(connection).complete(job.snapshot)
     source = SnapshotSource(job.client, snapshot)
     wanted, sound = source.contents, {}
     if last and not job.full:

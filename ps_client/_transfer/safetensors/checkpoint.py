@@ -19,7 +19,7 @@ _READABLE = DTYPES | {f"U{bits}": np.dtype(f"uint{bits}") for bits in (16, 32, 6
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredTensor:
     key: str
     """Under which it is stored. A tied weight has other keys too."""
     code: str
@@ -44,7 +44,7 @@ class Checkpoint:
     path: Path
     """As the user gave it."""
     files: list[Path]
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, StoredTensor] = field(default_factory=dict)
     exports: list[Export] = field(default_factory=list)
 
 
@@ -114,7 +114,7 @@ def _open(
     return checkpoint
 
 
-def _read_header(path: Path) -> tuple[list[Entry], dict[str, str], Export | None]:
+def _read_header(path: Path) -> tuple[list[StoredTensor], dict[str, str], Export | None]:
     if path.is_file() and format_in(path) is None:
         raise unknown_format(path)
     try:
@@ -140,5 +140,7 @@ def _read_header(path: Path) -> tuple[list[Entry], dict[str, str], Export | None
             dtype = _READABLE.get(each["dtype"], np.dtype(np.void))
             tensor = Tensor(dtype, tuple(each["shape"]), each["data_offsets"][0])
             start = LENGTH.size + length
-            entries.append(Entry(key, each["dtype"], tensor, path, start, checksums.get(key)))
+            entries.append(
+                StoredTensor(key, each["dtype"], tensor, path, start, checksums.get(key))
+            )
     return entries, metadata, export

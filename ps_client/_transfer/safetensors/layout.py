@@ -40,7 +40,7 @@ class Tensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Cursor:
+class TensorCursor:
     """Writes or reads one tensor from its start to its end, and hashes what passes."""
 
     def __init__(self, file: BinaryIO, data_start: int, tensor: Tensor) -> None:

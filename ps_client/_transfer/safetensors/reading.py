@@ -11,7 +11,7 @@ import numpy as np
 from ps_client._transfer.contents import Listing, Origin, TableRows
 from ps_client._transfer.hints import Hints, converted
 from ps_client._transfer.manifest import warn_if_changed, with_room_for
-from ps_client._transfer.safetensors.checkpoint import Checkpoint, Entry
+from ps_client._transfer.safetensors.checkpoint import Checkpoint, StoredTensor
 from ps_client._transfer.safetensors.layout import (
     DTYPES,
     IDS,
@@ -19,8 +19,8 @@ from ps_client._transfer.safetensors.layout import (
     STATE,
     STEPS,
     VALUES,
-    Cursor,
     Tensor,
+    TensorCursor,
     key_of,
     tensors_of,
 )
@@ -30,7 +30,7 @@ from ps_core.batch import RowBatch
 from ps_core.errors import CorruptionError, InvalidInputError
 from ps_core.schema import Progress, TableSchema
 
-_Entries = dict[str, Entry]
+_Entries = dict[str, StoredTensor]
 """A table's tensors, by what follows its key in theirs."""
 
 
@@ -67,14 +67,14 @@ def list_safetensors(checkpoint: Checkpoint, hints: Hints) -> Listing:
     return Listing(checkpoint.files, tables, progress)
 
 
-def _take(left: dict[str, Entry], key: str, claim: TableSchema | None = None) -> _Entries:
+def _take(left: dict[str, StoredTensor], key: str, claim: TableSchema | None = None) -> _Entries:
     suffixes = [VALUES, IDS, STEPS]
     if claim:
         suffixes += [RAW_IDS] * claim.raw_ids + [STATE + field.name for field in claim.state]
     return {suffix: left.pop(key + suffix) for suffix in suffixes if key + suffix in left}
 
 
-def _refuse_type(entry: Entry) -> TableRows:
+def _refuse_type(entry: StoredTensor) -> TableRows:
     raise InvalidInputError(
         f"tensor {entry.key!r} of {str(entry.path)!r} is {entry.code}; convert it to one of "
         f"{', '.join(DTYPES)}, or name the tables to import without it"
@@ -190,10 +190,10 @@ def _serves_as(found: Tensor, wanted: Tensor, suffix: str) -> bool:
     return found.shape == wanted.shape and (suffix == VALUES or found.dtype == wanted.dtype)
 
 
-def _id_batches(entry: Entry) -> Iterator[Ids]:
+def _id_batches(entry: StoredTensor) -> Iterator[Ids]:
     (count,), most = entry.tensor.shape, limits.BATCH_BYTES // 8
     with entry.path.open("rb") as file:
-        cursor = Cursor(file, entry.data_start, entry.tensor)
+        cursor = TensorCursor(file, entry.data_start, entry.tensor)
         for first in range(0, count, most):
             yield as_ids(cursor.read(min(most, count - first)))
 
@@ -203,7 +203,7 @@ def _batches(entries: _Entries, schema: TableSchema, step: int) -> Iterator[RowB
     where = f"tensor {entries[VALUES].key!r}"
     with ExitStack() as files:
         cursors = {
-            suffix: Cursor(
+            suffix: TensorCursor(
                 files.enter_context(entry.path.open("rb")), entry.data_start, entry.tensor
             )
             for suffix, entry in entries.items()

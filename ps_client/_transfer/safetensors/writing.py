@@ -17,8 +17,8 @@ from ps_client._transfer.safetensors.layout import (
     STATE,
     STEPS,
     VALUES,
-    Cursor,
     Tensor,
+    TensorCursor,
     key_of,
     tensors_of,
 )
@@ -45,7 +45,9 @@ def write_safetensors(contents: Contents, path: Path, everything: bool) -> None:
     with path.open("wb") as file:
         for schema, plan, table in zip(schemas, plans, contents.tables, strict=True):
             key = key_of(schema)
-            cursors = {suffix: Cursor(file, data_start, tensors[key + suffix]) for suffix in plan}
+            cursors = {
+                suffix: TensorCursor(file, data_start, tensors[key + suffix]) for suffix in plan
+            }
             for batch in table.batches():
                 arrays = {VALUES: batch.rows, IDS: batch.ids, STEPS: batch.steps}
                 arrays.update({STATE + name: values for name, values in batch.state.items()})
