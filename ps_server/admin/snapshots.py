@@ -200,8 +200,10 @@ class Snapshots:
         kept = self._kept.get(self._folder(model, name))
         if kept is None:
             known = ", ".join(repr(snapshot.name) for snapshot in self.of_model(model)[-5:])
+            is_label = name == "latest" or name in self._engine.live.catalog.model(model).labels
             raise NotFoundError(
                 f"model {model!r} has no snapshot {name!r}; it has {known or 'none'}"
+                + ". That name is a label's, so give it as the label" * is_label
             )
         return kept
 

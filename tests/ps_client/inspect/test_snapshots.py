@@ -28,6 +28,7 @@ def test_a_label_may_be_rolled_back_to_and_is_not_mistaken_for_a_snapshot(client
     client.create_snapshot("bad")
     inspect = Inspector(client)
     assert "its snapshot 'good'" in inspect.error("rank", "t", "--snapshot", "production")
+    assert "as the label" in inspect.error("get", "t", 1, "--snapshot", "production")
     assert "back to 'good'" in inspect.text("rollback", "production")
     assert contents(stored(client, "t")) == contents(good)
 
