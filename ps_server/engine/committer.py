@@ -71,7 +71,7 @@ class Committer:
         self._log = log
         self._write_back = write_back
         self._incarnation: int | None = secrets.randbits(63) + 1
-        """Until the first commit of this life has carried it."""
+        """Until the first commit since the start has carried it."""
         self._jobs: queue.SimpleQueue[tuple[Callable[[Transaction], Any], Future[Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._closing = threading.Event()
@@ -136,7 +136,7 @@ class Committer:
             return
         before = self.catalog
         if self._incarnation:
-            # A new life starts a new history, which may part from the one that a cursor has seen.
+            # Each start begins a new history, which may part from the one that a cursor has seen.
             commit.stored.epochs.add(id=self._incarnation, start=before.position + 1)
             commit.removed.epochs.extend(before.incarnations[:-_MAX_INCARNATIONS])
         cost = commit.cost
