@@ -83,7 +83,7 @@ def as_ids(value: Any, what: str = "ids") -> Ids:
             exact = np.array(list(map(operator.index, value)), object)
             strays = exact[(exact < MIN_ID) | (exact > MAX_UNSIGNED_ID)]
             if not len(strays):
-                return (exact & MAX_UNSIGNED_ID).astype(np.uint64).view(np.int64)
+                return np.asarray(exact & MAX_UNSIGNED_ID, np.uint64).view(np.int64)
             cause = f"one has {strays[0].bit_length()} bits"
     raise InvalidInputError(
         f"{what} must be integers from -2^63 to 2^64-1, but {cause}; make them int64 or uint64"
