@@ -20,6 +20,7 @@ BENCHMARKS = {
     "ssd": "ssd:small_cache",
     "hits": "ssd:all_hits",
     "fresh": "freshness:to_replica",
+    "predict": "predictions:while_following",
     "switch": "switching:between_snapshots",
     "scale": "scale:fifty_million",
     "snapshot": "resuming:pause",

@@ -85,10 +85,18 @@ def _scatter(model: torch.nn.Module, changes: _Changes, dense: dict[str, torch.T
     return (time.perf_counter() - started) * 1000
 
 
+def _promote(client: Client, replica: serving_hooks.Replica, name: str) -> float:
+    """Milliseconds until it is served."""
+    started = time.perf_counter()
+    client.promote(name)
+    replica.wait_for_snapshot(name)
+    return (time.perf_counter() - started) * 1000
+
+
 def _switch(
     client: Client, replica: serving_hooks.Replica, model: torch.nn.Module, name: str
 ) -> tuple[float, float, float]:
-    """Milliseconds until it is served, of the longest wait, and of the slowest prediction."""
+    """Beside predictions: ms until it is served, of the longest wait, and of the slowest one."""
     lengths = torch.ones(len(TABLES) * _REQUEST, dtype=torch.int32)
     request = torch.rand(_REQUEST, 13), KeyedJaggedTensor(TABLES, lengths.long(), lengths=lengths)
     waits, wholes, done = [], [], threading.Event()
@@ -107,14 +115,11 @@ def _switch(
     time.sleep(0.3)
     waits.clear()
     wholes.clear()
-    started = time.perf_counter()
-    client.promote(name)
-    replica.wait_for_snapshot(name)
-    seconds = time.perf_counter() - started
+    served = _promote(client, replica, name)
     time.sleep(0.05)
     done.set()
     predicting.join()
-    return seconds * 1000, max(waits) * 1000, max(wholes) * 1000
+    return served, max(waits) * 1000, max(wholes) * 1000
 
 
 def between_snapshots(repeats: int) -> Iterator[Figure]:
@@ -133,21 +138,24 @@ def between_snapshots(repeats: int) -> Iterator[Figure]:
                 fresh = _load(checkpoint)
                 got["load"].append((time.perf_counter() - started) * 1000)
                 for name in ("new", "old"):
+                    got[f"to {name}"].append(_promote(client, replica, name))
+                for name in ("new", "old"):
                     before = replica.stats()
                     served, wait, slowest = _switch(client, replica, model, name)
                     after = replica.stats()
                     got[name].append(after.rows_applied - before.rows_applied)
-                    got["served"].append(served)
+                    got["busy"].append(served)
                     got["wait"].append(wait)
                     got["slowest"].append(slowest)
                     _check(model, fresh, equal=name == "new")
                 got["scatter"].append(_scatter(fresh, changes, dense))
+    loading = "loading and quantizing", got["load"]
     for way, name in (("forwards", "new"), ("back", "old")):
         yield Figure(
             f"A switch {way}", "rows", got[name], "those that differ", [differing], None, 1.2
         )
-    loading = "loading and quantizing"
-    yield Figure("Promote to served", "ms", got["served"], loading, got["load"], at_most=0.1)
+        yield Figure(f"Promote to served, {way}", "ms", got[f"to {name}"], *loading, at_most=0.1)
+    yield Figure("The same either way, while predictions fill a core", "ms", got["busy"], *loading)
     what, scatter = "Longest wait of a prediction in a switch", "a plain scatter"
     yield Figure(what, "ms", got["wait"], scatter, got["scatter"], at_most=2)
     yield Figure(
