@@ -129,10 +129,10 @@ class Guard(grpc.aio.ServerInterceptor):
         metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         if self._tokens:
             self._tokens.authorize(metadata.get("authorization", ""), ROLES.get(method, Role.ADMIN))
-        label = self.shard.membership.label
-        if metadata.get(wire.SHARD_KEY, label) != label:
+        place = self.shard.membership.place
+        if metadata.get(wire.SHARD_KEY, place) != place:
             raise WrongShardError(
-                f"this is shard {label}, not {metadata[wire.SHARD_KEY][:16]!r}; "
+                f"this is shard {place}, not {metadata[wire.SHARD_KEY][:16]!r}; "
                 "give all shards the same --fleet, and make a new client if it has changed"
             )
 

@@ -50,7 +50,7 @@ class Catalog:
         return max(epochs.now(), self.highest_epoch + 1)
 
     def incarnation_at(self, position: int) -> int:
-        """The life of the server in which it wrote a record, or 0 if that is too old to tell."""
+        """Which start of the server wrote a record, or 0 if that is too old to tell."""
         return next((each.id for each in reversed(self.incarnations) if each.start <= position), 0)
 
     def models_changed_by(self, commit: Commit) -> set[str]:

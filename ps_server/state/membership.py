@@ -36,7 +36,7 @@ class Membership:
         return Membership(tuple(addresses), Placement.by_capacity(capacities), index)
 
     @property
-    def label(self) -> str:
+    def place(self) -> str:
         return f"{self.index}/{len(self.placement)}"
 
     def check_own(self, ids: Ids) -> None:
