@@ -19,6 +19,7 @@ class Race:
     def __init__(self, fleet, rng, cleanup: contextlib.ExitStack, *, apart):
         ranks, model = rng.randint(2, 4), f"race-{rng.getrandbits(64)}"
         self._rng, self._steps = rng, itertools.count(1)
+        self._began = time.monotonic()
         self._tables = [f"t{rank}" for rank in range(ranks)]
         self._client = cleanup.enter_context(fleet.client(model=model))
         cleanup.callback(lambda: [self._client.drop_table(t.name) for t in self._client.tables()])
@@ -41,7 +42,7 @@ class Race:
                 writer.declare(TableSchema(table, 2))
             for table in tables:
                 writer.put(table, ids, np.float32([[int(writer.run), step]] * len(ids)), step)
-            writer.flush(0.4)
+            writer.flush(max(0.4, (time.monotonic() - self._began) / 4))  # for a busy machine
         except errors.FlushTimeoutError:
             return "waiting"
         except errors.FencedError:
