@@ -5,6 +5,8 @@
 on a subscriber's behalf, so one that reads slowly holds up only itself.
 """
 
+from __future__ import annotations  # as an enum of protobuf 5 has no `|`
+
 import asyncio
 import logging
 import time

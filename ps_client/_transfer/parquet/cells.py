@@ -102,7 +102,7 @@ class Cells:
             return self._float_ids(name, column.to_numpy())
         if pa.types.is_decimal(column.type):
             # By their digits, since Arrow gets some wrong when it drops a long fraction of zeros.
-            digits = pc.replace_substring_regex(column.cast(pa.string()), "^0E.*", "0")
+            digits = pc.replace_substring_regex(column.cast(pa.string()), r"^0\.?E.*", "0")
             return self._text_ids(name, digits)
         if is_text(column.type):
             return self._text_ids(name, column)
