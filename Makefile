@@ -5,9 +5,11 @@ FBGEMM ?= 1.8.0
 TORCHREC ?= 1.8.0
 BIN := $(VENV)/bin
 STUBS ?= .
+QUICK := -n 3 --dist loadfile -m "not slow"
 NEXT := VENV=.venv-next TORCH=2.14.1 FBGEMM=1.9.0 TORCHREC=1.9.2
 
-.PHONY: setup setup-next demo test test-slow test-cuda test-next lint stubs bench chaos soak fuzz
+.PHONY: setup setup-next demo test test-slow test-cuda test-next test-lowest test-newest lint
+.PHONY: stubs bench chaos soak fuzz
 
 setup: $(VENV)/.ready
 
@@ -24,7 +26,7 @@ demo: setup
 	$(BIN)/ps-demo
 
 test: setup
-	$(BIN)/pytest -n 3 --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/pytest $(QUICK) $(ARGS)
 
 test-slow: setup
 	$(BIN)/pytest -n 2 --dist loadfile -m slow $(ARGS)
@@ -39,6 +41,16 @@ setup-next:
 
 test-next:
 	$(MAKE) test $(NEXT) ARGS="-m torchrec $(ARGS)"
+
+# The packages without torch use nearly every dependency; two more files use the rest.
+test-lowest: setup
+	.ci/other-versions lowest .venv-lowest
+	.venv-lowest/bin/python -m pytest $(QUICK) tests/ps_* tests/serving_hooks/test_valkey.py \
+		tests/trainer_hooks/test_resume.py $(ARGS)
+
+test-newest: setup setup-next
+	.ci/other-versions newest .venv-newest
+	.venv-newest/bin/python -m pytest $(QUICK) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
