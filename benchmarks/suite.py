@@ -11,6 +11,7 @@ BENCHMARKS = {
     "hot": "lookup:hot",
     "cold": "lookup:cold",
     "p99": "lookup:under_ingest",
+    "bulk": "bulk:whole_table",
     "ranking": "ranking:one_call",
     "ranking-p99": "ranking:under_ingest",
     "step": "training:whole_step",
