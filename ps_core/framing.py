@@ -4,6 +4,8 @@ Protobuf reads fields in any order. So it writes the small ones, and we add the 
 them, as views that are joined once at the end.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 from google.protobuf.message import Message
 
@@ -25,15 +27,19 @@ def field(number: int, parts: Parts) -> Parts:
     return [bytes(head), *parts]
 
 
-def split_first(number: int, data: bytes) -> tuple[memoryview, memoryview]:
-    """Views of a message's leading field, if it has this number, and of all the rest."""
-    view, at, size = memoryview(data), 0, 0
-    if data[:1] == bytes([number << 3 | 2]):
-        for at, byte in enumerate(data[1:11], 2):
-            size |= (byte & 0x7F) << 7 * (at - 2)
-            if byte < 0x80:
-                break
-    return view[at : at + size], view[at + size :]
+def split(numbers: Iterable[int], data: bytes) -> list[memoryview]:
+    """Views of a message's leading fields, which come in this order or not at all, and the rest."""
+    view, at, parts = memoryview(data), 0, []
+    for number in numbers:
+        size = 0
+        if at < len(data) and data[at] == number << 3 | 2:
+            for shift in range(0, 35, 7):
+                size |= (data[at := at + 1] & 0x7F) << shift
+                if data[at] < 0x80:
+                    break
+            at += 1
+        parts.append(view[at : (at := at + size)])
+    return [*parts, view[at:]]
 
 
 def with_rows(message: Message, batch: RowBatch) -> Parts:

@@ -22,27 +22,27 @@ from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
 
 _FLOAT32 = np.dtype(np.float32)
+_ARRAYS = [
+    rpc.LookupResponse.DESCRIPTOR.fields_by_name[name].number
+    for name in ("values", "missing", "overflowed", "steps", "raw_ids")
+]
+"""In the order in which they lead an answer."""
 
 
 class Reply:
     """One shard's `LookupResponse`, with its values left where gRPC put them."""
 
     def __init__(self, data: bytes) -> None:
-        values, rest = framing.split_first(rpc.LookupResponse.VALUES_FIELD_NUMBER, data)
-        message = rpc.LookupResponse.FromString(bytes(rest))
-        missing, overflowed, raw_ids = message.missing, message.overflowed, message.raw_ids
-        self.values = values or memoryview(message.values)
+        self.values, missing, overflowed, steps, raw_ids, rest = framing.split(_ARRAYS, data)
         self.missing = _positions(missing) if missing else NO_IDS
         self.overflowed = _positions(overflowed) if overflowed else NO_IDS
-        self.steps = np.frombuffer(message.steps, np.int64)
-        self.raw_ids = np.frombuffer(raw_ids, np.int64) if raw_ids else NO_IDS
-        message.values = message.missing = message.overflowed = b""
-        message.steps = message.raw_ids = b""
-        self.head = message.SerializeToString()
+        self.steps = np.frombuffer(bytes(steps), np.int64)  # the copy is aligned
+        self.raw_ids = np.frombuffer(bytes(raw_ids), np.int64) if raw_ids else NO_IDS
+        self.head = bytes(rest)
         """Its tables and its snapshot, which seldom change and so are seldom decoded."""
 
 
-def _positions(data: bytes) -> Ids:
+def _positions(data: memoryview) -> Ids:
     return np.frombuffer(data, np.uint32).astype(np.int64)
 
 

@@ -87,7 +87,7 @@ class Gathering:
         self, plan: Plan, ids: Ids, counts: list[int], encoding: Encoding, bags: Bags | None
     ) -> None:
         self.plan, self.waiting = plan, len(ids)
-        """How many ids have yet to be found, or found missing."""
+        """How many ids the rows in memory have not accounted for."""
         self._ids, self._counts, self._encoding, self._bags = ids, counts, encoding, bags
         self._count_array = np.array(counts, np.int64)
         self._addresses, self.steps = np.empty((2, len(ids)), np.int64)
@@ -106,7 +106,8 @@ class Gathering:
             if index := layer.index:
                 indexes.append(_ADDRESS.pack(layer.address))
                 indexes += [index.get(key, _NO_INDEX).location for key in keys]
-        self._find(b"".join(indexes))
+        packed = np.frombuffer(b"".join(indexes), np.int64)
+        self.waiting = loops.find_rows(packed, self._ids, self._count_array, self._addresses)
 
     def take_cold(self, cold: ColdRows) -> Iterator[list[Block]]:
         """All the rest, in steps. Each gives what it read, with the missing ids as deleted."""
@@ -124,7 +125,6 @@ class Gathering:
             sizes[found] = np.fromiter(map(len, values), np.int64, len(values))
             stored, offsets = np.frombuffer(b"".join(values), np.uint8), np.cumsum(sizes) - sizes
             self._addresses[positions] = np.where(found, stored.ctypes.data + offsets, loops.NO_ROW)
-            self._find(b"")
             self.keep()
             blocks, start = [], 0
             for table, count in zip(*np.unique_counts(tables[step]), strict=True):
@@ -145,19 +145,6 @@ class Gathering:
             self._encoding, self._bags or _NO_BAGS, self._copies if is_copy else None
         )
 
-    def _find(self, indexes: bytes) -> None:
-        self.waiting = loops.find_rows(
-            np.frombuffer(indexes, np.int64),
-            self.plan.layouts,
-            self._ids,
-            self._count_array,
-            self._addresses,
-            self.steps,
-            self.raw_ids,
-        )
-        if self.waiting < 0:
-            raise UnavailableError("a table's layout changed during the read; try again")
-
     def _write(self, encoding: Encoding, bags: Bags, values: Array | None) -> tuple[Array, Array]:
         pooled = bags is not _NO_BAGS
         forms, widths = self.plan.forms(encoding, pooled)
@@ -167,7 +154,10 @@ class Gathering:
         overflowed = np.empty(len(bags.lengths) if pooled else len(self._ids), np.uint32)
         size, spoilt = loops.write_rows(
             forms,
+            self.plan.layouts,
             self._addresses,
+            self.steps,
+            self.raw_ids,
             np.array(counts, np.int64) if pooled else self._count_array,
             bags.lengths,
             bags.weights,
@@ -176,4 +166,6 @@ class Gathering:
             values,
             overflowed,
         )
+        if size < 0:
+            raise UnavailableError("a table's layout changed during the read; try again")
         return values[:size], overflowed[:spoilt]

@@ -28,8 +28,10 @@ FLOAT32, FLOAT16, BFLOAT16, OTHER = range(4)
 EXACT, HALVES = -1, 0
 """A table's encoding, unless that is its number of levels."""
 
-_AHEAD = 12
+_AHEAD = 24
 _LINE = 64
+_HEADER = 16
+"""What most records have before their row."""
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -67,59 +69,34 @@ def _prefetch(_: Any, address: Any) -> Any:
         pointer, number = cgutils.voidptr_t, cgutils.int32_t
         kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
         function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        to_read_as_data = (number(0), number(3), number(1))
+        to_read_as_data = (number(0), number(2), number(1))  # into the second-level cache
         builder.call(function, [builder.inttoptr(arguments[0], pointer), *to_read_as_data])
 
     return types.void(types.int64), generate
 
 
 @partial(compiled, nogil=True)
-def find_rows(
-    indexes: Ids, layouts: Ids, ids: Ids, counts: Ids, addresses: Ids, steps: Ids, raw_ids: Ids
-) -> int:
-    """Look for the ids whose address is ABSENT. Then take each record's step and its row's address.
+def find_rows(indexes: Ids, ids: Ids, counts: Ids, addresses: Ids) -> int:
+    """Give the ids whose address is ABSENT that of their record. Returns how many have none yet.
 
     `indexes` has, for each layer, its arena's address and then each table's `IdMap.location`.
-    `layouts` has a line for each table, with where its own lines begin and end. Those have a
-    layout's slices, whether it has raw ids, and where its row starts.
-
-    Returns how many ids are still ABSENT, or -1 at a record of a layout that is not listed.
     """
-    tables, waiting = len(counts), 0
+    tables, waiting = len(counts), (addresses == ABSENT).sum()
     for layer in range(0, len(indexes), 1 + 2 * tables):
         stop = 0
-        for table in range(tables):
+        for table in range(tables if waiting else 0):
             start, stop = stop, stop + counts[table]
             base, size = indexes[layer + 1 + 2 * table], indexes[layer + 2 + 2 * table]
             cells = numba.carray(_pointer(base), (size, 2), np.int64)
             for index in range(start - _AHEAD, stop):
-                if index + _AHEAD < stop and addresses[index + _AHEAD] == ABSENT:
-                    _prefetch(base + 16 * home_cell(ids[index + _AHEAD], size - 1))
+                ahead = index + _AHEAD
+                if ahead < stop and addresses[ahead] == ABSENT:
+                    _prefetch(base + 16 * home_cell(ids[ahead], size - 1))
                 if index >= start and addresses[index] == ABSENT:
                     offset = cells[find_cell(cells, ids[index]), 1]
                     addresses[index] = offset if offset < 0 else indexes[layer] + offset
-    stop = 0
-    for table in range(tables):
-        start, stop = stop, stop + counts[table]
-        for index in range(start, stop):
-            _prefetch(addresses[min(index + 2 * _AHEAD, len(ids) - 1)])
-            record = addresses[index]
-            waiting += record == ABSENT
-            if record < 0 or steps[index] >= 0:
-                continue
-            layout = layouts[table, 0] + (_word(record) & 0xFFFFFFFF)
-            if layout >= layouts[table, 1]:
-                return -1
-            step, row = _word(record + 8), record + layouts[layout, 2]
-            for part in range(1, layouts[layout, 0]):
-                step = min(step, _word(record + 8 + 8 * part))
-            if step == MISSING:
-                addresses[index] = NO_ROW
-                continue
-            addresses[index], steps[index] = row, step
-            if layouts[layout, 1]:
-                raw_ids[index] = _word(row - 8)
-    return waiting
+                    waiting -= offset != ABSENT
+    return int(waiting)
 
 
 @compiled
@@ -136,7 +113,10 @@ def _widen(address: int, kind: int, row: Array) -> None:
 @partial(compiled, nogil=True)
 def write_rows(
     forms: Ids,
+    layouts: Ids,
     addresses: Ids,
+    steps: Ids,
+    raw_ids: Ids,
     counts: Ids,
     lengths: Array,
     weights: Array,
@@ -148,8 +128,13 @@ def write_rows(
     """Fill zeros with a matrix for each table: `counts` rows or, with `lengths`, sums of bags.
 
     `forms` has each table's type, dim, bytes in a stored row, encoding, and bytes in a written row.
-    `scratch` holds three of the widest rows. The address of a row that is only copied becomes its
-    new one. Returns how many bytes it has filled, and how many rows it has listed as overflowed.
+    `layouts` has a line for each table, with where its own lines begin and end. Those have a
+    layout's slices, whether it has raw ids, and where its row starts. `scratch` holds three of the
+    widest rows.
+
+    An address is a record's until its step and raw id have been taken here, and then its row's, or
+    that of the row's exact copy. Returns how many bytes it has filled, or -1 at a record of a
+    layout that is not listed, and how many rows it has listed as overflowed.
     """
     base, spare = np.int64(values.ctypes.data), np.int64(scratch.ctypes.data)
     target, index, written, spoilt = base, 0, 0, 0
@@ -167,11 +152,25 @@ def write_rows(
                 total[column] = 0
             for _ in range(length):
                 ahead = addresses[min(index + _AHEAD, len(addresses) - 1)]
-                for offset in range(0, min(size, 8 * _LINE) + _LINE - 1, _LINE):
+                for offset in range(0, min(_HEADER + size, 8 * _LINE) + _LINE - 1, _LINE):
                     _prefetch(ahead + offset)
                 source, index = addresses[index], index + 1
                 if source < 0:
                     continue
+                if steps[index - 1] < 0:
+                    layout = layouts[table, 0] + (_word(source) & 0xFFFFFFFF)
+                    if layout >= layouts[table, 1]:
+                        return -1, 0
+                    step = _word(source + 8)
+                    for part in range(1, layouts[layout, 0]):
+                        step = min(step, _word(source + 8 + 8 * part))
+                    if step == MISSING:
+                        addresses[index - 1] = NO_ROW
+                        continue
+                    source += layouts[layout, 2]
+                    addresses[index - 1], steps[index - 1] = source, step
+                    if layouts[layout, 1]:
+                        raw_ids[index - 1] = _word(source - 8)
                 if levels == EXACT and not len(lengths):
                     if source != target:
                         _copy(target, source, size)

@@ -91,7 +91,7 @@ def _bags(request: rpc.LookupRequest, tables: _Tables, counts: list[int]) -> tup
 
 
 def _arrays(rows: Gathering, with_steps: bool) -> framing.Parts:
-    """The answer's large fields. With `values` first, our client can leave that where it lies."""
+    """The answer's large fields. Our client counts on their order, and does not parse them."""
     parts = framing.field(_Response.VALUES_FIELD_NUMBER, [rows.values.data])
     missing = (rows.steps < 0).nonzero()[0]
     for number, array in (
