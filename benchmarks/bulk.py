@@ -1,4 +1,4 @@
-"""Reading a whole table out of RocksDB, in each way that a user can, against rocksdict's iterator."""
+"""Reading a whole table out of RocksDB, in each of our ways, against rocksdict's iterator."""
 
 import time
 from collections.abc import Callable, Iterator

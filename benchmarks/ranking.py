@@ -17,20 +17,22 @@ from ps_core.quantize import Encoding, decode_rows, encode_rows
 
 _ROWS = 8192
 """Of each table. Together they take 55 MB, which is more than the processor's caches hold."""
+_CACHED_ROWS = 2048
+"""So few that they stay in the read cache when ingest has pushed them out of the hot rows."""
 _BAGS, _BAG = 32, 20
 _TURN_SECONDS = 0.2
 
 
-def _writes() -> Writes:
-    pieces = np.split(scattered(0, _ROWS), _ROWS // 2048)
+def _writes(rows: int = _ROWS) -> Writes:
+    pieces = np.split(scattered(0, rows), rows // 2048)
     return Writes([(table, ids) for table in range(len(TABLES)) for ids in pieces])
 
 
-def _requests(count: int) -> Iterator[list[Ids]]:
+def _requests(count: int, rows: int = _ROWS) -> Iterator[list[Ids]]:
     """Each has `count` ids for each table, drawn evenly."""
-    rng, among = np.random.default_rng(), scattered(0, _ROWS)
+    rng, among = np.random.default_rng(), scattered(0, rows)
     while True:
-        yield list(among[rng.integers(_ROWS, size=(len(TABLES), count))])
+        yield list(among[rng.integers(rows, size=(len(TABLES), count))])
 
 
 def _mean_ms(read: Callable[[list[Ids]], object], count: int) -> float:
@@ -107,11 +109,11 @@ def one_call(repeats: int) -> Iterator[Figure]:
 def under_ingest(repeats: int) -> Iterator[Figure]:
     def seconds_of_calls(ours: stores.Ours) -> Array:
         times = np.empty(1500)
-        for call, ids in zip(range(len(times)), _requests(128), strict=False):
+        for call, ids in zip(range(len(times)), _requests(128, _CACHED_ROWS), strict=False):
             started = time.perf_counter()
             rows = _rows(ours.client, ids)
             times[call] = time.perf_counter() - started
             assert rows[-1][:, 0].all()
         return times
 
-    yield p99_under_ingest(repeats, "26 tables of 128 ids", _writes(), seconds_of_calls)
+    yield p99_under_ingest(repeats, "26 tables of 128 ids", _writes(_CACHED_ROWS), seconds_of_calls)
