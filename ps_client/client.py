@@ -8,8 +8,6 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
-import numpy as np
-
 from ps_client import labels, snapshots
 from ps_client.connection import Connection, resolve_address
 from ps_client.credentials import Credentials, channel_credentials
@@ -219,7 +217,7 @@ class Client:
         """How many rows `scan` would give. The servers read them all to tell."""
         scope = IdRange(*id_bounds(first, last))
         selection = self._selection(table, None, False, self._snapshot_name(snapshot, label))
-        return int(self._reader.digests(selection, np.array([scope.first]), scope)[1][0])
+        return self._reader.digests().count(selection, scope)
 
     def subscribe(
         self,

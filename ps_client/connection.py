@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -288,6 +289,19 @@ class FleetEndpoints:
         for future in futures:
             future.exception()
         return [future.result() for future in futures]
+
+    def ahead(self, items: Iterator[_Item]) -> Iterator[_Item]:
+        """The same items. Each is fetched while the caller has the one before."""
+        item = next(items, None)
+        while item is not None:
+            _check_not_forked()
+            try:
+                following = self._pool.submit(next, items, None)
+            except RuntimeError:  # the client is closed, or Python is exiting
+                yield from chain([item], items)
+                return
+            yield item
+            item = following.result()
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)

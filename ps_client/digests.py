@@ -34,10 +34,14 @@ class Digests:
     ) -> tuple[Hashes, Ids]:
         """The digest and row count of each range. The last range ends with `scope`."""
         sums, counts = np.zeros(len(starts), np.uint64), np.zeros(len(starts), np.int64)
-        for skipped, answer in self._calls(selection, starts, scope, each_row=False):
+        for skipped, answer in self._calls(selection, starts, scope):
             sums[skipped:] += np.frombuffer(answer.hashes, np.uint64)
             counts[skipped:] += np.frombuffer(answer.counts, np.int64)
         return sums, counts
+
+    def count(self, selection: rpc.Selection, scope: IdRange) -> int:
+        calls = self._calls(selection, np.array([scope.first]), scope, only_counts=True)
+        return sum(int(np.frombuffer(answer.counts, np.int64)[0]) for _, answer in calls)
 
     def compare(
         self,
@@ -89,7 +93,13 @@ class Digests:
             yield np.frombuffer(answer.ids, np.int64), np.frombuffer(answer.hashes, np.uint64)
 
     def _calls(
-        self, selection: rpc.Selection, starts: Ids, scope: IdRange, *, each_row: bool
+        self,
+        selection: rpc.Selection,
+        starts: Ids,
+        scope: IdRange,
+        *,
+        each_row: bool = False,
+        only_counts: bool = False,
     ) -> Iterator[tuple[int, rpc.DigestResponse]]:
         """Each answer, after the number of ranges that its call had left behind."""
 
@@ -103,6 +113,7 @@ class Digests:
                 modulus=scope.modulus,
                 remainder=scope.remainder,
                 each_row=each_row,
+                only_counts=only_counts,
             )
             return skipped, shard.call("Digest", request, self._timeout)
 

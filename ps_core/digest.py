@@ -15,6 +15,8 @@ from ps_core.batch import RowBatch
 Hashes = NDArray[np.uint64]
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_CACHED_BYTES = 1 << 17
+"""Mixing takes many passes, so it is done in pieces that stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,12 @@ def row_hashes(batch: RowBatch) -> Hashes:
     if batch.raw_ids is not None:
         parts.append(batch.raw_ids)
     for part in parts if len(batch) else ():
-        words = _words(part)
-        salts = np.arange(1, words.shape[1] + 1, dtype=np.uint64) * _GOLDEN
-        hashes = mix(hashes + mix(words + salts).sum(axis=1, dtype=np.uint64))
+        step = max(_CACHED_BYTES // max(part[0].nbytes, 1), 1)
+        for start in range(0, len(part), step):
+            words = _words(part[start : start + step])
+            salts = np.arange(1, words.shape[1] + 1, dtype=np.uint64) * _GOLDEN
+            hashes[start : start + step] += mix(words + salts).sum(axis=1, dtype=np.uint64)
+        hashes = mix(hashes)
     return hashes
 
 

@@ -56,7 +56,8 @@ class Stored:
 
     def digest(self, table: str) -> Digest:
         selection = self.client._selection(table, None, self.state, self.snapshot)
-        totals, counts = self.client._reader.digests(selection, np.array([MIN_ID]), IdRange())
+        digests = self.client._reader.digests()
+        totals, counts = digests.of_ranges(selection, np.array([MIN_ID]), IdRange())
         return Digest(int(totals[0]), int(counts[0]))
 
 

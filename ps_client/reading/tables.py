@@ -11,7 +11,6 @@ from ps_client.reading.results import Lookup
 from ps_core import limits, wire
 from ps_core.arrays import NO_IDS, Array, Ids
 from ps_core.batch import RowBatch
-from ps_core.digest import Hashes, IdRange
 from ps_core.errors import NotReadyError
 from ps_core.schema import NO_RAW_ID
 from ps_core.v1 import data_pb2
@@ -99,8 +98,9 @@ class Reader:
                 return
 
     def scan(self, selection: rpc.Selection, first: int, last: int) -> Iterator[RowBatch]:
-        """Merge the shards' pages, holding one of each."""
-        streams = [self._pages(s, selection, first, last) for s in self._connection.fleet.shards]
+        """Merge the shards' pages, holding one of each while its next is on the way."""
+        fleet = self._connection.fleet
+        streams = [fleet.ahead(self._pages(each, selection, first, last)) for each in fleet.shards]
         held = {stream: page for stream in streams if (page := next(stream, None)) is not None}
         while held:
             # Every id up to the lowest end of a page has now been seen.
@@ -133,11 +133,9 @@ class Reader:
                 return
             first = answer.next
 
-    def digests(self, selection: rpc.Selection, starts: Ids, scope: IdRange) -> tuple[Hashes, Ids]:
-        """The digest and row count of each range. The last range ends with `scope`."""
+    def digests(self) -> Digests:
         fleet = self._connection.fleet
-        digests = Digests(fleet.shards, self._connection.timeout, fleet.each)
-        return digests.of_ranges(selection, starts, scope)
+        return Digests(fleet.shards, self._connection.timeout, fleet.each)
 
 
 def table_changed(name: str) -> NotReadyError:

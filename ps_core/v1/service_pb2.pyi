@@ -349,20 +349,22 @@ class ScanResponse(_message.Message):
     def __init__(self, table: _Optional[_Union[_data_pb2.Table, _Mapping]] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., next: _Optional[int] = ...) -> None: ...
 
 class DigestRequest(_message.Message):
-    __slots__ = ("selection", "starts", "last", "modulus", "remainder", "each_row")
+    __slots__ = ("selection", "starts", "last", "modulus", "remainder", "each_row", "only_counts")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
     MODULUS_FIELD_NUMBER: _ClassVar[int]
     REMAINDER_FIELD_NUMBER: _ClassVar[int]
     EACH_ROW_FIELD_NUMBER: _ClassVar[int]
+    ONLY_COUNTS_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     starts: bytes
     last: int
     modulus: int
     remainder: int
     each_row: bool
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., starts: _Optional[bytes] = ..., last: _Optional[int] = ..., modulus: _Optional[int] = ..., remainder: _Optional[int] = ..., each_row: bool = ...) -> None: ...
+    only_counts: bool
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., starts: _Optional[bytes] = ..., last: _Optional[int] = ..., modulus: _Optional[int] = ..., remainder: _Optional[int] = ..., each_row: bool = ..., only_counts: bool = ...) -> None: ...
 
 class DigestResponse(_message.Message):
     __slots__ = ("hashes", "counts", "ids", "next")

@@ -13,7 +13,9 @@ import time
 import uuid
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import rocksdict
@@ -28,9 +30,12 @@ from ps_server.v1 import store_pb2
 
 logger = logging.getLogger(__name__)
 
+_Items = Iterator[tuple[Any, Any]]
+
 PAGE_SECONDS = 1.0
 """A page ends early once it has taken this long, as it may among deleted rows."""
 _KEYS_PER_TURN = 1024
+_READ_BYTES = 128 << 10
 _MAX_SKIPPED = 8192
 """rocksdict holds the GIL while RocksDB steps over deleted keys, at about 4 million a second."""
 _CHECKPOINT_KEY = keys.row_key(0, MIN_ID)
@@ -81,6 +86,24 @@ def _translated() -> Iterator[None]:
         if "Too many internal keys skipped" in str(error):
             raise _TooManyDeletedError from None
         raise storage_error(error) from None
+
+
+def _scan_options(space: int, last: int) -> rocksdict.ReadOptions:
+    """Keep them while an iterator is in use: it points at their bound."""
+    options = rocksdict.ReadOptions()
+    options.set_iterate_upper_bound(keys.row_key(space, last) + b"\0")
+    options.set_max_skippable_internal_keys(_MAX_SKIPPED)
+    options.fill_cache(False)  # type: ignore[call-arg]  # it is left to lookups
+    options.set_readahead_size(_READ_BYTES)
+    return options
+
+
+def _take(items: _Items, limit: int) -> list[bytes]:
+    """Some keys, each followed by its value."""
+    pairs: list[bytes] = []
+    for pair in islice(items, min(limit, _KEYS_PER_TURN)):  # a loop in C would never yield the GIL
+        pairs += pair
+    return pairs
 
 
 def written_position(path: Path) -> int:
@@ -143,37 +166,35 @@ class ColdRows:
         self, space: Space, first: int, last: int, limit: int, seconds: float = PAGE_SECONDS
     ) -> Page:
         """RocksDB gives up on a long run of deleted keys, so those are crossed in short ranges."""
-        found, values = [NO_IDS], list[bytes]()
-        end, deadline = last, time.monotonic() + seconds
-        began = first
+        ids, records = [NO_IDS], [space.layout.blank(0)]
+        began, width, deadline = first, last - first, time.monotonic() + seconds
 
         def is_enough() -> bool:
-            return len(values) >= limit or (first > began and time.monotonic() > deadline)
+            return not limit or (first > began and time.monotonic() > deadline)
 
         while first <= last and not is_enough():
-            width = end - first
+            end, width = min(first + width, last), 2 * width + 1
+            options = _scan_options(space.id, end)
             try:
-                for ids, some in self._range(space.id, first, end, min(limit, _KEYS_PER_TURN)):
-                    found.append(ids[: limit - len(values)])
-                    values += some[: len(found[-1])]
-                    first = int(found[-1][-1]) + 1
-                    if is_enough():
-                        break
-                else:
-                    first, end = end + 1, min(end + 2 * width + 2, last)
+                items = self._items(keys.row_key(space.id, first), options)
             except _TooManyDeletedError:
-                end = first + (end - first) // 4
-        following = first if first <= last else None
-        return Page(np.concatenate(found), space.decode_values(values), following)
+                width = (end - first) // 4
+                continue
+            if items is None:
+                first = end + 1
+            while items and not is_enough() and (pairs := _take(items, limit)):
+                ids.append(keys.ids_of(pairs[::2]))
+                records.append(space.decode_values(pairs[1::2]))
+                first, limit = int(ids[-1][-1]) + 1, limit - len(ids[-1])
+        return Page(np.concatenate(ids), np.concatenate(records), first if first <= last else None)
 
-    def _range(
-        self, space: int, first: int, last: int, count: int
-    ) -> Iterator[tuple[Ids, list[bytes]]]:
-        options = rocksdict.ReadOptions()
-        options.set_iterate_upper_bound(keys.row_key(space, last) + b"\0")
-        options.set_max_skippable_internal_keys(_MAX_SKIPPED)
+    def _items(self, start: bytes, options: rocksdict.ReadOptions) -> _Items | None:
+        """None if there are none. They end silently at an error, which the next call raises."""
         with _translated():
-            yield from keys.pages(self._db.iter(options), space, first, last, count)
+            cursor = self._db.iter(options)
+            cursor.seek(start)
+            cursor.status()
+            return self._db.items(from_key=start, read_opt=options) if cursor.valid() else None
 
     @contextlib.contextmanager
     def built(

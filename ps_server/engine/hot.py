@@ -98,7 +98,9 @@ class HotRows:
             runs = self._ordered[space] = [np.sort(self.index[space].items()[0])]
         elif len(runs) > 2:
             runs[1:] = [np.concatenate(runs[1:])]
-        start = np.searchsorted(runs[0], first)
-        ids = np.concatenate([runs[0][start : start + limit], *runs[1:]])
-        ids = distinct(ids[(ids >= first) & (ids <= last)])[:limit]
+        start, stop = runs[0].searchsorted(first), runs[0].searchsorted(last, side="right")
+        ids = runs[0][start:stop][:limit]
+        if len(runs) > 1:
+            since = runs[1][(runs[1] >= first) & (runs[1] <= last)]
+            ids = distinct(np.concatenate((ids, since)))[:limit]
         return ids, self.index[space].get(ids)

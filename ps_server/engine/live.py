@@ -158,6 +158,8 @@ class LiveRows:
                 break
             seconds /= 4  # a whole write-back fitted into the read, so read less
         stop = end if cold.next is None else cold.next - 1
+        if not any((ids <= stop).any() for block in hot for ids in (block.ids, block.deleted)):
+            return catalog, Page(cold.ids, cold.records, stop + 1 if stop < last else None)
         parts = [Block(space.id, cold.ids, cold.records, NO_IDS), *hot]
         columns = [ids for part in parts for ids in (part.ids, part.deleted)]
         ids = np.concatenate(columns)

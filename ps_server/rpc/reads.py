@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
+
 from ps_core import framing, limits, wire
 from ps_core.arrays import MAX_ID, MIN_ID, Ids
 from ps_core.batch import RowBatch
@@ -123,7 +125,8 @@ class Reads:
             batch, following = reading.page(int(starts[0]), request.last, limit)
         if scope.modulus > 1:
             batch = batch.take(scope.holds(batch.ids))
-        hashes, response = row_hashes(batch), rpc.DigestResponse(next=following)
+        hashes = np.zeros(len(batch), np.uint64) if request.only_counts else row_hashes(batch)
+        response = rpc.DigestResponse(next=following)
         if request.each_row:
             response.hashes, response.ids = hashes.tobytes(), batch.ids.tobytes()
         else:

@@ -169,8 +169,13 @@ class Space:
         return records
 
     def decode_values(self, values: Sequence[bytes]) -> Records:
+        stored, newest = np.frombuffer(bytearray().join(values), np.uint8), self.layout
+        if len(stored) == len(values) * newest.size:
+            records = stored.reshape(-1, newest.size)
+            if (newest.fields(records)["layout"] == newest.number).all():
+                return records
         sizes = np.fromiter(map(len, values), np.int64, len(values))
-        return self.decode(np.frombuffer(b"".join(values), np.uint8), np.cumsum(sizes) - sizes)
+        return self.decode(stored, np.cumsum(sizes) - sizes)
 
 
 @dataclass(frozen=True)
