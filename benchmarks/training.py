@@ -20,7 +20,7 @@ from benchmarks.workload import CAPPED_ROWS, TABLES
 from ps_client import Client
 from tests.support.ranks import RankPool
 
-_LOOP_STEP_SECONDS = 0.1
+_LOOP_STEP_SECONDS = 0.09
 """A reference step this often changes a little over 100,000 distinct rows a second."""
 
 

@@ -18,7 +18,7 @@ import torch
 
 from ps_client.dirty import DirtyIds
 from ps_client.exits import uninterrupted
-from ps_core.arrays import NO_IDS, Array, Ids, Mask, distinct
+from ps_core.arrays import NO_IDS, Array, Ids, Mask
 from ps_core.digest import IdRange
 from ps_core.errors import CorruptionError, InvalidInputError
 from ps_core.id_map import ABSENT
@@ -28,7 +28,7 @@ from trainer_hooks.ssd import retention
 from trainer_hooks.ssd.database import Database
 from trainer_hooks.ssd.keyspace import NOT_FILED, filed_under, opaque
 from trainer_hooks.ssd.prefetch import Fetch, Prefetcher
-from trainer_hooks.ssd.slots import Batch, Slots, tally
+from trainer_hooks.ssd.slots import Batch, Slots, Survey
 from trainer_hooks.ssd.table import SSDTable
 
 _INTERRUPTED = "was interrupted while it moved rows"
@@ -130,14 +130,14 @@ class SlotCache:
             if seen:
                 self.database.begin_changes()
             fetch = self._prefetcher.claim(batch.ids)
-            slots = self.slots.find(batch)
-            places, misses = self.slots.hold(batch, slots, seen)
+            survey = self.slots.survey(batch)
+            places, misses = self.slots.hold(batch, survey.slots, seen)
             if seen and self.aged_ids:  # their ages have changed, even if no update follows
                 self.slots.mark_updated(places)
             np.add.at(self.lookups, batch.tables, np.diff(batch.edges))
             if misses:
-                places = np.concatenate([places, *self._fill(batch, slots, places, seen, fetch)])
-            pin = Pin(slots, places, self._generation, self.slots.turn)
+                places = np.concatenate([places, *self._fill(survey, places, seen, fetch)])
+            pin = Pin(survey.slots, places, self._generation, self.slots.turn)
             self._pins.add(pin)
             return pin
 
@@ -161,11 +161,10 @@ class SlotCache:
     def prefetch(self, batch: Batch) -> None:
         with self.lock:
             self.check_usable()
-            missing = batch.positions_by_table(self.slots.find(batch) == ABSENT)
-            if missing:
-                ids = {table: distinct(batch.ids[at]) for table, at in missing.items()}
+            survey = self.slots.survey_ahead(batch)
+            if ids := {table: found for table, (found, _, _) in survey.missing.items()}:
                 with uninterrupted():  # a thread pool does not survive one
-                    self._prefetcher.start(batch.ids, ids)
+                    self._prefetcher.start(survey.batch.ids, ids)
 
     def peek(self, table: int, ids: Ids) -> tuple[Array, Mask]:
         """The records of those ids that are in slots, and zeros for the others."""
@@ -294,11 +293,10 @@ class SlotCache:
             keyspace.keep_track(indexed=self.tables[table].expires)
 
     def _fill(
-        self, batch: Batch, slots: Ids, held: Ids, seen: tuple[int, float] | None, fetch: Fetch
+        self, survey: Survey, held: Ids, seen: tuple[int, float] | None, fetch: Fetch
     ) -> list[Ids]:
-        """Replace each ABSENT in `slots`, and give the places that this takes."""
-        positions = batch.positions_by_table(slots == ABSENT)
-        missing = {table: tally(batch.ids[at]) for table, at in positions.items()}
+        """Replace each ABSENT in the survey's slots, and give the places that this takes."""
+        slots, positions, missing = survey.slots, survey.positions, survey.missing
         waiting = [self.slots.hold_too(pin.places) for pin in self._pins]
         own = self.slots.count_by_table(held)
         others = self.slots.count_by_table(np.concatenate([NO_IDS, *waiting]))

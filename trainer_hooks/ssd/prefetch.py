@@ -48,10 +48,11 @@ class Prefetcher:
         self._making_room: Future[None] | None = None
 
     def start(self, batch_ids: Ids, missing: dict[int, Ids]) -> None:
+        """It keeps both."""
         if len(self._stages) == _MAX_AHEAD:
             self._stages.popleft().fetched.cancel()
         fetched = self._reader.submit(lambda: {t: self._fetch(t, i) for t, i in missing.items()})
-        self._stages.append(_Stage(batch_ids.copy(), missing, fetched))
+        self._stages.append(_Stage(batch_ids, missing, fetched))
         needed: Counter[int] = Counter()
         for stage in self._stages:
             needed.update({table: len(ids) for table, ids in stage.ids.items()})

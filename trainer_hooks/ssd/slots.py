@@ -42,6 +42,10 @@ class Batch:
         edges = self.edges.tolist()
         return list(zip(self.tables.tolist(), map(slice, edges, edges[1:]), strict=True))
 
+    def equals(self, other: "Batch") -> bool:
+        pairs = (self.ids, other.ids), (self.edges, other.edges), (self.tables, other.tables)
+        return all(np.array_equal(*pair) for pair in pairs)
+
     def positions_by_table(self, wanted: Mask) -> dict[int, Ids]:
         positions = np.flatnonzero(wanted)
         cuts = np.searchsorted(positions, self.edges)
@@ -50,6 +54,19 @@ class Batch:
             piece = positions[cuts[feature] : cuts[feature + 1]]
             pieces.setdefault(int(self.tables[feature]), []).append(piece)
         return {table: np.concatenate(parts) for table, parts in pieces.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    """Where a batch's ids are."""
+
+    batch: Batch
+    slots: Ids
+    """Each id's slot, or ABSENT."""
+    positions: dict[int, Ids]
+    """By table: where in the batch its absent ids are."""
+    missing: dict[int, tuple[Ids, Ids, Ids]]
+    """By table: those ids as `np.unique` gives them, with its inverse and counts."""
 
 
 class Slots:
@@ -66,13 +83,26 @@ class Slots:
         self.turn = 0
         self._hands = np.zeros(len(sizes), np.int64)
         self._spare = [NO_IDS] * len(sizes)
+        self._ahead: Survey | None = None  # dropped before a map changes
 
     def nbytes(self, table: int) -> int:
         return self.records[table].nbytes + self.maps[table].nbytes
 
-    def find(self, batch: Batch) -> Ids:
-        """Each id's slot, or ABSENT."""
-        return np.concatenate([self.maps[t].get(batch.ids[span]) for t, span in batch.spans()])
+    def survey(self, batch: Batch) -> Survey:
+        """The caller may change what it gets."""
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead.batch.equals(batch):
+            return ahead
+        slots = np.concatenate([self.maps[t].get(batch.ids[span]) for t, span in batch.spans()])
+        positions = batch.positions_by_table(slots == ABSENT)
+        absent = {table: batch.ids[at] for table, at in positions.items()}
+        missing = {table: _tally(ids, ids.argsort()) for table, ids in absent.items()}
+        return Survey(batch, slots, positions, missing)
+
+    def survey_ahead(self, batch: Batch) -> Survey:
+        """Of a batch that is to come, whose own `survey` is then free unless rows move first."""
+        self._ahead = self.survey(Batch(batch.ids.copy(), batch.edges, batch.tables))
+        return self._ahead
 
     def hold(self, batch: Batch, slots: Ids, seen: tuple[int, float] | None) -> tuple[Ids, int]:
         """Begin a turn, in which `choose` spares these slots. Gives their places and the misses."""
@@ -110,11 +140,13 @@ class Slots:
     def occupy(
         self, table: int, slots: Ids, ids: Ids, seen_steps: Ids, seen_times: Array, filed: Ids
     ) -> None:
+        self._ahead = None
         _occupy(self.records[table], slots, ids, seen_steps, seen_times, filed)
         self.maps[table].put(ids, slots)
 
     def vacate(self, table: int, slots: Ids) -> Ids:
         """Forget the rows in these slots. Gives the ids among them that were unsent."""
+        self._ahead = None
         ids, unsent = _vacate(self.records[table], self.unsent[table], slots)
         self.maps[table].remove(ids)
         return ids[unsent]
@@ -129,11 +161,6 @@ class Slots:
         if len(slots):
             limit = len(self.records[table])
             self._spare[table] = np.concatenate((self._spare[table], slots))[-limit:]
-
-
-def tally(ids: Ids) -> tuple[Ids, Ids, Ids]:
-    """`np.unique` with its inverse and counts, without its many small calls."""
-    return _tally(ids, ids.argsort())
 
 
 @compiled

@@ -68,3 +68,19 @@ def test_a_write_that_fails_ahead_of_time_is_logged_and_the_lookup_raises(
             touch(bags, NEW)
     touch(bags, NEW)
     assert np.array_equal(bags.get("user", OLD).rows, TABLE.initial_rows(OLD) - 1)
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "eviction", "reset", "reuse of the buffer"])
+def test_a_lookup_gets_its_own_rows_whatever_came_after_its_prefetch(open_bags, meanwhile):
+    bags = open_bags(TABLE, learning_rate=1.0)
+    touch(bags, OLD)
+    ids, offsets = torch.tensor([6, 7, 10, 10]), torch.arange(5)
+    bags.prefetch(ids, offsets)
+    if meanwhile == "eviction":
+        touch(bags, NEW + 10)
+    elif meanwhile == "reset":
+        bags.reset()
+    elif meanwhile == "reuse of the buffer":
+        ids.copy_(torch.tensor([11, 1, 0, 12]))
+    trained = np.isin(ids, OLD)[:, None] & (meanwhile != "reset")
+    assert np.allclose(bags(ids, offsets).detach(), TABLE.initial_rows(ids.numpy()) - trained)
