@@ -290,12 +290,13 @@ def _frames(blocks: Iterable[Block], checkpoint: store_pb2.Checkpoint | None) ->
 
 
 def _build_table(path: Path, frames: Iterator[_Frame]) -> None:
-    # In a session of its own, so that a Ctrl-C meant for the server lets it finish.
+    # In a process group of its own, so that a Ctrl-C meant for the server lets it finish. Not in
+    # a session: Linux shares the CPU evenly between those, whatever their processes' niceness.
     with subprocess.Popen(
         [sys.executable, "-P", sst_writer.__file__, str(path)],
         stdin=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        start_new_session=True,
+        process_group=0,
         pipesize=1 << 20,
     ) as builder:
         assert builder.stdin
