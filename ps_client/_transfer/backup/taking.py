@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 
 from ps_client import labels
 from ps_client._transfer.backup.archive import Archive, Retention
 from ps_client._transfer.backup.manifest import Backup, Part, SavedTable
 from ps_client._transfer.backup.parts import PartWriter, read_layers
 from ps_client._transfer.backup.source import SnapshotSource, UnknownChangesError, check_history
-from ps_client._transfer.backup.streams import merge
+from ps_client._transfer.backup.streams import map_ahead, merge
 from ps_client._transfer.contents import Meter
 from ps_client.client import Client
 from ps_core.batch import RowBatch
@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 MAX_LAYERS = 10
 """A reader holds a part or two of each."""
 _ATTEMPTS = 5
+_TABLES_AHEAD = 3
+"""For most tables, the changes are one round trip or two. So many tables' are under way."""
 
 
 @dataclass(frozen=True)
@@ -147,19 +149,33 @@ class _Tables:
 
     def write(self, older: dict[str, SavedTable]) -> dict[str, SavedTable]:
         tables = self.source.contents.tables
-        started = {name: self._start(table, older.get(name)) for name, table in tables.items()}
+        begun = map_ahead(lambda n: self._begin(tables[n], older.get(n)), tables, _TABLES_AHEAD)
+        started = {
+            name: self._start(tables[name], older.get(name), changes)
+            for name, changes in zip(tables, begun, strict=True)
+        }
         return {
             name: replace(tables[name], parts=(*kept, *(part.result() for part in new)))
             for name, (kept, new) in started.items()
         }
 
+    def _begin(self, table: SavedTable, older: SavedTable | None) -> Iterator[RowBatch] | None:
+        """Its changes, with the first fetched. None if the older parts are of no use."""
+        if not (older and self.cursor and table.continues(older)):
+            return None
+        changes = self.source.changes(table, self.cursor)
+        try:
+            return chain(list(islice(changes, 1)), changes)
+        except UnknownChangesError:
+            _warn_of_unknown_changes(table)
+            return None
+
     def _start(
-        self, table: SavedTable, older: SavedTable | None
+        self, table: SavedTable, older: SavedTable | None, changes: Iterator[RowBatch] | None
     ) -> tuple[Sequence[Part], list[Future[Part]]]:
         """The older parts that still hold, and the new ones."""
-        if older and self.cursor and table.continues(older):
+        if older and changes:
             try:
-                changes = self.source.changes(table, self.cursor)
                 if (first := next(changes, None)) is None:
                     return older.parts, []
                 layers = older.layers
@@ -168,11 +184,7 @@ class _Tables:
                     new = self._write(table, merge([folded, chain([first], changes)]))
                     return list(chain(*layers[:kept])), new
             except UnknownChangesError:
-                logger.warning(
-                    "the shards no longer know what has changed in %r since the last backup, so "
-                    "all of it is written; back up more often, or raise their --changes-size",
-                    table.schema.name,
-                )
+                _warn_of_unknown_changes(table)
             except CorruptionError as error:
                 logger.warning("%s, so all of that table is written", error)
         return (), self._write(table, self.source.rows(table))
@@ -184,6 +196,14 @@ class _Tables:
                 self.advance(len(batch))
 
         return self.writer.write(table, counted())
+
+
+def _warn_of_unknown_changes(table: SavedTable) -> None:
+    logger.warning(
+        "the shards no longer know what has changed in %r since the last backup, so all of it is "
+        "written; back up more often, or raise their --changes-size",
+        table.schema.name,
+    )
 
 
 def layers_to_keep(sizes: Sequence[int]) -> int:
