@@ -267,7 +267,8 @@ class ColdRows:
         try:
             self._db.close()
         except Exception as error:  # an earlier one, which RocksDB repeats; nothing is unwritten
-            logger.error("RocksDB closed with an error: %s", error)
+            if not str(error).startswith("Shutdown in progress"):  # from `stop_compacting`
+                logger.error("RocksDB closed with an error: %s", error)
 
 
 _Frame = tuple[bytes, bytes | memoryview, bytes | memoryview]

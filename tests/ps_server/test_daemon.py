@@ -43,7 +43,9 @@ def test_sigterm_drains_and_exits_0_with_streams_open(server):
         assert server.stop() == 0
         server.start()
         assert contents(client, "t") == expected
-    assert "Traceback" not in server.log_path.read_text()
+    log = server.log_path.read_text()
+    assert "Traceback" not in log
+    assert "error" not in log.lower()
 
 
 def test_a_taken_port_or_directory_is_refused(shared_server, tmp_path):
