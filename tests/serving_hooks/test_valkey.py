@@ -304,7 +304,7 @@ def test_a_bad_url_or_password_is_one_line_that_hides_the_password(
     [
         ("-hset", "", (), "Valkey refused access"),
         ("-cluster|slots", "", (), "Valkey refused access"),
-        ("+select", "/1", (), "SELECT is not allowed"),
+        ("+select", "/1", (), "refused a command: .*check the --url"),
         ("", "", ("SET", "foreign"), "another --namespace"),
         ("", "", ("HSET", "layout", "foreign"), "another --namespace"),
     ],
