@@ -105,10 +105,12 @@ def test_a_dimension_that_is_text_is_never_passed_over(client, tmp_path, name, o
         {"item": pa.array(IDS), "emb": VECTORS},
         {"item_id": np.float64(IDS), "title": list("abcd"), **wide(["e0", "e1", "e2"])},
         {"item": [str(id_) for id_ in IDS], **wide(["e0", "e1", "e2"])},
-        {
-            "id": pa.array([str(id_) for id_ in IDS], pa.string_view()),
-            "emb": VECTORS,
-        },
+        pytest.param(
+            {"id": pa.array([str(id_) for id_ in IDS], pa.string_view()), "emb": VECTORS},
+            marks=pytest.mark.skipif(
+                pa.cpp_version_info.major < 21, reason="this Arrow cannot write string views"
+            ),
+        ),
     ],
     ids=["nulls", "pandas", "text", "views"],
 )
