@@ -48,9 +48,11 @@ test-lowest: setup
 	.venv-lowest/bin/python -m pytest $(QUICK) tests/ps_* tests/serving_hooks/test_valkey.py \
 		tests/trainer_hooks/test_resume.py $(ARGS)
 
+# The packages with torch, whose tests also drive the server and the client.
 test-newest: setup setup-next
 	.ci/other-versions newest .venv-newest
-	.venv-newest/bin/python -m pytest $(QUICK) $(ARGS)
+	.venv-newest/bin/python -m pytest $(QUICK) tests/*_hooks tests/ps_core \
+		tests/ps_server/test_daemon.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -155,6 +155,10 @@ def test_cold_rows_of_older_layouts_and_unfinished_slices_are_read_rightly(serve
 
 
 def test_a_row_that_overflows_is_reported_and_never_nan(any_client):
+    def counted():  # for all models of the shared server
+        return sum(shard["counters"].get("rows_overflowed", 0) for shard in any_client.stats())
+
+    before = counted()
     rows = np.array([[1, 2], [-1e6, 1e9], [3, 4], [6e4, 6e4]], np.float32)
     any_client.create_table("a", 2)
     any_client.create_table("b", 2)
@@ -166,7 +170,7 @@ def test_a_row_that_overflows_is_reported_and_never_nan(any_client):
         assert got["b"].decoded()[1].tolist() == served
         pooled = any_client.pool({"b": ([3, 3, 0], [0, 2])}, encoding=encoding)
         assert pooled["b"].tolist() == [[12e4, 12e4], [1, 2]]
-    assert sum(s["counters"]["rows_overflowed"] for s in any_client.stats()) == 6
+    assert counted() - before == 6
 
 
 def test_every_float16_and_every_tie_between_two_is_converted_as_numpy_does(client):
