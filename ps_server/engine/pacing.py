@@ -2,15 +2,13 @@
 
 import asyncio
 
-_PER_TURN = 2
-
 
 class Pacer:
-    """Lets a crowd of streams go on a few at a time, in the order of their coming."""
+    """Lets a crowd of streams go on one a turn, in the order of their coming."""
 
     def __init__(self) -> None:
-        self._places = asyncio.Semaphore(_PER_TURN)
+        self._place = asyncio.Semaphore()
 
     async def wait(self) -> None:
-        async with self._places:
+        async with self._place:
             await asyncio.sleep(0)
