@@ -38,6 +38,9 @@ _KEYS_PER_TURN = 1024
 _READ_BYTES = 128 << 10
 _MAX_SKIPPED = 8192
 """rocksdict holds the GIL while RocksDB steps over deleted keys, at about 4 million a second."""
+_BASE_LEVEL_FILES = 48
+"""The level below the write-backs may hold from a tenth of this many to all. One that is smaller
+than what a compaction brings only passes it on, and so has every row written once more."""
 _CHECKPOINT_KEY = keys.row_key(0, MIN_ID)
 _PROPERTIES = {
     "rocksdb_bytes": "rocksdb.total-sst-files-size",
@@ -117,7 +120,10 @@ def written_position(path: Path) -> int:
 class ColdRows:
     """Thread-safe."""
 
-    def __init__(self, path: Path, cache_bytes: int, *, read_only: bool = False) -> None:
+    def __init__(
+        self, path: Path, cache_bytes: int, file_bytes: int = 0, *, read_only: bool = False
+    ) -> None:
+        """`file_bytes` is the size of a write-back."""
         options = sst_writer.rocksdb_options(rocksdict.Cache(cache_bytes))
         options.create_if_missing(not read_only)
         options.set_max_open_files(512)
@@ -125,7 +131,7 @@ class ColdRows:
         options.set_max_log_file_size(4 << 20)
         options.set_max_manifest_file_size(16 << 20)
         options.set_target_file_size_base(256 << 20)
-        options.set_max_bytes_for_level_base(2 << 30)
+        options.set_max_bytes_for_level_base(max(_BASE_LEVEL_FILES * file_bytes, 1 << 30))
         options.set_level_compaction_dynamic_level_bytes(True)
         options.set_level_zero_file_num_compaction_trigger(8)
         options.set_level_zero_slowdown_writes_trigger(1 << 20)  # the committer holds writers back

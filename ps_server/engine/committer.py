@@ -25,7 +25,7 @@ from ps_server.state.edits import Lookup
 
 _Result = TypeVar("_Result")
 
-SLOW_AT_FILES = 20
+SLOW_AT_FILES = 28
 _SLOWED_BYTES_PER_SECOND = 128 << 20
 _MAX_PAUSE_SECONDS = 2
 _GROUP_SECONDS = 0.01

@@ -34,8 +34,10 @@ class Engine:
         self.directory = directory
         segments = recovery.recover(directory, discard_damage=options.discard_damaged_log)
         directory.prepare()
+        # The log must hold both generations, so they are kept within its retention too.
+        generation = min(options.cache_bytes * 3 // 8, options.log_bytes // 2)
         with ExitStack() as parts:
-            self.cold = ColdRows(directory.rows, options.cache_bytes // 8)
+            self.cold = ColdRows(directory.rows, options.cache_bytes // 8, generation)
             parts.callback(self.cold.close)
             catalog = Catalog.restored(self.cold.load_checkpoint())
             self.log = ChangeLog(
@@ -43,8 +45,6 @@ class Engine:
             )
             parts.callback(self.log.close)
             self._changed = ChangedIds(directory.changes, options.changes_bytes, catalog)
-            # The log must hold both generations, so they are kept within its retention too.
-            generation = min(options.cache_bytes * 3 // 8, options.log_bytes // 2)
             self.live = LiveRows(self.cold, catalog, generation, options.cache_bytes // 8)
             self._write_back = WriteBack(
                 self.live, self.cold, self.log, self._changed, directory.scratch

@@ -21,7 +21,7 @@ from ps_server.state.records import Block, Space
 
 logger = logging.getLogger(__name__)
 
-STOP_AT_FILES = 28
+STOP_AT_FILES = 36
 """Write-backs stop while this many files await compaction."""
 _POLL_SECONDS = 0.05
 _STUCK_SECONDS = 5
