@@ -152,13 +152,16 @@ class LiveRows:
     def page(self, space: Space, first: int, last: int, limit: int) -> tuple[Catalog, Page]:
         seconds = PAGE_SECONDS
         while True:
-            catalog, end, hot = self._hot_page(space, first, last, limit)
+            with self._lock:
+                generation, end = self._active.start, self._hot_ids(space, first, last, limit)[0]
             cold = self._cold.page(space, first, end, limit, seconds)
-            if self.cold_position <= catalog.position:
-                break
-            seconds /= 4  # a whole write-back fitted into the read, so read less
-        stop = end if cold.next is None else cold.next - 1
-        if not any((ids <= stop).any() for block in hot for ids in (block.ids, block.deleted)):
+            end = end if cold.next is None else cold.next - 1
+            with self._lock:
+                if generation == self._active.start:  # so memory has all that RocksDB lacked
+                    catalog, (stop, hot) = self.catalog, self._hot_page(space, first, end, limit)
+                    break
+            seconds /= 4
+        if not any(len(block.ids) or len(block.deleted) for block in hot):
             return catalog, Page(cold.ids, cold.records, stop + 1 if stop < last else None)
         parts = [Block(space.id, cold.ids, cold.records, NO_IDS), *hot]
         columns = [ids for part in parts for ids in (part.ids, part.deleted)]
@@ -171,22 +174,25 @@ class LiveRows:
         records = np.concatenate([part.records for part in parts])[np.cumsum(is_row)[newest] - 1]
         return catalog, Page(ids[newest], records, stop + 1 if stop < last else None)
 
-    def _hot_page(
+    def _hot_ids(
         self, space: Space, first: int, last: int, limit: int
-    ) -> tuple[Catalog, int, list[Block]]:
+    ) -> tuple[int, list[tuple[HotRows, Ids, Ids]]]:
+        """An id up to which no generation has more than `limit`, and their ids and offsets."""
+        layers = [
+            (layer, *layer.between(space.id, first, last, limit))
+            for layer in (self._previous, self._active)
+        ]
+        return min([last, *(int(ids[-1]) for _, ids, _ in layers if len(ids) == limit)]), layers
+
+    def _hot_page(self, space: Space, first: int, last: int, limit: int) -> tuple[int, list[Block]]:
         """What each generation has up to some id, the older first."""
-        with self._lock:
-            layers = [
-                (layer, *layer.between(space.id, first, last, limit))
-                for layer in (self._previous, self._active)
-            ]
-            end = min([last, *(int(ids[-1]) for _, ids, _ in layers if len(ids) == limit)])
-            blocks = []
-            for layer, ids, offsets in layers:
-                here, gone = (ids <= end) & (offsets >= 0), (ids <= end) & is_deleted(offsets)
-                records = space.decode(layer.arena, offsets[here])
-                blocks.append(Block(space.id, ids[here], records, ids[gone]))
-            return self.catalog, end, blocks
+        end, layers = self._hot_ids(space, first, last, limit)
+        blocks = []
+        for layer, ids, offsets in layers:
+            here, gone = (ids <= end) & (offsets >= 0), (ids <= end) & is_deleted(offsets)
+            records = space.decode(layer.arena, offsets[here])
+            blocks.append(Block(space.id, ids[here], records, ids[gone]))
+        return end, blocks
 
     def windows(self, table: int, since: int, until: int, first: int, limit: int) -> list[Window]:
         """The changed ids that are not yet in files, or have only just gone there."""

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from hypothesis import settings
@@ -84,6 +85,26 @@ class EngineMachine(RuleBasedStateMachine):
         self.close()
         self.open()
 
+    @rule(write_backs=st.integers(0, 3), ids=some_ids)
+    def a_page_is_of_one_moment_whatever_is_written_during_its_read(self, write_backs, ids):
+        live, read, turns = self.engine.live, self.engine.cold.page, iter([write_backs])
+
+        def interrupted(*arguments):
+            page = read(*arguments)
+            for _ in range(next(turns, 0)):
+                self.write_back()
+                self.commit([(ids[1:], ids[:1], (0, DIM))])
+            return page
+
+        with mock.patch.object(self.engine.cold, "page", interrupted):
+            catalog, page = live.page(self.table.rows, MIN_ID, MAX_ID, 100)
+        assert catalog.position == live.catalog.position
+        assert self.whole_rows(page.ids, page.records) == self.expected()
+
+    def expected(self):
+        rows = [(i, [self.cells.get((i, column)) for column in range(DIM)]) for i in IDS]
+        return [(i, row) for i, row in rows if None not in row]
+
     def whole_rows(self, ids, records):
         layout = self.table.rows.layout
         batch = layout.to_batch(ids, records, layout.columns)
@@ -92,9 +113,7 @@ class EngineMachine(RuleBasedStateMachine):
 
     @invariant()
     def lookups_and_pages_agree_with_the_dictionary(self):
-        rows = [(i, [self.cells.get((i, column)) for column in range(DIM)]) for i in IDS]
-        expected = [(i, row) for i, row in rows if None not in row]
-        live, space = self.engine.live, self.table.rows
+        live, space, expected = self.engine.live, self.table.rows, self.expected()
         assert self.whole_rows(np.array(IDS), live.lookup(space, np.array(IDS))) == expected
         scanned, first = [], MIN_ID
         while first is not None:
