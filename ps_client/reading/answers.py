@@ -58,7 +58,9 @@ class _Group(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Outline:
+    """All of an answer but its rows."""
+
     heads: list[rpc.LookupResponse]
     """Of the shards that were asked."""
     tables: list[TableInfo]
@@ -69,7 +71,7 @@ class Layout:
 
 
 @functools.lru_cache(32)
-def layout_of(shards: tuple[bytes, ...], encoding: Encoding, pooled: bool) -> Layout:
+def outline_of(shards: tuple[bytes, ...], encoding: Encoding, pooled: bool) -> Outline:
     """From each shard's `Reply.head`."""
     heads = list(map(rpc.LookupResponse.FromString, shards))
     serialized = (map(data_pb2.Table.SerializeToString, head.tables) for head in heads)
@@ -82,7 +84,7 @@ def layout_of(shards: tuple[bytes, ...], encoding: Encoding, pooled: bool) -> La
         first = groups.pop().first if alike and not dtype.itemsize * width % 8 else index
         groups.append(_Group(first, index + 1, dtype, width, used, table.dim))
     row_bytes = [table.dim * max(table.dtype.itemsize, 4) + 16 for table in tables]
-    return Layout(heads, tables, encodings, row_bytes, groups)
+    return Outline(heads, tables, encodings, row_bytes, groups)
 
 
 def same_rows(one: data_pb2.Table, other: data_pb2.Table) -> bool:
@@ -105,7 +107,7 @@ def _table(*shards: bytes) -> TableInfo:
 class Answer:
     """To a whole query. Pooled rows are decoded, and have no steps or raw ids."""
 
-    layout: Layout
+    outline: Outline
     rows: list[Array]
     missing: Ids
     overflowed: Ids
@@ -117,14 +119,14 @@ class Answer:
         query: Query, encoding: Encoding, shares: Sequence[tuple[Ids | slice, Query, Reply]]
     ) -> "Answer":
         pooled, replies = bool(query.bags), [reply for *_, reply in shares]
-        layout = layout_of(tuple([reply.head for reply in replies]), encoding, pooled)
+        outline = outline_of(tuple([reply.head for reply in replies]), encoding, pooled)
         starts = list(accumulate(query.rows, initial=0))
-        matrices = [_matrices(layout, share, reply) for _, share, reply in shares]
+        matrices = [_matrices(outline, share, reply) for _, share, reply in shares]
         only = replies[0]
-        answer = Answer(layout, [], only.missing, only.overflowed, only.steps, only.raw_ids)
+        answer = Answer(outline, [], only.missing, only.overflowed, only.steps, only.raw_ids)
         if len(shares) > 1:
             answer._interleave(len(query.ids), pooled, shares)
-        for group, *parts in zip(layout.groups, *matrices, strict=True):
+        for group, *parts in zip(outline.groups, *matrices, strict=True):
             bounds = starts[group.first : group.stop + 1]
             if pooled:
                 decoded = (decode_rows(part, group.encoding, group.dim) for part in parts)
@@ -145,7 +147,7 @@ class Answer:
         self, count: int, pooled: bool, shares: Sequence[tuple[Ids | slice, Query, Reply]]
     ) -> None:
         self.steps = NO_IDS if pooled else np.empty(count, np.int64)
-        has_raw_ids = not pooled and any(table.raw_ids for table in self.layout.tables)
+        has_raw_ids = not pooled and any(table.raw_ids for table in self.outline.tables)
         self.raw_ids = np.full(count, NO_RAW_ID) if has_raw_ids else NO_IDS
         missing, overflowed = [], []
         for positions, _, reply in shares:
@@ -159,19 +161,19 @@ class Answer:
         self.overflowed = np.sort(np.concatenate(overflowed))
 
     @staticmethod
-    def blank(query: Query, layout: Layout) -> "Answer":
+    def blank(query: Query, outline: Outline) -> "Answer":
         """For `add` to fill."""
         pooled = bool(query.bags)
         rows = [
             np.zeros((count, group.dim), _FLOAT32)
             if pooled
             else np.empty((count, group.width), group.dtype)
-            for group in layout.groups
+            for group in outline.groups
             for count in query.rows[group.first : group.stop]
         ]
         count = 0 if pooled else len(query.ids)
-        raw_ids = np.full(count if any(t.raw_ids for t in layout.tables) else 0, NO_RAW_ID)
-        return Answer(layout, rows, NO_IDS, NO_IDS, np.empty(count, np.int64), raw_ids)
+        raw_ids = np.full(count if any(t.raw_ids for t in outline.tables) else 0, NO_RAW_ID)
+        return Answer(outline, rows, NO_IDS, NO_IDS, np.empty(count, np.int64), raw_ids)
 
     def add(self, whole: Query, piece: Piece, part: "Answer") -> None:
         at = piece.first_row - sum(whole.rows[: piece.first_table])
@@ -185,10 +187,10 @@ class Answer:
                 ours[piece.first_id :][: len(theirs)] = theirs
 
 
-def _matrices(layout: Layout, query: Query, reply: Reply) -> list[Array]:
+def _matrices(outline: Outline, query: Query, reply: Reply) -> list[Array]:
     """A view for each group."""
     matrices, at = [], 0
-    for first, stop, dtype, width, *_ in layout.groups:
+    for first, stop, dtype, width, *_ in outline.groups:
         matrix: Array = np.ndarray((sum(query.rows[first:stop]), width), dtype, reply.values, at)
         matrices.append(matrix)
         at += matrix.nbytes + -matrix.nbytes % 8

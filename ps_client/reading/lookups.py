@@ -11,7 +11,7 @@ import numpy as np
 
 from ps_client import labels
 from ps_client.connection import Connection, Endpoint, OutdatedError
-from ps_client.reading.answers import Answer, Reply, layout_of, same_rows
+from ps_client.reading.answers import Answer, Reply, outline_of, same_rows
 from ps_client.reading.query import Query
 from ps_client.reading.results import Lookup, Pooled
 from ps_client.reading.tables import Reader, table_changed
@@ -99,7 +99,7 @@ class Lookups:
             answer = read.at_listed_snapshot(lambda: self._in_calls(query, read))
         if len(self._row_bytes) > _KNOWN_TABLES:
             self._row_bytes.clear()
-        self._row_bytes.update(zip(query.tables, answer.layout.row_bytes, strict=True))
+        self._row_bytes.update(zip(query.tables, answer.outline.row_bytes, strict=True))
         return answer
 
     def _in_calls(self, query: Query, read: "_Read") -> Answer:
@@ -175,22 +175,22 @@ class _Read:
         described = rpc.LookupResponse()
         for first in range(0, len(query.tables), limits.LOOKUP_TABLES):
             tables = query.tables[first : first + limits.LOOKUP_TABLES]
-            heads = self.ask(Query(tables, [0] * len(tables), NO_IDS), shard).layout.heads
+            heads = self.ask(Query(tables, [0] * len(tables), NO_IDS), shard).outline.heads
             described.tables.extend(heads[self._asked.index(shard)].tables)
-        layout = layout_of((described.SerializeToString(),), self.encoding, bool(query.bags))
-        if query.is_one_call(layout.row_bytes):
+        outline = outline_of((described.SerializeToString(),), self.encoding, bool(query.bags))
+        if query.is_one_call(outline.row_bytes):
             return self.ask(query, shard)
 
-        answer, seen = Answer.blank(query, layout), [{shard: each} for each in described.tables]
-        for piece in query.pieces(layout.row_bytes):
+        answer, seen = Answer.blank(query, outline), [{shard: each} for each in described.tables]
+        for piece in query.pieces(outline.row_bytes):
             part = self.ask(piece.query, shard)
-            for index, head in zip(self._asked, part.layout.heads, strict=True):
+            for index, head in zip(self._asked, part.outline.heads, strict=True):
                 for known, now in zip(seen[piece.first_table :], head.tables, strict=False):
                     if known.get(index, now).id != now.id or not same_rows(known[shard], now):
                         raise table_changed(now.schema.name)
                     known[index] = now
             answer.add(query, piece, part)
-        answer.layout = replace(layout, tables=[wire.decode_table(*s.values()) for s in seen])
+        answer.outline = replace(outline, tables=[wire.decode_table(*s.values()) for s in seen])
         return answer
 
     def _call(self, shard: Endpoint, query: Query) -> Reply:
@@ -224,9 +224,9 @@ def _agreed(label: str, heads: tuple[bytes, ...]) -> str:
 
 
 def _by_table(query: Query, answer: Answer, snapshot: str | None) -> dict[str, Lookup]:
-    layout, ids, steps, overflowed = answer.layout, query.ids, answer.steps, answer.overflowed
+    outline, ids, steps, overflowed = answer.outline, query.ids, answer.steps, answer.overflowed
     found, lookups, stop = steps >= 0, {}, 0
-    columns = query.tables, query.counts, answer.rows, layout.tables, layout.encodings
+    columns = query.tables, query.counts, answer.rows, outline.tables, outline.encodings
     for name, count, rows, table, encoding in zip(*columns, strict=True):
         start, part = stop, slice(stop, stop := stop + count)
         fields = {

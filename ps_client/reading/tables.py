@@ -7,6 +7,7 @@ import numpy as np
 
 from ps_client.connection import Connection, Endpoint
 from ps_client.digests import Digests
+from ps_client.reading.merging import merge
 from ps_client.reading.results import Lookup
 from ps_core import limits, wire
 from ps_core.arrays import NO_IDS, Array, Ids
@@ -101,22 +102,7 @@ class Reader:
         """Merge the shards' pages, holding one of each while its next is on the way."""
         fleet = self._connection.fleet
         streams = [fleet.ahead(self._pages(each, selection, first, last)) for each in fleet.shards]
-        held = {stream: page for stream in streams if (page := next(stream, None)) is not None}
-        while held:
-            # Every id up to the lowest end of a page has now been seen.
-            bound = min(page.ids[-1] for page in held.values())
-            parts = []
-            for stream, page in list(held.items()):
-                cut = int(np.searchsorted(page.ids, bound, side="right"))
-                parts.append(page.take(slice(cut)))
-                held[stream] = page.take(slice(cut, None))
-            merged = RowBatch.concat(parts)
-            yield merged.take(np.argsort(merged.ids, kind="stable"))
-            for stream in [stream for stream, page in held.items() if not len(page)]:
-                if (page := next(stream, None)) is None:
-                    del held[stream]
-                else:
-                    held[stream] = page
+        yield from map(RowBatch.copy, merge(streams))  # the caller's to change
 
     def _pages(
         self, shard: Endpoint, selection: rpc.Selection, first: int, last: int

@@ -13,11 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from ps_client._transfer.backup.ahead import map_ahead
 from ps_client._transfer.backup.manifest import Part, SavedTable
 from ps_client._transfer.backup.stores import ObjectStore
-from ps_client._transfer.backup.streams import map_ahead, merge
 from ps_client._transfer.parquet import ID, RAW_ID, STATE, STEP, VALUES
 from ps_client._transfer.parquet.writing import to_arrow
+from ps_client.reading.merging import merge
 from ps_core import limits
 from ps_core.arrays import BFLOAT16, NO_IDS, Array, DType
 from ps_core.batch import RowBatch

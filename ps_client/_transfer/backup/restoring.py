@@ -4,10 +4,10 @@ import logging
 from collections.abc import Collection, Iterator
 from functools import partial
 
+from ps_client._transfer.backup.ahead import map_ahead
 from ps_client._transfer.backup.archive import Archive
 from ps_client._transfer.backup.manifest import Backup, Part, SavedTable
 from ps_client._transfer.backup.parts import TRANSFERS, fetch, read_layers
-from ps_client._transfer.backup.streams import map_ahead
 from ps_client._transfer.contents import Listing, Meter, Origin, TableRows
 from ps_client._transfer.parquet import ID, VALUES
 from ps_core.batch import RowBatch

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from ps_client._transfer.backup.ahead import read_ahead
 from ps_client._transfer.backup.manifest import Backup, SavedTable
-from ps_client._transfer.backup.streams import merge, read_ahead
 from ps_client.client import Client
 from ps_client.connection import Endpoint
 from ps_client.events import Position
+from ps_client.reading.merging import merge
 from ps_client.snapshots import SnapshotInfo
 from ps_client.subscription import join_cursor, split_cursor
 from ps_core import limits, wire

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from ps_client import labels
+from ps_client._transfer.backup.ahead import map_ahead
 from ps_client._transfer.backup.archive import Archive, Retention
 from ps_client._transfer.backup.manifest import Backup, Part, SavedTable
 from ps_client._transfer.backup.parts import PartWriter, read_layers
 from ps_client._transfer.backup.source import SnapshotSource, UnknownChangesError, check_history
-from ps_client._transfer.backup.streams import map_ahead, merge
 from ps_client._transfer.contents import Meter
 from ps_client.client import Client
+from ps_client.reading.merging import merge
 from ps_core.batch import RowBatch
 from ps_core.errors import ConflictError, CorruptionError, NotFoundError, NotReadyError, PSError
 

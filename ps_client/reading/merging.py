@@ -1,17 +1,10 @@
-"""Streams of batches in ascending order of id: merging them, and reading ahead."""
+"""Merging streams of batches that ascend by id, as those of shards or of a backup's layers do."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import repeat, takewhile
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from ps_core.batch import RowBatch
-
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 
 
 def merge(streams: Iterable[Iterator[RowBatch]]) -> Iterator[RowBatch]:
@@ -46,25 +39,3 @@ def _net(batches: list[RowBatch]) -> RowBatch:
     net = RowBatch.coalesce(batches)
     ascends = (net.ids[1:] > net.ids[:-1]).all()
     return net.take(slice(None) if ascends else np.argsort(net.ids), np.sort(net.deleted))
-
-
-def map_ahead(
-    work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int
-) -> Iterator[_Result]:
-    """`map`, with the work for so many further items under way."""
-    pool, pending = ThreadPoolExecutor(threads, "ps-backup"), deque[Future[_Result]]()
-    try:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-
-
-def read_ahead(stream: Iterator[RowBatch]) -> Iterator[RowBatch]:
-    """The same, with the next batch on its way while this one is used."""
-    batches = map_ahead(lambda _: next(stream, None), repeat(None), threads=1)
-    return takewhile(lambda batch: batch is not None, batches)  # type: ignore[arg-type]
