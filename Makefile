@@ -45,8 +45,8 @@ test-next:
 # The packages without torch use nearly every dependency; two more files use the rest.
 test-lowest: setup
 	.ci/other-versions lowest .venv-lowest
-	.venv-lowest/bin/python -m pytest $(QUICK) tests/ps_* tests/serving_hooks/test_valkey.py \
-		tests/trainer_hooks/test_resume.py $(ARGS)
+	.venv-lowest/bin/python -m pytest $(QUICK) tests/ps_* tests/trainer_hooks/test_resume.py $(ARGS)
+	.venv-lowest/bin/python -m pytest tests/serving_hooks/valkey/test_following.py -k chosen_tables
 
 # The packages with torch, whose tests also drive the server and the client.
 test-newest: setup setup-next
