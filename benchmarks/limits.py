@@ -94,6 +94,7 @@ def sizes(repeats: int) -> Iterator[Figure]:
         def get(size: int) -> rpc.GetEmbeddingsRequest:
             return rpc.GetEmbeddingsRequest(selection={"table": "t"}, ids=bytes(size))
 
+        stub.CreateTable(table())
         refusals = [
             _milliseconds(_refused, call, request)
             for call, request in (
