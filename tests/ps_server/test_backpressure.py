@@ -41,7 +41,7 @@ def test_each_file_of_backlog_doubles_a_writers_pause(engine):
         pauses.append(engine.committer.counters.pop("write_stall_seconds", 0))
     assert pauses[0] == 0 < pauses[1]
     assert pauses[2:] == [2 * pauses[1], 4 * pauses[1]]
-    assert engine.committer.stall == "compaction is 22 files behind"
+    assert engine.committer.stall == f"compaction is {committer.SLOW_AT_FILES + 2} files behind"
 
 
 def test_a_compaction_that_never_comes_is_an_error_until_it_does(engine, monkeypatch):
