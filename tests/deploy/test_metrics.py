@@ -121,5 +121,6 @@ def test_the_docs_list_every_server_option_and_limit():
         assert f"| `{option.opts[0]}` | `PS_SERVER_{option.name.upper()}` |" in page
     section = page.partition("\n## Limits")[2].partition("\n## ")[0]
     for name, value in vars(limits).items():
-        if name.isupper() and name not in ("MIB", "BATCH_BYTES"):
+        if name.isupper() and name not in ("MIB", "BATCH_BYTES", "UNANNOUNCED_BYTES"):
             assert f"| {value:,}" in section or f"| {value / limits.MIB:g} MiB" in section, name
+    assert f"{limits.UNANNOUNCED_BYTES:,} bytes need not be announced" in page
