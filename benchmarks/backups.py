@@ -14,9 +14,9 @@ from benchmarks import stores
 from benchmarks.report import Figure, in_turns
 from benchmarks.workload import DIM, FULL_ROWS, TABLES
 from ps_client import Client, TableSchema
-from ps_client._transfer.backup.archive import Archive
-from ps_client._transfer.backup.taking import Job, back_up
-from ps_client._transfer.download import Stored
+from ps_client.backup.archive import Archive
+from ps_client.backup.writer import Job, back_up
+from ps_client.sources.download import Stored
 from ps_core.arrays import Array
 
 ROWS = [min(rows, 250_000) for rows in FULL_ROWS]
@@ -27,7 +27,7 @@ _SMALL_ROWS = 500_000
 # Not by getrusage, whose figure a process inherits from its parent.
 _WITH_PEAK = """
 import atexit
-from ps_client.inspect import main
+from ps_tools.cli import main
 atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
 main()
 """

@@ -15,11 +15,11 @@ from benchmarks import stores
 from benchmarks.report import Figure, in_turns
 from benchmarks.workload import DIM, Writes
 from ps_client import Client, events
-from ps_client._transfer.download import Stored
-from ps_client._transfer.files import export_model
-from ps_client._transfer.formats import format_for
+from ps_client.sources.download import Stored
 from ps_core.arrays import Array
 from ps_core.quantize import encode_rows
+from ps_tools.formats.export import export_model
+from ps_tools.formats.kinds import format_for
 
 _ROWS = 1 << 20
 _CACHE = 32 << 20

@@ -8,18 +8,18 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
-from ps_client import labels, snapshots
 from ps_client.connection import Connection, resolve_address
 from ps_client.credentials import Credentials, channel_credentials
-from ps_client.labels import LabelInfo
-from ps_client.reading.lookups import Lookups
-from ps_client.reading.results import Lookup, Pooled
-from ps_client.reading.tables import Reader
-from ps_client.sending.state import Bounds
-from ps_client.snapshots import SnapshotInfo
+from ps_client.lookup.lookups import Lookups
+from ps_client.lookup.results import Lookup, Pooled
+from ps_client.lookup.tables import Reader
+from ps_client.snapshots import labels, operations
+from ps_client.snapshots.labels import LabelInfo
+from ps_client.snapshots.operations import SnapshotInfo
 from ps_client.stats import ShardStats, decode_stats
 from ps_client.subscription import Subscription
-from ps_client.writer import Writer
+from ps_client.writer.state import Bounds
+from ps_client.writer.writer import Writer
 from ps_core import limits, names, wire
 from ps_core.arrays import as_ids, id_bounds, reuse_large_blocks
 from ps_core.batch import RowBatch
@@ -318,20 +318,20 @@ class Client:
 
     def create_snapshot(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
         """Keep all that the servers have acknowledged. Refused while a table is loading."""
-        return snapshots.create_snapshot(
+        return operations.create_snapshot(
             self._connection, names.check_name(name, "snapshot"), timeout
         )
 
     def snapshots(self) -> list[SnapshotInfo]:
         """Oldest first."""
-        return snapshots.list_snapshots(self._connection)
+        return operations.list_snapshots(self._connection)
 
     def delete_snapshot(self, name: str) -> None:
-        snapshots.delete_snapshot(self._connection, names.check_name(name, "snapshot"))
+        operations.delete_snapshot(self._connection, names.check_name(name, "snapshot"))
 
     def rollback(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
         """Replace the model with a snapshot and fence its runs. If cut short, call it again."""
-        return snapshots.roll_back(self._connection, name, timeout)
+        return operations.roll_back(self._connection, name, timeout)
 
     # Labels
 

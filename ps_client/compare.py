@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ps_client.client import Client
 from ps_client.digests import Digests
-from ps_client.source import RowSource
+from ps_client.row_source import RowSource
 from ps_core.arrays import Ids
 
 

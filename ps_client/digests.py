@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ps_client.connection import Endpoint
-from ps_client.source import RowSource
+from ps_client.row_source import RowSource
 from ps_core import limits
 from ps_core.arrays import MAX_ID, NO_IDS, Ids, is_among
 from ps_core.digest import Hashes, IdRange, range_digests, row_hashes

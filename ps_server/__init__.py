@@ -5,7 +5,8 @@ Its folders, each of which imports only those below it:
     process/   the command line, and the process from binding to draining
     rpc/       the gRPC methods, tokens, and the bounds on calls and bytes
     feed/      subscriptions
-    admin/     snapshots, rollback, and background work that removes rows and frees disk
+    snapshots/    snapshots, their history, and rollback
+    maintenance/  background work that removes rows and frees disk
     engine/    the committer, the log, the rows in memory and in RocksDB, and the changed ids
     state/     pure functions from a catalog and a request to a commit
     v1/        generated stubs of what is stored

@@ -3,17 +3,17 @@
 import asyncio
 from collections import Counter, defaultdict
 
-from ps_server.admin.chores import Chores
-from ps_server.admin.cuts import Cuts
-from ps_server.admin.reclaim import Reclaimer
-from ps_server.admin.snapshots import Snapshots
-from ps_server.admin.sweep import Sweeper
 from ps_server.engine.committer import Transaction
 from ps_server.engine.engine import Engine
 from ps_server.engine.workers import Workers
 from ps_server.feed.subscriber import Feed, Subscriber
 from ps_server.feed.tailer import Tailer
-from ps_server.state import forgetting
+from ps_server.maintenance.chores import Chores
+from ps_server.maintenance.reclaim import Reclaimer
+from ps_server.maintenance.sweep import Sweeper
+from ps_server.snapshots.cuts import Cuts
+from ps_server.snapshots.store import Snapshots
+from ps_server.state import garbage_collection
 from ps_server.state.leases import Leases
 from ps_server.state.membership import Membership
 
@@ -71,7 +71,7 @@ class Shard:
             pass
 
     def _tidy_once(self, transaction: Transaction) -> bool:
-        if commit := forgetting.tidy(transaction.catalog, self.leases):
+        if commit := garbage_collection.tidy(transaction.catalog, self.leases):
             transaction.commit(commit)
             return True
         self.sweeper.review_all(transaction)

@@ -4,11 +4,12 @@
 
 Its folders:
 
-    model/       what users do to a whole model: attach, install, restore and resume
-    streaming/   `Stream`: when a rank's changed rows are sent, and when snapshots are taken
+    checkpoint/  restore and resume
+    model/       finds the tables of a whole model, for attach and install
+    stream/      `Stream`: when a rank's changed rows are sent, and when snapshots are taken
     capture/     which rows a step changed, with one file for each kind of table
     ssd/         tables that live in RocksDB on the trainer's disk
-    _torchrec/   all that knows TorchRec from the inside
+    torchrec/    all that knows TorchRec from the inside
     base/        what those stand on: parts of tables, the step clock, options, ranks and devices
     reports/     where a trainer's memory goes
     demo/        `ps-demo`, whose clicks come from `criteo`
@@ -22,18 +23,16 @@ from typing import TYPE_CHECKING, Any
 import ps_core  # noqa: F401 - it sets up gRPC for forking, which must come before gRPC's import
 
 if TYPE_CHECKING:
-    from trainer_hooks._torchrec.custom_sharders import kernel_plan as kernel_plan
-    from trainer_hooks._torchrec.custom_sharders import kernel_sharders as kernel_sharders
     from trainer_hooks.base.kernels import Kernel as Kernel
     from trainer_hooks.base.kernels import KernelSpec as KernelSpec
     from trainer_hooks.base.kernels import register_kernel as register_kernel
     from trainer_hooks.base.part import Binding as Binding
     from trainer_hooks.base.part import Part as Part
+    from trainer_hooks.checkpoint.plan import Restored as Restored
+    from trainer_hooks.checkpoint.restore import restore as restore
+    from trainer_hooks.checkpoint.resume import resume as resume
     from trainer_hooks.model.attachment import attach as attach
     from trainer_hooks.model.installation import install as install
-    from trainer_hooks.model.planning import Restored as Restored
-    from trainer_hooks.model.restoration import restore as restore
-    from trainer_hooks.model.resumption import resume as resume
     from trainer_hooks.reports.allocations import attribute_allocations as attribute_allocations
     from trainer_hooks.reports.memory import memory_report as memory_report
     from trainer_hooks.ssd.bags import SSDEmbeddingBags as SSDEmbeddingBags
@@ -42,19 +41,21 @@ if TYPE_CHECKING:
     from trainer_hooks.ssd.kvdb import EmbeddingKVDB as EmbeddingKVDB
     from trainer_hooks.ssd.modules import ssd_modules as ssd_modules
     from trainer_hooks.ssd.table import SSDTable as SSDTable
-    from trainer_hooks.streaming.stream import Stream as Stream
-    from trainer_hooks.streaming.streamer import RawEmbeddingStreamer as RawEmbeddingStreamer
+    from trainer_hooks.stream.stream import Stream as Stream
+    from trainer_hooks.stream.streamer import RawEmbeddingStreamer as RawEmbeddingStreamer
+    from trainer_hooks.torchrec.custom_sharders import kernel_plan as kernel_plan
+    from trainer_hooks.torchrec.custom_sharders import kernel_sharders as kernel_sharders
 
 _EXPORTS = {
     "attach": "model.attachment",
     "install": "model.installation",
-    "restore": "model.restoration",
-    "resume": "model.resumption",
-    "Restored": "model.planning",
-    "Stream": "streaming.stream",
+    "restore": "checkpoint.restore",
+    "resume": "checkpoint.resume",
+    "Restored": "checkpoint.plan",
+    "Stream": "stream.stream",
     "Binding": "base.part",
     "Part": "base.part",
-    "RawEmbeddingStreamer": "streaming.streamer",
+    "RawEmbeddingStreamer": "stream.streamer",
     "EmbeddingKVDB": "ssd.kvdb",
     "SSDEmbeddingBags": "ssd.bags",
     "SSDTable": "ssd.table",
@@ -64,8 +65,8 @@ _EXPORTS = {
     "Kernel": "base.kernels",
     "KernelSpec": "base.kernels",
     "register_kernel": "base.kernels",
-    "kernel_sharders": "_torchrec.custom_sharders",
-    "kernel_plan": "_torchrec.custom_sharders",
+    "kernel_sharders": "torchrec.custom_sharders",
+    "kernel_plan": "torchrec.custom_sharders",
     "memory_report": "reports.memory",
     "attribute_allocations": "reports.allocations",
 }

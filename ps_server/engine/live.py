@@ -14,8 +14,8 @@ from ps_core.arrays import MAX_ID, NO_IDS, Ids, last_of_each
 from ps_core.id_map import ABSENT
 from ps_server.engine.changed_ids import Window
 from ps_server.engine.cold import PAGE_SECONDS, ColdRows, Page
-from ps_server.engine.gathering import Gathering
 from ps_server.engine.hot import HotRows, is_deleted
+from ps_server.engine.lookup import Gathering
 from ps_server.engine.view import SnapshotView
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit

@@ -4,9 +4,9 @@ import asyncio
 import time
 
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.admin.snapshots import Snapshots
 from ps_server.engine.changed_ids import OutOfReachError
 from ps_server.feed.subscriber import HEARTBEAT_SECONDS, Subscriber
+from ps_server.snapshots.store import Snapshots
 
 
 class SnapshotSubscriber(Subscriber):

@@ -18,7 +18,6 @@ from typing import Any
 from ps_core import framing, limits, names, wire
 from ps_core.errors import InvalidInputError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.admin.snapshots import Snapshots
 from ps_server.engine.changed_ids import OutOfReachError
 from ps_server.engine.engine import Engine
 from ps_server.engine.view import View
@@ -27,6 +26,7 @@ from ps_server.feed.copy import CopiedPage, Copy, read_page
 from ps_server.feed.cursors import Cursor, any_scope
 from ps_server.feed.scope import suffixes
 from ps_server.feed.tailer import Tailer
+from ps_server.snapshots.store import Snapshots
 from ps_server.state.catalog import Catalog
 from ps_server.state.entries import Model, StoredTable
 

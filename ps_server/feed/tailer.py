@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from ps_core import limits
 from ps_core.quantize import Encoding
 from ps_server.engine.log import ChangeLog
-from ps_server.engine.pacing import Pacer
+from ps_server.engine.pacer import Pacer
 from ps_server.engine.workers import Pool
 from ps_server.feed.changes import encode_changes
 from ps_server.feed.scope import Scope

@@ -16,7 +16,7 @@ from ps_core import framing, limits, names, wire
 from ps_core.arrays import NO_IDS
 from ps_core.errors import InvalidInputError, NotFoundError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.engine.gathering import TYPES, Bags, Gathering, Plan
+from ps_server.engine.lookup import TYPES, Bags, Gathering, Plan
 from ps_server.engine.view import SnapshotView
 from ps_server.rpc.bounds import Budget, Context
 from ps_server.shard import Shard

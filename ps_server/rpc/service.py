@@ -10,7 +10,6 @@ import xxhash
 from ps_core import limits, names, wire
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.admin.rollback import roll_back
 from ps_server.engine.workers import outcome
 from ps_server.feed.live import LiveSubscriber
 from ps_server.feed.snapshot import SnapshotSubscriber
@@ -21,6 +20,7 @@ from ps_server.rpc.stats import collect_stats
 from ps_server.rpc.write_stream import WriteStream
 from ps_server.rpc.writes import Writes
 from ps_server.shard import Shard
+from ps_server.snapshots.rollback import roll_back
 from ps_server.state import tables
 
 _WRITE_BYTES = 96 * limits.MIB

@@ -7,10 +7,10 @@ import uuid
 from ps_core import wire
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.committer import Transaction
-from ps_server.engine.pacing import Pacer
+from ps_server.engine.pacer import Pacer
 from ps_server.engine.workers import outcome
 from ps_server.shard import Shard
-from ps_server.state import batches, forgetting, loads, runs
+from ps_server.state import batches, garbage_collection, loads, runs
 from ps_server.state.batches import CheckedChange
 from ps_server.state.catalog import Catalog
 
@@ -80,7 +80,7 @@ class Writes:
             logger.info("rank %d of run %r joined model %r", hello.rank, hello.run, hello.model)
             model = transaction.catalog.models[hello.model]
             replaced = self._leases.replaced(model.runs[hello.run].ranks[hello.rank])
-            transaction.commit(forgetting.retire(transaction.catalog, replaced))
+            transaction.commit(garbage_collection.retire(transaction.catalog, replaced))
             if model.runs[hello.run].all_joined:
                 loading = transaction.catalog.models[hello.model].loading
                 self._shard.sweeper.review(transaction, loading.values())

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from ps_client import Client, SnapshotInfo
-from ps_client._transfer.backup.archive import Archive
-from ps_client._transfer.backup.manifest import Backup
-from ps_client._transfer.backup.source import check_history
+from ps_client.backup.archive import Archive
+from ps_client.backup.manifest import Backup
+from ps_client.backup.source import check_history
 from ps_client.events import Changes, CopyFinished, CopyStarted
 from ps_core.errors import ConflictError, NotFoundError, PSError
 from ps_core.placement import Placement
@@ -67,7 +67,7 @@ class BackupCopy:
                 yield EventGroup(boundary=CopyFinished(table.name, shard, complete=True))
 
     def _rows(self) -> Iterator[Changes]:
-        from ps_client._transfer.backup.parts import replay  # PyArrow loads slowly
+        from ps_client.backup.parts import replay  # PyArrow loads slowly
 
         names = (table.name for table in self.tables if table.name not in self.changes_only)
         try:

@@ -11,7 +11,7 @@ import time
 from dataclasses import replace
 
 from ps_client import Client, SnapshotInfo, Subscription
-from ps_client._transfer.backup.archive import Archive
+from ps_client.backup.archive import Archive
 from ps_client.events import Changes, CopyFinished, Resynced
 from ps_core.errors import ConflictError, NotFoundError, PSError
 from ps_core.placement import Placement

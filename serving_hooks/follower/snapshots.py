@@ -4,7 +4,7 @@ import time
 from typing import Protocol
 
 from ps_client import Client, SnapshotInfo
-from ps_client.labels import LabelWatch
+from ps_client.snapshots.labels import LabelWatch
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.names import check_name
 

@@ -14,7 +14,7 @@ from typing import Self
 from torch import nn
 
 from ps_client import Client, Credentials
-from ps_client._transfer.backup.archive import Archive
+from ps_client.backup.archive import Archive
 from ps_core import limits
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.names import check_name

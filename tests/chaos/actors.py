@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ps_client import Client, IdRange, errors, events
-from ps_client.sending import link
+from ps_client.writer import link
 from ps_server.__main__ import main as run_server
 from ps_server.process import cli  # noqa: F401 - which `run_server` would import
 from tests.chaos import model, sabotage

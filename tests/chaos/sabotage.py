@@ -15,7 +15,7 @@ CRASH_POINTS = {
     "recovery": "ps_server.engine.committer:Committer._make_room",
     "snapshot": "ps_server.engine.cold:ColdRows.checkpoint",
     "rollback": "ps_server.state.rollback:lock",
-    "rollback copy": "ps_server.admin.rollback:_replace_tables",
+    "rollback copy": "ps_server.snapshots.rollback:_replace_tables",
 }
 
 
@@ -118,7 +118,7 @@ BUGS = {
     ),
     "Unblocking": (
         "trainer",
-        "ps_client.writer:Writer.advance",
+        "ps_client.writer.writer:Writer.advance",
         _wait_for_the_server,
         "kill_shard",
     ),
@@ -134,10 +134,10 @@ BUGS = {
         _publish_no_deletes,
         "cut_connections",  # a follower that is away for long catches up, which hides the bug
     ),
-    "Loud": ("trainer", "ps_client.sending.state:WriterState.report", _count_nothing, "kill_shard"),
+    "Loud": ("trainer", "ps_client.writer.state:WriterState.report", _count_nothing, "kill_shard"),
     "Resumable": (
         "rank",
-        "ps_client.sending.shard_queue:ShardQueue.unread",
+        "ps_client.writer.shard_queue:ShardQueue.unread",
         _copy_half,
         "kill_and_resume",
     ),

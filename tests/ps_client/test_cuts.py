@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ps_client import Client, IdRange, errors
-from ps_client.sending import cutting, link
+from ps_client.writer import cutter, link
 from tests.support.proxy import Proxy
 from tests.support.servers import ServerProcess, free_port, wait_until
 from tests.support.tables import DictSource, as_dict, contents, random_rows
@@ -192,7 +192,7 @@ def test_a_long_outage_or_a_close_ends_the_future(ranks, monkeypatch):
         rank.writer.close(0.01)
     with pytest.raises(errors.PSError, match="writer closed"):
         future.result(60)
-    monkeypatch.setattr(cutting, "_OUTAGE_SECONDS", 0.1)
+    monkeypatch.setattr(cutter, "_OUTAGE_SECONDS", 0.1)
     with pytest.raises(errors.UnavailableError, match="the server is away"):
         ranks(client)[0].cut()[0].result(60)
 

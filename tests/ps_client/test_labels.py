@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ps_client import Client, errors, events
-from ps_client.labels import LabelWatch
+from ps_client.snapshots.labels import LabelWatch
 from ps_core.v1 import service_pb2 as rpc
 from tests.support.inspecting import Inspector
 from tests.support.raw import raw_stub

@@ -7,7 +7,7 @@ import pytest
 from ps_client import Client, StateField, TableSchema
 from ps_client.connection import Endpoint
 from ps_client.errors import InvalidInputError, NotFoundError, PSError, UnavailableError
-from ps_client.reading import query
+from ps_client.lookup import query
 from ps_core import limits
 from ps_core.arrays import BFLOAT16
 from ps_core.quantize import decode_rows, encode_rows

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ps_client import Client, errors
-from ps_client.sending import sender
+from ps_client.writer import sender
 from tests.support.servers import wait_until
 from tests.support.tables import DictSource, contents, random_rows
 

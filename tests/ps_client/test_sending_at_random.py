@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ps_client import Client, errors
-from ps_client.sending import rate
+from ps_client.writer import rate
 from tests.support.proxy import Proxy
 from tests.support.tables import DictSource, contents, random_rows
 

@@ -7,7 +7,7 @@ import pytest
 
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.state import forgetting, runs, tables
+from ps_server.state import garbage_collection, runs, tables
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
 from ps_server.state.leases import Leases
@@ -94,7 +94,7 @@ class History:
             entry.MergeFrom(table)
             entry.freed = True
         self.apply(Commit(stored=pb.Entries(dropped=freed)))
-        while commit := forgetting.tidy(self.catalog, self.leases):
+        while commit := garbage_collection.tidy(self.catalog, self.leases):
             self.apply(commit)
         assert Catalog.restored(self.catalog.checkpoint()).checkpoint().ByteSize() == (
             self.catalog.checkpoint().ByteSize()
@@ -103,7 +103,7 @@ class History:
 
 def test_runs_that_died_and_models_that_were_dropped_are_forgotten(monkeypatch):
     for bound in ("ENDED_RUNS", "RETIRED_WRITERS", "DROPPED_TABLES"):
-        monkeypatch.setattr(forgetting, bound, 3)
+        monkeypatch.setattr(garbage_collection, bound, 3)
     history = History()
     for number in range(20):
         history.join("kept", f"run-{number}", ["t", f"own-{number}"])

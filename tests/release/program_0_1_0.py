@@ -56,7 +56,7 @@ def refused(kind):
 
 
 def inspect(*arguments):
-    command = [sys.executable, "-c", "from ps_client.inspect import main; main()", *arguments]
+    command = [sys.executable, "-c", "from ps_tools.cli import main; main()", *arguments]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 

@@ -15,7 +15,7 @@ _PACKAGES = ("ps_client", "trainer_hooks", "serving_hooks")
 _MORE_MODULES = {"ps_client.errors": "ps_core.errors", "ps_client.events": "ps_client.events"}
 _COMMANDS = {
     "ps-server": "ps_server.process.cli",
-    "ps-inspect": "ps_client.inspect.cli",
+    "ps-inspect": "ps_tools.cli.app",
     "ps-demo": "trainer_hooks.demo",
     "ps-valkey": "serving_hooks.valkey.cli",
 }
@@ -26,8 +26,8 @@ _HANDED_OUT = {
     "trainer_hooks.base.options": ["StreamOptions"],
     "trainer_hooks.base.part": ["Shard"],
     "trainer_hooks.ssd.kvdb": ["StoredRows"],
-    "trainer_hooks.streaming.stats": ["StreamStats"],
-    "trainer_hooks.streaming.verify": ["Verification"],
+    "trainer_hooks.stream.stats": ["StreamStats"],
+    "trainer_hooks.stream.verify": ["Verification"],
 }
 """Classes that no package exports, but whose instances users get."""
 _CLOCK_METHODS = ("backward", "changing", "reading")

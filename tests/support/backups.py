@@ -101,7 +101,7 @@ def named(folder):
 
 def start_backup(log, client, url, *options, environment=None):
     """`ps-inspect backup` as a process, which the caller must end."""
-    command = [sys.executable, "-c", "from ps_client.inspect import main; main()", "backup"]
+    command = [sys.executable, "-c", "from ps_tools.cli import main; main()", "backup"]
     command += map(str, (url, "--address", client.address, "--model", client.model, *options))
     with log.open("ab") as output:
         return subprocess.Popen(

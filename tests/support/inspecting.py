@@ -6,7 +6,7 @@ import numpy as np
 from typer.testing import CliRunner
 
 from ps_client import RowBatch, StateField
-from ps_client.inspect import app
+from ps_tools.cli import app
 
 ODD_IDS = [-(2**63), -1, 0, 5, 2**31, 2**32 + 5, 2**63 - 1]
 ADAGRAD = (StateField("sum"), StateField("momentum", per_row=True))

@@ -26,8 +26,8 @@ _context.set_forkserver_preload(
         "pytest",
         "torch._dynamo",  # which the first optimizer would import
         "torch.distributed.checkpoint",
-        "trainer_hooks._torchrec.adapter",
-        "trainer_hooks.model.restoration",
+        "trainer_hooks.torchrec.adapter",
+        "trainer_hooks.checkpoint.restore",
     ]
 )
 

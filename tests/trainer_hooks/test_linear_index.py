@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ps_core.errors import InvalidInputError
-from trainer_hooks.streaming.linear_index import LinearIndex
+from trainer_hooks.stream.linear_index import LinearIndex
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 tables = st.lists(

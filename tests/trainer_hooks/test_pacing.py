@@ -11,7 +11,7 @@ import trainer_hooks
 from ps_client import errors
 from tests.support.ranks import pool_fixture
 from tests.support.servers import wait_until
-from trainer_hooks.streaming import loop
+from trainer_hooks.stream import loop
 
 two_ranks = pool_fixture(2)
 

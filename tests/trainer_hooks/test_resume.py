@@ -14,7 +14,7 @@ import trainer_hooks
 from ps_client import Client, errors, events
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of
-from trainer_hooks.streaming import state_codec
+from trainer_hooks.stream import state_codec
 
 ROWS = 2000
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
-from ps_client.source import RowSource
+from ps_client.row_source import RowSource
 from ps_core.arrays import Ids
 from ps_core.batch import RowBatch
 from ps_core.schema import Columns, Kind, StateField, TableSchema

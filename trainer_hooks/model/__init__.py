@@ -1,1 +1,1 @@
-"""What users do to a whole model: attach, install, restore and resume."""
+"""Finds the tables of a whole model, and gives the model its stream: `attach` and `install`."""

@@ -16,8 +16,8 @@ from trainer_hooks.base.part import Streamable
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.model import discovery
 from trainer_hooks.model.settings import Settings
-from trainer_hooks.streaming.origin import Origin
-from trainer_hooks.streaming.stream import Stream
+from trainer_hooks.stream.origin import Origin
+from trainer_hooks.stream.stream import Stream
 
 attached: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 """Models that have had a stream, which `install` must not open again once it is closed."""

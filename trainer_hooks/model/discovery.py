@@ -25,14 +25,14 @@ from trainer_hooks.capture.optimizers import OptimizerIndex, watch_steps
 from trainer_hooks.capture.stepped import add_embedding
 
 if TYPE_CHECKING:
-    from trainer_hooks._torchrec.adapter import TorchRec
+    from trainer_hooks.torchrec.adapter import TorchRec
 
 
 def torchrec() -> "TorchRec | None":
     """Importing TorchRec takes seconds, and a model can use it only if someone already has."""
     if "torchrec" not in sys.modules:
         return None
-    from trainer_hooks._torchrec.adapter import TorchRec
+    from trainer_hooks.torchrec.adapter import TorchRec
 
     return TorchRec()
 

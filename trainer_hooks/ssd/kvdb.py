@@ -25,7 +25,7 @@ from trainer_hooks.base.part import Binding
 from trainer_hooks.ssd.database import BLOCK_CACHE_BYTES, MAX_DIRTY_IDS, Database, TableSlice
 from trainer_hooks.ssd.keyspace import Keyspace, to_batch, to_records
 from trainer_hooks.ssd.owner import DatabaseOwner
-from trainer_hooks.streaming.linear_index import LinearIndex, Segment
+from trainer_hooks.stream.linear_index import LinearIndex, Segment
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from ps_client import exits
 from ps_core.errors import PSError
 from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.part import Binding, Part
-from trainer_hooks.streaming.stream import Stream
+from trainer_hooks.stream.stream import Stream
 
 _log = logging.getLogger(__name__)
 

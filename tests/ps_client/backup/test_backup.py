@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ps_client import Client, RowBatch, TableSchema
-from ps_client._transfer.backup import manifest, parts, taking
-from ps_client._transfer.backup.archive import Archive, Retention
-from ps_client.reading.merging import merge
+from ps_client.backup import manifest, parts, taking
+from ps_client.backup.archive import Archive, Retention
+from ps_client.sources.merge import merge
 from tests.support.backups import SCHEMAS, Model, files, named, on_server
 from tests.support.inspecting import ADAGRAD, Inspector
 from tests.support.servers import wait_until

@@ -9,8 +9,8 @@ from contextlib import suppress
 import pytest
 
 from ps_client import Client, TableSchema
-from ps_client._transfer.backup import parts, stores
-from ps_client._transfer.backup.archive import Archive
+from ps_client.backup import parts, stores
+from ps_client.backup.archive import Archive
 from ps_core.errors import NotFoundError
 from tests.support.backups import Model, race_two_watchers, start_backup
 from tests.support.inspecting import Inspector

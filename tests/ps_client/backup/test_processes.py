@@ -28,8 +28,8 @@ pytestmark = pytest.mark.slow
 # For N = 0, 1 and on, backs up to a copy of the folder, and dies before the Nth change there.
 _KILLED_AT_EACH_POINT = """
 import itertools, os, shutil, signal, sys
-import ps_client._transfer.backup.taking
-from ps_client.inspect import main
+import ps_client.backup.writer
+from ps_tools.cli import main
 
 for point in itertools.count():
     folder = shutil.copytree(sys.argv[1], f"{sys.argv[1]}-{point}")

@@ -1,0 +1,183 @@
+"""Writing and reading the Parquet parts of a table."""
+
+import itertools
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from threading import Semaphore
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from ps_client.backup.ahead import map_ahead
+from ps_client.backup.arrow import ID, RAW_ID, STATE, STEP, VALUES, to_arrow
+from ps_client.backup.manifest import Part, SavedTable
+from ps_client.backup.stores import ObjectStore
+from ps_client.sources.merge import merge
+from ps_core import limits
+from ps_core.arrays import BFLOAT16, NO_IDS, Array, DType
+from ps_core.batch import RowBatch
+from ps_core.errors import CorruptionError, NotFoundError, PSError
+
+PART_BYTES = 16 * limits.MIB
+"""Small enough to hold, check and send in one piece, so no upload is ever left half done."""
+TRANSFERS = 3
+"""Parts that are on their way at once."""
+
+
+class PartWriter:
+    """Stores the parts of one attempt at a backup, in the background."""
+
+    def __init__(self, store: ObjectStore, number: int) -> None:
+        self._store = store
+        self._stem = f"parts/{number:010}-{uuid.uuid4().hex[:16]}"
+        self._keys: list[str] = []
+        self._pool = ThreadPoolExecutor(TRANSFERS, "ps-backup")
+        self._room = Semaphore(TRANSFERS)
+        self._failure: BaseException | None = None
+
+    def write(self, table: SavedTable, batches: Iterable[RowBatch]) -> list[Future[Part]]:
+        parts, waiting = [], {False: list[RowBatch](), True: list[RowBatch]()}
+        sizes = dict.fromkeys(waiting, 0)
+        for batch in batches:
+            gone = RowBatch(NO_IDS, NO_IDS, NO_IDS, deleted=batch.deleted)
+            for deleted, half in ((False, batch.take(slice(None))), (True, gone)):
+                if size := half.nbytes:
+                    waiting[deleted].append(half)
+                    sizes[deleted] += size
+                if sizes[deleted] >= PART_BYTES:
+                    parts.append(self._submit(table, waiting[deleted], deleted))
+                    waiting[deleted], sizes[deleted] = [], 0
+        return parts + [self._submit(table, rest, key) for key, rest in waiting.items() if rest]
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def discard(self) -> None:
+        """What stays is deleted once some backup has taken the number."""
+        self.close()
+        if self._failure is None:  # or the store would only make us wait again
+            with suppress(PSError, OSError):
+                self._store.delete(self._keys)
+
+    def _submit(self, table: SavedTable, batches: list[RowBatch], deleted: bool) -> Future[Part]:
+        self._room.acquire()
+        if self._failure:
+            raise self._failure
+        self._keys.append(f"{self._stem}-{len(self._keys):06}.parquet")
+        return self._pool.submit(self._store_part, self._keys[-1], table, batches, deleted)
+
+    def _store_part(
+        self, key: str, table: SavedTable, batches: list[RowBatch], deleted: bool
+    ) -> Part:
+        try:
+            arrow = pa.Table.from_batches(
+                pa.record_batch({ID: each.deleted}) if deleted else to_arrow(each)
+                for each in batches
+            )
+            data = _encode(arrow, table)
+            self._store.create(key, data)  # if it is taken, then by a request that was repeated
+            return Part(key, len(arrow), len(data), xxhash.xxh3_64_hexdigest(data), deleted)
+        except BaseException as error:
+            self._failure = error
+            raise
+        finally:
+            batches.clear()
+            self._room.release()
+
+
+def _encode(arrow: pa.Table, table: SavedTable) -> memoryview:
+    """Trained floats hardly compress. A bfloat16 is widened, and its two zero bytes do."""
+    widened = table.schema.dtype == BFLOAT16 and VALUES in arrow.column_names
+    values, sink = f"{VALUES}.list.element", pa.BufferOutputStream()
+    encodings = {name: "DELTA_BINARY_PACKED" for name in (ID, STEP) if name in arrow.column_names}
+    pq.write_table(
+        arrow,
+        sink,
+        use_dictionary=False,
+        column_encoding=encodings | ({values: "BYTE_STREAM_SPLIT"} if widened else {}),
+        compression={values: "snappy"} if widened else "none",
+        write_statistics=[ID],
+    )
+    return memoryview(sink.getvalue()).cast("B")
+
+
+def fetch(store: ObjectStore, table: SavedTable, part: Part) -> memoryview:
+    """Its bytes, once they are known to be those that were written."""
+    try:
+        data = store.read(part.path)
+    except NotFoundError:
+        flaw = "is missing: it was deleted, or its backup has expired meanwhile"
+    else:
+        if xxhash.xxh3_64_hexdigest(data) == part.xxh3:
+            return data
+        flaw = f"is damaged: it has {len(data):,} of {part.bytes:,} bytes"
+        flaw = flaw if len(data) != part.bytes else "is damaged: it fails its checksum"
+    raise CorruptionError(
+        f"the part {store.where(part.path)} of table {table.schema.name!r} {flaw}"
+    )
+
+
+def read_part(
+    store: ObjectStore, table: SavedTable, part: Part, *, with_state: bool = True
+) -> list[RowBatch]:
+    schema, state = table.schema, table.state if with_state else {}
+    file = pq.ParquetFile(pa.BufferReader(fetch(store, table, part)))
+    if part.deleted:
+        empty = RowBatch.empty(schema)
+        blank = {name: empty.state[field.name] for name, field in state.items()}
+        ids = file.read([ID], use_threads=False)[ID].to_numpy()
+        gone = replace(empty, state=blank, deleted=ids)
+        return list(gone.pieces(limits.BATCH_BYTES // ids.itemsize))
+    columns = None if with_state else [ID, STEP, VALUES, *[RAW_ID] * schema.raw_ids]
+    most = max(limits.BATCH_BYTES // schema.row_bytes, 1)
+    return [
+        RowBatch(
+            arrow[ID].to_numpy(),
+            _to_numpy(arrow[VALUES], schema.dtype),
+            arrow[STEP].to_numpy(),
+            {name: _to_numpy(arrow[STATE + name], field.dtype) for name, field in state.items()},
+            arrow[RAW_ID].to_numpy() if schema.raw_ids else None,
+        )
+        for arrow in file.iter_batches(most, columns=columns, use_threads=False)
+    ]
+
+
+def _to_numpy(column: pa.Array, dtype: DType) -> Array:
+    is_list = pa.types.is_fixed_size_list(column.type)
+    values: Array = (column.flatten() if is_list else column).to_numpy(zero_copy_only=False)
+    if dtype == BFLOAT16:
+        values = (values.view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16)
+    return values.reshape(len(column), -1) if is_list else values
+
+
+def read_layers(
+    store: ObjectStore, table: SavedTable, layers: Sequence[Sequence[Part]]
+) -> Iterator[RowBatch]:
+    """Their net effect, in ascending order of id."""
+
+    def stream(parts: list[Part], threads: int) -> Iterator[RowBatch]:
+        read = map_ahead(lambda part: read_part(store, table, part), parts, threads)
+        return itertools.chain.from_iterable(read)
+
+    # The first is by far the largest, and each part that is read ahead takes memory.
+    return merge(
+        stream([part for part in layer if part.deleted == deleted], 1 if index else TRANSFERS)
+        for index, layer in enumerate(layers)
+        for deleted in (False, True)
+    )
+
+
+def replay(store: ObjectStore, tables: Iterable[SavedTable]) -> Iterator[tuple[str, RowBatch]]:
+    """Their rows without state, and their deletes, to be applied in order. An id may come again."""
+
+    def read(item: tuple[SavedTable, Part]) -> tuple[str, list[RowBatch]]:
+        return item[0].schema.name, read_part(store, *item, with_state=False)
+
+    parts = ((table, part) for table in tables for part in table.parts)
+    for name, batches in map_ahead(read, parts, TRANSFERS):
+        yield from ((name, batch) for batch in batches)

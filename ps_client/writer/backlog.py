@@ -1,0 +1,105 @@
+"""Changes that wait for one shard. The writer's lock guards them until a round takes them whole."""
+
+from collections import defaultdict, deque
+from pathlib import Path
+
+import numpy as np
+
+from ps_client.dirty import DirtyIds
+from ps_client.writer.spill import Spill
+from ps_client.writer.tables import HeldTable, TablePart
+from ps_core.arrays import NO_IDS, Ids
+from ps_core.batch import RowBatch
+
+_CHUNK_OVERHEAD = 1024
+"""What the Python objects of one chunk take, so that a flood of tiny calls is bounded too."""
+_MAX_WITHHELD = 1 << 16
+
+
+class RowBacklog:
+    """Rows of which we hold the only copy, oldest first."""
+
+    def __init__(self) -> None:
+        self.chunks: deque[RowBatch] = deque()
+        self.nbytes = 0
+        self.count = 0
+        self._settled = 0
+
+    def add(self, batch: RowBatch) -> None:
+        self.chunks.append(batch)
+        self._tally(batch, 1)
+
+    def drop_oldest(self) -> None:
+        self._tally(self.chunks.popleft(), -1)
+
+    def compact(self, rows_per_chunk: int) -> None:
+        """Keep only each id's newest row, if enough has come since last time to be worth it."""
+        if self.nbytes > 2 * self._settled and len(self.chunks) > 1:
+            merged = RowBatch.coalesce(self.chunks)
+            self.chunks.clear()
+            self.nbytes = self.count = 0
+            for piece in merged.pieces(rows_per_chunk):
+                self.add(piece.copy())  # so that each is freed as it is spilled
+            self._settled = self.nbytes
+
+    def _tally(self, batch: RowBatch, sign: int) -> None:
+        self.nbytes += sign * (batch.nbytes + _CHUNK_OVERHEAD)
+        self.count += sign * (len(batch) + len(batch.deleted))
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self.dirty: defaultdict[TablePart, DirtyIds] = defaultdict(DirtyIds)
+        self.rows: defaultdict[TablePart, RowBacklog] = defaultdict(RowBacklog)
+        self.spill: Spill | None = None
+        """Older than `rows`."""
+        self.withheld: dict[TablePart, Ids] = {}
+        self.dirty_count = 0
+        self.memory = 0
+
+    @property
+    def count(self) -> int:
+        in_memory = sum(backlog.count for backlog in self.rows.values())
+        return self.dirty_count + in_memory + (self.spill.rows if self.spill else 0)
+
+    @property
+    def spilled(self) -> int:
+        return self.spill.nbytes if self.spill else 0
+
+    def add_dirty(self, part: TablePart, ids: Ids) -> None:
+        ids_of_part = self.dirty[part]
+        self.dirty_count -= ids_of_part.count
+        ids_of_part.add(ids)
+        self.dirty_count += ids_of_part.count
+
+    def compact_dirty(self) -> None:
+        for backlog in self.dirty.values():
+            backlog.compact()
+        self.dirty_count = sum(backlog.count for backlog in self.dirty.values())
+
+    def drop_dirty(self, table: HeldTable) -> None:
+        for part in table.parts:
+            self.dirty_count -= self.dirty.pop(part, DirtyIds()).count
+
+    def add_rows(self, part: TablePart, batch: RowBatch, withheld: Ids) -> None:
+        if len(withheld):
+            known = self.withheld.get(part, NO_IDS)
+            self.withheld[part] = np.concatenate((known, withheld))[:_MAX_WITHHELD]
+        if len(batch) or len(batch.deleted):
+            self.rows[part].add(batch)
+            self.memory += batch.nbytes + _CHUNK_OVERHEAD
+
+    def compact_rows(self) -> None:
+        for part, backlog in self.rows.items():
+            backlog.compact(part.rows_per_piece)
+        self.memory = sum(backlog.nbytes for backlog in self.rows.values())
+
+    def spill_some(self, folder: str | Path | None) -> None:
+        """Move the oldest rows of the largest part to the disk. A failure loses nothing."""
+        part, backlog = max(self.rows.items(), key=lambda item: item[1].nbytes)
+        self.spill = self.spill or Spill(folder)
+        for piece in backlog.chunks[0].pieces(part.rows_per_piece):
+            self.spill.add(part, piece)
+        self.memory -= backlog.nbytes
+        backlog.drop_oldest()
+        self.memory += backlog.nbytes

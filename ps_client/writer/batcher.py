@@ -1,0 +1,323 @@
+"""`Batcher`: reads the rows of one shard's rounds and full sends, and packs them into batches.
+
+It belongs to that shard's link thread, and takes the writer's lock only to note how far it is.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
+
+import numpy as np
+
+from ps_client.connection import Endpoint
+from ps_client.writer.backlog import Backlog
+from ps_client.writer.cut import Cut
+from ps_client.writer.reads import Read, read_all, split
+from ps_client.writer.shard_queue import FullSend, Report, Round, ShardQueue
+from ps_client.writer.state import WriterState
+from ps_client.writer.tables import HeldTable, TablePart, non_finite_error, screen
+from ps_core import framing, limits
+from ps_core.arrays import MAX_ID, MIN_ID, NO_IDS, Ids, is_among
+from ps_core.batch import RowBatch
+from ps_core.errors import PSError
+from ps_core.placement import BUCKETS
+from ps_core.v1 import service_pb2 as rpc
+
+_PIECES_PER_BATCH = 256
+_FULL_SEND_SHARE = 1 / 3
+"""After a round, full sends get this much of its size, so fresh rows cannot starve them."""
+
+
+@dataclass(frozen=True)
+class _Piece:
+    table: HeldTable
+    load: int
+    batch: RowBatch | None = None
+    withheld: Ids = field(default_factory=lambda: NO_IDS)
+    ends_load: bool = False
+
+    @property
+    def count(self) -> int:
+        changed = 0 if self.batch is None else len(self.batch) + len(self.batch.deleted)
+        return changed + len(self.withheld)
+
+    @property
+    def size(self) -> int:
+        """Going by whole rows, as the server does."""
+        return self.count * self.table.schema.row_bytes
+
+
+@dataclass
+class Outgoing:
+    """A batch, and what its acknowledgement will mean."""
+
+    head: rpc.Batch = field(default_factory=rpc.Batch)
+    changes: framing.Parts = field(default_factory=list)
+    report: Report | None = None
+    cut: Cut | None = None
+    ends_load: bool = False
+    nbytes: int = 0
+    rows: int = 0
+    deleted: int = 0
+
+    def add(self, piece: _Piece) -> None:
+        change = rpc.Change(
+            table=piece.table.schema.name,
+            load=piece.load,
+            ends_load=piece.ends_load,
+            withheld=piece.withheld.tobytes(),
+        )
+        if piece.batch is None:
+            encoded: framing.Parts = [change.SerializeToString()]
+        else:
+            encoded = framing.with_rows(change, piece.batch)
+            self.nbytes += piece.batch.nbytes
+            self.rows += len(piece.batch)
+            self.deleted += len(piece.batch.deleted)
+        self.changes += framing.field(rpc.Batch.CHANGES_FIELD_NUMBER, encoded)
+        self.ends_load |= piece.ends_load
+
+    def request(self) -> bytes:
+        batch = [self.head.SerializeToString(), *self.changes]
+        return b"".join(framing.field(rpc.WriteRequest.BATCH_FIELD_NUMBER, batch))
+
+
+class Batcher:
+    def __init__(self, state: WriterState, queue: ShardQueue, batch_bytes: int) -> None:
+        self._state = state
+        self._queue = queue
+        self._batch_bytes = batch_bytes
+        # Each generator is where it left off. That of the full sends may have read ahead, so it is
+        # dropped when a round begins, whose rows it would otherwise overwrite with older ones.
+        self._round_pieces: Iterator[_Piece] | None = None
+        self._full_send_pieces: Iterator[_Piece] | None = None
+        self._full_send_credit = 0.0
+        self._newest_step = 0
+        """Of the rows read since the last round began."""
+        self._unvouched = False
+        """Sources have been read since the last report that found them at rest."""
+        self._reported: tuple[int | None, int] | None = None
+        """The last step and flush, unless rows have gone since."""
+        self.handed_over: set[str] = set()
+        """Tables of which the shard has rows that cannot be read again."""
+
+    @property
+    def owes_full_send(self) -> bool:
+        """Whether a full send has its turn before the next round."""
+        return bool(self._queue.full_sends) and self._full_send_credit > 0
+
+    def reset(self) -> None:
+        """For a new connection, which may have changed the full sends or lost the last report."""
+        self._full_send_pieces = self._reported = None
+
+    def abandon(self) -> None:
+        """Let go of all rows, and so of the files that they have spilled to."""
+        self._round_pieces = self._full_send_pieces = None
+
+    def begin(self) -> None:
+        """Take up the first round in the queue, if there is one. Needs the lock."""
+        if self._round_pieces is None and self._queue.rounds:
+            self._round_pieces = self._pieces_of(self._queue.rounds[0])
+            self._full_send_pieces, self._full_send_credit, self._newest_step = None, 1, 0
+
+    def idle_repair(self) -> FullSend | None:
+        """The repair whose turn it is, if it has no ids at hand. Needs the lock."""
+        send = None if self._queue.rounds else next(iter(self._queue.full_sends.values()), None)
+        idle = send and send.repair and not (send.repair.found >= send.next_id).any()
+        return send if idle else None
+
+    def search(self, send: FullSend, shard: Endpoint, model: str) -> None:
+        assert send.repair
+        send.repair.search(shard, model)
+        send.next_id, self._full_send_pieces, self._full_send_credit = MIN_ID, None, 0
+
+    def next_batch(self) -> Outgoing | None:
+        """Without its sequence number, or None if there is nothing to say yet."""
+        outgoing, size = Outgoing(), 0
+        for count in range(_PIECES_PER_BATCH):
+            if size >= self._batch_bytes or not (piece := self._next_piece(first=not count)):
+                break
+            outgoing.add(piece)
+            self._reported = None
+            size += piece.size
+        self._add_report(outgoing)
+        return outgoing if outgoing.changes or outgoing.report else None
+
+    def _next_piece(self, *, first: bool) -> _Piece | None:
+        queue = self._queue
+        try:
+            if self._round_pieces and (piece := next(self._round_pieces, None)):
+                self._full_send_credit += piece.size * _FULL_SEND_SHARE
+                return piece
+            self._round_pieces = None
+            with self._state.lock:
+                if queue.rounds or not (self.owes_full_send or first or not queue.due):
+                    return None
+            self._full_send_pieces = self._full_send_pieces or self._pieces_of_full_sends()
+            if piece := next(self._full_send_pieces, None):
+                self._full_send_credit -= piece.size
+            else:
+                self._full_send_pieces = None
+            return piece
+        except PSError as error:
+            if error.transient:  # but the rest of the round is lost with its generator
+                raise PSError(f"rows could not be read for sending: {error}") from error
+            raise
+
+    def _add_report(self, outgoing: Outgoing) -> None:
+        queue = self._queue
+        with self._state.lock:
+            report = queue.report
+            if not report or queue.full_sends or (queue.rounds and not report.cut):
+                return
+            queue.report = None
+            refusal = non_finite_error(queue.loads)
+            if cut := report.cut:
+                if refusal:
+                    cut.fail(refusal)
+                outgoing.cut = cut
+                outgoing.head.cut.CopyFrom(cut.marker())
+        if cut or self._reported != (report.step, report.flush):
+            self._reported = (report.step, report.flush)
+            outgoing.head.flushed = report.settled and not refusal and self._is_whole(report)
+            if report.step is not None:
+                outgoing.head.step = report.step
+            outgoing.report = report
+
+    def _is_whole(self, report: Report) -> bool:
+        """Training may have gone on since a flush that timed out, or whose shard lost its rows."""
+        step = report.step or 0
+        self._unvouched = self._unvouched and not report.cut and not self._state.at_rest(step)
+        return bool(report.cut) or not (self._unvouched or self._newest_step > step)
+
+    def _pieces_of(self, current: Round) -> Iterator[_Piece]:
+        for piece in chain(self._handed_over(current), self._dirty(current), self._copy(current)):
+            with self._state.lock:
+                current.left -= piece.count
+            yield piece
+        for table in current.ending:
+            yield _Piece(table, current.loads[table], ends_load=True)
+        with self._state.lock:
+            self._queue.end_round()
+
+    def _handed_over(self, current: Round) -> Iterator[_Piece]:
+        backlog, spill = current.backlog, current.backlog.spill
+        for part, ids in backlog.withheld.items():
+            ids, count = ids[self._queue.own(ids)], self._rows_per_piece(part)
+            for start in range(0, len(ids), count):
+                load = current.loads[part.table]
+                yield _Piece(part.table, load, withheld=ids[start : start + count])
+        for part in dict.fromkeys([*(spill.parts if spill else ()), *backlog.rows]):
+            self.handed_over.add(part.table.schema.name)
+            for batch in _newest_rows(backlog, part, self._rows_per_piece(part)):
+                mine = self._own_rows(batch) if current.shared else batch
+                yield _Piece(part.table, current.loads[part.table], mine)
+
+    def _dirty(self, current: Round) -> Iterator[_Piece]:
+        queue, lock = self._queue, self._state.lock
+        with lock:
+            unread = dict(current.unread)
+        ids: dict[TablePart, Ids] = {}
+        for part, dirty in unread.items():
+            ids[part] = found = dirty.ids()
+            if current.shared:
+                ids[part] = found[queue.own(found)]
+        reads = (r for part in ids for r in split(part, ids[part], self._rows_per_piece(part)))
+        for read, batch in read_all(reads):
+            part, load = read.part, current.loads[read.part.table]
+            with lock:
+                if part not in current.unread:
+                    return  # a cut has copied these rows, and ours may be newer than it
+                if read.next_id is not None:
+                    current.next_ids[part] = read.next_id
+                else:
+                    del current.unread[part]
+                    if part in queue.full_sends and load == queue.loads[part.table]:
+                        queue.full_sends[part].sent_ahead = ids[part]
+            yield self._screened(part, load, batch)
+
+    def _copy(self, current: Round) -> Iterator[_Piece]:
+        queue = self._queue
+        for part, batch in current.copy:
+            count = self._rows_per_piece(part) * BUCKETS // queue.placement.buckets[queue.shard]
+            for piece in batch.pieces(count):
+                yield self._screened(part, current.loads[part.table], self._own_rows(piece))
+
+    def _pieces_of_full_sends(self) -> Iterator[_Piece]:
+        queue, lock = self._queue, self._state.lock
+        with lock:
+            sends, loads = dict(queue.full_sends), queue.loads
+        for read, batch in read_all(self._reads_of(sends)):
+            part = read.part
+            with lock:
+                if part not in queue.full_sends:
+                    return  # as in `_dirty`
+                if read.next_id is None:
+                    del queue.full_sends[part]
+                else:
+                    sends[part].next_id = read.next_id
+                ended = not any(source in queue.full_sends for source in part.table.sources)
+            yield self._screened(part, loads[part.table], batch, ends_load=ended)
+
+    def _reads_of(self, sends: dict[TablePart, FullSend]) -> Iterator[Read]:
+        for part, send in sends.items():
+            if not (repair := send.repair):
+                reads = self._scan(part, send.next_id)
+            elif repair.ended:
+                reads = iter([Read(part, NO_IDS, None)])
+            else:
+                ids = repair.found[repair.found >= send.next_id]
+                pieces = split(part, ids, self._rows_per_piece(part))
+                reads = (replace(read, next_id=int(read.ids[-1]) + 1) for read in pieces)
+            for read in reads:
+                yield replace(read, ids=read.ids[~is_among(read.ids, send.sent_ahead)])
+            if repair and not repair.ended:
+                return
+
+    def _scan(self, part: TablePart, first: int | None) -> Iterator[Read]:
+        """This shard's ids in a source, from `first` on."""
+        assert part.source
+        queue, count = self._queue, self._rows_per_piece(part)
+        limit = min(count * BUCKETS // queue.placement.buckets[queue.shard], limits.IDS_PER_CALL)
+        while first is not None:
+            ids = part.source.ids_from(first, limit)
+            mine = ids[queue.own(ids)]
+            if len(mine) > count:
+                first = int(mine[count])
+            else:
+                first = int(ids[-1]) + 1 if len(ids) == limit and ids[-1] < MAX_ID else None
+            yield Read(part, mine[:count], first)
+
+    def _screened(
+        self, part: TablePart, load: int, batch: RowBatch, *, ends_load: bool = False
+    ) -> _Piece:
+        if not len(batch) and not len(batch.deleted):
+            return _Piece(part.table, load, ends_load=ends_load)
+        self._unvouched = True
+        batch.check(part.table.schema)
+        self._newest_step = max(self._newest_step, int(batch.steps.max(initial=0)))
+        batch, withheld = screen(part.table.schema, batch)
+        if len(withheld) or len(part.refused):
+            with self._state.lock:
+                part.note_refusals(batch, withheld)
+                self._state.rows_refused += len(withheld)
+        return _Piece(part.table, load, batch, withheld, ends_load)
+
+    def _own_rows(self, batch: RowBatch) -> RowBatch:
+        own = self._queue.own
+        return batch.take(own(batch.ids), batch.deleted[own(batch.deleted)])
+
+    def _rows_per_piece(self, part: TablePart) -> int:
+        return min(max(self._batch_bytes // part.table.schema.row_bytes, 1), part.rows_per_piece)
+
+
+def _newest_rows(backlog: Backlog, part: TablePart, count: int) -> Iterator[RowBatch]:
+    """The rows that were handed over, from the disk and from memory, each id's newest only."""
+    chunks = backlog.rows[part].chunks if part in backlog.rows else ()
+    newer = RowBatch.coalesce(chunks) if len(chunks) > 1 else next(iter(chunks), None)
+    if spill := backlog.spill:
+        outdated = NO_IDS if newer is None else np.sort(np.append(newer.ids, newer.deleted))
+        for batch in spill.read(part, count):
+            yield batch.take(~is_among(batch.ids, outdated), batch.deleted)
+    if newer is not None:
+        yield from newer.pieces(count)

@@ -1,0 +1,104 @@
+"""The tables that a writer holds, and the parts in which their changes travel."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ps_client.row_source import RowSource
+from ps_core import limits
+from ps_core.arrays import NO_IDS, Ids, distinct, finite_rows, last_of_each
+from ps_core.batch import RowBatch
+from ps_core.errors import InvalidInputError, NonFiniteError
+from ps_core.schema import Columns, TableSchema
+
+PIECE_BYTES = limits.BATCH_BYTES // 2
+"""The most of one table that is read, copied or spilled at a time."""
+_MAX_REFUSED = 1 << 20
+
+
+@dataclass(eq=False)
+class HeldTable:
+    schema: TableSchema
+    declared: bool
+    """The schema is ours to impose, not one that we read from the server."""
+    parts: list["TablePart"] = field(default_factory=list)
+    granted: bool = False
+    """By some shard."""
+
+    @property
+    def sources(self) -> list["TablePart"]:
+        return [part for part in self.parts if part.source]
+
+    def part_for(self, columns: Columns) -> "TablePart":
+        """The part for rows that are handed over. Parts never overlap, so they need no order."""
+        for part in self.parts:
+            if part.columns == columns and not part.source:
+                return part
+            if part.source or (part.columns[0] < columns[1] and columns[0] < part.columns[1]):
+                raise InvalidInputError(
+                    f"this writer already sends columns {part.columns} of {self.schema.name!r}"
+                    f"{' from a source' if part.source else ''}; keep to one way of slicing it"
+                )
+        self.parts.append(TablePart(self, columns))
+        return self.parts[-1]
+
+
+@dataclass(eq=False)
+class TablePart:
+    """Some columns of a table: either read from a source, or handed over row by row."""
+
+    table: HeldTable
+    columns: Columns
+    source: RowSource | None = None
+    refused: Ids = field(default_factory=lambda: NO_IDS)
+    """Ids whose newest values were not finite."""
+    overflowed: bool = False
+    """There were too many of those to remember, so only a full send can show them mended."""
+
+    @property
+    def rows_per_piece(self) -> int:
+        """Going by whole rows even for a slice, since that is what the server stores and logs."""
+        return max(PIECE_BYTES // self.table.schema.row_bytes, 1)
+
+    def note_refusals(self, sent: RowBatch, withheld: Ids) -> None:
+        if len(self.refused):
+            mended = np.isin(self.refused, np.concatenate((sent.ids, sent.deleted)))
+            self.refused = self.refused[~mended]
+        if len(withheld):
+            refused = distinct(np.concatenate((self.refused, withheld)))
+            self.overflowed |= len(refused) > _MAX_REFUSED
+            self.refused = refused[:_MAX_REFUSED]
+
+
+def screen(schema: TableSchema, batch: RowBatch) -> tuple[RowBatch, Ids]:
+    """The finite rows, and the ids whose last row is not.
+
+    The server checks too. But here, a bad row cannot overwrite a good one that is still waiting.
+    """
+    finite = finite_rows(batch.rows) if schema.refuses_non_finite else None
+    if finite is None:
+        return batch, NO_IDS
+    last = last_of_each(batch.ids)
+    return batch.take(finite, batch.deleted), batch.ids[last[~finite[last]]]
+
+
+def non_finite_error(tables: Iterable[HeldTable]) -> NonFiniteError | None:
+    """Names the rows whose newest values have been left out, if there are any."""
+    refused: dict[str, list[int]] = {}
+    for table in tables:
+        for part in table.parts:
+            if len(part.refused) or part.overflowed:
+                name = table.schema.name
+                refused[name] = sorted({*refused.get(name, ()), *part.refused[:1000].tolist()})
+    if not refused:
+        return None
+    where = "; ".join(
+        f"table {name!r}, ids {', '.join(map(str, ids[:8]))}{', ...' * (len(ids) > 8)}"
+        for name, ids in list(refused.items())[:5]
+    )
+    return NonFiniteError(
+        f"rows hold NaN or infinity, so the server keeps their last good values ({where}); "
+        "write finite values, or give the table allow_non_finite=True",
+        refused,
+    )

@@ -1,1 +1,0 @@
-"""Work that takes long: snapshots, cuts, rollbacks, sweeps, and freeing what has been dropped."""

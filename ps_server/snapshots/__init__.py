@@ -1,0 +1,1 @@
+"""Snapshots on this shard: storing them, taking them for trainers, and rolling back to one."""

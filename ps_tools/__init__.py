@@ -1,0 +1,7 @@
+"""The `ps-inspect` command. Nothing here is for import: programs use `ps_client`.
+
+cli/        the subcommands, and all that they print
+report/     the HTML page that compares two versions of a model
+analysis/   what is worked out from rows: histograms, rankings and differences
+formats/    the files that `export` writes and `import` reads
+"""

@@ -1,0 +1,68 @@
+"""The tree of subcommands."""
+
+from functools import partial
+
+import typer
+
+from ps_tools.cli import (
+    backups,
+    describe,
+    history,
+    labels,
+    ranking,
+    report,
+    rows,
+    snapshots,
+    status,
+    tables,
+    tail,
+    transfer,
+)
+from ps_tools.cli.invocation import command, take_shared_options
+
+app = typer.Typer(
+    help="Look at, follow, snapshot and move the tables on a ps-server or a fleet of them.",
+    callback=take_shared_options,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+snapshot_app = typer.Typer(
+    help="Create, list and delete snapshots.", callback=take_shared_options, no_args_is_help=True
+)
+
+_look = partial(app.command, rich_help_panel="Look")
+_look("tables")(command(tables.list_tables))
+# What looks like an unknown option, such as -5, is an id.
+_look_at_id = partial(_look, context_settings={"ignore_unknown_options": True})
+_look_at_id("get")(command(rows.get))
+_look("scan")(command(rows.scan))
+_look("describe")(command(describe.describe))
+_look("rank")(command(ranking.rank))
+_look_at_id("neighbors")(command(ranking.neighbors))
+_look_at_id("history")(command(history.history))
+_look("stats")(command(status.stats))
+_look("top")(command(status.top))
+_look("tail")(command(tail.tail))
+
+_move = partial(app.command, rich_help_panel="Move")
+_move("export")(command(transfer.export))
+_move("import")(command(transfer.import_))
+_move("copy")(command(transfer.copy))
+_move("drop")(command(tables.drop))
+
+_release = partial(app.command, rich_help_panel="Release")
+_release("promote")(command(labels.promote))
+_release("report")(command(report.report))
+_release("labels")(command(labels.list_labels))
+_release("unlabel")(command(labels.unlabel))
+
+_keep = partial(app.command, rich_help_panel="Go back")
+_keep("diff")(command(snapshots.diff))
+_keep("rollback")(command(snapshots.rollback))
+_keep("backup")(command(backups.backup))
+_keep("backups")(command(backups.list_backups))
+app.add_typer(snapshot_app, name="snapshot", rich_help_panel="Go back")
+snapshot_app.command("create")(command(snapshots.create))
+snapshot_app.command("list")(command(snapshots.list_snapshots))
+snapshot_app.command("delete")(command(snapshots.delete))

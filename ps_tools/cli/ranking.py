@@ -1,0 +1,102 @@
+"""`rank` and `neighbors`: the few rows of a table that stand out, from one scan."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Option
+
+from ps_core.errors import InvalidInputError, NotFoundError
+from ps_tools.analysis import ranking
+from ps_tools.analysis.ranking import Metric
+from ps_tools.analysis.summaries import Extremes, Row
+from ps_tools.cli import output
+from ps_tools.cli.invocation import Invocation, Label, Snapshot
+from ps_tools.cli.meter import metering
+from ps_tools.cli.rows import Id, Raw, TableName, parse_id
+from ps_tools.cli.states import Since, States
+
+_Limit = Annotated[int, Option(min=1, max=10_000, help="How many rows to list.")]
+
+
+class Measure(StrEnum):
+    NORM = "norm"
+    DRIFT = "drift"
+    AGE = "age"
+
+
+def rank(
+    invocation: Invocation,
+    table: TableName,
+    by: Annotated[
+        Measure,
+        Option(help="A row's length, how far it has moved, or the steps since it was sent."),
+    ] = Measure.NORM,
+    lowest: Annotated[bool, Option("--lowest", help="List the lowest, not the highest.")] = False,
+    limit: _Limit = 10,
+    since: Since = None,
+    snapshot: Snapshot = None,
+    label: Label = None,
+) -> None:
+    """List the rows with the highest norm, drift or age."""
+    if since is not None and by is not Measure.DRIFT:
+        raise InvalidInputError(f"a row's {by} is not compared with anything; use --by drift")
+    states = States(invocation)
+    state = states.chosen(snapshot, label)
+    source, info = states.open(state), states.table(table, state)
+    best = Extremes(limit, lowest=lowest)
+    about = {"table": info.name, "snapshot": source.snapshot, "by": by.value}
+    title = f"{info.name}: the {'lowest' if lowest else 'highest'} {by}"
+    with metering() as meter:
+        if by is Measure.DRIFT:
+            if (baseline := states.baseline(since, state)) is None:
+                raise NotFoundError(
+                    "drift is measured from an earlier snapshot, and model "
+                    f"{states.client.model!r} has none; take one, or name another with --since"
+                )
+            rows = ranking.by_drift(states.open(baseline), source, info, best, meter)
+            about["since"] = baseline.name
+            title += f" since snapshot {baseline.name!r}"
+        else:
+            find = ranking.by_norm if by is Measure.NORM else ranking.by_age
+            rows = find(source, info, best, meter)
+    if invocation.json:
+        output.show_json({**about, "rows": rows})
+    else:
+        _show(title, rows, "No row has moved." if by is Measure.DRIFT else "No rows.")
+
+
+def neighbors(
+    invocation: Invocation,
+    table: TableName,
+    row_id: Id,
+    metric: Annotated[Metric, Option(help="What near means.")] = Metric.COSINE,
+    limit: _Limit = 10,
+    raw: Raw = False,
+    snapshot: Snapshot = None,
+    label: Label = None,
+) -> None:
+    """List the rows that are nearest to one row."""
+    wanted = parse_id(row_id)
+    states = States(invocation)
+    state = states.chosen(snapshot, label)
+    source, info = states.open(state), states.table(table, state)
+    row = states.client.get(info.name, [wanted], by_raw_id=raw, snapshot=source.snapshot)
+    if not row.found[0]:
+        raise NotFoundError(
+            f"table {info.name!r} has no row with {'raw ' * raw}id {row_id}; try scan"
+        )
+    with metering() as meter:
+        rows = ranking.nearest(source, info, row, metric, limit, meter)
+    if invocation.json:
+        about = {"table": info.name, "snapshot": source.snapshot, "id": int(row.ids[0])}
+        output.show_json({**about, "metric": metric.value, "rows": rows})
+    else:
+        _show(f"{info.name}: nearest to row {row.ids[0]}, by {metric}", rows, "No other rows.")
+
+
+def _show(title: str, rows: list[Row], otherwise: str) -> None:
+    output.say(title)
+    if rows:
+        output.show(output.measured(rows))
+    else:
+        output.say(otherwise)

@@ -1,0 +1,145 @@
+"""`get` and `scan`: rows, for people or as JSON."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Argument, Option
+
+from ps_core.arrays import FLOAT_DTYPES, MAX_ID, MAX_UNSIGNED_ID, MIN_ID, Array, as_ids, id_bounds
+from ps_core.batch import RowBatch
+from ps_core.errors import InvalidInputError
+from ps_core.schema import NO_RAW_ID, TableInfo
+from ps_tools.analysis.summaries import Row
+from ps_tools.cli import output
+from ps_tools.cli.invocation import Invocation, Label, Snapshot
+from ps_tools.cli.states import warn_if_loading
+
+TableName = Annotated[str, Argument(metavar="TABLE", help="A name, or its last dotted parts.")]
+_State = Annotated[bool, Option("--state", help="Also show optimizer state.")]
+Full = Annotated[bool, Option("--full", help="Show every value, with all its digits.")]
+Id = Annotated[str, Argument(metavar="ID", help="Such as 7, -7 or 0x1f.")]
+Raw = Annotated[bool, Option("--raw", help="Look up by the raw id of a managed-collision table.")]
+
+_ID = re.compile(r"([+-]?)(?:0x([0-9a-f]{1,32})|([0-9]{1,32}))", re.IGNORECASE)
+_SHOWN_ROWS = 20
+_SHOWN_VALUES = 5
+_PAGE_ROWS = 500
+
+
+def parse_id(text: str) -> int:
+    """Decimal or hex, and signed or unsigned, as it was typed."""
+    match = _ID.fullmatch(text)
+    if not match:
+        what = "an option of this command" if text.startswith("--") else "an id like 7, -7 or 0x1f"
+        raise InvalidInputError(f"{text!r} is not {what}; see --help")
+    sign, hexadecimal, decimal = match.groups()
+    value = int(sign + hexadecimal, 16) if hexadecimal else int(sign + decimal)
+    if not MIN_ID <= value <= MAX_UNSIGNED_ID:
+        raise InvalidInputError(f"{text} does not fit an id, which is from -2^63 to 2^64-1")
+    return value
+
+
+def get(
+    invocation: Invocation,
+    table: TableName,
+    ids: Annotated[list[str], Argument(metavar="ID", help="Such as 7, -7 or 0x1f.")],
+    raw: Raw = False,
+    state: _State = False,
+    full: Full = False,
+    snapshot: Snapshot = None,
+    label: Label = None,
+) -> None:
+    """Look up rows by id."""
+    asked = as_ids([parse_id(text) for text in ids])
+    client = invocation.connect()
+    got = client.get(table, asked, state=state, by_raw_id=raw, snapshot=snapshot, label=label)
+    rows = []
+    for wanted, found, row in zip(asked.tolist(), got.found.tolist(), rows_of(got), strict=True):
+        missing = dict.fromkeys(row) | {"raw_id" if raw else "id": wanted}
+        rows.append({**(row if found else missing), "found": found})
+    _show(invocation, got.table, iter(rows), state, full)
+
+
+def scan(
+    invocation: Invocation,
+    table: TableName,
+    first: Annotated[str | None, Option(metavar="ID", help="The lowest id to show.")] = None,
+    last: Annotated[str | None, Option(metavar="ID", help="The highest id to show.")] = None,
+    limit: Annotated[
+        int | None, Option(min=0, help="At most so many rows; 0 for all. 20, or all with --json.")
+    ] = None,
+    state: _State = False,
+    full: Full = False,
+    snapshot: Snapshot = None,
+    label: Label = None,
+) -> None:
+    """Show rows in ascending order of id."""
+    low, high = id_bounds(*(None if text is None else parse_id(text) for text in (first, last)))
+    if low > high:
+        raise InvalidInputError(f"--first {low} is above --last {high}; ids are signed")
+    client = invocation.connect()
+    snapshot = client._snapshot_name(snapshot, label)
+    info = client.table(table, snapshot=snapshot)
+    batches = client.scan(info.name, first=low, last=high, state=state, snapshot=snapshot)
+    rows = (row for batch in batches for row in rows_of(batch))
+    if limit is None:
+        limit = 0 if invocation.json else _SHOWN_ROWS
+    _show(invocation, info, islice(rows, min(limit, MAX_ID) or None), state, full)
+    if not invocation.json and (following := next(rows, None)):
+        output.say(f"More rows follow. Go on with --first {following['id']}, or use --limit 0.")
+
+
+def rows_of(batch: RowBatch) -> Iterator[Row]:
+    for index, (row_id, step) in enumerate(zip(batch.ids, batch.steps, strict=True)):
+        row: Row = {"id": int(row_id), "step": int(step)}
+        if batch.raw_ids is not None:
+            raw_id = int(batch.raw_ids[index])
+            row["raw_id"] = None if raw_id == NO_RAW_ID else raw_id
+        row["values"] = batch.rows[index]
+        if batch.state:
+            row["state"] = {name: values[index] for name, values in batch.state.items()}
+        yield row
+
+
+def as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: as_json(each) for key, each in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _show(
+    invocation: Invocation, table: TableInfo, rows: Iterator[Row], state: bool, full: bool
+) -> None:
+    warn_if_loading(table)
+    if invocation.json:
+        output.show_json_array(map(as_json, rows))
+        return
+    keys = ["id", *["raw_id"] * table.raw_ids, "step"]
+    fields = [field.name for field in table.state] if state else []
+    headings = [*(f">{key}" for key in keys), "values", *(f"state {name}" for name in fields)]
+
+    def cells(row: Row) -> list[object]:
+        if row["values"] is None:
+            return [*(row[key] for key in keys), "missing"]
+        arrays = (row["values"], *(row["state"][name] for name in fields))
+        return [*(row[key] for key in keys), *(format_values(each, full) for each in arrays)]
+
+    output.say(f"{table.name}: {table.dim} x {table.dtype}")
+    shown = False
+    while page := list(islice(rows, _PAGE_ROWS)):
+        output.show(output.grid(headings, map(cells, page)))
+        shown = True
+    if not shown:
+        output.say("No rows.")
+
+
+def format_values(values: Array, full: bool = False) -> str:
+    values = np.atleast_1d(values)
+    if full:
+        return " ".join(map(str, values))
+    shown = values[:_SHOWN_VALUES].tolist()
+    text = " ".join(f"{v:9.4g}" if values.dtype in FLOAT_DTYPES else str(v) for v in shown)
+    return text + " ..." * (len(values) > len(shown))

@@ -1,0 +1,75 @@
+"""Which state of a model a long read is of, and which one that is compared with."""
+
+from typing import Annotated
+
+from typer import Option
+
+from ps_client import Client, SnapshotInfo, TableInfo
+from ps_client.snapshots.labels import SnapshotListing
+from ps_client.sources.download import Stored
+from ps_tools.cli import output
+from ps_tools.cli.invocation import Invocation
+
+Since = Annotated[
+    str | None,
+    Option(
+        metavar="SNAPSHOT",
+        help="A snapshot or label to compare with. By default production, or the snapshot before.",
+    ),
+]
+
+PRODUCTION = "production"
+
+
+class States:
+    """A model's snapshots and labels as they were at one moment, and ways to read them."""
+
+    def __init__(self, invocation: Invocation) -> None:
+        self.client: Client = invocation.connect_for_long()
+        self.listing = SnapshotListing.of(self.client._connection)
+        self._cleanup = invocation.cleanup
+
+    def chosen(self, snapshot: str | None, label: str | None) -> SnapshotInfo | None:
+        """What `--snapshot` or `--label` names. None is the live model."""
+        if label is not None and snapshot is None:
+            return self.listing.complete(self.listing.label(label).snapshot)
+        name = self.client._snapshot_name(snapshot, label)
+        return None if name is None else self.listing.complete(name)
+
+    def baseline(self, since: str | None, state: SnapshotInfo | None) -> SnapshotInfo | None:
+        """What `--since` names, else production, else the last snapshot before `state`, if any."""
+        if since is not None:
+            return self.listing.named(since)
+        if PRODUCTION in self.listing.labels:
+            return self.chosen(None, PRODUCTION)
+        earlier = [each for each in self.up_to(state) if each.complete and each != state]
+        return earlier[-1] if earlier else None
+
+    def up_to(self, state: SnapshotInfo | None) -> list[SnapshotInfo]:
+        """Oldest first."""
+        snapshots = list(self.listing.snapshots.values())
+        return snapshots if state is None else snapshots[: snapshots.index(state) + 1]
+
+    def open(self, state: SnapshotInfo | None, *, optimizer_state: bool = False) -> Stored:
+        """Until the command ends, a trainer's `keep_snapshots` does not delete it."""
+        source = Stored(self.client, name_of(state), optimizer_state)
+        if state and state.expires and (tables := list(source.tables())[:1]):
+            hold = self.client.subscribe(
+                tables, changes_only=tables, snapshot=state.name, name="ps-inspect"
+            )
+            self._cleanup.enter_context(hold).poll(self.client._connection.timeout)
+        return source
+
+    def table(self, name: str, state: SnapshotInfo | None) -> TableInfo:
+        table = self.client.table(name, snapshot=name_of(state))
+        warn_if_loading(table)
+        return table
+
+
+def name_of(state: SnapshotInfo | None) -> str | None:
+    return state.name if state else None
+
+
+def warn_if_loading(table: TableInfo) -> None:
+    if table.loading:
+        output.warn(f"table {table.name!r} is loading, so rows may be missing or out of date")

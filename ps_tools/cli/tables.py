@@ -1,0 +1,82 @@
+"""`tables` and `drop`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ps_core import names
+from ps_core.schema import TableInfo
+from ps_tools.cli import output
+from ps_tools.cli.invocation import Invocation, Label, Snapshot, Yes, confirm
+
+
+def list_tables(
+    invocation: Invocation,
+    snapshot: Snapshot = None,
+    label: Label = None,
+    count: Annotated[
+        bool, Option("--count", help="Count the stored rows, which reads them all.")
+    ] = False,
+) -> None:
+    """List the model's tables."""
+    client = invocation.connect_for_long() if count else invocation.connect()
+    snapshot = client._snapshot_name(snapshot, label)
+    tables = client.tables(snapshot=snapshot)
+    stored = [client.count(table.name, snapshot=snapshot) if count else None for table in tables]
+    if invocation.json:
+        output.show_json_array(map(_as_json, tables, stored))
+    elif tables:
+        headings = ["table", "kind", ">dim", "dtype", ">rows", ">step", "status"]
+        rows = [_as_cells(table) for table in tables]
+        if count:
+            headings.insert(5, ">stored")
+            for cells, rows_stored in zip(rows, stored, strict=True):
+                cells.insert(5, f"{rows_stored:,}")
+        output.show(output.grid(headings, rows))
+    else:
+        others = sorted({model for shard in client.stats() for model in shard["models"]})
+        hint = f" The server has: {', '.join(others)}. Choose with --model." if others else ""
+        output.say(f"Model {client.model!r} has no tables.{hint}")
+
+
+def _as_cells(table: TableInfo) -> list[object]:
+    progress = table.progress
+    status = "settled" if progress.settled else "changing" if progress.epoch else "new"
+    if table.leftover or table.loading:
+        status = "left over" if table.leftover else "loading"
+    return [
+        table.name,
+        table.kind,
+        table.dim,
+        table.dtype,
+        "any id" if table.num_rows is None else f"{table.num_rows:,}",
+        progress.step,
+        status,
+    ]
+
+
+def _as_json(table: TableInfo, stored: int | None) -> dict[str, object]:
+    fields = asdict(table)
+    del fields["id"]
+    for typed in (fields, *fields["state"]):
+        typed["dtype"] = typed["dtype"].name
+    return fields if stored is None else {**fields, "stored_rows": stored}
+
+
+def drop(
+    invocation: Invocation,
+    tables: Annotated[list[str], Argument(metavar="TABLE", help="Exact names.")],
+    yes: Yes = False,
+) -> None:
+    """Delete tables and their rows. Snapshots keep theirs."""
+    client = invocation.connect_for_long()
+    known = {table.name for table in client.tables()}
+    doomed = [names.resolve(n, known, client.model, exact=True) for n in dict.fromkeys(tables)]
+    confirm(f"Drop {', '.join(map(repr, doomed))} from model {client.model!r}?", yes)
+    for name in doomed:
+        client.drop_table(name)
+        if not invocation.json:
+            output.say(f"Dropped {name!r}.")
+    if invocation.json:
+        output.show_json({"dropped": doomed})

@@ -1,0 +1,258 @@
+"""`export`, `import` and `copy`."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from ps_client import Credentials
+from ps_client.credentials import read_token
+from ps_client.sources import upload
+from ps_client.sources.contents import Contents, Origin
+from ps_client.sources.download import Stored
+from ps_core.arrays import as_dtype
+from ps_core.errors import InvalidInputError
+from ps_core.schema import Progress
+from ps_tools.cli import output
+from ps_tools.cli.invocation import Invocation, Label, Snapshot, Tables
+from ps_tools.cli.meter import metering
+from ps_tools.formats.export import export_model
+from ps_tools.formats.hints import Hints
+from ps_tools.formats.kinds import Format, format_for
+from ps_tools.formats.paths import open_contents
+
+_Replace = Annotated[bool, Option("--replace", help="Replace all the rows of tables that exist.")]
+_Takeover = Annotated[
+    bool, Option("--takeover", help="Fence the run that holds them. Needed after a rollback.")
+]
+_SHOWN_COLUMNS = 4
+_FOREIGN = "For files of other programs"
+_DESTINATION = "If the destination takes other credentials"
+_ToFile = Annotated[Path | None, Option(rich_help_panel=_DESTINATION)]
+
+
+def export(
+    invocation: Invocation,
+    path: Annotated[
+        Path, Argument(metavar="PATH", help="A .safetensors or .parquet file, or a new folder.")
+    ],
+    tables: Tables = None,
+    format_: Annotated[
+        Format | None, Option("--format", help="By default, as the path ends.")
+    ] = None,
+    state: Annotated[
+        bool, Option("--state", help="Everything: optimizer state, steps and raw ids too.")
+    ] = False,
+    snapshot: Snapshot = None,
+    label: Label = None,
+    force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write tables to safetensors or Parquet."""
+    format_ = format_for(path, format_)
+    source = _source(invocation, snapshot, label, state=state)
+    with metering() as meter:
+        contents = export_model(source, tables or (), path, format_, meter, overwrite=force)
+    _report(invocation, source, contents, "Exported", f"to {path}")
+    if format_ is not Format.SAFETENSORS:
+        return
+    if not state and any(table.schema.raw_ids for table in contents.tables):
+        output.warn("the rows' raw ids were left out, as in a state_dict; --state keeps them")
+    for table in contents.tables:
+        if table.schema.num_rows not in (None, table.count):
+            output.warn(
+                f"table {table.schema.name!r} has only {table.count:,} of its "
+                f"{table.schema.num_rows:,} rows, so it was written with its ids"
+            )
+
+
+def import_(
+    invocation: Invocation,
+    path: Annotated[
+        str,
+        Argument(
+            metavar="PATH", help="A safetensors, Parquet or .npy file, a folder, or a backup's URL."
+        ),
+    ],
+    tables: Tables = None,
+    snapshot: Annotated[
+        str | None,
+        Option("--snapshot", metavar="NAME", help="The backup of this snapshot, not the newest."),
+    ] = None,
+    overwrite: _Replace = False,
+    takeover: _Takeover = False,
+    allow_non_finite: Annotated[
+        bool, Option("--allow-non-finite", help="Let these tables hold NaN and infinity.")
+    ] = False,
+    name: Annotated[str | None, Option(help="For a Parquet or .npy table.")] = None,
+    dense: Annotated[
+        list[str] | None,
+        Option(
+            metavar="PATTERN",
+            help="Matrices that are not embedding tables, like 'mlp.*'.",
+            rich_help_panel=_FOREIGN,
+        ),
+    ] = None,
+    id_column: Annotated[
+        str | None, Option(help="The Parquet column of ids.", rich_help_panel=_FOREIGN)
+    ] = None,
+    values_column: Annotated[
+        str | None,
+        Option(
+            help="The Parquet column of vectors, or columns of numbers as 'e*' or x,y,z.",
+            rich_help_panel=_FOREIGN,
+        ),
+    ] = None,
+    row_numbers: Annotated[
+        bool,
+        Option(
+            "--row-numbers",
+            help="The rows of this Parquet file are ids 0, 1, 2 and so on.",
+            rich_help_panel=_FOREIGN,
+        ),
+    ] = False,
+    ids_file: Annotated[
+        Path | None,
+        Option(help="A .npy file with the ids of a .npy matrix.", rich_help_panel=_FOREIGN),
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(help="Convert embedding rows to this type.", rich_help_panel=_FOREIGN)
+    ] = None,
+) -> None:
+    """Load tables from safetensors, Parquet, .npy or a backup. All of it is checked first."""
+    if row_numbers and (id_column or ids_file):
+        raise InvalidInputError("ids are either row numbers or stored; leave one option out")
+    client = invocation.connect_for_long()
+    hints = Hints(
+        existing={table.name: table.schema for table in client.tables()},
+        dense=dense or (),
+        name=name,
+        id_column=id_column,
+        values_column=values_column,
+        dtype=None if dtype is None else as_dtype(dtype),
+        row_numbers=row_numbers,
+        ids_file=ids_file,
+        snapshot=snapshot,
+    )
+    contents = open_contents(path, hints, tables or (), invocation.patience)
+    with metering() as meter:
+        contents, kept = upload.import_contents(
+            contents,
+            client,
+            meter,
+            overwrite=overwrite,
+            takeover=takeover,
+            allow_non_finite=allow_non_finite,
+        )
+    _report_import(invocation, contents, kept, client.model)
+    _warn_if_unsettled(contents)
+
+
+def copy(
+    invocation: Invocation,
+    tables: Tables = None,
+    to: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Any shard. By default, the same fleet.")
+    ] = None,
+    to_model: Annotated[
+        str | None, Option(metavar="NAME", help="By default, the same name.")
+    ] = None,
+    snapshot: Snapshot = None,
+    label: Label = None,
+    overwrite: _Replace = False,
+    takeover: _Takeover = False,
+    to_token_file: _ToFile = None,
+    to_tls_ca: _ToFile = None,
+    to_tls_cert: _ToFile = None,
+    to_tls_key: _ToFile = None,
+) -> None:
+    """Copy tables to another fleet or model, and check the copy by digest."""
+    credentials = Credentials.from_env()
+    if to_token_file:
+        credentials = replace(credentials, token=read_token(to_token_file))
+    if to_tls_ca:
+        credentials = replace(credentials, ca=to_tls_ca, server_name=None)
+    if to_tls_cert or to_tls_key:
+        credentials = replace(credentials, cert=to_tls_cert, key=to_tls_key)
+    source = _source(invocation, snapshot, label, state=True)
+    client = invocation.connect_for_long(to, to_model, credentials)
+    with metering() as meter:
+        contents = upload.copy_model(
+            source, tables or (), client, meter, overwrite=overwrite, takeover=takeover
+        )
+    where = f"to model {client.model!r} at {client.address}, and the digests match"
+    _report(invocation, source, contents, "Copied", where)
+    _warn_if_unsettled(contents)
+
+
+def _source(
+    invocation: Invocation, snapshot: str | None, label: str | None, *, state: bool
+) -> Stored:
+    """A label is resolved once, so that all tables are of one snapshot even if it moves."""
+    client = invocation.connect_for_long()
+    return Stored(client, client._snapshot_name(snapshot, label), state, leftovers=label is None)
+
+
+def _warn_if_unsettled(contents: Contents) -> None:
+    if contents.progress.epoch and not contents.progress.settled:
+        output.warn("the source was not at one step, so the new tables are not settled either")
+
+
+def _report(
+    invocation: Invocation, source: Stored, contents: Contents, verb: str, where: str
+) -> None:
+    tables = [
+        {"name": table.schema.name, "kind": table.schema.kind, "rows": table.count}
+        for table in contents.tables
+    ]
+    if not invocation.json:
+        cells = [[t.schema.name, t.schema.kind, f"{t.count:,}"] for t in contents.tables]
+        output.show(output.grid(["table", "kind", ">rows"], cells))
+    _sum_up(invocation, tables, contents.progress, verb, where, source.snapshot)
+
+
+def _report_import(
+    invocation: Invocation, contents: Contents, kept: dict[str, int], model: str
+) -> None:
+    tables, cells = [], []
+    for table in contents.tables:
+        name, kind, read = table.schema.name, table.schema.kind, table.count
+        counts = {"read": read, "rows": kept[name], "repeated": read - kept[name]}
+        tables.append({"name": name, "kind": kind, **counts, **asdict(table.origin)})
+        cells.append([name, kind, *(f"{n:,}" for n in counts.values()), *_in_words(table.origin)])
+    if not invocation.json:
+        headings = ["table", "kind", ">read", ">kept", ">repeated", "ids", "values", "ignored"]
+        output.show(output.grid(headings, cells))
+    where = f"into model {model!r}"
+    _sum_up(invocation, tables, contents.progress, "Imported", where, contents.snapshot)
+    if repeated := sum(table.count for table in contents.tables) - sum(kept.values()):
+        output.warn(f"{output.counted(repeated, 'row')} gave way to a later one with the same id")
+
+
+def _in_words(origin: Origin) -> list[str | None]:
+    def some(names: tuple[str, ...]) -> str:
+        if len(names) <= _SHOWN_COLUMNS:
+            return ", ".join(names)
+        return f"{names[0]}, {names[1]} ... {names[-1]} ({len(names):,} columns)"
+
+    return [origin.ids or "(row numbers)", some(origin.values), some(origin.ignored) or None]
+
+
+def _sum_up(
+    invocation: Invocation,
+    tables: list[dict[str, Any]],
+    progress: Progress,
+    verb: str,
+    where: str,
+    snapshot: str | None = None,
+) -> None:
+    rows = sum(table["rows"] for table in tables)
+    if invocation.json:
+        source = {"progress": asdict(progress), "snapshot": snapshot}
+        output.show_json({"tables": tables, "rows": rows, **source})
+        return
+    amount = f"{output.counted(rows, 'row')} of {output.counted(len(tables), 'table')}"
+    output.say(f"{verb} {amount} {where}.")
+    if progress.epoch:
+        which = f", snapshot {snapshot!r}," if snapshot else ""
+        output.say(f"The source{which} is {output.step_phrase(progress)}.")

@@ -1,0 +1,167 @@
+"""One Parquet file, with the columns that it has without storing them.
+
+Those are the keys of its Hive partition, which are in its path, and a pandas index of evenly spaced
+integers, which is in its metadata.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ps_core import limits
+from ps_core.arrays import NO_IDS
+from ps_core.errors import InvalidInputError
+from ps_tools.formats import manifest
+from ps_tools.formats.parquet.cells import Cells, plain_type
+
+UNNAMED_INDEX = "__index_level_0__"
+_BUFFER_BYTES = 8 * limits.MIB
+"""Shared among a file's columns. With buffers, not even a row group has to fit in memory."""
+_HEAD_ROWS = 64
+
+Partition = dict[str, int | str]
+
+
+@dataclass(frozen=True)
+class Header:
+    types: dict[str, pa.DataType]
+    index: list[str]
+    """The columns that were a pandas index."""
+    ranges: dict[str, range]
+    """Those of them that are not stored."""
+
+    @property
+    def shown(self) -> list[str]:
+        """The columns that a user would say it has."""
+        return [n for n in self.types if not (n == UNNAMED_INDEX and self.numbers_rows(n))]
+
+    def numbers_rows(self, name: str) -> bool:
+        """Whether that is an index of 0, 1, 2 and so on, as pandas gives to every frame."""
+        return name in self.ranges and self.ranges[name] == range(len(self.ranges[name]))
+
+
+class Part:
+    """Holds little, since a table may have many thousands."""
+
+    def __init__(self, path: Path, root: Path) -> None:
+        self.path = path
+        self.partition = _partition_of(path, root)
+        with self._opened() as file:
+            self.count: int = file.metadata.num_rows
+            self.manifest: bytes | None = (file.schema_arrow.metadata or {}).get(
+                manifest.KEY.encode()
+            )
+
+    @property
+    def order(self) -> list[tuple[str, bool, int | str]]:
+        """Puts day=10 after day=9."""
+        return [(key, isinstance(value, str), value) for key, value in self.partition.items()]
+
+    def header(self) -> Header:
+        with self._opened() as file:
+            return self._header(file.schema_arrow)
+
+    def head(self, names: Collection[str], count: int) -> Cells:
+        """Its first rows that have something in those columns."""
+        for cells in self.read(names, max(count, _HEAD_ROWS)):
+            if filled := cells.without_empty(names):
+                return filled.take(np.arange(min(count, len(filled))))
+        types = self.header().types
+        return Cells({name: pa.nulls(0, types[name]) for name in names}, self.path, NO_IDS)
+
+    def read(self, names: Collection[str], most: int) -> Iterator[Cells]:
+        """In batches of at most so many rows."""
+        if not self.count:
+            return
+        with self._opened(len(names)) as file:
+            header, in_file = self._header(schema := file.schema_arrow), schema.names
+            for name in names:
+                self._check(name, header, in_file.count(name))
+            stored, start = set(names).intersection(in_file), 0
+            for batch in file.iter_batches(most, columns=sorted(stored), use_threads=False):
+                columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+                for name in set(names) - stored:
+                    if name in header.ranges:
+                        span = header.ranges[name][start : start + len(batch)]
+                        columns[name] = pa.array(span.start + span.step * np.arange(len(span)))
+                    else:
+                        columns[name] = pa.repeat(self.partition[name], len(batch))
+                yield Cells(columns, self.path, np.arange(start, start + len(batch)))
+                start += len(batch)
+            if start != self.count:  # PyArrow stops without a word at some damaged pages
+                raise pa.ArrowInvalid(f"it gives {start:,} of its {self.count:,} rows")
+
+    def _check(self, name: str, header: Header, times_stored: int) -> None:
+        if name not in header.types or times_stored > 1:
+            raise InvalidInputError(
+                f"{str(self.path)!r} has {times_stored} columns named {name!r}; give each part of "
+                "a table one, and import other tables apart"
+            )
+        if name in header.ranges and len(header.ranges[name]) != self.count:
+            raise InvalidInputError(
+                f"{str(self.path)!r} has lost its pandas index {name!r}, which was kept as a range "
+                f"of {len(header.ranges[name]):,} and not with its {self.count:,} rows; write it "
+                "again after reset_index()"
+            )
+
+    def _header(self, schema: pa.Schema) -> Header:
+        types = {field.name: plain_type(field.type) for field in schema}
+        index, ranges = _pandas_index(schema)
+        if len(ranges.get(UNNAMED_INDEX, ())) != self.count:
+            ranges.pop(UNNAMED_INDEX, None)  # which says nothing about these rows
+        ranges = {name: span for name, span in ranges.items() if name not in types}
+        types |= dict.fromkeys(ranges, pa.int64())
+        for key, value in self.partition.items():
+            types.setdefault(key, pa.scalar(value).type)
+        return Header(types, [name for name in index if name in types], ranges)
+
+    @contextmanager
+    def _opened(self, columns: int = 1) -> Iterator[pq.ParquetFile]:
+        # An open file, since PyArrow would take some paths for the addresses of remote stores.
+        with self.path.open("rb") as file:
+            try:
+                yield pq.ParquetFile(
+                    file,
+                    buffer_size=min(_BUFFER_BYTES // columns, limits.MIB),
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                )
+            except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+                raise InvalidInputError(
+                    f"cannot read {str(self.path)!r} as Parquet ({str(error).strip()}); fetch or "
+                    "write it again"
+                ) from None
+
+
+def _partition_of(path: Path, root: Path) -> Partition:
+    partition: Partition = {}
+    for folder in path.relative_to(root).parts[:-1]:
+        key, is_partition, value = folder.partition("=")
+        if not is_partition:
+            raise InvalidInputError(
+                f"{str(root)!r} has Parquet files in the folder {folder!r}, which is no partition "
+                "such as day=2; import that folder on its own, or put its parts beside the others"
+            )
+        is_number = re.fullmatch(r"-?[0-9]{1,18}", value)
+        partition[unquote(key)] = int(value) if is_number else unquote(value)
+    return partition
+
+
+def _pandas_index(schema: pa.Schema) -> tuple[list[str], dict[str, range]]:
+    try:
+        levels = (schema.pandas_metadata or {}).get("index_columns", [])
+        ranges = {
+            str(level["name"] or UNNAMED_INDEX): range(level["start"], level["stop"], level["step"])
+            for level in levels
+            if not isinstance(level, str)
+        }
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise pa.ArrowInvalid(f"its pandas metadata is damaged: {error!r}") from None
+    return [*(level for level in levels if isinstance(level, str)), *ranges], ranges

@@ -1,0 +1,259 @@
+"""The tables in Parquet files."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from ps_client.backup.arrow import RAW_ID, STATE, STEP
+from ps_client.sources.contents import Listing, Origin, TableRows
+from ps_core import limits
+from ps_core.arrays import BFLOAT16, Array, DType, Ids
+from ps_core.batch import RowBatch
+from ps_core.errors import InvalidInputError
+from ps_core.schema import Progress, StateField, TableSchema
+from ps_tools.formats.hints import Hints, converted
+from ps_tools.formats.manifest import Manifest, warn_if_changed, with_room_for
+from ps_tools.formats.parquet.cells import Cells, element_type, is_number
+from ps_tools.formats.parquet.columns import id_column, values_columns
+from ps_tools.formats.parquet.parts import Header, Part
+
+logger = logging.getLogger(__name__)
+
+
+def list_parquet(paths: list[Path], root: Path, hints: Hints) -> Listing:
+    """Files with the same metadata are parts of one table. With none, it is named after `root`."""
+    ids_option = "id_column" if hints.id_column else "row_numbers"
+    hints.allow_only("Parquet", "name", "dtype", "values_column", ids_option)
+    groups = defaultdict(list)
+    for part in sorted((Part(path, root) for path in paths), key=lambda part: part.order):
+        groups[part.manifest].append(part)
+    found: list[tuple[str, list[Part], TableSchema | None, int]] = []
+    progresses = []
+    for text, parts in groups.items():
+        if text is None:
+            found.append((re.sub(r"(?i)\.parquet$", "", root.resolve().name), parts, None, 0))
+            continue
+        about = Manifest.decode(text, parts[0].path)
+        progresses.append(about.progress)
+        found += [(each.name, parts, each, about.progress.step or 0) for each in about.schemas]
+    if hints.name and len(found) > 1:
+        raise InvalidInputError(
+            f"--name is for one table, and {str(root)!r} holds several; give the path of one file"
+        )
+    tables = [
+        (hints.name or name, partial(_table, hints.name or name, parts, claim, step, hints))
+        for name, parts, claim, step in found
+    ]
+    return Listing(paths, list(tables), Progress.of_tables(progresses))
+
+
+@dataclass(frozen=True)
+class _Field:
+    """The columns that make one array of a batch."""
+
+    names: list[str]
+    width: int | None
+    """Of the vectors in its one column, or None for columns of numbers."""
+
+    def __str__(self) -> str:
+        first, last = self.names[0], self.names[-1]
+        return f"column {first!r}" if first == last else f"columns {first!r} to {last!r}"
+
+    def take(self, cells: Cells) -> Array:
+        if self.width is not None:
+            return cells.vectors(self.names[0], self.width)
+        return np.stack([cells.numbers(name) for name in self.names], axis=1)
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A table's parts, and the columns that were chosen from the first of them that has rows."""
+
+    parts: list[Part]
+    first: Part
+    header: Header
+    ids: str | None
+    values: _Field
+
+    @property
+    def dim(self) -> int:
+        return self.values.width or len(self.values.names)
+
+    def cells(self, names: list[str], row_bytes: int) -> Iterator[Cells]:
+        """Less the empty rows, unless ids are row numbers: it is unclear if those take one."""
+        most = max(limits.BATCH_BYTES // row_bytes, 1)
+        telling = [name for name in names if name == self.ids or name in self.values.names]
+        for part in self.parts:
+            for cells in part.read(names, most):
+                if kept := cells if self.ids is None else cells.without_empty(telling or names):
+                    yield kept
+
+    def ids_in(self, cells: Cells) -> Ids:
+        return cells.rows if self.ids is None else cells.ids(self.ids)
+
+    def dtype_of(self, field: _Field, claimed: DType | None = None) -> DType:
+        """Parquet lacks bfloat16, so only a look at all rows bears out a claim of that."""
+        stored = field.take(self.first.head(field.names, 1)).dtype
+        if claimed == BFLOAT16 and stored == np.float32:
+            arrays = map(field.take, self.cells(field.names, 4 * self.dim))
+            return BFLOAT16 if all(map(_is_widened, arrays)) else stored
+        return stored
+
+
+def _table(
+    name: str, parts: list[Part], claim: TableSchema | None, step: int, hints: Hints
+) -> TableRows:
+    source, count = _source(parts, claim, hints), sum(part.count for part in parts)
+    if claim is None:
+        dtype = hints.embedding_dtype(source.dtype_of(source.values), str(source.values))
+        num_rows = count if source.ids is None else None
+        schema = hints.fitted(TableSchema(name, source.dim, dtype, num_rows))
+    else:
+        schema = _as_found(claim, source, count, hints)
+        if name != schema.name:
+            schema = replace(schema, name=name, state_key="")
+    used = [*filter(None, [source.ids]), *source.values.names]
+    has_steps = STEP not in used and pa.types.is_integer(source.header.types.get(STEP, pa.null()))
+    used += [STEP] * has_steps + [RAW_ID] * schema.raw_ids + [STATE + f.name for f in schema.state]
+    ignored = tuple(column for column in source.header.shown if column not in used)
+    origin = Origin(source.ids, tuple(source.values.names), ignored)
+    warn = cache(logger.warning)  # once, though the rows are read twice
+    batches = partial(_batches, source, schema, used, None if has_steps else step, hints, warn)
+    return TableRows(schema, count, batches, origin)
+
+
+def _source(parts: list[Part], claim: TableSchema | None, hints: Hints) -> _Source:
+    filled = [part for part in parts if part.count]
+    if not filled and claim is None:
+        raise InvalidInputError(
+            f"{str(parts[0].path)!r} has no rows, so its width is unknown; check what wrote it"
+        )
+    if hints.row_numbers and len(filled) > 1:
+        raise InvalidInputError(
+            f"--row-numbers is for a single file, since {len(filled)} parts have no sure order; "
+            "write them with a column of ids"
+        )
+    first = (filled or parts)[0]
+    header = first.header()
+    names = values_columns(first, header, hints)
+    if first.count and not first.head(names, 1):
+        raise InvalidInputError(
+            f"{str(first.path)!r} has nothing in {_Field(names, None)}; check what wrote it, or "
+            "name others with --values-column"
+        )
+    width = None
+    if element_type(header.types[names[0]]) is not None:
+        width = _width_of(first, names[0], claim.dim if claim else 0)
+        if not width:
+            raise InvalidInputError(
+                f"row {first.head(names, 1).rows[0]} of {str(first.path)!r} has no values in "
+                f"column {names[0]!r}; mend that row or leave it out"
+            )
+    else:
+        for part in filled[1:]:
+            if (others := values_columns(part, part.header(), hints)) != names:
+                raise InvalidInputError(
+                    f"{str(part.path)!r} has {len(others)} values in {_Field(others, None)}, "
+                    f"unlike {str(first.path)!r}; give all parts the same columns"
+                )
+    ids = None
+    if not hints.row_numbers:
+        taken = [*names, RAW_ID] if claim and claim.raw_ids else names
+        ids = id_column(filled or parts, header, hints.id_column, taken)
+    if ids in names:
+        raise InvalidInputError(
+            f"column {ids!r} would hold both ids and values; change --id-column or --values-column"
+        )
+    return _Source(parts, first, header, ids, _Field(names, width))
+
+
+def _width_of(part: Part, name: str, if_empty: int) -> int:
+    return int(head.widths(name)[0]) if (head := part.head([name], 1)) else if_empty
+
+
+def _as_found(claim: TableSchema, source: _Source, count: int, hints: Hints) -> TableSchema:
+    """An export's schema, less what its columns do not bear out."""
+    dtype = source.dtype_of(source.values, claim.dtype)
+    if claim.kind == "embedding":
+        dtype = hints.embedding_dtype(dtype, str(source.values))
+    state = tuple(
+        replace(each, dtype=source.dtype_of(_state_field(each, source.dim), each.dtype))
+        for each in claim.state
+        if _holds_state(source, each)
+    )
+    schema = replace(
+        claim,
+        dim=source.dim,
+        dtype=dtype,
+        shape=claim.shape if source.dim == claim.dim else None,
+        state=state,
+        raw_ids=claim.raw_ids and RAW_ID in source.header.types and source.ids != RAW_ID,
+    )
+    column = source.ids or source.values.names[0]  # any will do to number the rows
+    ids = map(source.ids_in, source.cells([column], schema.row_bytes))
+    schema = with_room_for(schema, ids, count)
+    warn_if_changed(claim, schema)
+    return schema
+
+
+def _holds_state(source: _Source, state: StateField) -> bool:
+    kind = source.header.types.get(name := STATE + state.name, pa.null())
+    if state.per_row:
+        return is_number(kind)
+    is_vector = element_type(kind) is not None
+    return is_vector and _width_of(source.first, name, source.dim) == source.dim
+
+
+def _state_field(state: StateField, dim: int) -> _Field:
+    return _Field([STATE + state.name], None if state.per_row else dim)
+
+
+def _batches(
+    source: _Source,
+    schema: TableSchema,
+    names: list[str],
+    step: int | None,
+    hints: Hints,
+    warn: Callable[..., None],
+) -> Iterator[RowBatch]:
+    """`step` is that of every row, or None if a column has them."""
+    convert, empty = hints.dtype == schema.dtype, sum(part.count for part in source.parts)
+    for cells in source.cells(names, schema.row_bytes):
+        count, state = len(cells), {}
+        empty -= count
+        for each in schema.state:
+            values = _typed(cells, _state_field(each, schema.dim), each.dtype, convert=False)
+            state[each.name] = values.reshape(each.shape(count, schema.dim))
+        yield RowBatch(
+            source.ids_in(cells),
+            _typed(cells, source.values, schema.dtype, convert=convert),
+            cells.steps(STEP) if step is None else np.full(count, step, np.int64),
+            state,
+            cells.ids(RAW_ID) if schema.raw_ids else None,
+        )
+    if empty:
+        warn("passed over rows of table %r that have neither id nor values: %d", schema.name, empty)
+
+
+def _typed(cells: Cells, field: _Field, dtype: DType, *, convert: bool) -> Array:
+    values, where = field.take(cells), f"{field} of {str(cells.path)!r}"
+    if dtype == BFLOAT16 and _is_widened(values):
+        return (values.view(np.uint32) >> 16).astype(np.uint16).view(BFLOAT16)
+    if values.dtype != dtype and not convert:
+        raise InvalidInputError(
+            f"{where}: its type is {values.dtype}, but {dtype} in the first part; give the parts "
+            "one type, or pass --dtype to convert the values"
+        )
+    return converted(values, dtype, where)
+
+
+def _is_widened(values: Array) -> bool:
+    """A bfloat16 is the upper half of a float32."""
+    return values.dtype == np.float32 and not (values.view(np.uint32) & 0xFFFF).any()

@@ -1,0 +1,131 @@
+"""From the path that a user gives to `Contents`: which files it means, in which format."""
+
+import logging
+import os
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from ps_client.backup.archive import Archive, holds_backups
+from ps_client.backup.stores import local_path
+from ps_client.sources.contents import Contents, Listing, TableRows
+from ps_core import names
+from ps_core.errors import InvalidInputError, NotFoundError
+from ps_tools.formats.hints import Hints
+from ps_tools.formats.kinds import Format, format_in, unknown_format
+from ps_tools.formats.npy import list_npy
+from ps_tools.formats.safetensors import checkpoint
+from ps_tools.formats.safetensors.reader import list_safetensors
+
+logger = logging.getLogger(__name__)
+
+_INDEX = ".safetensors.index.json"
+_SHOWN = 3
+
+
+def open_contents(
+    url: str, hints: Hints, wanted: Collection[str] = (), patience: float = 60.0
+) -> Contents:
+    """The wanted tables, or all. Nothing is kept open, and no row is held."""
+    path = local_path(url)
+    if path is not None and holds_backups(path.parent) and path.name in ("manifests", "parts"):
+        raise InvalidInputError(f"{url!r} is a piece of a backup; give {str(path.parent)!r}")
+    if path is None or holds_backups(path):
+        from ps_client.backup.verification import list_backup  # PyArrow loads slowly
+
+        hints.allow_only("backup", "snapshot")
+        listing = list_backup(Archive(url, patience), hints.snapshot, leftovers=bool(wanted))
+    elif path.exists():
+        listing = _list_folder(path, hints) if path.is_dir() else _list_file(path, hints)
+    else:
+        raise NotFoundError(f"there is no file or folder {str(path)!r}")
+    tables: dict[str, Callable[[], TableRows]] = {}
+    for name, read in listing.tables:
+        if name in tables:
+            raise InvalidInputError(f"{url!r} holds table {name!r} twice; remove or rename one")
+        tables[name] = read
+    if not tables:
+        raise InvalidInputError(f"{url!r} holds no tables")
+    chosen = dict.fromkeys(_resolve(name, tables, url) for name in wanted) or tables
+    return Contents([tables[name]() for name in chosen], listing.progress, listing.snapshot)
+
+
+def _resolve(name: str, tables: Collection[str], url: str) -> str:
+    try:
+        return names.resolve(name, tables, url)
+    except NotFoundError:
+        if not os.path.isfile(name):  # noqa: PTH113 - Path.is_file raises for a long name
+            raise
+    raise InvalidInputError(  # as after a shell's *
+        f"import takes one path and then names of tables, but {name!r} is a second file; give "
+        "their folder, or import each on its own"
+    )
+
+
+def _list_file(path: Path, hints: Hints) -> Listing:
+    if not path.is_file():
+        raise InvalidInputError(
+            f"{str(path)!r} is not a plain file, and import reads twice; save it to one"
+        )
+    if path.suffix.lower() == ".json":
+        return list_safetensors(checkpoint.open_index(path), hints)
+    match format_in(path):
+        case Format.SAFETENSORS:
+            return list_safetensors(checkpoint.open_files([path], path), hints)
+        case Format.PARQUET:
+            return _list_parquet([path], path, hints)
+        case "npy":
+            return list_npy(path, hints)
+    raise unknown_format(path)
+
+
+def _list_folder(folder: Path, hints: Hints) -> Listing:
+    """A model's weights, or else the parts of Parquet tables."""
+    found = list(_files_under(folder))
+    top = [path for path in found if path.parent == folder]
+    indexes = [path for path in top if path.name.lower().endswith(_INDEX)]
+    weights = [path for path in top if path.suffix.lower() == ".safetensors"]
+    # Hive and Trino give parts no suffix. A damaged part may be known by nothing else.
+    parts = [p for p in found if p.suffix.lower() == ".parquet" or format_in(p) is Format.PARQUET]
+    if len(indexes) > 1:
+        raise InvalidInputError(
+            f"{str(folder)!r} has several indexes, {_some(indexes, folder)}; give the path of one"
+        )
+    if indexes:
+        listing = list_safetensors(checkpoint.open_index(indexes[0]), hints)
+    elif folder / "model.safetensors" in weights or (weights and not parts):
+        listing = list_safetensors(checkpoint.open_files(weights, folder), hints)
+    elif parts:
+        listing = _list_parquet(parts, folder, hints)
+    else:
+        raise InvalidInputError(
+            f"{str(folder)!r} has no safetensors files and no Parquet parts; "
+            + (f"give the path of a file, such as {_some(found, folder)}" if found else "check it")
+        )
+    data = {path for path in found if path.suffix.lower() in (".safetensors", ".parquet", ".npy")}
+    if left := sorted(data.difference(listing.files)):
+        logger.warning("left out %s; to import such a file, give its path", _some(left, folder))
+    if (folder / "_delta_log").is_dir():
+        logger.warning(
+            "this is a Delta Lake table, whose folder also keeps rows that were deleted or "
+            "replaced; unless it has none, write it out as plain Parquet and import that"
+        )
+    return listing
+
+
+def _list_parquet(parts: list[Path], path: Path, hints: Hints) -> Listing:
+    from ps_tools.formats.parquet.reader import list_parquet  # PyArrow loads slowly
+
+    return list_parquet(parts, path, hints)
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    """In order of name, less what Hadoop and its heirs take to be hidden."""
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or (path.name.startswith("_") and "=" not in path.name):
+            continue
+        yield from _files_under(path) if path.is_dir() else [path]
+
+
+def _some(paths: list[Path], folder: Path) -> str:
+    shown = ", ".join(repr(str(path.relative_to(folder))) for path in paths[:_SHOWN])
+    return shown + f" and {len(paths) - _SHOWN:,} more" * (len(paths) > _SHOWN)

@@ -1,0 +1,1 @@
+"""The HTML page that `ps-inspect report` writes."""

@@ -1,0 +1,1 @@
+"""`restore` and `resume`: from a stored version of a model back into a training job."""

@@ -1,0 +1,274 @@
+"""`restore`: from the server back into a model, however either is sharded."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import astuple, dataclass, replace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from rich.console import Console
+from rich.progress import Progress as Bar
+from torch import nn
+
+from ps_client import Client, Credentials
+from ps_core import wire
+from ps_core.arrays import Array
+from ps_core.batch import RowBatch
+from ps_core.errors import ConflictError, InvalidInputError, NotFoundError, NotReadyError
+from ps_core.schema import Progress, TableInfo, TableSchema
+from ps_core.v1 import data_pb2
+from trainer_hooks.base.clock import StepClock
+from trainer_hooks.base.options import StreamOptions, with_defaults
+from trainer_hooks.base.part import Binding, DynamicPart, Part, before_full_send
+from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.capture.inventory import Inventory
+from trainer_hooks.checkpoint.name_map import Naming
+from trainer_hooks.checkpoint.plan import Plan, Request, make_plan, some
+from trainer_hooks.model import attachment, discovery
+
+_log = logging.getLogger(__name__)
+
+
+def restore(
+    model: nn.Module,
+    address: str | None = None,
+    *,
+    model_name: str | None = None,
+    credentials: Credentials | None = None,
+    snapshot: str | None = None,
+    label: str | None = None,
+    strict: bool = True,
+    include: Iterable[str] | None = None,
+    exclude: Iterable[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    optimizer_state: bool | None = None,
+    optimizers: Sequence[torch.optim.Optimizer] = (),
+    accept_unsettled: bool = False,
+    dense: bool | None = None,
+    progress: bool = True,
+    group: "dist.ProcessGroup | None" = None,
+) -> int:
+    """Load the model from the server, a snapshot or a label, and return the step.
+
+    The state of fused optimizers comes along if the server has it; `optimizer_state=True` insists,
+    and False declines. The state of `optimizers` is always required. Unless all ranks of the last
+    run flushed at one step, this raises `NotReadyError`, or needs `accept_unsettled`.
+
+    For a warm start, `strict=False` loads what fits, `include` and `exclude` choose among the
+    model's names, and `rename` maps the server's names to them. With any of these the step is a
+    `Restored`, which says what was loaded and left.
+
+    The server and the ranks default to those of the model's stream, or else of `install`.
+    All checks come before the model is touched. For a sharded or DDP model it is a collective.
+    """
+    discovery.check_model(model)
+    naming = Naming.of(include, exclude, rename)
+    streams = attachment.streams_of(model)
+    defaults = streams[0].options if streams else with_defaults()
+    options = StreamOptions(
+        optimizer_state=optimizer_state is not False,
+        optimizers=optimizers,
+        dense=defaults.dense if dense is None else dense,
+    )
+    # Streams stay held until the last check, and until the parts know whether all went well.
+    with ExitStack() as held, ExitStack() as cleanup:
+        client = Client(
+            address or defaults.address,
+            model_name or defaults.model_name,
+            credentials=credentials or defaults.credentials,
+        )
+        ranks = Ranks(group or defaults.group or discovery.group_of(model, dense=options.dense))
+        source = _Source.agreed(cleanup.enter_context(client), snapshot, label, ranks)
+        binding = Binding(StepClock(), options, cleanup, watch=False)
+        inventory = ranks.together(lambda: discovery.find_parts(model, binding, ranks))
+        if not (schemas := _all_schemas(inventory)):
+            raise InvalidInputError(f"this {type(model).__name__} has nothing to restore")
+        request = Request(str(source), naming, strict, bool(optimizer_state or options.optimizers))
+        stored = ranks.together(source.tables).values()
+        plan = ranks.together(lambda: make_plan(schemas, inventory.bundles, stored, request))
+        before = _progress(plan.sources.values(), ranks)
+        if not before.settled and not accept_unsettled:
+            raise NotReadyError(
+                f"model {client.model!r} is still changing, or its ranks stopped at different "
+                f"steps (all had delivered step {before.step}); flush on every rank, restore a "
+                "snapshot, or pass accept_unsettled=True to take rows of mixed steps"
+            )
+        loads = [
+            _Load(part, plan.sources[name], name in plan.with_state)
+            for part in inventory.parts
+            if (name := part.schema.name) in plan.sources
+        ]
+        gaps = ranks.together(lambda: _check_rows(source, inventory, plan, loads, strict))
+        for name in dict.fromkeys(name for theirs in ranks.gather(gaps) for name in theirs):
+            plan.note(name, "the server lacks some of its rows")
+        result = plan.result(before.step or 0, stored)
+        as_on_server = source.snapshot is None and all(a == b for a, b in result.loaded.items())
+        for stream in streams:
+            if stream.started or not as_on_server:
+                held.callback(stream.resend)
+            held.enter_context(stream._clock.changing())
+        step, show = int(result), progress and ranks.rank == 0
+        inventory.restored.update(plan.sources)
+        ranks.together(lambda: _load(model, source, inventory, loads, step, show))
+        now = ranks.together(source.tables)
+        if not accept_unsettled and _progress(_still(plan, now), ranks) != before:
+            raise NotReadyError(
+                f"model {client.model!r} changed on the server while it was being restored, "
+                "so this model now holds rows of mixed steps; restore a snapshot instead"
+            )
+    attachment.note_restored(model, client, step, now.values())
+    if ranks.rank == 0:
+        level = logging.INFO if plan.is_as_asked else logging.WARNING
+        _log.log(level, "restored from %s: %s", source, result.report)
+    # A plain int otherwise, since `torch.load` and YAML take no other kind.
+    return step if strict and naming == Naming() else result
+
+
+@dataclass(frozen=True)
+class _Load:
+    part: Part
+    table: TableInfo
+    state: bool
+
+    @property
+    def first(self) -> int:
+        return self.part.id_range.first
+
+    @property
+    def last(self) -> int:
+        return self.part.id_range.last
+
+    @property
+    def rows(self) -> int | None:
+        """How many there must be, unless rows come and go."""
+        if isinstance(self.part, DynamicPart) or self.table.num_rows is None:
+            return None
+        return max(min(self.last + 1, self.table.num_rows) - max(self.first, 0), 0)
+
+
+@dataclass(frozen=True)
+class _Source:
+    client: Client
+    snapshot: str | None
+
+    @staticmethod
+    def agreed(client: Client, snapshot: str | None, label: str | None, ranks: Ranks) -> "_Source":
+        """One rank looks the label up, as it may move at any moment."""
+        if label is not None:
+            found = ranks.together(lambda: ranks.rank or client._snapshot_name(snapshot, label))
+            snapshot = ranks.gather(found)[0]
+        return _Source(client, snapshot)
+
+    def __str__(self) -> str:
+        where = f"model {self.client.model!r} on {self.client.address}"
+        return where if self.snapshot is None else f"snapshot {self.snapshot!r} of {where}"
+
+    def tables(self) -> dict[str, TableInfo]:
+        return {table.name: table for table in self.client.tables(snapshot=self.snapshot)}
+
+    def tensor(self, name: str) -> Array:
+        batches = self.client.scan(name, snapshot=self.snapshot)
+        return np.concatenate([batch.rows for batch in batches])
+
+    def count(self, load: _Load) -> int:
+        name = load.table.name
+        return self.client.count(name, first=load.first, last=load.last, snapshot=self.snapshot)
+
+    def batches(self, load: _Load) -> Iterator[RowBatch]:
+        for batch in self.client.scan(
+            load.table.name,
+            first=load.first,
+            last=load.last,
+            columns=load.part.columns,
+            state=load.state,
+            snapshot=self.snapshot,
+        ):
+            yield batch.take(load.part.id_range.holds(batch.ids))
+
+
+def _all_schemas(inventory: Inventory) -> dict[str, TableSchema]:
+    """Of every rank. The first speaks first, so that what all of them hold travels only once."""
+    ranks, found = inventory.ranks, dict[str, str]()
+    mine = {
+        part.schema.name: wire.encode_schema(part.schema).SerializeToString().hex()
+        for part in inventory.parts
+    }
+    for speaks in (ranks.rank == 0, True):
+        news = {name: schema for name, schema in mine.items() if speaks and name not in found}
+        for theirs in ranks.gather(news):
+            found |= theirs
+    return {
+        name: wire.decode_schema(data_pb2.Schema.FromString(bytes.fromhex(schema)))
+        for name, schema in found.items()
+    }
+
+
+def _progress(tables: Iterable[TableInfo], ranks: Ranks) -> Progress:
+    """Leftovers of an earlier run have a step of their own, which counts only if no other does."""
+    tables = list(tables)
+    counted = {table.progress for table in tables if not table.leftover}
+    everyone = ranks.gather([astuple(each) for each in counted or {t.progress for t in tables}])
+    return Progress.of_tables(Progress(*fields) for theirs in everyone for fields in theirs)
+
+
+def _still(plan: Plan, stored: Mapping[str, TableInfo]) -> Iterator[TableInfo]:
+    """The same tables now. One that was dropped, rolled back or reloaded is not settled."""
+    for then in plan.sources.values():
+        now = stored.get(then.name)
+        if now and now.id == then.id and not now.loading:
+            yield now
+        else:
+            yield replace(then, leftover=False, progress=replace(then.progress, settled=False))
+
+
+def _check_rows(
+    source: _Source, inventory: Inventory, plan: Plan, loads: list[_Load], strict: bool
+) -> list[str]:
+    """Gives the tables of which the server lacks rows."""
+    gaps = {}
+    for load in loads:
+        if load.rows and load.part.id_range.modulus == 1:
+            lacking = load.rows - source.count(load)
+            if lacking > 0:
+                name = load.part.schema.name
+                gaps[name] = f"{lacking} of the {load.rows} rows of {load.table.name!r}"
+    if gaps and strict:
+        raise NotFoundError(
+            f"the server lacks {some(gaps.values())} that this rank needs; was it streamed with "
+            "full_send=False? Pass strict=False to load those that it has. Nothing was restored"
+        )
+    checks = [(name, check) for name, check in inventory.restore_checks if name in plan.sources]
+    problems = [check(source.tensor(plan.sources[name].name)) for name, check in checks]
+    if any(problems):
+        raise ConflictError(f"{some(filter(None, problems))}. Nothing was restored")
+    return list(gaps)
+
+
+def _load(
+    model: nn.Module,
+    source: _Source,
+    inventory: Inventory,
+    loads: list[_Load],
+    step: int,
+    show: bool,
+) -> None:
+    running = attachment.attachment_of(model)
+    for prepare in inventory.before_restore:
+        prepare()
+    with Bar(console=Console(stderr=True), disable=not show) as bar:
+        task = bar.add_task("Restoring", total=sum(load.rows or 1 for load in loads))
+        for load in loads:
+            if isinstance(load.part, DynamicPart):
+                load.part.clear(step)
+            for batch in source.batches(load) if load.rows != 0 else ():
+                if len(batch):
+                    load.part.write(batch)
+                bar.advance(task, len(batch) if load.rows else 0)
+            bar.advance(task, 0 if load.rows else 1)
+    for finish in inventory.after_restore + (running.inventory.after_restore if running else []):
+        finish(step)
+    for part in running.inventory.tables if running else ():
+        if part.schema.name in inventory.restored:  # the server has these, or is sent them again
+            before_full_send(part)

@@ -1,0 +1,54 @@
+"""`Origin`: where a model's rows came from, which decides how a stream begins."""
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from ps_client import Client, Writer
+from ps_core.errors import PSError
+from ps_core.schema import TableSchema
+from trainer_hooks.base.part import TRAINER_STATE, Part, before_full_send
+from trainer_hooks.stream.verify import same_shape
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Origin:
+    step: int = 0
+    tables: Mapping[str, TableSchema] = field(default_factory=dict)
+    """If the model was restored from the one that it streams to: the tables that this had."""
+    snapshot: str | None = None
+    """The model equals this snapshot, so the server knows which of its rows differ."""
+    run_prefix: str = ""
+
+    def begin(self, writer: Writer, part: Part, *, full_send: bool, reloaded: bool) -> None:
+        """Have the writer track a part. `reloaded`: it has been overwritten since `attach`."""
+        mine, stored = part.schema, self.tables.get(part.schema.name)
+        send = full_send or reloaded
+        repair = bool(send and stored and same_shape(mine, stored) and mine.state == stored.state)
+        as_restored = repair and not reloaded and mine.name != TRAINER_STATE
+        since = self.snapshot if as_restored else None
+        if send and since is None:
+            before_full_send(part)
+        writer.track(part, full_send=send, repair=repair, since=since)
+
+
+def warn_of_overwriting(client: Client, run: str, names: Collection[str]) -> None:
+    """For a run that was not restored from the model to which it is about to write."""
+    try:
+        tables = client.tables()
+    except PSError:  # the writer meets the same failure, and reports it
+        return
+    others = [t for t in tables if t.name in names and t.progress.run != run and t.progress.step]
+    if others:
+        _log.warning(
+            "this run is about to overwrite %d tables of model %r, such as %r, which run %s had "
+            "brought to step %d; to go on from there use resume() or restore(), and to keep both "
+            "give another model_name",
+            len(others),
+            client.model,
+            others[0].name,
+            others[0].progress.run,
+            others[0].progress.step,
+        )

@@ -1,0 +1,416 @@
+"""`Stream`: keeps the server's copy of a rank's tables up to date."""
+
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+from types import TracebackType
+from typing import Self
+
+from ps_client import Client, RowSource, SnapshotInfo, Writer, exits
+from ps_core.errors import (
+    ConflictError,
+    FlushTimeoutError,
+    InvalidInputError,
+    NotReadyError,
+    PSError,
+)
+from ps_core.names import check_name
+from trainer_hooks.base.clock import StepClock
+from trainer_hooks.base.options import StreamOptions, is_seconds
+from trainer_hooks.base.part import Binding, Part
+from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.stream import metrics
+from trainer_hooks.stream.loop import SendLoop
+from trainer_hooks.stream.origin import Origin, warn_of_overwriting
+from trainer_hooks.stream.rivals import claim_alone
+from trainer_hooks.stream.schedule import SnapshotSchedule
+from trainer_hooks.stream.stats import StreamStats, collect_stats
+from trainer_hooks.stream.trainer_state import StatePart
+from trainer_hooks.stream.verify import Stretch, Verification, compare
+
+_log = logging.getLogger(__name__)
+
+
+class Stream:
+    """Keeps the server's copy of some tables up to date. `attach` makes one.
+
+    It has no thread and no connection until the first training update or `flush`. Call its
+    methods from the training thread, between steps; `stats` may be called from anywhere.
+    """
+
+    _any_started = False  # in this process
+
+    def __init__(
+        self, options: StreamOptions, origin: Origin | None = None, *, whole_model: bool = False
+    ) -> None:
+        """Every rank of `options.group` must do this."""
+        self._options, self._origin = options, origin or Origin()
+        self._ranks = Ranks(options.group)
+        self._client = self._connect()
+        self._writer = self._client.writer(
+            self._ranks.new_run(self._origin.run_prefix),
+            rank=self._ranks.rank,
+            world_size=self._ranks.size,
+            takeover=options.takeover,
+            paced=True,
+            whole_model=whole_model,
+            **options._writer_bounds(),
+        )
+        self._clock = StepClock(counting=options.count_steps)
+        self._clock.before_step = self._before_step
+        self._clock.after_update = self._after_update
+        self._writer._settle_only_if(self._clock.rests_at)
+        self._loop = SendLoop(self._writer, self._clock, options)
+        self._cleanup = ExitStack()
+        self._binding = Binding(self._clock, options, self._cleanup, self._loop.resend)
+        self._started = self._closed = self._watches_signals = False
+        self._woken_at = 0  # the step
+        self._process = os.getpid()
+        self._cleanup.callback(metrics.publish(self.stats, options.metrics_port))
+        self._state = StatePart(options, self._ranks)
+        self._saves_state = options._resumable
+        if self._saves_state:
+            self._loop.tables.append(self._state)
+        self._schedule = SnapshotSchedule(options, self._clock, self._cleanup, self.async_snapshot)
+        self._jump_to(self._origin.step)
+
+    @property
+    def options(self) -> StreamOptions:
+        return self._options
+
+    @property
+    def address(self) -> str:
+        return self._client.address
+
+    @property
+    def model_name(self) -> str:
+        return self._client.model
+
+    @property
+    def run(self) -> str:
+        return self._writer.run
+
+    @property
+    def step(self) -> int:
+        return self._clock.step
+
+    @property
+    def started(self) -> bool:
+        return self._started
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
+    def error(self) -> PSError | None:
+        """The error that has ended streaming for good, if any."""
+        return self._loop.failure or self._writer.error
+
+    def set_step(self, step: int) -> None:
+        """Say which step has just ended, as on resuming. Give the same on every rank."""
+        if self._started and (not self._options.count_steps or step == self.step):
+            self._clock.set_step(step)
+            self._after_update()
+        else:
+            self._jump_to(step)
+
+    def resend(self) -> None:
+        """Send all of this rank's rows again, after a change that no hook can see."""
+        self._loop.resend(self._parts)
+
+    def flush(self, timeout: float | None = None) -> None:
+        """Return once the server has acknowledged all of this rank's changes.
+
+        It is no collective, but the server has the whole model only once every rank has called it.
+        """
+        timeout = self._limit(timeout)
+        self._check_open()
+        self._start()
+        whole = not self._clock.open_step.is_cut_short(exiting=False)
+        self._send_all(timeout, whole=whole)
+        self._writer.flush(timeout, settle=whole)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Flush, unless it never started; give up the tables; remove all hooks. No collective."""
+        whole = not self._clock.open_step.is_cut_short(exiting=False)
+        self._close(self._limit(timeout), whole=whole)
+
+    def verify(self, *, repair: bool = False, timeout: float | None = None) -> Verification:
+        """Compare this rank's rows with the server's. No collective: call it on each rank.
+
+        A running stream is flushed first. With `repair`, the rows that differ are sent again.
+        """
+        if repair or (self.started and not self.closed):
+            self._flush_until_loaded(timeout)
+        found, final = Verification(), Verification()
+        with self._connect() as client:  # the stream's own may be closed
+            stretches: list[RowSource] = []
+            for part, ids in compare(found, client, self._parts):
+                if repair:
+                    self._writer.mark(part, ids)
+                    stretches.append(Stretch(part, int(ids.min()), int(ids.max())))
+            if not repair or found.ok:
+                return found
+            unmatched = [part for part in self._parts if part.schema.name in found.unmatched]
+            self._loop.resend(unmatched)
+            self._flush_until_loaded(timeout)
+            deque(compare(final, client, [*stretches, *unmatched]), maxlen=0)
+        final.repaired = found.differing
+        return final
+
+    def snapshot(self, name: str, timeout: float | None = None) -> int:
+        """Flush, and save the model on the server under `name`. Returns the step.
+
+        A collective: every rank must call it, at the same step.
+        """
+
+        def prepare() -> None:
+            check_name(name, "snapshot")
+            self.flush(timeout)
+
+        def create() -> None:
+            if self._ranks.rank == 0:
+                self._flush_until_loaded(timeout)
+                self._client.create_snapshot(name)
+
+        self._ranks.together(prepare)
+        steps = self._ranks.gather(self.step)
+        if len(set(steps)) > 1:
+            raise ConflictError(
+                f"the ranks are at steps {steps}, so snapshot {name!r} was not taken; "
+                "call snapshot() at the same step on all of them"
+            )
+        self._ranks.together(create)
+        return self.step
+
+    def async_snapshot(self, name: str | None = None) -> "Future[SnapshotInfo]":
+        """Save this step on the server while training goes on. It never waits for the network.
+
+        Every rank must call it at the same step, but it is no collective. It copies this rank's
+        unsent rows and its `stateful` objects. Any failure is in the future, logged and counted.
+        Without a `name`, the snapshot is deleted once `keep_snapshots` newer ones are whole.
+        """
+        if name is not None:
+            check_name(name, "snapshot")
+        self._check_open()
+        self._start()
+        try:
+            if self._clock.open_step.is_unfinished:
+                raise NotReadyError(
+                    "it was asked for in mid-step; take it after the last optimizer.step(), and "
+                    "zero any gradients that no step will apply"
+                )
+            if not self._saves_state and self._state.of_model:
+                self._loop.add_late(self._state)
+                self._saves_state = True
+            if self._saves_state:
+                self._state.capture(self.step)
+            self._clock.cuts += 1
+            self._clock.settle()
+            self._loop.send_all(self.step, self._options.timeout, for_cut=True)
+        except Exception as error:  # the other ranks must hear of it, and training must not
+            failure = error if isinstance(error, PSError) else PSError(repr(error))
+            return self._writer._decline_cut(self.step, name, failure)
+        return self._writer.cut(self.step, name, self._options.keep_snapshots)
+
+    def stats(self) -> StreamStats:
+        return collect_stats(self.model_name, self._ranks.rank, self.step, self._loop, self._writer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._close_and_log()
+
+    # For this package's kinds of table
+
+    @property
+    def _parts(self) -> list[Part]:
+        """What this rank sends."""
+        return self._loop.parts
+
+    def _add(self, tables: Iterable[Part], dense: Iterable[Part] = ()) -> None:
+        """Stream these too. They were made with `_binding`."""
+        if self._started or self._closed:
+            raise InvalidInputError("tables can join a stream only before its first update")
+        self._loop.tables.extend(tables)
+        self._loop.dense.extend(dense)
+
+    def _jump_to(self, step: int) -> None:
+        """The model is another step's now, as after a load."""
+        earlier = self.step
+        self._clock.set_step(step)
+        if step < earlier:
+            self._state.forget()  # or it would pass for that of the same step trained anew
+        self._schedule.count_from(step)
+        self._woken_at = step
+        if self._started and self._options.every_steps:
+            self._loop.wake()
+
+    def _snapshot_patiently(self) -> None:
+        """A collective, which waits out a full send of any size as long as that moves."""
+
+        def flush() -> None:
+            while True:
+                sent = self._writer.stats().bytes_sent
+                try:
+                    return self.flush()
+                except FlushTimeoutError:
+                    if self._writer.stats().bytes_sent == sent:
+                        raise
+
+        self._ranks.together(flush)
+        self._ranks.together(lambda: self._flush_until_loaded(None))
+        self._ranks.together(lambda: self.async_snapshot().result())
+
+    def _updated(self, step: int) -> None:
+        """Rows have changed outside any backward pass, and are now those of `step`."""
+        with self._clock.changing():  # so that this does not look like a pause
+            self._clock.set_step(step)
+        self._clock.open_step.set_by_caller()
+        self._after_update()
+
+    def _hand_over(self, write: Callable[[Writer], None], step: int) -> None:
+        """For rows that no part can read again: `write` puts them, and they go out when due."""
+        self._check_open()
+        write(self._writer)
+        self._loop.handed_over()
+        self._updated(step)
+
+    # What the clock calls
+
+    def _before_step(self) -> None:
+        if self._options.stop_on_error and not self._closed and (error := self.error):
+            raise error
+
+    def _after_update(self) -> None:
+        if self._closed:
+            return
+        self._start()
+        if every := self._options.every_steps:
+            step = self._clock.finished()
+            if step // every != self._woken_at // every:
+                self._loop.wake()
+                self._woken_at = step
+        self._schedule.after_update()
+
+    # Beginning and ending
+
+    def _connect(self) -> Client:
+        options = self._options
+        return Client(options.address, options.model_name, credentials=options.credentials)
+
+    def _start(self) -> None:
+        if not self._started:
+            self._loop.start(self._begin_writing)
+            self._started = True
+        # As late as this, so that a framework finds SIGTERM as it expects and may take it first.
+        if not self._watches_signals and (undo := exits.watch_signals(self._options.exit_timeout)):
+            self._watches_signals = True
+            self._cleanup.callback(undo)
+
+    def _begin_writing(self, reloaded: set[int], step: int) -> None:
+        """On the streaming thread."""
+        self._started = Stream._any_started = True
+        try:
+            names = [part.schema.name for part in self._parts if part is not self._state]
+            if self._options.group is None and names:
+                claim_alone(self._client, names[0], self._cleanup)
+            if names and not self._origin.tables:
+                warn = partial(warn_of_overwriting, self._client, self.run, set(names))
+                self._writer._before_claims(warn)
+            for part in self._parts:
+                full_send = self._options.full_send or part is self._state
+                self._origin.begin(
+                    self._writer, part, full_send=full_send, reloaded=id(part) in reloaded
+                )
+            self._writer.advance(step)
+        finally:
+            # Later than the writer's own, so that it runs first and marks the last rows in time.
+            self._cleanup.callback(exits.at_exit(self._close_and_log))
+
+    def _send_all(self, timeout: float, *, whole: bool) -> None:
+        self._clock.settle()
+        if whole:
+            self._save_state()
+            self._clock.open_step.vouched_for()
+        else:
+            _log.warning(
+                "training stopped in mid-step or by an error, so the last rows of model %r are "
+                "sent but not marked as settled; restore a snapshot, or flush between steps",
+                self.model_name,
+            )
+        self._loop.send_all(self.step if whole else self._clock.finished(paused=True), timeout)
+
+    def _save_state(self) -> None:
+        """So that a run can go on from a flush. After a signal, a loader may be a batch ahead."""
+        open_step = self._clock.open_step
+        if self._saves_state and not (open_step.signalled or open_step.is_unfinished):
+            try:
+                self._state.capture(self.step)
+            except Exception as error:  # which must not keep the rows from going
+                _log.error("resume() cannot go on from step %d: %r", self.step, error)
+
+    def _close(self, timeout: float, *, whole: bool) -> None:
+        if self._closed or os.getpid() != self._process:
+            return
+        self._closed = True
+        marked = False  # until every change is, the server's rows are of mixed steps
+        with self._client, self._cleanup:
+            try:
+                if self._started:
+                    self._send_all(timeout, whole=whole)
+                marked = True
+            finally:
+                self._loop.stop()
+                self._writer.close(timeout, settle=whole and marked)
+
+    def _close_and_log(self) -> None:
+        """For when nobody is left to catch an error, or another is on its way up."""
+        whole = not (exits.is_failing() or self._clock.open_step.is_cut_short(exiting=True))
+        try:
+            self._close(self._options.exit_timeout, whole=whole)
+        except PSError as error:
+            _log.error("the stream closed with an error: %s", error)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InvalidInputError("this stream is closed; make a new one")
+        if os.getpid() != self._process:
+            raise PSError("a stream cannot be used in a forked process; attach there")
+
+    def _limit(self, timeout: float | None) -> float:
+        if timeout is None:
+            return self.options.timeout
+        if not is_seconds(timeout):
+            raise InvalidInputError(f"timeout must be 0 or more seconds, not {timeout!r}")
+        return timeout
+
+    def _flush_until_loaded(self, timeout: float | None) -> None:
+        """Until every rank's full send ends, the server keeps an earlier run's rows."""
+        timeout = self._limit(timeout)
+        self.flush(timeout)
+        deadline = time.monotonic() + timeout
+        mine = {part.schema.name for part in self._parts}
+        client = self._client
+        while loading := [t.name for t in client.tables() if t.loading and t.name in mine]:
+            if time.monotonic() > deadline:
+                raise NotReadyError(
+                    f"table {loading[0]!r} is still loading after {timeout:g} s; "
+                    "check that every rank has trained or flushed"
+                )
+            time.sleep(0.05)
