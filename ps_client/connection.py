@@ -1,7 +1,6 @@
 """Reaching a fleet: addresses, channels, retries, and gRPC's errors turned into ours."""
 
 import os
-import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +12,7 @@ import grpc
 
 from ps_client.credentials import Credentials, channel_credentials
 from ps_core import errors, framing, limits, wire
+from ps_core.backoff import backoff
 from ps_core.errors import InvalidInputError, PSError, UnavailableError
 from ps_core.placement import Placement
 from ps_core.v1 import service_pb2 as rpc
@@ -73,14 +73,6 @@ def resolve_address(address: str | None) -> str:
 def wait_limit(timeout: float | None) -> float | None:
     """As `threading` takes it, which is without infinity."""
     return None if timeout is None or timeout > threading.TIMEOUT_MAX else timeout
-
-
-def backoff() -> Iterator[float]:
-    """Pauses that grow to a second, jittered so that ranks do not retry in step."""
-    pause = 0.02
-    while True:
-        yield pause * random.uniform(0.7, 1)
-        pause = min(pause * 2, 1)
 
 
 def _check_not_forked() -> None:

@@ -16,9 +16,10 @@ from typing import Any, Self
 import grpc
 
 from ps_client import events
-from ps_client.connection import Connection, Endpoint, backoff, outdated_server, wait_limit
+from ps_client.connection import Connection, Endpoint, outdated_server, wait_limit
 from ps_client.events import Event
 from ps_core import wire
+from ps_core.backoff import backoff
 from ps_core.errors import InvalidInputError, PSError, UnavailableError
 from ps_core.placement import Placement
 from ps_core.schema import Progress

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, TypeVar
 
-from ps_client.connection import Connection, backoff, wait_limit
+from ps_client.connection import Connection, wait_limit
 from ps_client.snapshots import operations
 from ps_client.snapshots.operations import SnapshotInfo
 from ps_core import names
+from ps_core.backoff import backoff
 from ps_core.errors import InvalidInputError, NotFoundError, PSError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
 

@@ -11,13 +11,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ps_client.connection import Endpoint, backoff, outdated_server
+from ps_client.connection import Endpoint, outdated_server
 from ps_client.writer.batcher import Batcher, Outgoing
 from ps_client.writer.call import WriteCall
 from ps_client.writer.rate import RateLimit
 from ps_client.writer.state import WriterState
 from ps_client.writer.tables import PIECE_BYTES, HeldTable
 from ps_core import limits, wire
+from ps_core.backoff import backoff
 from ps_core.errors import DataLostError, FencedError, NotReadyError, PSError, UnavailableError
 from ps_core.placement import BUCKETS
 from ps_core.schema import Progress

@@ -4,10 +4,11 @@ import logging
 import threading
 import time
 
-from ps_client.connection import Connection, backoff
+from ps_client.connection import Connection
 from ps_client.writer.link import Link
 from ps_client.writer.state import LOG_SECONDS, WriterState
 from ps_client.writer.status import cause, collect_stats, main_cause, oldest_change
+from ps_core.backoff import backoff
 from ps_core.errors import FlushTimeoutError, PSError
 from ps_core.v1 import service_pb2 as rpc
 
