@@ -6,7 +6,6 @@ import io
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -102,25 +101,17 @@ def read_clicks(path: str | PathLike[str], batch_size: int) -> Iterator[Clicks]:
     if batch_size < 1:
         raise InvalidInputError(f"batch_size must be at least 1, not {batch_size}")
     try:
-        with ExitStack() as files:
-            lines = iter(partial(_open_text(Path(path), files).readline, _LINE_CHARS), "")
-            yield from _parse(lines, batch_size)
+        with Path(path).open("rb") as raw:  # which is never rewound, so that a pipe works too
+            data = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            text = io.TextIOWrapper(data, "utf-8-sig")
+            yield from _parse(iter(partial(text.readline, _LINE_CHARS), ""), batch_size)
+    except UnicodeDecodeError:
+        raise InvalidInputError(f"{str(path)!r} is not UTF-8 text; save it as UTF-8") from None
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InvalidInputError(f"cannot read {str(path)!r}: {cause}") from None
     except InvalidInputError as error:
         raise InvalidInputError(f"{str(path)!r}: {error}") from None
-
-
-def _open_text(path: Path, files: ExitStack) -> io.TextIOWrapper:
-    """Go by the first bytes and not by the name, and never seek, so that a pipe works too."""
-    raw = files.enter_context(path.open("rb"))
-    data = (
-        files.enter_context(gzip.GzipFile(fileobj=raw)) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-    )
-    encoding = "utf-16" if data.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    # Only a title may hold other than ASCII, so its encoding does not matter.
-    return io.TextIOWrapper(data, encoding, errors="replace")
 
 
 @dataclass(frozen=True)

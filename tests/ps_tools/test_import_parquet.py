@@ -174,6 +174,13 @@ def test_the_keys_of_partitions_are_columns(client, tmp_path):
     assert stored(client, "t").steps.tolist() == [5, 7, 5, 6]
 
 
+def test_partitions_of_large_numbers_that_the_files_also_store_are_ordered(client, tmp_path):
+    for hour, value in ((10**10, 2.0), (9 * 10**9, 1.0)):
+        columns = {"id": [1], "emb": [np.float32([value])], "hour": [hour]}
+        parquet(tmp_path / "t" / f"hour={hour}" / "0.parquet", columns)
+    assert imported(client, tmp_path / "t") == {1: [2]}
+
+
 def test_a_delta_table_is_warned_of(client, tmp_path):
     parquet(tmp_path / "part-0.parquet", {"id": IDS, "emb": VECTORS})
     (tmp_path / "_delta_log").mkdir()

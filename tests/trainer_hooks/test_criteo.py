@@ -40,7 +40,7 @@ examples = st.builds(
     st.lists(st.just("") | st.integers(-3, 2**40).map(str), min_size=1, max_size=4),
     st.lists(st.just("") | st.integers(0, 2**32 - 1).map("{:08x}".format), min_size=1, max_size=4),
 )
-FORMS = "header title id gzip bom utf16 crlf blank float upper quotes spaces"
+FORMS = "header title id gzip bom crlf blank float upper quotes spaces"
 forms = st.sets(st.sampled_from(FORMS.split()))
 
 
@@ -62,7 +62,7 @@ def test_every_form_reads_as_the_clean_file(path, rows, delimiter, form):
         lines = [part for line in lines for part in ("", line, delimiter * 39)]
     text = ("\r\n" if "crlf" in form else "\n").join(lines)
     text = text.upper() if "upper" in form else text.lower()
-    data = text.encode("utf-16" if "utf16" in form else "utf-8-sig" if "bom" in form else "utf-8")
+    data = text.encode("utf-8-sig" if "bom" in form else "utf-8")
     path.write_bytes(gzip.compress(data) if "gzip" in form else data)
     assert read_all(path) == [by_hand(row) for row in rows]
 
@@ -76,7 +76,7 @@ def test_a_damaged_line_is_read_or_named(path, start, removed, inserted):
     try:
         rows = read_all(path)
     except InvalidInputError as error:
-        assert "line 2" in str(error) or "line 3" in str(error)
+        assert any(cause in str(error) for cause in ("line 2", "line 3", "not UTF-8"))
     else:
         assert len(rows) == 3
         assert rows[0] == rows[2] == by_hand(GOOD.split("\t"))

@@ -19,7 +19,7 @@ from ps_tools.formats.parquet.cells import (
     is_text,
     spells_integers,
 )
-from ps_tools.formats.parquet.parts import UNNAMED_INDEX, Header, Part
+from ps_tools.formats.parquet.files import UNNAMED_INDEX, Header, TableFile
 
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)", re.DOTALL)
 _SAYS_ID = re.compile(r"(?i:(?:^|[\W_])ids?)\s*$|[a-z]I[dD]s?\s*$")
@@ -27,7 +27,7 @@ _SAMPLE_ROWS = 256
 _SHOWN = 20
 
 
-def values_columns(part: Part, header: Header, hints: Hints) -> list[str]:
+def values_columns(part: TableFile, header: Header, hints: Hints) -> list[str]:
     """One column of vectors, or a column of numbers for each dimension."""
     types, asked = header.types, hints.values_column
     keys = [*header.index, *_named(hints.id_column or ID, types)]
@@ -62,7 +62,7 @@ def values_columns(part: Part, header: Header, hints: Hints) -> list[str]:
 
 
 def id_column(
-    parts: list[Part], header: Header, asked: str | None, taken: Collection[str]
+    parts: list[TableFile], header: Header, asked: str | None, taken: Collection[str]
 ) -> str | None:
     """None if the rows have only their numbers. `header` is that of the first part."""
     part = parts[0]
@@ -84,7 +84,7 @@ def id_column(
     raise _ask_for_ids(part, header, taken, "does not make plain which column holds the ids")
 
 
-def _only_candidate(part: Part, header: Header, names: list[str]) -> str | None:
+def _only_candidate(part: TableFile, header: Header, names: list[str]) -> str | None:
     """The ids, if no other column could be: a label repeats, and a count has a word beside it."""
     types = header.types
     called_ids = [name for name in names if _SAYS_ID.search(name)]
@@ -153,7 +153,7 @@ def _gap_in(run: list[str]) -> str | None:
     return None
 
 
-def _ask(part: Part, header: Header, cause: str) -> InvalidInputError:
+def _ask(part: TableFile, header: Header, cause: str) -> InvalidInputError:
     ids = "" if _named(ID, header.types) else ", and --id-column if need be"
     return InvalidInputError(
         f"{str(part.path)!r} {cause}; pass --values-column with a column of lists of numbers, or "
@@ -162,7 +162,7 @@ def _ask(part: Part, header: Header, cause: str) -> InvalidInputError:
 
 
 def _ask_for_ids(
-    part: Part, header: Header, values: Collection[str], cause: str
+    part: TableFile, header: Header, values: Collection[str], cause: str
 ) -> InvalidInputError:
     others = [name for name in header.shown if name not in values]
     return InvalidInputError(

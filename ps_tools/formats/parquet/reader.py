@@ -22,7 +22,7 @@ from ps_tools.formats.hints import Hints, converted
 from ps_tools.formats.manifest import Manifest, warn_if_changed, with_room_for
 from ps_tools.formats.parquet.cells import Cells, element_type, is_number
 from ps_tools.formats.parquet.columns import id_column, values_columns
-from ps_tools.formats.parquet.parts import Header, Part
+from ps_tools.formats.parquet.files import Header, TableFile, open_files
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ def list_parquet(paths: list[Path], root: Path, hints: Hints) -> Listing:
     ids_option = "id_column" if hints.id_column else "row_numbers"
     hints.allow_only("Parquet", "name", "dtype", "values_column", ids_option)
     groups = defaultdict(list)
-    for part in sorted((Part(path, root) for path in paths), key=lambda part: part.order):
+    for part in open_files(paths, root):
         groups[part.manifest].append(part)
-    found: list[tuple[str, list[Part], TableSchema | None, int]] = []
+    found: list[tuple[str, list[TableFile], TableSchema | None, int]] = []
     progresses = []
     for text, parts in groups.items():
         if text is None:
@@ -76,8 +76,8 @@ class _Field:
 class _Source:
     """A table's parts, and the columns that were chosen from the first of them that has rows."""
 
-    parts: list[Part]
-    first: Part
+    parts: list[TableFile]
+    first: TableFile
     header: Header
     ids: str | None
     values: _Field
@@ -108,7 +108,7 @@ class _Source:
 
 
 def _table(
-    name: str, parts: list[Part], claim: TableSchema | None, step: int, hints: Hints
+    name: str, parts: list[TableFile], claim: TableSchema | None, step: int, hints: Hints
 ) -> TableRows:
     source, count = _source(parts, claim, hints), sum(part.count for part in parts)
     if claim is None:
@@ -129,7 +129,7 @@ def _table(
     return TableRows(schema, count, batches, origin)
 
 
-def _source(parts: list[Part], claim: TableSchema | None, hints: Hints) -> _Source:
+def _source(parts: list[TableFile], claim: TableSchema | None, hints: Hints) -> _Source:
     filled = [part for part in parts if part.count]
     if not filled and claim is None:
         raise InvalidInputError(
@@ -174,7 +174,7 @@ def _source(parts: list[Part], claim: TableSchema | None, hints: Hints) -> _Sour
     return _Source(parts, first, header, ids, _Field(names, width))
 
 
-def _width_of(part: Part, name: str, if_empty: int) -> int:
+def _width_of(part: TableFile, name: str, if_empty: int) -> int:
     return int(head.widths(name)[0]) if (head := part.head([name], 1)) else if_empty
 
 

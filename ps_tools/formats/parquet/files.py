@@ -4,16 +4,17 @@ Those are the keys of its Hive partition, which are in its path, and a pandas in
 integers, which is in its metadata.
 """
 
-import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.dataset as ds
 import pyarrow.parquet as pq
+from pyarrow.fs import LocalFileSystem
 
 from ps_core import limits
 from ps_core.arrays import NO_IDS
@@ -25,8 +26,6 @@ UNNAMED_INDEX = "__index_level_0__"
 _BUFFER_BYTES = 8 * limits.MIB
 """Shared among a file's columns. With buffers, not even a row group has to fit in memory."""
 _HEAD_ROWS = 64
-
-Partition = dict[str, int | str]
 
 
 @dataclass(frozen=True)
@@ -47,22 +46,17 @@ class Header:
         return name in self.ranges and self.ranges[name] == range(len(self.ranges[name]))
 
 
-class Part:
+class TableFile:
     """Holds little, since a table may have many thousands."""
 
-    def __init__(self, path: Path, root: Path) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.partition = _partition_of(path, root)
+        self.partition: dict[str, pa.Scalar] = {}
         with self._opened() as file:
             self.count: int = file.metadata.num_rows
             self.manifest: bytes | None = (file.schema_arrow.metadata or {}).get(
                 manifest.KEY.encode()
             )
-
-    @property
-    def order(self) -> list[tuple[str, bool, int | str]]:
-        """Puts day=10 after day=9."""
-        return [(key, isinstance(value, str), value) for key, value in self.partition.items()]
 
     def header(self) -> Header:
         with self._opened() as file:
@@ -119,7 +113,7 @@ class Part:
         ranges = {name: span for name, span in ranges.items() if name not in types}
         types |= dict.fromkeys(ranges, pa.int64())
         for key, value in self.partition.items():
-            types.setdefault(key, pa.scalar(value).type)
+            types.setdefault(key, value.type)
         return Header(types, [name for name in index if name in types], ranges)
 
     @contextmanager
@@ -140,18 +134,33 @@ class Part:
                 ) from None
 
 
-def _partition_of(path: Path, root: Path) -> Partition:
-    partition: Partition = {}
-    for folder in path.relative_to(root).parts[:-1]:
-        key, is_partition, value = folder.partition("=")
-        if not is_partition:
-            raise InvalidInputError(
-                f"{str(root)!r} has Parquet files in the folder {folder!r}, which is no partition "
-                "such as day=2; import that folder on its own, or put its parts beside the others"
-            )
-        is_number = re.fullmatch(r"-?[0-9]{1,18}", value)
-        partition[unquote(key)] = int(value) if is_number else unquote(value)
-    return partition
+def open_files(paths: list[Path], root: Path) -> list[TableFile]:
+    """The files in the order of their Hive partitions' values, so that day=10 follows day=9."""
+    files = [TableFile(path) for path in paths]
+    folders = [path.relative_to(root).parent for path in paths]
+    if stray := next((name for f in folders for name in f.parts if "=" not in name), None):
+        raise InvalidInputError(
+            f"{str(root)!r} has Parquet files in the folder {stray!r}, which is no partition "
+            "such as day=2; import that folder on its own, or put its parts beside the others"
+        )
+    if not any(folder.parts for folder in folders):
+        return files
+    names, form = [str(path.absolute()) for path in paths], ds.ParquetFileFormat()
+    options = ds.FileSystemFactoryOptions(str(root.absolute()), ds.HivePartitioning.discover())
+    keys = ds.FileSystemDatasetFactory(LocalFileSystem(), names, form, options).inspect_schemas()[
+        -1
+    ]
+    hive = ds.HivePartitioning(keys)
+    table = pa.Table.from_pylist(
+        [ds.get_partition_keys(hive.parse(f"{f}/")) for f in folders], keys
+    )
+    for place, name in enumerate(keys.names):
+        with suppress(pa.ArrowInvalid):  # Arrow leaves integers of over 32 bits as text.
+            table = table.set_column(place, name, table[name].cast(pa.int64()))
+    for place, file in enumerate(files):
+        file.partition = {name: table[name][place] for name in keys.names}
+    order = pc.sort_indices(table, [(name, "ascending") for name in keys.names])
+    return [files[place] for place in order.to_pylist()]
 
 
 def _pandas_index(schema: pa.Schema) -> tuple[list[str], dict[str, range]]:
