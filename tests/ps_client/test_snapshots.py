@@ -54,7 +54,7 @@ def test_rollback_restores_one_model_fences_its_run_and_reaches_followers(any_cl
     assert contents(any_client, "t") == good
 
 
-def test_a_fleet_rollback_that_is_cut_short_says_so_until_it_is_run_again(start_fleet):
+def test_a_fleet_rollback_that_is_interrupted_says_so_until_it_is_run_again(start_fleet):
     shards = start_fleet([1, 1])
     with Client(shards[0].address) as client:
         client.create_table("t", dim=4)

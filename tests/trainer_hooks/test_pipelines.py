@@ -64,6 +64,6 @@ def test_a_batch_whose_later_pass_never_comes_ends_with_the_next_forward():
     for step in range(3):
         clock.await_pass("table", [torch.ones(1, requires_grad=True) * 2])
         assert clock.step == step
-        assert clock.gate.oldest_hold() is None
+        assert clock.turnstile.oldest_hold() is None
         weight.sum().backward()
-        assert clock.gate.oldest_hold()
+        assert clock.turnstile.oldest_hold()

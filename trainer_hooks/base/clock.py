@@ -15,8 +15,8 @@ from torch.utils.hooks import RemovableHandle
 from ps_core.arrays import MAX_ID
 from ps_core.errors import InvalidInputError
 from trainer_hooks.base.device import Device, refuse_graph_capture
-from trainer_hooks.base.gate import Gate
 from trainer_hooks.base.open_step import OpenStep
+from trainer_hooks.base.turnstile import Turnstile
 
 
 class StepClock:
@@ -39,7 +39,7 @@ class StepClock:
         """Runs before a pass changes its first row. What it raises, `backward()` raises."""
         self.after_update: Callable[[], None] = lambda: None
         self.before_flush: list[Callable[[], None]] = []
-        self.gate = Gate()
+        self.turnstile = Turnstile()
         self.open_step = OpenStep()
         self._counting = counting
         self._pass: _Pass | None = None
@@ -85,7 +85,7 @@ class StepClock:
             self.hold(current, "a backward pass", lambda: self._pass is current)
 
     def await_pass(self, key: Hashable, outputs: Iterable[torch.Tensor]) -> None:
-        """These outputs were cut off the graph, and get a backward pass of their own after it.
+        """These outputs were detached from the graph, and get a backward pass of their own later.
 
         All the passes of such a batch count as one, which ends with the last.
         """
@@ -140,9 +140,9 @@ class StepClock:
             self.after_update()
 
     def hold(self, key: Hashable, what: str, lasts: Callable[[], object]) -> None:
-        """Like `Gate.hold`."""
+        """Like `Turnstile.hold`."""
         refuse_graph_capture()
-        self.gate.hold(key, what, lasts)
+        self.turnstile.hold(key, what, lasts)
         self._changes_may_follow()
 
     def _changes_may_follow(self) -> None:
@@ -151,15 +151,15 @@ class StepClock:
             device.follow()
 
     def release(self, key: Hashable) -> None:
-        """End a hold on the gate."""
+        """End a hold on the turnstile."""
         self.activity += 1
-        self.gate.release(key)
+        self.turnstile.release(key)
 
     def settle(self) -> None:
         """Begin a flush. Its thread is between updates, so any hold it has is an exception's."""
         self.flushes += 1
         self._changes_may_follow()
-        self.gate.abandon()
+        self.turnstile.abandon()
         for action in self.before_flush:
             action()
 
@@ -167,7 +167,7 @@ class StepClock:
     def changing(self) -> Iterator[None]:
         """Hold the clock for a change outside the backward pass."""
         refuse_graph_capture()
-        with self.gate.holding("a change outside the backward pass, such as a load"):
+        with self.turnstile.holding("a change outside the backward pass, such as a load"):
             try:
                 self._changes_may_follow()
                 yield
@@ -177,7 +177,7 @@ class StepClock:
     @contextmanager
     def reading(self) -> Iterator[int]:
         """Keep training from changing rows. Gives the step whose values they have. Do not nest."""
-        with self.gate.reading():
+        with self.turnstile.reading():
             yield self.step
 
 

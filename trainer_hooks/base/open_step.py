@@ -124,7 +124,7 @@ class OpenStep:
         """Whether a signal to stop has come, and training has not gone on since."""
         return exits.signalled_since(self._moved_at)
 
-    def is_cut_short(self, *, exiting: bool) -> bool:
+    def is_interrupted(self, *, exiting: bool) -> bool:
         """Whether a flush now would save half a step.
 
         Whoever calls `flush` with no exception or signal under way vouches for the model.

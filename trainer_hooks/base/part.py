@@ -1,7 +1,7 @@
 """The extension point: how a module or a TorchRec kernel hands its tables to a stream.
 
-A `Streamable` gets a `Binding`, which says what its tables are called, where this rank's shards
-lie and what time it is. It answers with one `Part` for each shard. Streaming, `verify` and
+A `Streamable` gets a `Binding`, which says what its tables are called, which regions of them this
+rank holds and what time it is. It answers with one `Part` for each region. Streaming, `verify` and
 `restore` need nothing else.
 """
 
@@ -71,7 +71,7 @@ def before_full_send(part: Part) -> None:
 
 
 @dataclass(frozen=True)
-class Shard:
+class Region:
     """Where one of a TorchRec kernel's tables lies in the whole table."""
 
     table: str
@@ -98,7 +98,7 @@ class Binding:
     whatever a running stream was given. If the restore fails, `cleanup` unwinds with its error."""
     prefix: str = ""
     """What comes before a table's own name in its name on the server."""
-    shards: tuple[Shard, ...] = ()
+    shards: tuple[Region, ...] = ()
     """For a TorchRec kernel, one for each of `config.embedding_tables`. Otherwise empty."""
     skipped: frozenset[str] = frozenset()
     """Tables that are not streamed. Their parts are ignored, so mark nothing for them."""

@@ -30,7 +30,7 @@ class _Block:
 
 
 class DensePart(ScannedPart):
-    """Part of a tensor of any shape, which is cut into rows as `TableSchema.for_tensor` says."""
+    """Part of a tensor of any shape, which is split into rows as `TableSchema.for_tensor` says."""
 
     def __init__(
         self,

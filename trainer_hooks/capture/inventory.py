@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from ps_core.arrays import Array
 from ps_core.schema import StateField, TableSchema
 from trainer_hooks.base.hooks import Hook, wrap
-from trainer_hooks.base.part import Binding, Part, Shard
+from trainer_hooks.base.part import Binding, Part, Region
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.base.versions import private
 from trainer_hooks.capture import dtensor
@@ -26,7 +26,7 @@ class Target:
 
     name: str
     state_key: str
-    shard: Shard
+    region: Region
     replica: bool = False
     """Another rank sends these same rows."""
 
@@ -92,9 +92,9 @@ class Inventory:
     def schema(self, target: Target, dtype: Any, state: Sequence[StateField]) -> TableSchema:
         return self.binding.schema(
             target.name,
-            target.shard.dim,
+            target.region.dim,
             dtype,
-            target.shard.num_rows,
+            target.region.num_rows,
             state=state,
             state_key=target.state_key,
             raw_ids=target.name in self.raw_ids,

@@ -124,7 +124,7 @@ class MarkedPart(TensorPart):
 def accounted_for(parts: Iterable[object]) -> Iterator[None]:
     """The caller holds the clock, and marks or resends whatever it writes inside.
 
-    Give all the parts that share the tensors. If the block is cut short, they count as overwritten.
+    Give all the parts that share the tensors. If the block raises, they count as overwritten.
     """
     known = [part for part in parts if isinstance(part, MarkedPart) and part._is_as_known()]
     for part in known:

@@ -16,8 +16,8 @@ from torch.optim.optimizer import (
 )
 
 from ps_core.errors import InvalidInputError
-from trainer_hooks.base.gate import while_running
 from trainer_hooks.base.part import Binding
+from trainer_hooks.base.turnstile import while_running
 from trainer_hooks.capture.dtensor import is_dtensor, local
 
 

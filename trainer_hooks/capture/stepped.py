@@ -9,7 +9,7 @@ from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 from ps_core.arrays import as_dtype
 from ps_core.errors import InvalidInputError
 from ps_core.schema import StateField
-from trainer_hooks.base.part import Shard
+from trainer_hooks.base.part import Region
 from trainer_hooks.capture.dense import add_optimizer_state, check_plain
 from trainer_hooks.capture.dtensor import is_dtensor, local
 from trainer_hooks.capture.inventory import Inventory, Target
@@ -60,7 +60,7 @@ def add_embedding(inventory: Inventory, module: nn.Module, prefix: str) -> None:
     inventory.count_steps_of(module)
     share = inventory.share_of(weight(), key)
     rows, columns = (range(at, at + n) for at, n in zip(share.offset, share.shape, strict=True))
-    shard = Shard(name, share.whole[0], share.whole[1], rows, (columns.start, columns.stop))
+    region = Region(name, share.whole[0], share.whole[1], rows, (columns.start, columns.stop))
 
     def checked() -> torch.Tensor:
         tensor = weight()
@@ -72,7 +72,7 @@ def add_embedding(inventory: Inventory, module: nn.Module, prefix: str) -> None:
         return tensor
 
     sparse = bool(module.sparse) and not is_dtensor(weight())
-    part = add_table(inventory, Target(name, key, shard, share.replica), checked, sparse=sparse)
+    part = add_table(inventory, Target(name, key, region, share.replica), checked, sparse=sparse)
     if isinstance(part, _SparsePart):
         inventory.step_listeners.append(lambda optimizer: part.stepped(optimizer, weight()))
     inventory.resend_after_load(module, [part] if part else [])
@@ -86,7 +86,7 @@ def add_table(
     sparse: bool = False,
 ) -> TensorPart | None:
     """Add a table with the state that a given optimizer keeps for its rows."""
-    binding, shard, held = inventory.binding, target.shard, local(weight())
+    binding, region, held = inventory.binding, target.region, local(weight())
     if target.replica and binding.watch:
         return None
     found = inventory.optimizers.find(weight())
@@ -98,12 +98,12 @@ def add_table(
         return Tensors(local(weight()), state.fetch(writing) if state else {}, raw_ids)
 
     part = None
-    if held.numel() or not shard.num_rows:  # a mesh may have more ranks than the table has rows
+    if held.numel() or not region.num_rows:  # a mesh may have more ranks than the table has rows
         kind = _SparsePart if sparse else ScannedPart
-        part = kind(schema, binding, fetch, first=shard.rows.start, column=shard.columns[0])
+        part = kind(schema, binding, fetch, first=region.rows.start, column=region.columns[0])
         inventory.add(part, replica=target.replica)
-    # One shard speaks for all about state that belongs to no row, such as Adam's step count.
-    replica = target.replica or not part or bool(shard.rows.start or shard.columns[0])
+    # One rank speaks for all about state that belongs to no row, such as Adam's step count.
+    replica = target.replica or not part or bool(region.rows.start or region.columns[0])
     if state and not (replica and binding.watch):
         key = target.state_key or target.name
         add_optimizer_state(inventory, state.optimized, key, state.scalars, replica=replica)

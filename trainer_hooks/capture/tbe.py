@@ -14,7 +14,7 @@ from ps_core.errors import InvalidInputError
 from ps_core.schema import StateField
 from trainer_hooks.base.device import has_graphs, refuse_graph_capture
 from trainer_hooks.base.hooks import uncompiled, wrap
-from trainer_hooks.base.part import Binding, Shard
+from trainer_hooks.base.part import Binding, Region
 from trainer_hooks.base.versions import check_version, private
 from trainer_hooks.capture import uvm_cache
 from trainer_hooks.capture.dirty_rows import DirtyRows
@@ -66,8 +66,8 @@ def add_bare_tbe(inventory: Inventory, tbe: Any, prefix: str) -> None:
     def target(name: str, dim: int) -> Target:
         count = max(theirs[name][1] for theirs in everyone if name in theirs)
         replica = mine[name] in [theirs.get(name) for theirs in everyone[: inventory.ranks.rank]]
-        shard = Shard(name, count, dim, range(*mine[name]), (0, dim))
-        return Target(prefix + name, "", shard, replica)
+        region = Region(name, count, dim, range(*mine[name]), (0, dim))
+        return Target(prefix + name, "", region, replica)
 
     wanted = is_flagged(tbe) or not inventory.flagged_only
     targets = [
@@ -138,8 +138,8 @@ class _FusedTables:
             inventory.schema(target, tensors.rows.dtype, fields),
             self._binding,
             lambda _: tensors,
-            first=target.shard.rows.start,
-            column=target.shard.columns[0],
+            first=target.region.rows.start,
+            column=target.region.columns[0],
             dirty=self._dirty,
             table=table,
         )

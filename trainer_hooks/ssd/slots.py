@@ -48,10 +48,10 @@ class Batch:
 
     def positions_by_table(self, wanted: Mask) -> dict[int, Ids]:
         positions = np.flatnonzero(wanted)
-        cuts = np.searchsorted(positions, self.edges)
+        bounds = np.searchsorted(positions, self.edges)
         pieces: dict[int, list[Ids]] = {}
-        for feature in np.flatnonzero(np.diff(cuts)):
-            piece = positions[cuts[feature] : cuts[feature + 1]]
+        for feature in np.flatnonzero(np.diff(bounds)):
+            piece = positions[bounds[feature] : bounds[feature + 1]]
             pieces.setdefault(int(self.tables[feature]), []).append(piece)
         return {table: np.concatenate(parts) for table, parts in pieces.items()}
 

@@ -133,7 +133,7 @@ class SendLoop:
             try:
                 error = outcome.get(timeout=0.1)
             except Empty:
-                hold = self._clock.gate.oldest_hold()
+                hold = self._clock.turnstile.oldest_hold()
                 if hold and time.monotonic() > max(began, hold.since) + timeout:
                     raise FlushTimeoutError(
                         f"after {timeout:g} s, the last changes are unsent: {hold.what} on another "
@@ -154,7 +154,7 @@ class SendLoop:
         """What keeps them from the writer."""
         if self.failure is not None:
             return str(self.failure)
-        now, hold, busy = time.monotonic(), self._clock.gate.oldest_hold(), self._busy_since
+        now, hold, busy = time.monotonic(), self._clock.turnstile.oldest_hold(), self._busy_since
         if hold and now > hold.since + 1:
             return f"{hold.what} has kept the tables from being read for {now - hold.since:.0f} s"
         if busy is not None and now > busy + 1:
@@ -256,7 +256,7 @@ class SendLoop:
         """On a thread of its own, since training and streaming may both be stuck."""
         logged_at = -math.inf
         while not self._stopped.wait(STALL_SECONDS / 4):
-            now, hold = time.monotonic(), self._clock.gate.oldest_hold()
+            now, hold = time.monotonic(), self._clock.turnstile.oldest_hold()
             stuck = min(hold.since if hold else now, self._busy_since or now) < now - STALL_SECONDS
             if stuck and now > logged_at + _STALL_LOG_SECONDS:
                 logged_at, self.stalls = now, self.stalls + 1

@@ -132,13 +132,13 @@ class Stream:
         timeout = self._limit(timeout)
         self._check_open()
         self._start()
-        whole = not self._clock.open_step.is_cut_short(exiting=False)
+        whole = not self._clock.open_step.is_interrupted(exiting=False)
         self._send_all(timeout, whole=whole)
         self._writer.flush(timeout, settle=whole)
 
     def close(self, timeout: float | None = None) -> None:
         """Flush, unless it never started; give up the tables; remove all hooks. No collective."""
-        whole = not self._clock.open_step.is_cut_short(exiting=False)
+        whole = not self._clock.open_step.is_interrupted(exiting=False)
         self._close(self._limit(timeout), whole=whole)
 
     def verify(self, *, repair: bool = False, timeout: float | None = None) -> Verification:
@@ -381,7 +381,7 @@ class Stream:
 
     def _close_and_log(self) -> None:
         """For when nobody is left to catch an error, or another is on its way up."""
-        whole = not (exits.is_failing() or self._clock.open_step.is_cut_short(exiting=True))
+        whole = not (exits.is_failing() or self._clock.open_step.is_interrupted(exiting=True))
         try:
             self._close(self._options.exit_timeout, whole=whole)
         except PSError as error:

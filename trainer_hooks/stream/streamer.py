@@ -51,7 +51,7 @@ class RawEmbeddingStreamer:
     """Maps a TBE's linear indices to tables and global ids, and sends rows in the background.
 
     Index `i` of table `t` is row `i - start of t + table_offsets[t]`. `table_sizes` has a size for
-    each table, or is cumulative from 0. `table_dims` cuts padded rows to width; `table_shapes` and
+    each table, or is cumulative from 0. `table_dims` trims padded rows to width; `table_shapes` and
     `column_offsets` place a shard in its whole table. Every field of FBGEMM's `RESParams` is an
     argument, though those that tune its own streamer are unused. The other `options` are those of
     `attach`. Thread-safe.

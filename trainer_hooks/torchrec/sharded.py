@@ -1,4 +1,4 @@
-"""From a sharded embedding collection, through its lookups and kernels, to this rank's shards."""
+"""From a sharded embedding collection, through its lookups and kernels, to this rank's rows."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from ps_core.errors import InvalidInputError
 from ps_core.module_names import unwrap
 from trainer_hooks.base.hooks import wrap
-from trainer_hooks.base.part import Part, Shard, Streamable
+from trainer_hooks.base.part import Part, Region, Streamable
 from trainer_hooks.base.versions import private
 from trainer_hooks.capture.inventory import Inventory, Target
 from trainer_hooks.capture.tbe import add_tbe, is_tbe
@@ -37,7 +37,7 @@ def add_collection(inventory: Inventory, collection: Any, prefix: str) -> None:
     parts: list[Part] = []
     for lookup in lookups_of(collection):
         kernels = private(lookup, "_emb_modules")
-        if not len(kernels):  # this rank has no shard, and the backward pass ends at a stand-in
+        if not len(kernels):  # this rank holds no rows, and the backward pass ends at a stand-in
             inventory.count_steps(private(lookup, "_dummy_embs_tensor"), stepped=False)
         for kernel in kernels:
             parts += _add_kernel(inventory, kernel, prefix, skipped)
@@ -53,7 +53,7 @@ def _add_kernel(
     inventory: Inventory, kernel: Any, prefix: str, skipped: frozenset[str]
 ) -> Sequence[Part]:
     tables = kernel.config.embedding_tables
-    shards = tuple(map(_shard, tables))
+    regions = tuple(map(_region, tables))
     for table in tables:
         if table.name not in skipped and getattr(table, "stash_weights", False):
             raise InvalidInputError(
@@ -61,7 +61,7 @@ def _add_kernel(
                 "its rows off the device in mid-step; turn that off"
             )
     if isinstance(kernel, Streamable):
-        binding = replace(inventory.binding, prefix=prefix, shards=shards, skipped=skipped)
+        binding = replace(inventory.binding, prefix=prefix, shards=regions, skipped=skipped)
         unwanted = {prefix + table for table in skipped}
         parts = [p for p in kernel.table_parts(binding) if p.schema.name not in unwanted]
         for part in parts:
@@ -69,17 +69,17 @@ def _add_kernel(
         return parts
     targets = [
         None
-        if shard.table in skipped
+        if region.table in skipped
         else Target(
-            prefix + shard.table,
-            f"{prefix}{shard.table}.weight",
-            shard,
+            prefix + region.table,
+            f"{prefix}{region.table}.weight",
+            region,
             replica=table.local_metadata is None and inventory.replicated,
         )
-        for table, shard in zip(tables, shards, strict=True)
+        for table, region in zip(tables, regions, strict=True)
     ]
     tbe: Any = getattr(kernel, "emb_module", None)
-    shapes = [(len(shard.rows), shard.columns[1] - shard.columns[0]) for shard in shards]
+    shapes = [(len(region.rows), region.columns[1] - region.columns[0]) for region in regions]
     if is_tbe(tbe) and [spec[:2] for spec in tbe.embedding_specs] == shapes:
         return add_tbe(inventory, tbe, targets)
     if names := [target.name for target in targets if target]:
@@ -91,13 +91,13 @@ def _add_kernel(
     return []
 
 
-def _shard(table: Any) -> Shard:
+def _region(table: Any) -> Region:
     count, dim = table.num_embeddings, table.embedding_dim
     if table.local_metadata is None:  # data-parallel
-        return Shard(table.name, count, dim, range(count), (0, dim))
+        return Region(table.name, count, dim, range(count), (0, dim))
     row, column = table.local_metadata.shard_offsets
     height, width = table.local_metadata.shard_sizes
-    return Shard(table.name, count, dim, range(row, row + height), (column, column + width))
+    return Region(table.name, count, dim, range(row, row + height), (column, column + width))
 
 
 def _refuse_resharding(*_: object, **__: object) -> NoReturn:

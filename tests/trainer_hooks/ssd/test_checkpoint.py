@@ -86,7 +86,7 @@ def test_a_bad_checkpoint_is_refused_before_any_table_is_touched(
     assert contents(saved) == before
 
 
-def test_a_load_that_is_cut_short_leaves_tables_that_refuse_to_train(saved, tmp_path, monkeypatch):
+def test_an_interrupted_load_leaves_tables_that_refuse_to_train(saved, tmp_path, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 

@@ -1,8 +1,8 @@
-"""`Gate`: keeps readers of rows out while training changes them.
+"""`Turnstile`: keeps readers of rows out while training changes them.
 
-An exception or a Ctrl-C may stop the training thread at any line, so the gate has no lock that it
-could be left holding. Each side enters itself in a dictionary and then looks at the other's, and
-whoever waits drops the entries whose owners are gone.
+An exception or a Ctrl-C may stop the training thread at any line, so the turnstile has no lock
+that it could be left holding. Each side enters itself in a dictionary and then looks at the
+other's, and whoever waits drops the entries whose owners are gone.
 """
 
 import inspect
@@ -32,7 +32,7 @@ class _Token:
     """Lives as long as the `with` block that made it."""
 
 
-class Gate:
+class Turnstile:
     """Any number may hold it, or else any number may read. Holds go first."""
 
     def __init__(self) -> None:
