@@ -29,7 +29,7 @@ from serving_hooks.replica.discovery import find_destinations, find_readers
 from serving_hooks.replica.forks import watch_forks
 from serving_hooks.replica.gate import Gate
 from serving_hooks.replica.guards import guard
-from serving_hooks.replica.matching import Matcher
+from serving_hooks.replica.matcher import Matcher
 from serving_hooks.replica.sink import ModelSink, Update
 from serving_hooks.replica.stage import Stage
 

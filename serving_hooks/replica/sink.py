@@ -32,7 +32,7 @@ from serving_hooks.follower.event_groups import TableEvent
 from serving_hooks.follower.sink import Request, Sink
 from serving_hooks.follower.status import Status
 from serving_hooks.replica.gate import Gate
-from serving_hooks.replica.matching import Match, Matcher
+from serving_hooks.replica.matcher import Match, Matcher
 from serving_hooks.replica.stage import Stage
 
 _log = logging.getLogger(__name__)

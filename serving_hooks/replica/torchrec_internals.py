@@ -14,8 +14,8 @@ from ps_core.errors import InvalidInputError, PSError
 from ps_core.quantize import SCALE_BIAS_BYTES, Encoding
 from serving_hooks.replica.tensors import MatrixDestination, Piece
 
-_Shard = tuple[Any, ...]
-"""Its codes, its scales and biases if it has them, and its first row and column."""
+_Views = tuple[Any, ...]
+"""Of one shard of a table: its codes, its scales and biases, and its first row and column."""
 
 _TESTED = ("1.8", "1.9")
 _ENCODINGS: dict[str, Encoding] = {
@@ -87,7 +87,7 @@ def _pool(module: Any, name: str) -> MatrixDestination:
 def _quantized_tables(
     module: nn.Module, prefix: str, configs: list[Any]
 ) -> list[MatrixDestination]:
-    shards: dict[str, list[_Shard]] = {config.name: [] for config in configs}
+    shards: dict[str, list[_Views]] = {config.name: [] for config in configs}
     for tbe, offsets in _tbes(module):
         for (spec, views), offset in zip(_held_by(tbe, prefix), offsets, strict=True):
             shards[spec[0]].append((*views, *offset))
@@ -139,7 +139,7 @@ def _tbes(module: nn.Module) -> Iterator[tuple[Any, list[list[int]]]]:
 
 
 def _quantized_table(
-    name: str, shape: tuple[int, int], data_type: str, shards: list[_Shard]
+    name: str, shape: tuple[int, int], data_type: str, shards: list[_Views]
 ) -> MatrixDestination:
     encoding = _ENCODINGS.get(data_type)
     if encoding is None:

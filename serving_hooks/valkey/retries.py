@@ -1,4 +1,4 @@
-"""`Retrier`: repeats a `Mirror`'s calls until Valkey takes them, and keeps it connected."""
+"""`Retrier`: repeats a `Keyspace`'s calls until Valkey takes them, and keeps it connected."""
 
 import itertools
 import logging
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from serving_hooks.follower.sink import StoppedError
 from serving_hooks.follower.status import Status
 from serving_hooks.valkey.connection import TIMEOUT_SECONDS, VALKEY_ERRORS, raise_if_lasting
-from serving_hooks.valkey.mirror import Mirror
+from serving_hooks.valkey.keyspace import Keyspace
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -18,8 +18,8 @@ _RETRY_SECONDS = 0.5
 
 
 class Retrier:
-    def __init__(self, mirror: Mirror, connect: Callable[[], Any], status: Status) -> None:
-        self._mirror, self._connect, self._status = mirror, connect, status
+    def __init__(self, keyspace: Keyspace, connect: Callable[[], Any], status: Status) -> None:
+        self._keyspace, self._connect, self._status = keyspace, connect, status
 
     def insist(self, call: Callable[[], _Result]) -> _Result:
         """Meanwhile the server keeps our place in its log."""
@@ -33,10 +33,10 @@ class Retrier:
             try:
                 # By turns: the old client knows nodes that the URLs do not name, and a new one
                 # finds a cluster whose addresses have all changed.
-                if self._mirror.valkey is None or attempt % 2:
+                if self._keyspace.valkey is None or attempt % 2:
                     fresh = self._connect()
                     self.disconnect()
-                    self._mirror.valkey = fresh
+                    self._keyspace.valkey = fresh
                 return call()
             except VALKEY_ERRORS as error:
                 raise_if_lasting(error)
@@ -49,6 +49,6 @@ class Retrier:
         raise StoppedError
 
     def disconnect(self) -> None:
-        old, self._mirror.valkey = self._mirror.valkey, None
+        old, self._keyspace.valkey = self._keyspace.valkey, None
         if old is not None:
             old.close()

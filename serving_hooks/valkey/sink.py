@@ -1,4 +1,4 @@
-"""`ValkeySink`: applies a follower's events to a `Mirror`, row by row."""
+"""`ValkeySink`: applies a follower's events to a `Keyspace`, row by row."""
 
 import json
 import logging
@@ -25,9 +25,9 @@ from serving_hooks.follower.sink import Request, Sink
 from serving_hooks.follower.stats import FollowerStats
 from serving_hooks.follower.status import Status
 from serving_hooks.valkey.keys import KeyScheme, rows_name, values_of
-from serving_hooks.valkey.mirror import META, TABLES, Edits, Mirror, Resumption
+from serving_hooks.valkey.keyspace import META, TABLES, Edits, Keyspace, Resumption
 from serving_hooks.valkey.retries import Retrier
-from serving_hooks.valkey.seen import SeenIds
+from serving_hooks.valkey.seen_ids import SeenIds
 
 _log = logging.getLogger(__name__)
 
@@ -49,8 +49,8 @@ class ValkeySink(Sink):
     ) -> None:
         self._client, self._status, self._scheme, self._live = client, status, scheme, live
         self._tables = sorted(set(tables)) or None
-        self._mirror = Mirror(scheme, json.dumps(self._tables), live)
-        self._retrier = Retrier(self._mirror, connect, status)
+        self._keyspace = Keyspace(scheme, json.dumps(self._tables), live)
+        self._retrier = Retrier(self._keyspace, connect, status)
         self._insist = self._retrier.insist
         self._place: Resumption | None = None
         """Up to where Valkey has all. None until it has been asked."""
@@ -63,7 +63,7 @@ class ValkeySink(Sink):
         self._dropped: dict[str, set[int]] = {}
 
     def stats(self) -> FollowerStats:
-        return self._status.stats(recoveries=self._mirror.losses)
+        return self._status.stats(recoveries=self._keyspace.losses)
 
     def begin(self, snapshot: SnapshotInfo | None) -> Request:
         place = self._recovered()
@@ -100,7 +100,7 @@ class ValkeySink(Sink):
                 for name, _ in list(self._seen):
                     self._forget(name, shard)
                 if complete:
-                    for name in set(self._insist(self._mirror.tables)) - set(tables):
+                    for name in set(self._insist(self._keyspace.tables)) - set(tables):
                         if self._follows(name):
                             self._drop(name, shard, placement)
 
@@ -133,16 +133,16 @@ class ValkeySink(Sink):
             self._retrier.disconnect()
 
     def _recovered(self) -> Resumption:
-        self._place = self._place or self._insist(self._mirror.recover)
+        self._place = self._place or self._insist(self._keyspace.recover)
         return self._place
 
     def _save(self) -> None:
         place = self._recovered()
-        self._insist(partial(self._mirror.save, place.cursor, whole=not place.copy))
+        self._insist(partial(self._keyspace.save, place.cursor, whole=not place.copy))
         self._saved_at = time.monotonic()
 
     def _describe(self, tables: Sequence[TableSchema]) -> None:
-        entry, describe = self._mirror.entry, self._scheme.describe_table
+        entry, describe = self._keyspace.entry, self._scheme.describe_table
         self._write([entry(TABLES, table.name, describe(table)) for table in tables])
 
     def _drop(self, table: str, shard: int, placement: Placement) -> None:
@@ -151,7 +151,7 @@ class ValkeySink(Sink):
         self._sweep(table, shard, placement, None)
         self._dropped.setdefault(table, set()).add(shard)
         if len(self._dropped[table]) == len(placement):
-            self._write([self._mirror.entry(TABLES, table, "")])
+            self._write([self._keyspace.entry(TABLES, table, "")])
             del self._dropped[table]
 
     def _follows(self, table: str) -> bool:
@@ -162,19 +162,19 @@ class ValkeySink(Sink):
         if seen := self._seen.get((changes.table, changes.shard)):
             seen.add(batch.ids)
         return [
-            self._mirror.rows(name, batch.ids, values_of(batch)),
-            self._mirror.deletes(name, batch.deleted),
+            self._keyspace.rows(name, batch.ids, values_of(batch)),
+            self._keyspace.deletes(name, batch.deleted),
         ]
 
     def _sweep(self, table: str, shard: int, placement: Placement, keep: SeenIds | None) -> None:
         name = rows_name(table)
         if keep is None and len(placement) == 1:
-            self._write([self._mirror.removal(name)])
+            self._write([self._keyspace.removal(name)])
             return
-        for group in self._insist(partial(self._mirror.groups, name)):
-            ids = self._insist(partial(self._mirror.ids, name, group))
+        for group in self._insist(partial(self._keyspace.groups, name)):
+            ids = self._insist(partial(self._keyspace.ids, name, group))
             ids = ids[placement.shard_of(ids) == shard]
-            self._write([self._mirror.deletes(name, ids[~keep.holds(ids)] if keep else ids)])
+            self._write([self._keyspace.deletes(name, ids[~keep.holds(ids)] if keep else ids)])
 
     def _forget(self, table: str, shard: int) -> None:
         if seen := self._seen.pop((table, shard), None):
@@ -193,7 +193,7 @@ class ValkeySink(Sink):
         tables = [table for table in tables if self._follows(table.name)]
         if snapshot is not None:  # a switch back may shrink one
             self._describe(tables)
-        if left := sorted(set(self._insist(self._mirror.tables)) - {t.name for t in tables}):
+        if left := sorted(set(self._insist(self._keyspace.tables)) - {t.name for t in tables}):
             _log.warning("Valkey keeps %d tables that are not followed: %r", len(left), left[:10])
 
     def _report(self, ready: bool) -> None:
@@ -204,8 +204,8 @@ class ValkeySink(Sink):
             status |= {"run": stats.run, "step": stats.step, "time": as_of}
         if not self._live:
             status["snapshot"] = self._snapshot
-        self._write([self._mirror.entry(META, "status", json.dumps(status))])
+        self._write([self._keyspace.entry(META, "status", json.dumps(status))])
 
     def _write(self, edits: list[Edits]) -> None:
         if edits:
-            self._insist(partial(self._mirror.write, edits))
+            self._insist(partial(self._keyspace.write, edits))

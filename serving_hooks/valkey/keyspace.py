@@ -1,4 +1,4 @@
-"""`Mirror`: writes to Valkey in such a way that lost writes are noticed and can be repeated.
+"""`Keyspace`: writes to Valkey in such a way that lost writes are noticed and can be repeated.
 
 Valkey replicates asynchronously, so a failover loses the last writes of one primary. Each partition
 therefore has a stamp, which changes atomically with every write to it, and a write is refused
@@ -84,7 +84,7 @@ class Resumption:
     """The cursor does not cover what Valkey holds. It only tells the server what we once had."""
 
 
-class Mirror:
+class Keyspace:
     """One thread uses it. After `LostWritesError`, call `recover` before anything else."""
 
     def __init__(self, scheme: KeyScheme, selection: str, live: bool) -> None:

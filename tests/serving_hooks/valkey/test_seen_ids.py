@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from serving_hooks.valkey.seen import SeenIds
+from serving_hooks.valkey.seen_ids import SeenIds
 
 
 @pytest.mark.parametrize("count", [0, 100, 100_000])

@@ -165,5 +165,5 @@ def _wrappers(ours: list[str], theirs: Collection[str]) -> tuple[str, str]:
 
 
 def _splits(name: str) -> list[tuple[str, str]]:
-    cuts = [0, *(at + 1 for at, letter in enumerate(name) if letter == ".")]
-    return [(name[:cut], name[cut:]) for cut in cuts]
+    starts = [0, *(at + 1 for at, letter in enumerate(name) if letter == ".")]
+    return [(name[:start], name[start:]) for start in starts]
