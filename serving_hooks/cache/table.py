@@ -41,8 +41,6 @@ class CachedTable(Destination):
         self._dim, self._capacity, self._strict = dim, capacity, strict
         self._cache = LookupCache(capacity, fused_width(dim, "int8"))
         self._table: tuple[TableSchema, Placement] | None = None
-        self._num_rows: int | None = None
-        """No id from here on has a row. A 0.1.0 server tells of growth only by rows."""
         self._raw_ids: bool | None = None
         self._warned = False
         self._lock = threading.Lock()  # for the counts
@@ -80,7 +78,6 @@ class CachedTable(Destination):
     def describe(self, schema: TableSchema, placement: Placement) -> list[Write]:
         def take_schema() -> None:
             self._raw_ids = schema.raw_ids
-            self._num_rows = None if schema.raw_ids else schema.num_rows
             self._table = schema, placement
 
         self._server_name = schema.name
@@ -101,8 +98,6 @@ class CachedTable(Destination):
         return [Write(self._apply, (batch.ids, rows, batch.deleted, *raw_ids))]
 
     def _apply(self, ids: Ids, rows: Array, deleted: Ids, raw_ids: Ids | None = None) -> None:
-        if self._num_rows is not None and len(ids):
-            self._num_rows = max(self._num_rows, int(ids.max()) + 1)
         self._cache.apply(RowBatch(ids, rows, NO_IDS, raw_ids=raw_ids, deleted=deleted))
 
     def finish_copy(self, shard: int, complete: bool) -> Iterator[tuple[list[Write], Ids]]:
@@ -156,7 +151,7 @@ class _Read:
     def choose(self) -> Ids:
         """The keys to ask for now."""
         (fetcher, schema, placement), asked = self.source(), self.misses
-        if (num_rows := self.table._num_rows) is not None:
+        if (num_rows := schema.num_rows) is not None and not schema.raw_ids:
             # An id outside the table has no row, and the server would refuse the whole call.
             asked = asked[(self._keys[asked] >= 0) & (self._keys[asked] < num_rows)]
         reachable = fetcher.reachable(schema, placement, self._keys[asked])

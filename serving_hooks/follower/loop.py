@@ -9,10 +9,12 @@ import logging
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 
 from ps_client import Client, SnapshotInfo, Subscription
 from ps_client.backup.archive import Archive
 from ps_client.events import Changes, CopyFinished, Resynced
+from ps_core.backoff import backoff
 from ps_core.errors import ConflictError, NotFoundError, PSError
 from ps_core.placement import Placement
 from ps_core.quantize import contain_overflow
@@ -29,7 +31,7 @@ CALL_SECONDS = 2.0
 _POLL_SECONDS = 0.2
 _ASK_SECONDS = 2.0
 _RETRY_SECONDS = 0.5
-_LONGEST_RETRY_SECONDS = 30.0
+_fresh_pauses = partial(backoff, _RETRY_SECONDS, longest=30.0)
 
 
 class Follower:
@@ -51,7 +53,7 @@ class Follower:
         """At the snapshot that the sink serves."""
         self._reached: SnapshotInfo | None = None
         self._refused: SnapshotInfo | None = None
-        self._retry_seconds = _RETRY_SECONDS
+        self._pauses = _fresh_pauses()
         self._asking = threading.Thread(target=self._ask, name="ps-lag", daemon=True)
         self._thread = threading.Thread(target=self._run, name="ps-follower", daemon=True)
         self._asking.start()
@@ -111,8 +113,7 @@ class Follower:
         self._status.waiting_for = str(cause)
         self._reached = None
         # Each attempt may cost the servers a full copy, as when our disk is full.
-        self._status.stopping.wait(self._retry_seconds)
-        self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+        self._status.stopping.wait(next(self._pauses))
 
     def _keep_to(self, choice: SnapshotChoice) -> None:
         wanted = choice.wait(0)
@@ -186,7 +187,7 @@ class Follower:
         while not stopping:
             group = self._apply_next(subscription)
             if group.caught_up and not arrived:
-                arrived, self._retry_seconds = True, _RETRY_SECONDS
+                arrived, self._pauses = True, _fresh_pauses()
                 self._sink.arrive(None, subscription.cursor)
             stopping = self._status.stopping.is_set()
             self._sink.checkpoint(subscription.cursor)
@@ -201,7 +202,7 @@ class Follower:
             if group.caught_up:
                 self._sink.arrive(snapshot, subscription.cursor)
                 self._hold(subscription)
-                self._reached, self._retry_seconds = snapshot, _RETRY_SECONDS
+                self._reached, self._pauses = snapshot, _fresh_pauses()
                 self._status.arrived(time.time())
                 _log.info("%s serves snapshot %r", self._status.name, snapshot.name)
                 return

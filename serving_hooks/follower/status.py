@@ -10,6 +10,7 @@ from ps_client import Client, SnapshotInfo, Subscription
 from ps_client.connection import wait_limit
 from ps_client.events import CopyFinished, CopyStarted, Resynced, TableDropped
 from ps_core.errors import PSError, UnavailableError
+from ps_core.logs import Throttle
 from ps_core.quantize import Encoding
 from ps_core.schema import Progress
 from serving_hooks.follower.event_groups import EventGroup
@@ -18,7 +19,6 @@ from serving_hooks.follower.stats import COUNTERS, FollowerStats
 _log = logging.getLogger(__name__)
 
 _REPEAT_SECONDS = 60.0
-_REMEMBERED_ERRORS = 256
 
 
 class Status:
@@ -45,7 +45,7 @@ class Status:
         self._time: float | None = None
         self._counts: Counter[str] = Counter()
         self._last_error = ""
-        self._logged_at: dict[str, float] = {}
+        self._throttle = Throttle(_REPEAT_SECONDS)
         self._ended = False
 
     def opened(
@@ -135,16 +135,12 @@ class Status:
 
     def count_error(self, error: BaseException | str, **more: int) -> None:
         """Of a failure that following survives. `more` are added to the stats of those names."""
-        said, now = str(error), time.monotonic()
+        said = str(error)
         with self._changed:
             self._counts.update(more, errors=1)
             self._last_error = said
-            if now - self._logged_at.get(said, -_REPEAT_SECONDS) < _REPEAT_SECONDS:
-                return
-            if len(self._logged_at) >= _REMEMBERED_ERRORS:
-                self._logged_at.clear()
-            self._logged_at[said] = now
-        _log.warning("%s: %s", self.name, said)
+        if self._throttle.allows(said):
+            _log.warning("%s: %s", self.name, said)
 
     def count_overflow(self, table: str, encoding: Encoding, rows: int) -> None:
         if rows:

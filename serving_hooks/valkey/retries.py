@@ -1,11 +1,11 @@
 """`Retrier`: repeats a `Keyspace`'s calls until Valkey takes them, and keeps it connected."""
 
-import itertools
 import logging
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ps_core.backoff import backoff
 from serving_hooks.follower.sink import StoppedError
 from serving_hooks.follower.status import Status
 from serving_hooks.valkey.connection import TIMEOUT_SECONDS, VALKEY_ERRORS, raise_if_lasting
@@ -14,8 +14,6 @@ from serving_hooks.valkey.keyspace import Keyspace
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 
-_RETRY_SECONDS = 0.5
-
 
 class Retrier:
     def __init__(self, keyspace: Keyspace, connect: Callable[[], Any], status: Status) -> None:
@@ -23,7 +21,7 @@ class Retrier:
 
     def insist(self, call: Callable[[], _Result]) -> _Result:
         """Meanwhile the server keeps our place in its log."""
-        for attempt in itertools.count():
+        for attempt, pause in enumerate(backoff(first=0.1)):
             # A cluster's pipeline repeats each unanswered command by itself, for as long as hours.
             overdue = threading.Timer(
                 TIMEOUT_SECONDS, self._status.count_error, ["Valkey does not answer; waiting"]
@@ -43,7 +41,7 @@ class Retrier:
                 self._status.count_error(f"Valkey: {str(error)[:300]}; trying again")
             finally:
                 overdue.cancel()
-            if self._status.stopping.wait(_RETRY_SECONDS):
+            if self._status.stopping.wait(pause):
                 break
         _log.warning("stopped while Valkey was away; the next start resumes")
         raise StoppedError

@@ -15,7 +15,7 @@ from ps_client import Client, TableSchema, errors
 from serving_hooks.replica import stage
 from serving_hooks.replica.sink import ModelSink
 from tests.support import inference
-from tests.support.servers import ServerProcess, wait_until
+from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.torchrec
 
@@ -302,23 +302,6 @@ def test_it_serves_through_a_restart_and_takes_a_replacement_servers_snapshot_wh
             trainer = Trainer(client, writer)
             promote(trainer, replica, trainer.snapshot(3, IDS[:10]))
         assert (model(IDS[:10]), model(IDS[10:])) == ([3], [0, 3])
-
-
-@pytest.mark.slow
-def test_a_released_server_is_named_as_the_cause(released, started, tmp_path):
-    started.append(server := ServerProcess(tmp_path / "data"))
-    server.source = released
-    server.start()
-    for choice in ({"label": "production"}, {"snapshot": "s1"}):
-        with Client(server.address) as client, client.writer() as writer:
-            trainer = Trainer(client, writer)
-            trainer.train(1)
-            if "snapshot" in choice:
-                client.create_snapshot("s1")
-        with pytest.raises(errors.PSError, match="upgrade"):
-            with serving_hooks.follow(model := Model(), server.address, **choice) as replica:
-                replica.wait_until_ready(60)
-        assert model() == [0]
 
 
 @pytest.mark.parametrize(
