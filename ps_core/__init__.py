@@ -7,7 +7,7 @@ quantize, row_loops         rows as float16, int8 or int4
 names, module_names         what a table may be called, and what a model's tensors are called
 errors, limits              what is refused, and past which sizes
 id_map, files, units        a hash map for arrays of ids, and helpers for files and sizes
-logs, metrics               logging and Prometheus, for every process
+logs, metrics, version      logging, Prometheus and --version, for every process
 """
 
 import os

@@ -11,6 +11,7 @@ from typer import Option
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.logs import configure_logging
 from ps_core.units import parse_size
+from ps_core.version import VersionOption
 from ps_server.engine.engine import EngineOptions
 from ps_server.process import supervisor
 from ps_server.process.daemon import serve
@@ -76,6 +77,7 @@ def run(
         bool,
         Option("--discard-damaged-log", help="Start even so, losing the log from the damage on."),
     ] = False,
+    version: VersionOption = False,
 ) -> None:
     """Store embedding rows that trainers stream, and serve them to readers and followers."""
     configure_logging(as_json=log_json)

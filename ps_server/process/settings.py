@@ -54,7 +54,7 @@ def load_tokens(path: Path | None, text: str) -> Tokens | None:
     if path and text:
         raise InvalidInputError("give --token-file or PS_SERVER_TOKENS, not both")
     if path:
-        return Tokens(_read(path, "--token-file").decode(errors="replace"), repr(str(path)))
+        return Tokens(_read(path, "--token-file").decode("utf-8-sig", "replace"), repr(str(path)))
     return Tokens(text, "PS_SERVER_TOKENS") if text else None
 
 

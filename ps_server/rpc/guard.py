@@ -6,7 +6,6 @@ if its requests were a stream, which on the wire makes no difference.
 
 import inspect
 import logging
-import time
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from google.protobuf.message import DecodeError
 
 from ps_core import framing, limits, wire
 from ps_core.errors import InvalidInputError, PSError, WrongShardError
+from ps_core.logs import Throttle
 from ps_server.engine.cold import storage_error
 from ps_server.rpc.bounds import Budget, Context, Intake, Seats
 from ps_server.rpc.tokens import Role, Tokens
@@ -71,7 +71,7 @@ class Guard(grpc.aio.ServerInterceptor):
         self.shard: Shard
         """Set before the server starts. The port is bound before the data is touched."""
         self._tokens = tokens
-        self._logged_at: dict[tuple[str, str], float] = {}
+        self._throttle = Throttle(_QUIET_SECONDS)
         self._handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
 
         def kind(count: int, cure: str, at_a_time: int, patience: float) -> _Kind:
@@ -140,9 +140,7 @@ class Guard(grpc.aio.ServerInterceptor):
         """Count each failure, but log one of a kind only now and then, since clients retry."""
         kind = type(error).__name__
         self.shard.errors[kind] += 1
-        now = time.monotonic()
-        if now - self._logged_at.get((method, kind), -_QUIET_SECONDS) >= _QUIET_SECONDS:
-            self._logged_at[method, kind] = now
+        if self._throttle.allows((method, kind)):
             logger.warning("refused %s from %s: %s", method, peer, error)
 
 

@@ -22,7 +22,7 @@ class Tokens:
     def __init__(self, text: str, source: str) -> None:
         """Read `ROLE:TOKEN` entries, one a line or with commas between. `#` starts a comment."""
         self._roles: list[tuple[bytes, Role]] = []
-        for number, line in enumerate(text.lstrip("\ufeff").splitlines(), 1):
+        for number, line in enumerate(text.splitlines(), 1):
             if line.lstrip().startswith("#"):
                 continue
             for entry in filter(None, map(str.strip, line.split(","))):

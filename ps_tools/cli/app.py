@@ -4,6 +4,7 @@ from functools import partial
 
 import typer
 
+from ps_core.version import VersionOption
 from ps_tools.cli import (
     backups,
     describe,
@@ -18,11 +19,16 @@ from ps_tools.cli import (
     tail,
     transfer,
 )
-from ps_tools.cli.invocation import command, take_shared_options
+from ps_tools.cli.invocation import Invocation, command, take_shared_options
+
+
+def _root(invocation: Invocation, version: VersionOption = False) -> None:
+    """Typer acts on `--version` while it parses, so nothing is left to do here."""
+
 
 app = typer.Typer(
     help="Look at, follow, snapshot and move the tables on a ps-server or a fleet of them.",
-    callback=take_shared_options,
+    callback=command(_root),
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

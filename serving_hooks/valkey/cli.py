@@ -16,6 +16,7 @@ from ps_core.errors import PSError
 from ps_core.logs import configure_logging
 from ps_core.metrics import serve_metrics
 from ps_core.quantize import Encoding
+from ps_core.version import VersionOption
 from serving_hooks.follower.loop import CALL_SECONDS, Follower
 from serving_hooks.follower.snapshots import choose_snapshot
 from serving_hooks.follower.stats import collector
@@ -59,6 +60,7 @@ def run(
     ] = None,
     metrics_host: Annotated[str, Option(help="Address for the metrics.")] = "127.0.0.1",
     log_json: Annotated[bool, Option("--log-json", help="Log one JSON object a line.")] = False,
+    version: VersionOption = False,
 ) -> None:
     """Keep a Valkey or Redis cluster, or one node, equal to a parameter server's tables."""
     configure_logging(as_json=log_json)

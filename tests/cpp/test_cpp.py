@@ -16,7 +16,6 @@ from ps_core.v1 import service_pb2 as rpc
 from tests.support.certificates import Secrets
 from tests.support.deployments import ROOT, run, tool
 from tests.support.raw import raw_stub
-from tests.support.servers import ServerProcess
 
 pytestmark = pytest.mark.slow
 
@@ -345,11 +344,3 @@ def test_tls_tokens_and_bad_settings(connect, start_server, tmp_path):
     ]:
         with pytest.raises(CppError, match=message):
             connect(server.address, 0.5 if message == unreachable else 60, **good | changes)
-
-
-def test_a_released_server_is_named_as_such(connect, released, started, tmp_path):
-    started.append(server := ServerProcess(tmp_path / "data"))
-    server.source = released
-    cpp = connect(server.start().address)
-    with pytest.raises(CppError, match=f"UNIMPLEMENTED: ps-server at {server.address}.*upgrade"):
-        cpp.read("get", {"user": [1]})

@@ -4,6 +4,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ps_client import Client, Credentials, errors
 from ps_core.v1 import service_pb2
+from ps_server.process.settings import load_tokens
 from ps_server.rpc.guard import ROLES
 from ps_server.rpc.tokens import Role, Tokens
 from tests.support.certificates import Secrets
@@ -101,8 +102,10 @@ def test_the_longest_names_and_token_fit_in_metadata(shared_server):
         Credentials(token="t" * 4097)
 
 
-def test_token_files_may_come_from_windows():
-    tokens = Tokens("\ufeff# ours\r\n\r\nREAD: " + "a" * 16 + " ,admin:" + "b" * 16 + "\r\n", "f")
+def test_token_files_may_come_from_windows(tmp_path):
+    text = "# ours\r\n\r\nREAD: " + "a" * 16 + " ,admin:" + "b" * 16 + "\r\n"
+    (tmp_path / "tokens").write_text(text, "utf-8-sig")
+    tokens = load_tokens(tmp_path / "tokens", "")
     tokens.authorize("Bearer " + "b" * 16, Role.ADMIN)
     with pytest.raises(errors.AccessDeniedError):
         tokens.authorize("Bearer " + "a" * 16, Role.WRITE)

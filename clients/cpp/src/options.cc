@@ -16,7 +16,7 @@ namespace {
 constexpr size_t kTokenLength = 4096;
 
 std::string Trimmed(const std::string& text) {
-  const char* space = " \t\r\n";
+  const char* space = " \t\r\n\xEF\xBB\xBF";  // with the mark that some editors put first
   const size_t first = text.find_first_not_of(space);
   if (first == std::string::npos) return "";
   return text.substr(first, text.find_last_not_of(space) + 1 - first);
@@ -61,7 +61,6 @@ Options Options::FromEnv() {
   std::string token = Env("PS_TOKEN");
   if (const std::string path = Env("PS_TOKEN_FILE"); token.empty() && !path.empty()) {
     token = ReadFile(path);
-    if (token.rfind("\xEF\xBB\xBF", 0) == 0) token.erase(0, 3);  // as some editors save it
   }
   options.token = Trimmed(token);
   options.tls = EnvFlag("PS_TLS");
