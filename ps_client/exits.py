@@ -45,8 +45,8 @@ def is_failing() -> bool:
     """Whether the program is ending where it did not choose to, perhaps in mid-step."""
     # A prompt keeps its last error too, but goes on.
     uncaught = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    cut_off = _watch is not None and _watch.cut_off
-    return uncaught or cut_off or not isinstance(sys.exception(), SystemExit | None)
+    preempted = _watch is not None and _watch.preempted
+    return uncaught or preempted or not isinstance(sys.exception(), SystemExit | None)
 
 
 def signalled_since(moment: float) -> bool:
@@ -75,6 +75,16 @@ def watch_signals(seconds: float) -> Callable[[], None] | None:
             watch.stop()
 
     return undo
+
+
+def unwind_on_sigterm(seconds: float) -> None:
+    """Have SIGTERM raise KeyboardInterrupt, so that a command cleans up as it does on Ctrl-C.
+
+    The process is ended after `seconds` if it is stuck, as in writing to a pipe that nobody reads.
+    """
+    global _watch
+    _watch = _watch or _SignalWatch()
+    _watch.seconds_to_unwind = seconds
 
 
 @contextmanager
@@ -114,7 +124,9 @@ class _SignalWatch:
 
     def __init__(self) -> None:
         self.allowances: list[float] = []
-        self.cut_off = False
+        self.seconds_to_unwind: float | None = None
+        """If set, SIGTERM raises KeyboardInterrupt instead of running the callbacks."""
+        self.preempted = False
         """The callbacks run beside a main thread that may still be changing things."""
         self._heard_at = 0.0
         self._terminated = False
@@ -158,13 +170,15 @@ class _SignalWatch:
                 self._end_in_time()
 
     def _end_in_time(self) -> None:
-        began, self._terminated = time.monotonic(), True
+        self._terminated = True
+        if self.seconds_to_unwind is not None:
+            self._wake_main_thread(self.seconds_to_unwind)
+            time.sleep(self.seconds_to_unwind if self._finishing.locked() else 0)
+            os._exit(128 + signal.SIGINT)
         allowed = max(self.allowances, default=0) + _SPARE_SECONDS
-        while not self._finishing.locked() and time.monotonic() < began + _MAIN_THREAD_SECONDS:
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-            time.sleep(0.005)
+        self._wake_main_thread(_MAIN_THREAD_SECONDS)
         if self._finishing.acquire(blocking=False):
-            self.cut_off = True
+            self.preempted = True
             helper = threading.Thread(target=_run_callbacks, name="ps-last-flush", daemon=True)
             helper.start()
             helper.join(allowed)
@@ -176,6 +190,13 @@ class _SignalWatch:
             logger.error("SIGTERM: the last flush took over %g s, so changes are unsent", allowed)
         os._exit(128 + signal.SIGTERM)
 
+    def _wake_main_thread(self, seconds: float) -> None:
+        """The main thread sleeps on if the system has handed the signal to another thread."""
+        deadline = time.monotonic() + seconds
+        while not self._finishing.locked() and time.monotonic() < deadline:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            time.sleep(0.005)
+
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
         if not self._is_in_charge():  # a later handler passes the signal on, but has the say
             return
@@ -183,7 +204,11 @@ class _SignalWatch:
         if not self._terminated:
             self._terminated = True
             self._told.send(bytes([number]))  # in case the wakeup descriptor is another's
-        if self.cut_off:
+        if self.seconds_to_unwind is not None:
+            if self._finishing.acquire(blocking=False):
+                raise KeyboardInterrupt
+            return
+        if self.preempted:
             self._thread.join()  # which ends the process
         # Our own code may hold what the flush needs. The thread sends the signal again.
         if not _is_ours(frame) and self._finishing.acquire(blocking=False):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ps_client.dirty import DirtyIds
 from ps_client.writer.spill import Spill
-from ps_client.writer.tables import HeldTable, TablePart
+from ps_client.writer.tables import HeldTable, Lane
 from ps_core.arrays import NO_IDS, Ids
 from ps_core.batch import RowBatch
 
@@ -49,11 +49,11 @@ class RowBacklog:
 
 class Backlog:
     def __init__(self) -> None:
-        self.dirty: defaultdict[TablePart, DirtyIds] = defaultdict(DirtyIds)
-        self.rows: defaultdict[TablePart, RowBacklog] = defaultdict(RowBacklog)
+        self.dirty: defaultdict[Lane, DirtyIds] = defaultdict(DirtyIds)
+        self.rows: defaultdict[Lane, RowBacklog] = defaultdict(RowBacklog)
         self.spill: Spill | None = None
         """Older than `rows`."""
-        self.withheld: dict[TablePart, Ids] = {}
+        self.withheld: dict[Lane, Ids] = {}
         self.dirty_count = 0
         self.memory = 0
 
@@ -66,11 +66,11 @@ class Backlog:
     def spilled(self) -> int:
         return self.spill.nbytes if self.spill else 0
 
-    def add_dirty(self, part: TablePart, ids: Ids) -> None:
-        ids_of_part = self.dirty[part]
-        self.dirty_count -= ids_of_part.count
-        ids_of_part.add(ids)
-        self.dirty_count += ids_of_part.count
+    def add_dirty(self, lane: Lane, ids: Ids) -> None:
+        ids_of_lane = self.dirty[lane]
+        self.dirty_count -= ids_of_lane.count
+        ids_of_lane.add(ids)
+        self.dirty_count += ids_of_lane.count
 
     def compact_dirty(self) -> None:
         for backlog in self.dirty.values():
@@ -78,28 +78,28 @@ class Backlog:
         self.dirty_count = sum(backlog.count for backlog in self.dirty.values())
 
     def drop_dirty(self, table: HeldTable) -> None:
-        for part in table.parts:
-            self.dirty_count -= self.dirty.pop(part, DirtyIds()).count
+        for lane in table.lanes:
+            self.dirty_count -= self.dirty.pop(lane, DirtyIds()).count
 
-    def add_rows(self, part: TablePart, batch: RowBatch, withheld: Ids) -> None:
+    def add_rows(self, lane: Lane, batch: RowBatch, withheld: Ids) -> None:
         if len(withheld):
-            known = self.withheld.get(part, NO_IDS)
-            self.withheld[part] = np.concatenate((known, withheld))[:_MAX_WITHHELD]
+            known = self.withheld.get(lane, NO_IDS)
+            self.withheld[lane] = np.concatenate((known, withheld))[:_MAX_WITHHELD]
         if len(batch) or len(batch.deleted):
-            self.rows[part].add(batch)
+            self.rows[lane].add(batch)
             self.memory += batch.nbytes + _CHUNK_OVERHEAD
 
     def compact_rows(self) -> None:
-        for part, backlog in self.rows.items():
-            backlog.compact(part.rows_per_piece)
+        for lane, backlog in self.rows.items():
+            backlog.compact(lane.rows_per_piece)
         self.memory = sum(backlog.nbytes for backlog in self.rows.values())
 
     def spill_some(self, folder: str | Path | None) -> None:
-        """Move the oldest rows of the largest part to the disk. A failure loses nothing."""
-        part, backlog = max(self.rows.items(), key=lambda item: item[1].nbytes)
+        """Move the oldest rows of the largest lane to the disk. A failure loses nothing."""
+        lane, backlog = max(self.rows.items(), key=lambda item: item[1].nbytes)
         self.spill = self.spill or Spill(folder)
-        for piece in backlog.chunks[0].pieces(part.rows_per_piece):
-            self.spill.add(part, piece)
+        for piece in backlog.chunks[0].pieces(lane.rows_per_piece):
+            self.spill.add(lane, piece)
         self.memory -= backlog.nbytes
         backlog.drop_oldest()
         self.memory += backlog.nbytes

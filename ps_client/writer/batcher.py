@@ -15,7 +15,7 @@ from ps_client.writer.cut import Cut
 from ps_client.writer.reads import Read, read_all, split
 from ps_client.writer.shard_queue import FullSend, Report, Round, ShardQueue
 from ps_client.writer.state import WriterState
-from ps_client.writer.tables import HeldTable, TablePart, non_finite_error, screen
+from ps_client.writer.tables import HeldTable, Lane, non_finite_error, screen
 from ps_core import framing, limits
 from ps_core.arrays import MAX_ID, MIN_ID, NO_IDS, Ids, is_among
 from ps_core.batch import RowBatch
@@ -202,122 +202,122 @@ class Batcher:
 
     def _handed_over(self, current: Round) -> Iterator[_Piece]:
         backlog, spill = current.backlog, current.backlog.spill
-        for part, ids in backlog.withheld.items():
-            ids, count = ids[self._queue.own(ids)], self._rows_per_piece(part)
+        for lane, ids in backlog.withheld.items():
+            ids, count = ids[self._queue.own(ids)], self._rows_per_piece(lane)
             for start in range(0, len(ids), count):
-                load = current.loads[part.table]
-                yield _Piece(part.table, load, withheld=ids[start : start + count])
-        for part in dict.fromkeys([*(spill.parts if spill else ()), *backlog.rows]):
-            self.handed_over.add(part.table.schema.name)
-            for batch in _newest_rows(backlog, part, self._rows_per_piece(part)):
+                load = current.loads[lane.table]
+                yield _Piece(lane.table, load, withheld=ids[start : start + count])
+        for lane in dict.fromkeys([*(spill.lanes if spill else ()), *backlog.rows]):
+            self.handed_over.add(lane.table.schema.name)
+            for batch in _newest_rows(backlog, lane, self._rows_per_piece(lane)):
                 mine = self._own_rows(batch) if current.shared else batch
-                yield _Piece(part.table, current.loads[part.table], mine)
+                yield _Piece(lane.table, current.loads[lane.table], mine)
 
     def _dirty(self, current: Round) -> Iterator[_Piece]:
         queue, lock = self._queue, self._state.lock
         with lock:
             unread = dict(current.unread)
-        ids: dict[TablePart, Ids] = {}
-        for part, dirty in unread.items():
-            ids[part] = found = dirty.ids()
+        ids: dict[Lane, Ids] = {}
+        for lane, dirty in unread.items():
+            ids[lane] = found = dirty.ids()
             if current.shared:
-                ids[part] = found[queue.own(found)]
-        reads = (r for part in ids for r in split(part, ids[part], self._rows_per_piece(part)))
+                ids[lane] = found[queue.own(found)]
+        reads = (r for lane in ids for r in split(lane, ids[lane], self._rows_per_piece(lane)))
         for read, batch in read_all(reads):
-            part, load = read.part, current.loads[read.part.table]
+            lane, load = read.lane, current.loads[read.lane.table]
             with lock:
-                if part not in current.unread:
+                if lane not in current.unread:
                     return  # a cut has copied these rows, and ours may be newer than it
                 if read.next_id is not None:
-                    current.next_ids[part] = read.next_id
+                    current.next_ids[lane] = read.next_id
                 else:
-                    del current.unread[part]
-                    if part in queue.full_sends and load == queue.loads[part.table]:
-                        queue.full_sends[part].sent_ahead = ids[part]
-            yield self._screened(part, load, batch)
+                    del current.unread[lane]
+                    if lane in queue.full_sends and load == queue.loads[lane.table]:
+                        queue.full_sends[lane].sent_ahead = ids[lane]
+            yield self._screened(lane, load, batch)
 
     def _copy(self, current: Round) -> Iterator[_Piece]:
         queue = self._queue
-        for part, batch in current.copy:
-            count = self._rows_per_piece(part) * BUCKETS // queue.placement.buckets[queue.shard]
+        for lane, batch in current.copy:
+            count = self._rows_per_piece(lane) * BUCKETS // queue.placement.buckets[queue.shard]
             for piece in batch.pieces(count):
-                yield self._screened(part, current.loads[part.table], self._own_rows(piece))
+                yield self._screened(lane, current.loads[lane.table], self._own_rows(piece))
 
     def _pieces_of_full_sends(self) -> Iterator[_Piece]:
         queue, lock = self._queue, self._state.lock
         with lock:
             sends, loads = dict(queue.full_sends), queue.loads
         for read, batch in read_all(self._reads_of(sends)):
-            part = read.part
+            lane = read.lane
             with lock:
-                if part not in queue.full_sends:
+                if lane not in queue.full_sends:
                     return  # as in `_dirty`
                 if read.next_id is None:
-                    del queue.full_sends[part]
+                    del queue.full_sends[lane]
                 else:
-                    sends[part].next_id = read.next_id
-                ended = not any(source in queue.full_sends for source in part.table.sources)
-            yield self._screened(part, loads[part.table], batch, ends_load=ended)
+                    sends[lane].next_id = read.next_id
+                ended = not any(source in queue.full_sends for source in lane.table.sources)
+            yield self._screened(lane, loads[lane.table], batch, ends_load=ended)
 
-    def _reads_of(self, sends: dict[TablePart, FullSend]) -> Iterator[Read]:
-        for part, send in sends.items():
+    def _reads_of(self, sends: dict[Lane, FullSend]) -> Iterator[Read]:
+        for lane, send in sends.items():
             if not (repair := send.repair):
-                reads = self._scan(part, send.next_id)
+                reads = self._scan(lane, send.next_id)
             elif repair.ended:
-                reads = iter([Read(part, NO_IDS, None)])
+                reads = iter([Read(lane, NO_IDS, None)])
             else:
                 ids = repair.found[repair.found >= send.next_id]
-                pieces = split(part, ids, self._rows_per_piece(part))
+                pieces = split(lane, ids, self._rows_per_piece(lane))
                 reads = (replace(read, next_id=int(read.ids[-1]) + 1) for read in pieces)
             for read in reads:
                 yield replace(read, ids=read.ids[~is_among(read.ids, send.sent_ahead)])
             if repair and not repair.ended:
                 return
 
-    def _scan(self, part: TablePart, first: int | None) -> Iterator[Read]:
+    def _scan(self, lane: Lane, first: int | None) -> Iterator[Read]:
         """This shard's ids in a source, from `first` on."""
-        assert part.source
-        queue, count = self._queue, self._rows_per_piece(part)
+        assert lane.source
+        queue, count = self._queue, self._rows_per_piece(lane)
         limit = min(count * BUCKETS // queue.placement.buckets[queue.shard], limits.IDS_PER_CALL)
         while first is not None:
-            ids = part.source.ids_from(first, limit)
+            ids = lane.source.ids_from(first, limit)
             mine = ids[queue.own(ids)]
             if len(mine) > count:
                 first = int(mine[count])
             else:
                 first = int(ids[-1]) + 1 if len(ids) == limit and ids[-1] < MAX_ID else None
-            yield Read(part, mine[:count], first)
+            yield Read(lane, mine[:count], first)
 
     def _screened(
-        self, part: TablePart, load: int, batch: RowBatch, *, ends_load: bool = False
+        self, lane: Lane, load: int, batch: RowBatch, *, ends_load: bool = False
     ) -> _Piece:
         if not len(batch) and not len(batch.deleted):
-            return _Piece(part.table, load, ends_load=ends_load)
+            return _Piece(lane.table, load, ends_load=ends_load)
         self._unvouched = True
-        batch.check(part.table.schema)
+        batch.check(lane.table.schema)
         self._newest_step = max(self._newest_step, int(batch.steps.max(initial=0)))
-        batch, withheld = screen(part.table.schema, batch)
-        if len(withheld) or len(part.refused):
+        batch, withheld = screen(lane.table.schema, batch)
+        if len(withheld) or len(lane.refused):
             with self._state.lock:
-                part.note_refusals(batch, withheld)
+                lane.note_refusals(batch, withheld)
                 self._state.rows_refused += len(withheld)
-        return _Piece(part.table, load, batch, withheld, ends_load)
+        return _Piece(lane.table, load, batch, withheld, ends_load)
 
     def _own_rows(self, batch: RowBatch) -> RowBatch:
         own = self._queue.own
         return batch.take(own(batch.ids), batch.deleted[own(batch.deleted)])
 
-    def _rows_per_piece(self, part: TablePart) -> int:
-        return min(max(self._batch_bytes // part.table.schema.row_bytes, 1), part.rows_per_piece)
+    def _rows_per_piece(self, lane: Lane) -> int:
+        return min(max(self._batch_bytes // lane.table.schema.row_bytes, 1), lane.rows_per_piece)
 
 
-def _newest_rows(backlog: Backlog, part: TablePart, count: int) -> Iterator[RowBatch]:
+def _newest_rows(backlog: Backlog, lane: Lane, count: int) -> Iterator[RowBatch]:
     """The rows that were handed over, from the disk and from memory, each id's newest only."""
-    chunks = backlog.rows[part].chunks if part in backlog.rows else ()
+    chunks = backlog.rows[lane].chunks if lane in backlog.rows else ()
     newer = RowBatch.coalesce(chunks) if len(chunks) > 1 else next(iter(chunks), None)
     if spill := backlog.spill:
         outdated = NO_IDS if newer is None else np.sort(np.append(newer.ids, newer.deleted))
-        for batch in spill.read(part, count):
+        for batch in spill.read(lane, count):
             yield batch.take(~is_among(batch.ids, outdated), batch.deleted)
     if newer is not None:
         yield from newer.pieces(count)

@@ -19,9 +19,6 @@ from ps_core.v1 import service_pb2 as rpc
 
 OnAck = Callable[[rpc.Ack], None]
 
-_DESCRIBE_SECONDS = 60.0
-"""A backstop. The link gives up on a silent call sooner."""
-
 
 class WriteCall:
     def __init__(self, shard: Endpoint, lock: threading.Condition) -> None:
@@ -29,8 +26,6 @@ class WriteCall:
         self._lock = lock
         self._requests: queue.SimpleQueue[rpc.WriteRequest | bytes | None] = queue.SimpleQueue()
         self._unanswered: deque[OnAck] = deque()  # the link's window bounds it
-        self.protocol = 0
-        """The shard's, from 1 up, once it has said."""
         self.heard_at = self.sent_at = time.monotonic()
         self.waiting = ""
         """Why the shard holds our requests back, if it does."""
@@ -40,7 +35,7 @@ class WriteCall:
 
     @property
     def expects_answer(self) -> bool:
-        return bool(self._unanswered) or not self.protocol
+        return bool(self._unanswered)
 
     def send(self, request: rpc.WriteRequest | bytes, on_ack: OnAck) -> None:
         """`on_ack` runs with the lock held."""
@@ -50,7 +45,7 @@ class WriteCall:
             if not self._unanswered:
                 self.heard_at = self.sent_at
             self._unanswered.append(on_ack)
-        if self.protocol >= 2 and size > limits.UNANNOUNCED_BYTES:
+        if size > limits.UNANNOUNCED_BYTES:
             self._requests.put(rpc.WriteRequest(next_bytes=size))
         self._requests.put(request)
 
@@ -63,13 +58,7 @@ class WriteCall:
         endpoint = self.endpoint
         error: PSError = UnavailableError(f"{endpoint.name} ended the stream")
         try:
-            # What the first Hello may ask for depends on the answer.
-            shard = endpoint.attempt("DescribeFleet", rpc.DescribeFleetRequest(), _DESCRIBE_SECONDS)
-            acks = endpoint.write(iter(self._requests.get, None))
-            with self._lock:
-                self.protocol, self.heard_at = max(shard.protocol, 1), time.monotonic()
-                self._lock.notify_all()
-            for ack in acks:
+            for ack in endpoint.write(iter(self._requests.get, None)):
                 with self._lock:
                     self.heard_at, self.waiting = time.monotonic(), ack.waiting
                     if not ack.waiting:

@@ -12,8 +12,8 @@ class Cut:
 
     step: int
     name: str | None
-    parts: dict[int, rpc.Snapshot] = field(default_factory=dict)
-    """By shard."""
+    snapshots: dict[int, rpc.Snapshot] = field(default_factory=dict)
+    """What each shard has taken, by the shard's index."""
     error: PSError | None = None
 
     def fail(self, error: PSError) -> None:

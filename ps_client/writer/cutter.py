@@ -22,11 +22,12 @@ from ps_client.writer.cut import Cut
 from ps_client.writer.reads import Read, read_all, split
 from ps_client.writer.sender import Sender
 from ps_client.writer.shard_queue import Copy
-from ps_client.writer.state import LOG_SECONDS, WriterState
-from ps_client.writer.tables import TablePart
+from ps_client.writer.state import WriterState
+from ps_client.writer.tables import Lane
 from ps_core import limits
 from ps_core.arrays import MAX_ID, Ids, distinct
 from ps_core.errors import NotReadyError, PSError, UnavailableError
+from ps_core.logs import Throttle
 from ps_core.units import format_size
 
 logger = logging.getLogger(__package__)
@@ -42,8 +43,8 @@ class Cutter:
         self._state = state
         self._sender = sender
         self._connection = connection
-        self._current: Cut | None = None  # the writer's lock guards this and the next
-        self._logged_at = -LOG_SECONDS
+        self._current: Cut | None = None  # the writer's lock guards it
+        self._warnings = Throttle()
         self._thread: threading.Thread | None = None
 
     def take(
@@ -84,8 +85,8 @@ class Cutter:
         with state.lock:
             self._check_free()
             edits, unread, unsent_from = state.edits, self._unread(), self._unsent_from()
-        for part, ids in _rest_of_full_sends(unsent_from, min(_FULL_SEND_BYTES, state.bounds.cut)):
-            unread[part].append(ids)
+        for lane, ids in _rest_of_full_sends(unsent_from, min(_FULL_SEND_BYTES, state.bounds.cut)):
+            unread[lane].append(ids)
         return edits, self._read(unread)
 
     def _seal(self, cut: Cut, edits: int, rows: Copy) -> None:
@@ -103,40 +104,40 @@ class Cutter:
             raise error
         if earlier := self._current or next((q.cut for q in self._state.queues if q.cut), None):
             raise NotReadyError(
-                f"that of step {earlier.step} is still in flight; take snapshots less often"
+                f"the snapshot of step {earlier.step} is still in flight; take snapshots less often"
             )
 
-    def _unread(self) -> defaultdict[TablePart, list[Ids]]:
+    def _unread(self) -> defaultdict[Lane, list[Ids]]:
         queues = self._state.queues
         dirty = (item for queue in queues for item in queue.backlog.dirty.items())
-        self._check_size(sum(ids.at_least * part.table.schema.row_bytes for part, ids in dirty))
+        self._check_size(sum(ids.at_least * lane.table.schema.row_bytes for lane, ids in dirty))
         unread = defaultdict(list)
         for queue in queues:
-            for part, ids in queue.unread():
-                unread[part].append(ids)
+            for lane, ids in queue.unread():
+                unread[lane].append(ids)
         return unread
 
-    def _unsent_from(self) -> dict[TablePart, int]:
-        lowest: dict[TablePart, int] = {}
+    def _unsent_from(self) -> dict[Lane, int]:
+        lowest: dict[Lane, int] = {}
         for queue in self._state.queues:
-            for part, first in queue.unsent_from().items():
-                if part.table in queue.repaired:
+            for lane, first in queue.unsent_from().items():
+                if lane.table in queue.repaired:
                     raise NotReadyError(
-                        f"table {part.table.schema.name!r} is still being compared with the "
+                        f"table {lane.table.schema.name!r} is still being compared with the "
                         "server's; flush first, or try again later"
                     )
-                lowest[part] = min(first, lowest.get(part, first))
+                lowest[lane] = min(first, lowest.get(lane, first))
         return lowest
 
-    def _read(self, unread: dict[TablePart, list[Ids]]) -> Copy:
+    def _read(self, unread: dict[Lane, list[Ids]]) -> Copy:
         ids = {p: distinct(np.concatenate(c)) if len(c) > 1 else c[0] for p, c in unread.items()}
-        self._check_size(sum(len(ids[part]) * part.table.schema.row_bytes for part in ids))
+        self._check_size(sum(len(ids[lane]) * lane.table.schema.row_bytes for lane in ids))
 
         def reads() -> Iterator[Read]:
-            for part in ids:
-                yield from split(part, ids[part], _READ_BYTES // part.table.schema.row_bytes)
+            for lane in ids:
+                yield from split(lane, ids[lane], _READ_BYTES // lane.table.schema.row_bytes)
 
-        return [(read.part, batch) for read, batch in read_all(reads())]
+        return [(read.lane, batch) for read, batch in read_all(reads())]
 
     def _check_size(self, size: int) -> None:
         if size > self._state.bounds.cut:
@@ -159,7 +160,9 @@ class Cutter:
             self._fail(future, cut)
         else:
             future.set_result(
-                operations.merge([cut.parts[i] for i in sorted(cut.parts)], len(cut.parts))
+                operations.merge(
+                    [cut.snapshots[i] for i in sorted(cut.snapshots)], len(cut.snapshots)
+                )
             )
 
     def _await_shards(self, cut: Cut) -> None:
@@ -195,20 +198,19 @@ class Cutter:
         error.args = (f"the snapshot of step {cut.step} failed: {cut.error}",)
         with self._state.lock:
             self._state.snapshot_failures += 1
-            if time.monotonic() - self._logged_at >= LOG_SECONDS:
-                self._logged_at = time.monotonic()
-                logger.warning("%s", error)
+        if self._warnings.allows():
+            logger.warning("%s", error)
         future.set_exception(error)
 
 
-def _rest_of_full_sends(starts: dict[TablePart, int], room: int) -> Iterator[tuple[TablePart, Ids]]:
-    for part, first in starts.items():
-        assert part.source
-        row_bytes = part.table.schema.row_bytes
-        ids = part.source.ids_from(min(first, MAX_ID), room // row_bytes + 1)
+def _rest_of_full_sends(starts: dict[Lane, int], room: int) -> Iterator[tuple[Lane, Ids]]:
+    for lane, first in starts.items():
+        assert lane.source
+        row_bytes = lane.table.schema.row_bytes
+        ids = lane.source.ids_from(min(first, MAX_ID), room // row_bytes + 1)
         if (room := room - len(ids) * row_bytes) < 0:
             raise NotReadyError(
-                f"table {part.table.schema.name!r} is still being sent in full; flush first, or "
+                f"table {lane.table.schema.name!r} is still being sent in full; flush first, or "
                 "try again later"
             )
-        yield part, ids
+        yield lane, ids

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ps_client.connection import Endpoint, outdated_server
+from ps_client.connection import Endpoint
 from ps_client.writer.batcher import Batcher, Outgoing
 from ps_client.writer.call import WriteCall
 from ps_client.writer.rate import RateLimit
@@ -151,7 +151,6 @@ class Link:
             self._state.lock.notify_all()
 
     def _greet(self, call: WriteCall) -> None:
-        self._wait(call, lambda: call.protocol)
         while True:
             self._batcher.reset()
             with self._state.lock:
@@ -167,8 +166,6 @@ class Link:
         request = rpc.WriteRequest(hello=self._identity)
         self._prompt_lower_links()
         self._wait(call, lambda: self.may_claim)
-        if call.protocol < 2:
-            queue.give_up_repairs()
         tables = list(queue.loads if every_table else queue.unannounced)
         self.claiming, queue.unannounced = self.claiming or bool(queue.unannounced), {}
         hello = request.hello
@@ -305,9 +302,7 @@ class Link:
     def _on_batch_ack(self, outgoing: Outgoing, ack: rpc.Ack) -> None:
         if cut := outgoing.cut:
             if ack.HasField("snapshot"):
-                cut.parts[self.queue.shard] = ack.snapshot
-            elif ack.protocol < 2:
-                cut.fail(outdated_server(self.shard, "snapshots that do not pause training"))
+                cut.snapshots[self.queue.shard] = ack.snapshot
             else:
                 cut.fail(NotReadyError(ack.cut_failure))
             outgoing.cut = None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from ps_client.writer.tables import TablePart
+from ps_client.writer.tables import Lane
 from ps_core import limits
 from ps_core.arrays import Ids
 from ps_core.batch import RowBatch
@@ -14,17 +14,17 @@ _AHEAD_BYTES = 32 * limits.MIB
 
 @dataclass(frozen=True)
 class Read:
-    part: TablePart
+    lane: Lane
     ids: Ids
     next_id: int | None
-    """Where its part goes on, or None if this is the last of it."""
+    """Where its lane goes on, or None if this is the last of it."""
 
 
-def split(part: TablePart, ids: Ids, count: int) -> Iterator[Read]:
+def split(lane: Lane, ids: Ids, count: int) -> Iterator[Read]:
     """Ascending ids, in reads of at most `count`."""
     for start in range(0, len(ids), count):
         stop = start + count
-        yield Read(part, ids[start:stop], int(ids[stop]) if stop < len(ids) else None)
+        yield Read(lane, ids[start:stop], int(ids[stop]) if stop < len(ids) else None)
 
 
 def read_all(reads: Iterable[Read]) -> Iterator[tuple[Read, RowBatch]]:
@@ -32,7 +32,7 @@ def read_all(reads: Iterable[Read]) -> Iterator[tuple[Read, RowBatch]]:
     started: list[tuple[Read, Callable[[], RowBatch]]] = []
     size = 0
     for read in reads:
-        source = read.part.source
+        source = read.lane.source
         assert source
         start = getattr(source, "start_read", None)
         if not len(read.ids):

@@ -6,10 +6,11 @@ import time
 
 from ps_client.connection import Connection
 from ps_client.writer.link import Link
-from ps_client.writer.state import LOG_SECONDS, WriterState
+from ps_client.writer.state import WriterState
 from ps_client.writer.status import cause, collect_stats, main_cause, oldest_change
 from ps_core.backoff import backoff
 from ps_core.errors import FlushTimeoutError, PSError
+from ps_core.logs import Throttle
 from ps_core.v1 import service_pb2 as rpc
 
 logger = logging.getLogger(__package__)
@@ -27,7 +28,7 @@ class Sender:
         self._state = state
         self._connection = connection
         self._identity = identity
-        self._stall_logged_at = -LOG_SECONDS
+        self._warnings = Throttle()
         self.links: list[Link] = []
         self.thread = threading.Thread(target=self._run, name="ps-writer", daemon=True)
         self.thread.start()
@@ -114,12 +115,11 @@ class Sender:
 
     def _log_stall(self) -> None:
         now = time.monotonic()
-        for link in self.links if now - self._stall_logged_at >= LOG_SECONDS else ():
+        for link in self.links:
             queue, lag = link.queue, now - (oldest_change(link) or now)
             # A failure has a warning of its own. A full send is far behind by its nature.
             asked = queue.due or queue.rounds or queue.full_sends or link.in_flight
             moving = queue.full_sends and now - link.delivered_at < _STALL_SECONDS
-            if lag >= _STALL_SECONDS and asked and not moving and not link.error:
-                self._stall_logged_at = now
+            stalled = lag >= _STALL_SECONDS and asked and not moving and not link.error
+            if stalled and self._warnings.allows():
                 logger.warning("streaming is %.0f s behind: %s", lag, cause(self._state, link))
-                return

@@ -15,13 +15,13 @@ from ps_client.dirty import DirtyIds
 from ps_client.writer.backlog import Backlog
 from ps_client.writer.cut import Cut
 from ps_client.writer.repair import Repair
-from ps_client.writer.tables import HeldTable, TablePart
+from ps_client.writer.tables import HeldTable, Lane
 from ps_core.arrays import MIN_ID, NO_IDS, Ids
 from ps_core.batch import RowBatch
 from ps_core.errors import PSError
 from ps_core.placement import Placement
 
-Copy = list[tuple[TablePart, RowBatch]]
+Copy = list[tuple[Lane, RowBatch]]
 Tables = dict[HeldTable, None]
 """A set that keeps its order."""
 
@@ -43,7 +43,7 @@ class Report:
 class Round:
     backlog: Backlog
     """Its rows. Nothing is added to it, so links read it without the lock."""
-    unread: dict[TablePart, DirtyIds]
+    unread: dict[Lane, DirtyIds]
     ending: list[HeldTable]
     """Tables whose load ends with this round."""
     loads: Mapping[HeldTable, int]
@@ -54,8 +54,8 @@ class Round:
     """What a cut has read, for all shards."""
     shared: bool = False
     """It has other shards' rows too."""
-    next_ids: dict[TablePart, int] = field(default_factory=dict)
-    """Of these parts in `unread`, the lower ids have been read."""
+    next_ids: dict[Lane, int] = field(default_factory=dict)
+    """Of these lanes in `unread`, the lower ids have been read."""
 
 
 @dataclass(eq=False)
@@ -87,7 +87,7 @@ class ShardQueue:
         """Tables whose replacement has been handed over in full."""
         self.repaired: set[HeldTable] = set()
         """Tables whose loads are repairs. After one, the shard takes no other kind."""
-        self._baselines: dict[TablePart, str] = {}
+        self._baselines: dict[Lane, str] = {}
         """For repairs in `to_load`: a snapshot that the source equals, but for its dirty ids."""
         self.declined: Cut | None = None
         """The last cut that this rank could not join, of which the shard has yet to hear."""
@@ -102,7 +102,7 @@ class ShardQueue:
         self.unannounced: Tables = {}
         """Tables that need a Hello before the next batch."""
         self.rounds: deque[Round] = deque()
-        self.full_sends: dict[TablePart, FullSend] = {}
+        self.full_sends: dict[Lane, FullSend] = {}
         self.report: Report | None = None
         """Of the rounds that have ended. It waits for the full sends."""
         self.report_skipped = False
@@ -122,20 +122,20 @@ class ShardQueue:
         """Plan a full send, which covers the ids that are dirty so far."""
         self.touch()
         self.backlog.drop_dirty(table)
-        for part in table.parts:
-            self._baselines.pop(part, None)
+        for lane in table.lanes:
+            self._baselines.pop(lane, None)
         if at_once or table in self.to_load:
             self.to_resend.pop(table, None)
             self.to_load[table] = None
         else:
             self.to_resend[table] = None
 
-    def repair(self, part: TablePart, since: str | None) -> None:
+    def repair(self, lane: Lane, since: str | None) -> None:
         self.touch()
-        self.repaired.add(part.table)
-        self.to_load[part.table] = None
+        self.repaired.add(lane.table)
+        self.to_load[lane.table] = None
         if since is not None:
-            self._baselines[part] = since
+            self._baselines[lane] = since
 
     def begin_claims(self) -> None:
         """Take up the new tables, and begin the loads that are planned."""
@@ -146,22 +146,17 @@ class ShardQueue:
         self.unannounced |= tables
         self.loads_begun += len(self.to_load)
         for table in self.to_load:
-            for part in table.sources:
-                self.full_sends[part] = self._full_send(part, self._baselines.pop(part, None))
+            for lane in table.sources:
+                self.full_sends[lane] = self._full_send(lane, self._baselines.pop(lane, None))
                 # The full send will find again whichever rows are still not finite.
-                part.refused = np.delete(part.refused, self.own(part.refused))
+                lane.refused = np.delete(lane.refused, self.own(lane.refused))
         self.to_claim, self.to_load, self.due = {}, {}, True
 
-    def _full_send(self, part: TablePart, since: str | None) -> FullSend:
-        assert part.source
-        if part.table not in self.repaired:
+    def _full_send(self, lane: Lane, since: str | None) -> FullSend:
+        assert lane.source
+        if lane.table not in self.repaired:
             return FullSend()
-        return FullSend(Repair(part.source, since, self.own))
-
-    def give_up_repairs(self) -> None:
-        """For a shard that takes every load for a full send."""
-        self.repaired.clear()
-        self.full_sends |= {p: FullSend() for p, send in self.full_sends.items() if send.repair}
+        return FullSend(Repair(lane.source, since, self.own))
 
     def seal(self, step: int | None, flush: int, settled: bool, *, resend: bool) -> Round:
         """Make a round of all that waits. With `resend`, the tables in `to_resend` begin too."""
@@ -177,18 +172,18 @@ class ShardQueue:
         self.to_end, self.due, self.report_skipped = {}, False, report is None
         return self.rounds[-1]
 
-    def unread(self) -> Iterator[tuple[TablePart, Ids]]:
+    def unread(self) -> Iterator[tuple[Lane, Ids]]:
         """The dirty ids whose rows have not been read, in rounds or not."""
         for each in self.rounds:
-            for part, dirty in each.unread.items():
+            for lane, dirty in each.unread.items():
                 ids = dirty.ids()
-                yield part, ids[ids >= each.next_ids.get(part, MIN_ID)]
-        yield from ((part, dirty.ids()) for part, dirty in self.backlog.dirty.items())
+                yield lane, ids[ids >= each.next_ids.get(lane, MIN_ID)]
+        yield from ((lane, dirty.ids()) for lane, dirty in self.backlog.dirty.items())
 
-    def unsent_from(self) -> dict[TablePart, int]:
+    def unsent_from(self) -> dict[Lane, int]:
         """For each source that is to be sent in full, the first id that has yet to go."""
         planned = {p: MIN_ID for table in self.to_load | self.to_resend for p in table.sources}
-        return {part: send.next_id for part, send in self.full_sends.items()} | planned
+        return {lane: send.next_id for lane, send in self.full_sends.items()} | planned
 
     def seal_cut(self, cut: Cut, flush: int, copy: Copy) -> None:
         """`copy` has the rows of `unread` and `unsent_from`, and takes their place."""
@@ -198,7 +193,7 @@ class ShardQueue:
             each.left -= sum(dirty.count for dirty in each.unread.values())
             each.unread.clear()
         last.left += sum(len(batch) for _, batch in copy) // len(self.placement)
-        last.ending += dict.fromkeys(part.table for part in self.full_sends)
+        last.ending += dict.fromkeys(lane.table for lane in self.full_sends)
         last.copy, last.report = copy, replace(last.report, cut=cut)
         self.full_sends, self.cut, self.declined = {}, cut, None
 
@@ -220,9 +215,9 @@ class ShardQueue:
         queue.loads, queue.loads_begun = self.loads, self.loads_begun
         queue.cut, queue.declined = self.cut, self.declined
         queue.repaired, queue.unannounced = set(self.repaired), dict(self.unannounced)
-        for part, send in self.full_sends.items():
-            queue.full_sends[part] = queue._full_send(
-                part, send.repair.since if send.repair else None
+        for lane, send in self.full_sends.items():
+            queue.full_sends[lane] = queue._full_send(
+                lane, send.repair.since if send.repair else None
             )
         queue.rounds.extend(
             replace(each, unread=dict(each.unread), left=each.left // len(placement), shared=True)
@@ -237,7 +232,7 @@ class ShardQueue:
 
     @property
     def loading(self) -> set[HeldTable]:
-        return {*self.to_load, *self.to_resend, *(part.table for part in self.full_sends)}
+        return {*self.to_load, *self.to_resend, *(lane.table for lane in self.full_sends)}
 
     @property
     def rows_waiting(self) -> int:

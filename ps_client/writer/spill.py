@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 import rocksdict
 
-from ps_client.writer.tables import TablePart
+from ps_client.writer.tables import Lane
 from ps_core import keys
 from ps_core.arrays import MAX_ID, MIN_ID, DType
 from ps_core.batch import RowBatch
 from ps_core.errors import BacklogFullError
 
 
-def _record_type(part: TablePart) -> DType:
-    schema, width = part.table.schema, part.columns[1] - part.columns[0]
+def _record_type(lane: Lane) -> DType:
+    schema, width = lane.table.schema, lane.columns[1] - lane.columns[0]
     state = [(f"state.{f.name}", f.dtype, f.shape(0, width)[1:]) for f in schema.state]
     return np.dtype([("step", "i8"), ("raw_id", "i8"), ("row", schema.dtype, (width,)), *state])
 
@@ -49,7 +49,7 @@ class Spill:
             raise _cannot_spill(error) from None
         # When it is collected, or else at exit after the last flush; never in a forked child.
         multiprocessing.util.Finalize(self, _destroy, (self._db, folder), exitpriority=0)
-        self._spaces: dict[TablePart, int] = {}
+        self._spaces: dict[Lane, int] = {}
         self.rows = 0
         """Counting an id as often as it was added."""
 
@@ -59,12 +59,12 @@ class Spill:
         return sum(self._db.property_int_value(size) or 0 for size in sizes)
 
     @property
-    def parts(self) -> list[TablePart]:
+    def lanes(self) -> list[Lane]:
         return list(self._spaces)
 
-    def add(self, part: TablePart, batch: RowBatch) -> None:
-        space = self._spaces.setdefault(part, len(self._spaces))
-        records = np.zeros(len(batch), _record_type(part))
+    def add(self, lane: Lane, batch: RowBatch) -> None:
+        space = self._spaces.setdefault(lane, len(self._spaces))
+        records = np.zeros(len(batch), _record_type(lane))
         records["step"], records["row"] = batch.steps, batch.rows
         if batch.raw_ids is not None:
             records["raw_id"] = batch.raw_ids
@@ -82,13 +82,13 @@ class Spill:
             raise _cannot_spill(error) from None
         self.rows += len(ids)
 
-    def read(self, part: TablePart, limit: int) -> Iterator[RowBatch]:
-        if part not in self._spaces:
+    def read(self, lane: Lane, limit: int) -> Iterator[RowBatch]:
+        if lane not in self._spaces:
             return
-        space, schema = self._spaces[part], part.table.schema
+        space, schema = self._spaces[lane], lane.table.schema
         for found, values in keys.pages(self._db.iter(), space, MIN_ID, MAX_ID, limit):
             is_row = np.fromiter(map(bool, values), bool, len(values))
-            records = np.frombuffer(b"".join(values), _record_type(part))
+            records = np.frombuffer(b"".join(values), _record_type(lane))
             yield RowBatch(
                 found[is_row],
                 records["row"],
@@ -96,7 +96,7 @@ class Spill:
                 {field.name: records[f"state.{field.name}"] for field in schema.state},
                 records["raw_id"] if schema.raw_ids else None,
                 found[~is_row],
-                part.columns[0],
+                lane.columns[0],
             )
 
 

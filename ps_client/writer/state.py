@@ -6,23 +6,20 @@ talking to a server or reading a source.
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ps_client.writer.shard_queue import Round, ShardQueue
-from ps_client.writer.tables import HeldTable, TablePart
+from ps_client.writer.tables import HeldTable, Lane
 from ps_core.arrays import Ids
 from ps_core.batch import RowBatch
 from ps_core.errors import BacklogFullError, NotReadyError, PSError
+from ps_core.logs import Throttle
 from ps_core.placement import Placement
 from ps_core.units import format_size
 
 logger = logging.getLogger(__package__)
-
-LOG_SECONDS = 30.0
-"""Between two warnings of one kind."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ class WriterState:
         self.loss: PSError | None = None
         self.errors = 0
         self.last_error: PSError | None = None
-        self._logged_at: dict[type[PSError], float] = {}
+        self._warnings = Throttle()
 
         # Set by either.
         self.edits = 0
@@ -80,12 +77,10 @@ class WriterState:
                 return
             self.errors += 1
             self.last_error = error
-            now = time.monotonic()
             if not error.transient:
                 logger.error("streaming has stopped: %s", error)
                 self.fatal, self.stopped = error, True
-            elif now - self._logged_at.get(type(error), -LOG_SECONDS) >= LOG_SECONDS:
-                self._logged_at[type(error)] = now
+            elif self._warnings.allows(type(error)):
                 logger.warning("%s (changes are kept, and sent once that passes)", error)
             self.lock.notify_all()
 
@@ -125,27 +120,27 @@ class WriterState:
     def load(self, table: HeldTable, *, at_once: bool) -> None:
         self.settled = False
         self.edits += 1
-        for part in table.parts:
-            part.overflowed = False
+        for lane in table.lanes:
+            lane.overflowed = False
         for queue in self.queues:
             queue.load(table, at_once=at_once)
 
-    def repair(self, part: TablePart, since: str | None) -> None:
+    def repair(self, lane: Lane, since: str | None) -> None:
         self.edits += 1
         for queue in self.queues:
-            queue.repair(part, since)
+            queue.repair(lane, since)
 
     def end_load(self, table: HeldTable) -> None:
         for queue in self.queues:
             queue.touch()
             queue.to_end[table] = None
 
-    def add_dirty(self, part: TablePart, ids: Ids) -> None:
+    def add_dirty(self, lane: Lane, ids: Ids) -> None:
         self.edits += 1
         for queue, positions in zip(self.queues, self.placement.split(ids), strict=True):
             if len(mine := ids[positions]):
                 queue.touch()
-                queue.backlog.add_dirty(part, mine.copy())
+                queue.backlog.add_dirty(lane, mine.copy())
         if self._dirty_count > self.bounds.dirty:
             self._shed_dirty()
 
@@ -159,11 +154,11 @@ class WriterState:
         # Well under the bound, or every call from here on would have to compact again.
         while self._dirty_count > self.bounds.dirty * 3 // 4:
             queue = max(self.queues, key=lambda queue: queue.backlog.dirty_count)
-            part, _ = max(queue.backlog.dirty.items(), key=lambda item: item[1].count)
-            if part.table not in queue.to_load and part.table not in queue.to_resend:
-                name = part.table.schema.name
+            lane, _ = max(queue.backlog.dirty.items(), key=lambda item: item[1].count)
+            if lane.table not in queue.to_load and lane.table not in queue.to_resend:
+                name = lane.table.schema.name
                 logger.warning("too many ids wait; table %r will be sent in full", name)
-            queue.load(part.table, at_once=False)
+            queue.load(lane.table, at_once=False)
 
     @property
     def memory(self) -> int:
@@ -187,17 +182,17 @@ class WriterState:
         while self.memory and self.memory + incoming > room:
             max(backlogs, key=lambda backlog: backlog.memory).spill_some(self.bounds.spill_dir)
 
-    def add_rows(self, part: TablePart, batch: RowBatch, withheld: Ids) -> None:
+    def add_rows(self, lane: Lane, batch: RowBatch, withheld: Ids) -> None:
         """Keeps a copy of the batch."""
-        part.note_refusals(batch, withheld)
+        lane.note_refusals(batch, withheld)
         self.rows_refused += len(withheld)
         if len(self.queues) == 1:
             self.queues[0].touch()
-            self.queues[0].backlog.add_rows(part, batch.copy(), withheld)
+            self.queues[0].backlog.add_rows(lane, batch.copy(), withheld)
             return
         splits = map(self.placement.split, (batch.ids, batch.deleted, withheld))
         for queue, rows, deleted, bad in zip(self.queues, *splits, strict=True):
             mine = batch.take(rows, batch.deleted[deleted])
             if len(mine) or len(mine.deleted) or len(withheld[bad]):
                 queue.touch()
-                queue.backlog.add_rows(part, mine, withheld[bad])
+                queue.backlog.add_rows(lane, mine, withheld[bad])

@@ -1,4 +1,4 @@
-"""The tables that a writer holds, and the parts in which their changes travel."""
+"""The tables that a writer holds, and the lanes in which their changes travel."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -22,31 +22,31 @@ class HeldTable:
     schema: TableSchema
     declared: bool
     """The schema is ours to impose, not one that we read from the server."""
-    parts: list["TablePart"] = field(default_factory=list)
+    lanes: list["Lane"] = field(default_factory=list)
     granted: bool = False
     """By some shard."""
 
     @property
-    def sources(self) -> list["TablePart"]:
-        return [part for part in self.parts if part.source]
+    def sources(self) -> list["Lane"]:
+        return [lane for lane in self.lanes if lane.source]
 
-    def part_for(self, columns: Columns) -> "TablePart":
-        """The part for rows that are handed over. Parts never overlap, so they need no order."""
-        for part in self.parts:
-            if part.columns == columns and not part.source:
-                return part
-            if part.source or (part.columns[0] < columns[1] and columns[0] < part.columns[1]):
+    def lane_for(self, columns: Columns) -> "Lane":
+        """The lane for rows that are handed over. Lanes never overlap, so they need no order."""
+        for lane in self.lanes:
+            if lane.columns == columns and not lane.source:
+                return lane
+            if lane.source or (lane.columns[0] < columns[1] and columns[0] < lane.columns[1]):
                 raise InvalidInputError(
-                    f"this writer already sends columns {part.columns} of {self.schema.name!r}"
-                    f"{' from a source' if part.source else ''}; keep to one way of slicing it"
+                    f"this writer already sends columns {lane.columns} of {self.schema.name!r}"
+                    f"{' from a source' if lane.source else ''}; keep to one way of slicing it"
                 )
-        self.parts.append(TablePart(self, columns))
-        return self.parts[-1]
+        self.lanes.append(Lane(self, columns))
+        return self.lanes[-1]
 
 
 @dataclass(eq=False)
-class TablePart:
-    """Some columns of a table: either read from a source, or handed over row by row."""
+class Lane:
+    """The route of some columns of a table, which are read from a source or handed over by row."""
 
     table: HeldTable
     columns: Columns
@@ -87,10 +87,10 @@ def non_finite_error(tables: Iterable[HeldTable]) -> NonFiniteError | None:
     """Names the rows whose newest values have been left out, if there are any."""
     refused: dict[str, list[int]] = {}
     for table in tables:
-        for part in table.parts:
-            if len(part.refused) or part.overflowed:
+        for lane in table.lanes:
+            if len(lane.refused) or lane.overflowed:
                 name = table.schema.name
-                refused[name] = sorted({*refused.get(name, ()), *part.refused[:1000].tolist()})
+                refused[name] = sorted({*refused.get(name, ()), *lane.refused[:1000].tolist()})
     if not refused:
         return None
     where = "; ".join(

@@ -21,7 +21,7 @@ from ps_client.writer.intake import as_rows, with_defaults
 from ps_client.writer.sender import Sender
 from ps_client.writer.state import Bounds, WriterState
 from ps_client.writer.status import WriterStats, collect_stats
-from ps_client.writer.tables import HeldTable, TablePart, non_finite_error, screen
+from ps_client.writer.tables import HeldTable, Lane, non_finite_error, screen
 from ps_core import limits, names
 from ps_core.arrays import MAX_ID, Ids, as_array, as_ids, as_steps
 from ps_core.batch import RowBatch
@@ -82,7 +82,7 @@ class Writer:
         self._look_up = look_up
         self._paced = paced
         self._shared = WriterState(bounds)
-        self._sources: dict[int, TablePart] = {}
+        self._sources: dict[int, Lane] = {}
         self._step: int | None = None
         self._sender: Sender | None = None
         self._cutter: Cutter | None = None
@@ -112,7 +112,7 @@ class Writer:
             self._check_open()
             table = self._declared(schema)
             if replace:
-                if table.parts:
+                if table.lanes:
                     raise InvalidInputError(f"replace {schema.name!r} before writing to it")
                 self._shared.load(table, at_once=True)
 
@@ -197,13 +197,13 @@ class Writer:
         with self._shared.lock:
             self._check_open()
             table = self._declared(source.schema)
-            if len(table.sources) < len(table.parts):
+            if len(table.sources) < len(table.lanes):
                 raise InvalidInputError(f"rows of {source.schema.name!r} were put; do not track it")
-            part = TablePart(table, source.schema.check_columns(source.columns), source)
-            table.parts.append(part)
-            self._sources[id(source)] = part
+            lane = Lane(table, source.schema.check_columns(source.columns), source)
+            table.lanes.append(lane)
+            self._sources[id(source)] = lane
             if repair or since is not None:
-                self._shared.repair(part, since)
+                self._shared.repair(lane, since)
             elif full_send:
                 self._shared.load(table, at_once=True)
 
@@ -256,8 +256,8 @@ class Writer:
                 self._check_open()
             self._step = step
             shared.set_step(step)
-            self._cutter = self._cutter or Cutter(shared, self._start(), self._connection)
-        return self._cutter.take(step, name, None if self._identity.rank else keep)
+            cutter = self._start_cutter()
+        return cutter.take(step, name, None if self._identity.rank else keep)
 
     def flush(self, timeout: float | None = 60, *, settle: bool = True) -> None:
         """Return once the servers have acknowledged all changes so far, or raise the reason.
@@ -313,20 +313,6 @@ class Writer:
             if error := shared.loss or non_finite_error(shared.tables.values()):
                 raise error
 
-    def _decline_cut(self, step: int, name: str | None, why: PSError) -> "Future[SnapshotInfo]":
-        """For trainer_hooks: a `cut` that fails at once, here and on the other ranks."""
-        with self._shared.lock:
-            self._cutter = self._cutter or Cutter(self._shared, self._start(), self._connection)
-        return self._cutter.take(step, name, None, why)
-
-    def _before_claims(self, look: Callable[[], None]) -> None:
-        """For trainer_hooks: run `look` in the background, once the server has answered."""
-        self._shared.before_claims = look
-
-    def _settle_only_if(self, at_rest: Callable[[int], bool]) -> None:
-        """For trainer_hooks: rows may change before their step does, as in a forward pass."""
-        self._shared.at_rest = at_rest
-
     def _close_and_log(self, timeout: float) -> None:
         try:
             self.close(timeout, settle=not is_failing())
@@ -372,9 +358,9 @@ class Writer:
             for schema, _, _ in screened:
                 if schema.name not in shared.tables:
                     shared.claim(HeldTable(schema, declared=False))
-            parts = [shared.tables[schema.name].part_for(b.columns) for schema, b, _ in screened]
-            for part, (_, batch, withheld) in zip(parts, screened, strict=True):
-                shared.add_rows(part, batch, withheld)
+            lanes = [shared.tables[schema.name].lane_for(b.columns) for schema, b, _ in screened]
+            for lane, (_, batch, withheld) in zip(lanes, screened, strict=True):
+                shared.add_rows(lane, batch, withheld)
             if step is not None:
                 if not self._paced and self._step is not None and step > self._step:
                     shared.set_step(self._step)  # a new step has begun, so the one before is whole
@@ -386,7 +372,7 @@ class Writer:
     def _declared(self, schema: TableSchema) -> HeldTable:
         table = self._shared.tables.get(schema.name) or HeldTable(schema, declared=True)
         if (
-            table.parts
+            table.lanes
             and replace(table.schema, num_rows=schema.num_rows, shape=schema.shape) != schema
         ):
             raise InvalidInputError(f"this writer already has {schema.name!r} with another schema")
@@ -406,6 +392,10 @@ class Writer:
             self._sender = Sender(self._shared, self._connection, self._identity)
             self._cancel_exit = at_exit(lambda: self._close_and_log(_EXIT_SECONDS))
         return self._sender
+
+    def _start_cutter(self) -> Cutter:
+        self._cutter = self._cutter or Cutter(self._shared, self._start(), self._connection)
+        return self._cutter
 
     def _check_open(self) -> None:
         if os.getpid() != self._process:

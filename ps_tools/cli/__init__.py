@@ -1,11 +1,11 @@
 """The `ps-inspect` command. `cli` lists its subcommands; each other module holds a few of them."""
 
+from ps_client.exits import unwind_on_sigterm
 from ps_tools.cli.app import app
-from ps_tools.cli.signals import end_on_sigterm
 
 __all__ = ["main"]
 
 
 def main() -> None:
-    end_on_sigterm()
+    unwind_on_sigterm(seconds=15)  # an export removes its draft, and an import gives up its lease
     app(prog_name="ps-inspect")

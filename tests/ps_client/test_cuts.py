@@ -10,7 +10,7 @@ import pytest
 from ps_client import Client, IdRange, errors
 from ps_client.writer import cutter, link
 from tests.support.proxy import Proxy
-from tests.support.servers import ServerProcess, free_port, wait_until
+from tests.support.servers import free_port, wait_until
 from tests.support.tables import DictSource, as_dict, contents, random_rows
 
 
@@ -243,38 +243,9 @@ def test_a_writer_that_the_shard_holds_back_does_not_take_it_for_dead(client, ra
     for rank in (early, late):
         rank.writer.flush()
     future, _ = early.cut()
-    time.sleep(6)
+    call, past_the_limit = early.writer._sender.links[0].call, time.monotonic() + 5
+    wait_until(lambda: call.heard_at > past_the_limit or call.error)
     with pytest.raises(errors.FlushTimeoutError, match="is slowing this writer"):
         early.writer.flush(0.01)
     late.cut()
     assert future.result(60).whole and not early.writer.stats().errors
-
-
-@pytest.mark.slow
-def test_a_released_server_takes_the_rows_and_is_named_as_the_cause(
-    tmp_path, started, released, ranks
-):
-    started.append(server := ServerProcess(tmp_path / "data"))
-    server.source = released
-    with Client(server.start().address) as client:
-        (rank,) = ranks(client, dim=4096)
-        rank.train(1)
-        with pytest.raises(errors.PSError, match=r"release 0\.1\.0.*upgrade"):
-            rank.cut()[0].result(60)
-        rank.writer.close()
-        client.create_snapshot("by hand")
-        assert contents(client, "t", label="latest") == rank.source.rows
-        calls = (
-            client.labels,
-            lambda: client.promote("by hand"),
-            lambda: client.tables(label="production"),
-            lambda: client.subscribe(snapshot="by hand").poll(60),
-        )
-        for call in calls:
-            with pytest.raises(errors.PSError, match=r"release 0\.1\.0.*upgrade"):
-                call()
-        del rank.source.rows[max(rank.source.rows)]
-        with client.writer() as writer:  # where a repair must be a full send
-            writer.track(rank.source, since="by hand")
-            writer.flush()
-        assert contents(client, "t") == rank.source.rows

@@ -68,9 +68,8 @@ def test_sigterm_ends_a_sleeping_command_whichever_thread_gets_it(server):
 def test_sigterm_ends_a_command_that_cannot_unwind():
     script = (
         "import threading\n"
-        "from ps_tools.cli import signals\n"
-        "signals._UNWIND_SECONDS = 0.1\n"
-        "signals.end_on_sigterm()\n"
+        "from ps_client import exits\n"
+        "exits.unwind_on_sigterm(0.1)\n"
         "try:\n"
         "    print(flush=True)\n"
         "    threading.Event().wait()\n"

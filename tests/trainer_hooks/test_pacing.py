@@ -1,7 +1,5 @@
 """What a reported step covers, what holds a stream back, and how it says so."""
 
-import threading
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,6 +7,7 @@ from torch import nn
 
 import trainer_hooks
 from ps_client import errors
+from tests.support.pacing import await_pause
 from tests.support.ranks import pool_fixture
 from tests.support.servers import wait_until
 from trainer_hooks.stream import loop
@@ -65,7 +64,7 @@ def test_a_step_is_not_reported_between_its_optimizers(to, client):
         model.optimizers[0].step()
         wait_until(lambda: client.tables() and least(client, "table") == 3)
         wait_until(lambda: stream.stats().run_step)
-        threading.Event().wait(0.1)  # which the stream takes for a pause
+        await_pause(stream)
         assert stream.stats().run_step == 2
         model.optimizers[1].step()
         wait_until(lambda: stream.stats().run_step == 3)

@@ -12,6 +12,7 @@ from torch import nn
 import trainer_hooks
 from ps_client import Client, errors
 from tests.support.certificates import Secrets
+from tests.support.pacing import await_pause
 from tests.support.servers import free_port, wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of, stored_state
 
@@ -77,7 +78,7 @@ def test_an_idle_stream_leaves_the_model_settled(to, client):
         model.fit(1)
         stream.flush()
         sent = stream.stats().rows_sent
-        threading.Event().wait(0.2)
+        await_pause(stream)
         assert client.progress().settled
         assert stream.stats().rows_sent == sent
 

@@ -16,6 +16,7 @@ from queue import Empty, SimpleQueue
 from ps_client import Writer
 from ps_core.errors import FlushTimeoutError, PSError
 from ps_core.limits import MIB
+from ps_core.logs import Throttle
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.part import Part, before_full_send, take_all
@@ -25,7 +26,6 @@ _log = logging.getLogger(__name__)
 _DENSE_BYTES_PER_SECOND = 16 * MIB
 _DENSE_CPU_SHARE = 0.1
 STALL_SECONDS = 10.0
-_STALL_LOG_SECONDS = 30.0
 
 
 class SendLoop:
@@ -254,12 +254,12 @@ class SendLoop:
 
     def _watch(self) -> None:
         """On a thread of its own, since training and streaming may both be stuck."""
-        logged_at = -math.inf
+        warnings = Throttle()
         while not self._stopped.wait(STALL_SECONDS / 4):
             now, hold = time.monotonic(), self._clock.turnstile.oldest_hold()
             stuck = min(hold.since if hold else now, self._busy_since or now) < now - STALL_SECONDS
-            if stuck and now > logged_at + _STALL_LOG_SECONDS:
-                logged_at, self.stalls = now, self.stalls + 1
+            if stuck and warnings.allows():
+                self.stalls += 1
                 _log.warning("streaming has stalled: %s", self.waiting_for())
 
 

@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Self
 
 from ps_client import Client, RowSource, SnapshotInfo, Writer, exits
+from ps_client.writer.controls import TrainerControls
 from ps_core.errors import (
     ConflictError,
     FlushTimeoutError,
@@ -64,7 +65,8 @@ class Stream:
         self._clock = StepClock(counting=options.count_steps)
         self._clock.before_step = self._before_step
         self._clock.after_update = self._after_update
-        self._writer._settle_only_if(self._clock.rests_at)
+        self._controls = TrainerControls(self._writer)
+        self._controls.settle_only_if(self._clock.rests_at)
         self._loop = SendLoop(self._writer, self._clock, options)
         self._cleanup = ExitStack()
         self._binding = Binding(self._clock, options, self._cleanup, self._loop.resend)
@@ -216,7 +218,7 @@ class Stream:
             self._loop.send_all(self.step, self._options.timeout, for_cut=True)
         except Exception as error:  # the other ranks must hear of it, and training must not
             failure = error if isinstance(error, PSError) else PSError(repr(error))
-            return self._writer._decline_cut(self.step, name, failure)
+            return self._controls.decline_cut(self.step, name, failure)
         return self._writer.cut(self.step, name, self._options.keep_snapshots)
 
     def stats(self) -> StreamStats:
@@ -332,7 +334,7 @@ class Stream:
                 claim_alone(self._client, names[0], self._cleanup)
             if names and not self._origin.tables:
                 warn = partial(warn_of_overwriting, self._client, self.run, set(names))
-                self._writer._before_claims(warn)
+                self._controls.before_claims(warn)
             for part in self._parts:
                 full_send = self._options.full_send or part is self._state
                 self._origin.begin(
