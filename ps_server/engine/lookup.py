@@ -56,7 +56,7 @@ class Plan:
             first = len(tables) + len(layouts)
             lines.append((first, first + len(space.layouts), 0))
             layouts += (
-                (len(each.cuts) - 1, each.raw_ids and space.layout.raw_ids, each.row_start)
+                (len(each.boundaries) - 1, each.raw_ids and space.layout.raw_ids, each.row_start)
                 for each in space.layouts
             )
         self.layouts = np.array(lines + layouts, np.int64).reshape(-1, 3)

@@ -1,6 +1,6 @@
 """What a start makes of the log that it finds.
 
-A crash can cut short only the last record. Anything else that is wrong means that acknowledged
+A crash can truncate only the last record. Anything else that is wrong means that acknowledged
 rows are gone, so the start stops, having changed nothing. The exception is a machine that went down
 under a server without --sync: the system writes files in any order, so that log ends at its first
 fault.
@@ -30,7 +30,7 @@ class _Fault:
 
 
 def recover(directory: DataDirectory, *, discard_damage: bool) -> list[Segment]:
-    """The segments that lead on from what RocksDB holds, cut back to their last whole record."""
+    """The segments that lead on from what RocksDB holds, truncated to their last good record."""
     segments, written = segments_in(directory.log), written_position(directory.rows)
     if segments and segments[0].first > written + 1:
         raise CorruptionError(

@@ -97,8 +97,8 @@ class Reads:
         model.check_whole()
         response = rpc.ListTablesResponse(tables=map(model.describe, model.ordered_tables()))
         for table in model.tables.values():
-            if len(cuts := table.rows.layout.cuts) > 2:
-                response.slices[table.name].starts.extend(cuts[1:-1].tolist())
+            if len(boundaries := table.rows.layout.boundaries) > 2:
+                response.slices[table.name].starts.extend(boundaries[1:-1].tolist())
         if request.snapshot:
             response.cursor = Cursor.of_snapshot(request.model, view.catalog).encode()
         return response.SerializeToString()

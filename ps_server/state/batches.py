@@ -132,7 +132,7 @@ def _targets(
         table = targets.get(name) or claimed(catalog, writer.id, name)
         entry = table.entry
         if rows.columns != table.rows.layout.columns:
-            entry = tables.with_cuts(entry, rows.columns)
+            entry = tables.with_boundaries(entry, rows.columns)
         if len(rows) and not entry.written:
             entry = edited(entry, written=True)
         if not entry.stale and not _counts_as_sent(item.change, claims[name]):

@@ -26,7 +26,7 @@ from ps_server.v1 import store_pb2 as pb
 
 _Entry = TypeVar("_Entry", bound=Message)
 _Key = TypeVar("_Key", bound=Hashable)
-_INDEX_LAYOUT = Layout(0, np.dtype(np.int64), pb.Layout(cuts=[0, 1]))
+_INDEX_LAYOUT = Layout(0, np.dtype(np.int64), pb.Layout(boundaries=[0, 1]))
 
 
 def edited(entry: _Entry, **changes: Any) -> _Entry:

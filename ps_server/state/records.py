@@ -37,10 +37,10 @@ class Layout:
 
     def __init__(self, number: int, dtype: DType, message: store_pb2.Layout) -> None:
         self.number = number
-        self.cuts = np.array(message.cuts)
+        self.boundaries = np.array(message.boundaries)
         self.state = tuple(map(wire.decode_field, message.state))
         self.raw_ids = message.raw_ids
-        dim, slices = message.cuts[-1], len(message.cuts) - 1
+        dim, slices = message.boundaries[-1], len(message.boundaries) - 1
         self.columns = (0, dim)
         members: list[Any] = [("layout", "<u4"), ("stamp", "<u4"), ("steps", "<i8", (slices,))]
         if self.raw_ids:
@@ -68,7 +68,7 @@ class Layout:
         return records
 
     def fill(self, records: Records, batch: RowBatch, stamp: int) -> None:
-        """Write the batch's columns, which begin and end at cuts, into one record for each row."""
+        """Write the batch's columns, which begin and end at boundaries, into each row's record."""
         fields, columns, slices = self.fields(records), batch.columns, self._slices(batch.columns)
         fields["layout"], fields["stamp"] = self.number, stamp
         fields["steps"][:, slices] = batch.steps[:, None]
@@ -113,10 +113,10 @@ class Layout:
         )
 
     def adopt(self, records: Records, older: "Layout") -> Records:
-        """Rewrite records of an older layout, whose cuts are among ours."""
+        """Rewrite records of an older layout, whose boundaries are among ours."""
         adopted = self.blank(len(records))
         old, new = older.fields(records), self.fields(adopted)
-        parents = np.searchsorted(older.cuts, self.cuts[:-1], side="right") - 1
+        parents = np.searchsorted(older.boundaries, self.boundaries[:-1], side="right") - 1
         new["stamp"], new["row"], new["steps"] = old["stamp"], old["row"], old["steps"][:, parents]
         if self.raw_ids and older.raw_ids:
             new["raw_id"] = old["raw_id"]
@@ -129,14 +129,14 @@ class Layout:
         """The slices that overlap these columns."""
         if columns == self.columns:
             return slice(None)
-        first = np.searchsorted(self.cuts, columns[0], side="right") - 1
-        return slice(first, np.searchsorted(self.cuts, columns[1]))
+        first = np.searchsorted(self.boundaries, columns[0], side="right") - 1
+        return slice(first, np.searchsorted(self.boundaries, columns[1]))
 
     def _mean(self, values: Array, columns: Columns) -> Array:
         """Per-row state over some columns. Row-wise Adagrad's is a mean, so weigh it by width."""
         slices = self._slices(columns)
         values = values[:, slices]
-        widths = np.diff(self.cuts.clip(*columns))[slices]
+        widths = np.diff(self.boundaries.clip(*columns))[slices]
         mean = np.average(values.astype(np.float64), axis=1, weights=widths).astype(values.dtype)
         return np.where((values == values[:, :1]).all(axis=1), values[:, 0], mean)
 

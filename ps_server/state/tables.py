@@ -28,18 +28,20 @@ def new_table(catalog: Catalog, model: str, schema: TableSchema, pending: int = 
         schema=wire.encode_schema(schema),
         created=catalog.position + 1,
     )
-    return with_cuts(entry, (0, schema.dim))
+    return with_boundaries(entry, (0, schema.dim))
 
 
-def with_cuts(entry: pb.Table, cuts: Iterable[int]) -> pb.Table:
-    """The entry, with a further layout unless its last has these cuts and suits its schema."""
-    known = entry.layouts[-1].cuts if entry.layouts else ()
+def with_boundaries(entry: pb.Table, boundaries: Iterable[int]) -> pb.Table:
+    """Add a layout to the entry, unless its last has these boundaries and suits its schema."""
+    known = entry.layouts[-1].boundaries if entry.layouts else ()
     layout = pb.Layout(
-        cuts=sorted({*known, *cuts}), state=entry.schema.state, raw_ids=entry.schema.raw_ids
+        boundaries=sorted({*known, *boundaries}),
+        state=entry.schema.state,
+        raw_ids=entry.schema.raw_ids,
     )
     if entry.layouts and layout == entry.layouts[-1]:
         return entry
-    if len(layout.cuts) > limits.COLUMN_SLICES + 1:
+    if len(layout.boundaries) > limits.COLUMN_SLICES + 1:
         raise InvalidInputError(
             f"table {entry.schema.name!r} would have over {limits.COLUMN_SLICES} column slices; "
             "use wider slices, or drop the table to forget those of earlier runs"
@@ -65,7 +67,7 @@ def redeclared(catalog: Catalog, table: StoredTable, schema: TableSchema) -> pb.
         return edited(table.entry)
     entry = edited(table.entry, redeclared=catalog.position + 1)
     entry.schema.CopyFrom(wire.encode_schema(schema))
-    return with_cuts(entry, ())
+    return with_boundaries(entry, ())
 
 
 def create(catalog: Catalog, model: str, schema: TableSchema) -> Commit:

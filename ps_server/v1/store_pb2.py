@@ -26,7 +26,7 @@ from ps_core.v1 import data_pb2 as ps__core_dot_v1_dot_data__pb2
 from ps_core.v1 import service_pb2 as ps__core_dot_v1_dot_service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18ps_server/v1/store.proto\x12 raw_embedding_streaming.store.v1\x1a\x15ps_core/v1/data.proto\x1a\x18ps_core/v1/service.proto\"^\n\x06Layout\x12\x0c\n\x04\x63uts\x18\x01 \x03(\r\x12\x35\n\x05state\x18\x02 \x03(\x0b\x32&.raw_embedding_streaming.v1.StateField\x12\x0f\n\x07raw_ids\x18\x03 \x01(\x08\"\xab\x03\n\x05Table\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05model\x18\x02 \x01(\t\x12\x32\n\x06schema\x18\x03 \x01(\x0b\x32\".raw_embedding_streaming.v1.Schema\x12\x39\n\x07layouts\x18\x04 \x03(\x0b\x32(.raw_embedding_streaming.store.v1.Layout\x12\x0f\n\x07\x63reated\x18\x05 \x01(\x04\x12\x10\n\x08restored\x18\x06 \x01(\x08\x12\x0b\n\x03run\x18\x07 \x01(\t\x12\r\n\x05\x65poch\x18\x08 \x01(\x04\x12\x36\n\x08progress\x18\t \x01(\x0b\x32$.raw_embedding_streaming.v1.Progress\x12\x12\n\nlast_stamp\x18\n \x01(\r\x12\x13\n\x0b\x66irst_stamp\x18\x0b \x01(\r\x12\x0f\n\x07written\x18\x0c \x01(\x08\x12\r\n\x05stale\x18\r \x01(\x08\x12\x0f\n\x07loading\x18\x0e \x01(\x08\x12\x0e\n\x06loaded\x18\x0f \x01(\x04\x12\x12\n\nredeclared\x18\x10 \x01(\x04\x12\x10\n\x08leftover\x18\x11 \x01(\x08\x12\x11\n\trepairing\x18\x12 \x01(\x08\"h\n\x0c\x44roppedTable\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07\x63reated\x18\x04 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x05 \x01(\x04\x12\r\n\x05\x66reed\x18\x06 \x01(\x08\"r\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06locked\x18\x02 \x01(\x08\x12\x14\n\x0crolling_back\x18\x03 \x01(\t\x12\r\n\x05\x65poch\x18\x04 \x01(\x04\x12\x17\n\nknown_from\x18\x05 \x01(\x04H\x00\x88\x01\x01\x42\r\n\x0b_known_from\"H\n\x05Label\x12\r\n\x05model\x18\x01 \x01(\t\x12\x30\n\x05label\x18\x02 \x01(\x0b\x32!.raw_embedding_streaming.v1.Label\"d\n\x03Run\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\x0e\n\x06\x66\x65nced\x18\x05 \x01(\t\x12\r\n\x05\x65nded\x18\x06 \x01(\x04\"\xb2\x01\n\x06Writer\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0b\n\x03run\x18\x03 \x01(\t\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x10\n\x08sequence\x18\x05 \x01(\x04\x12\x11\n\x04step\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12\x0f\n\x07\x66lushed\x18\x07 \x01(\x08\x12\x0e\n\x06\x63losed\x18\x08 \x01(\x08\x12\x0f\n\x07retired\x18\t \x01(\x08\x12\x12\n\nretired_at\x18\n \x01(\x04\x42\x07\n\x05_step\"\x83\x01\n\x05\x43laim\x12\x0e\n\x06writer\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05table\x18\x03 \x01(\x06\x12\r\n\x05stamp\x18\x04 \x01(\r\x12\x0c\n\x04load\x18\x05 \x01(\r\x12\x0f\n\x07loading\x18\x06 \x01(\x08\x12\x0e\n\x06repair\x18\x07 \x01(\x08\x12\x0f\n\x07partial\x18\x08 \x01(\x08\"%\n\x08LogEpoch\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05start\x18\x02 \x01(\x04\"\xda\x03\n\x07\x45ntries\x12\x37\n\x06models\x18\x01 \x03(\x0b\x32\'.raw_embedding_streaming.store.v1.Model\x12\x37\n\x06tables\x18\x02 \x03(\x0b\x32\'.raw_embedding_streaming.store.v1.Table\x12\x33\n\x04runs\x18\x03 \x03(\x0b\x32%.raw_embedding_streaming.store.v1.Run\x12\x39\n\x07writers\x18\x04 \x03(\x0b\x32(.raw_embedding_streaming.store.v1.Writer\x12\x37\n\x06\x63laims\x18\x05 \x03(\x0b\x32\'.raw_embedding_streaming.store.v1.Claim\x12:\n\x06\x65pochs\x18\x06 \x03(\x0b\x32*.raw_embedding_streaming.store.v1.LogEpoch\x12?\n\x07\x64ropped\x18\x07 \x03(\x0b\x32..raw_embedding_streaming.store.v1.DroppedTable\x12\x37\n\x06labels\x18\x08 \x03(\x0b\x32\'.raw_embedding_streaming.store.v1.Label\"\x8b\x02\n\x06\x43ommit\x12:\n\x07removed\x18\x01 \x01(\x0b\x32).raw_embedding_streaming.store.v1.Entries\x12\x39\n\x06stored\x18\x02 \x01(\x0b\x32).raw_embedding_streaming.store.v1.Entries\x12>\n\x06\x62locks\x18\x03 \x03(\x0b\x32..raw_embedding_streaming.store.v1.Commit.Block\x1aJ\n\x05\x42lock\x12\r\n\x05space\x18\x01 \x01(\x06\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x13\n\x0brecord_size\x18\x03 \x01(\r\x12\x0f\n\x07\x64\x65leted\x18\x04 \x01(\r\"\xfc\x01\n\nCheckpoint\x12\x10\n\x08position\x18\x01 \x01(\x04\x12:\n\x07\x65ntries\x18\x02 \x01(\x0b\x32).raw_embedding_streaming.store.v1.Entries\x12J\n\x07\x63hanged\x18\x03 \x03(\x0b\x32\x39.raw_embedding_streaming.store.v1.Checkpoint.ChangedEntry\x12\x16\n\tforgotten\x18\x04 \x01(\x04H\x00\x88\x01\x01\x1a.\n\x0c\x43hangedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x0c\n\n_forgotten\"\x8f\x01\n\nChangedIds\x12\x46\n\x08sections\x18\x01 \x03(\x0b\x32\x34.raw_embedding_streaming.store.v1.ChangedIds.Section\x1a\x39\n\x07Section\x12\r\n\x05table\x18\x01 \x01(\x06\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\x06\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18ps_server/v1/store.proto\x12 raw_embedding_streaming.store.v1\x1a\x15ps_core/v1/data.proto\x1a\x18ps_core/v1/service.proto\"d\n\x06Layout\x12\x12\n\nboundaries\x18\x01 \x03(\r\x12\x35\n\x05state\x18\x02 \x03(\x0b\x32&.raw_embedding_streaming.v1.StateField\x12\x0f\n\x07raw_ids\x18\x03 \x01(\x08\"\xab\x03\n\x05Table\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05model\x18\x02 \x01(\t\x12\x32\n\x06schema\x18\x03 \x01(\x0b\x32\".raw_embedding_streaming.v1.Schema\x12\x39\n\x07layouts\x18\x04 \x03(\x0b\x32(.raw_embedding_streaming.store.v1.Layout\x12\x0f\n\x07\x63reated\x18\x05 \x01(\x04\x12\x10\n\x08restored\x18\x06 \x01(\x08\x12\x0b\n\x03run\x18\x07 \x01(\t\x12\r\n\x05\x65poch\x18\x08 \x01(\x04\x12\x36\n\x08progress\x18\t \x01(\x0b\x32$.raw_embedding_streaming.v1.Progress\x12\x12\n\nlast_stamp\x18\n \x01(\r\x12\x13\n\x0b\x66irst_stamp\x18\x0b \x01(\r\x12\x0f\n\x07written\x18\x0c \x01(\x08\x12\r\n\x05stale\x18\r \x01(\x08\x12\x0f\n\x07loading\x18\x0e \x01(\x08\x12\x0e\n\x06loaded\x18\x0f \x01(\x04\x12\x12\n\nredeclared\x18\x10 \x01(\x04\x12\x10\n\x08leftover\x18\x11 \x01(\x08\x12\x11\n\trepairing\x18\x12 \x01(\x08\"h\n\x0c\x44roppedTable\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x0f\n\x07\x63reated\x18\x04 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x05 \x01(\x04\x12\r\n\x05\x66reed\x18\x06 \x01(\x08\"r\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06locked\x18\x02 \x01(\x08\x12\x14\n\x0crolling_back\x18\x03 \x01(\t\x12\r\n\x05\x65poch\x18\x04 \x01(\x04\x12\x17\n\nknown_from\x18\x05 \x01(\x04H\x00\x88\x01\x01\x42\r\n\x0b_known_from\"H\n\x05Label\x12\r\n\x05model\x18\x01 \x01(\t\x12\x30\n\x05label\x18\x02 \x01(\x0b\x32!.raw_embedding_streaming.v1.Label\"d\n\x03Run\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\x0e\n\x06\x66\x65nced\x18\x05 \x01(\t\x12\r\n\x05\x65nded\x18\x06 \x01(\x04\"\xb2\x01\n\x06Writer\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0b\n\x03run\x18\x03 \x01(\t\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x10\n\x08sequence\x18\x05 \x01(\x04\x12\x11\n\x04step\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12\x0f\n\x07\x66lushed\x18\x07 \x01(\x08\x12\x0e\n\x06\x63losed\x18\x08 \x01(\x08\x12\x0f\n\x07retired\x18\t \x01(\x08\x12\x12\n\nretired_at\x18\n \x01(\x04\x42\x07\n\x05_step\"\x83\x01\n\x05\x43laim\x12\x0e\n\x06writer\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05table\x18\x03 \x01(\x06\x12\r\n\x05stamp\x18\x04 \x01(\r\x12\x0c\n\x04load\x18\x05 \x01(\r\x12\x0f\n\x07loading\x18\x06 \x01(\x08\x12\x0e\n\x06repair\x18\x07 \x01(\x08\x12\x0f\n\x07partial\x18\x08 \x01(\x08\"%\n\x08LogEpoch\x12\n\n\x02id\x18\x01 \x01(\x06\x12\r\n\x05start\x18\x02 \x01(\x04\"\xda\x03\n\x07\x45ntries\x12\x37\n\x06models\x18\x01 \x03(\x0b\x32\'.raw_embedding_streaming.store.v1.Model\x12\x37\n\x06tables\x18\x02 \x03(\x0b\x32\'.raw_embedding_streaming.store.v1.Table\x12\x33\n\x04runs\x18\x03 \x03(\x0b\x32%.raw_embedding_streaming.store.v1.Run\x12\x39\n\x07writers\x18\x04 \x03(\x0b\x32(.raw_embedding_streaming.store.v1.Writer\x12\x37\n\x06\x63laims\x18\x05 \x03(\x0b\x32\'.raw_embedding_streaming.store.v1.Claim\x12:\n\x06\x65pochs\x18\x06 \x03(\x0b\x32*.raw_embedding_streaming.store.v1.LogEpoch\x12?\n\x07\x64ropped\x18\x07 \x03(\x0b\x32..raw_embedding_streaming.store.v1.DroppedTable\x12\x37\n\x06labels\x18\x08 \x03(\x0b\x32\'.raw_embedding_streaming.store.v1.Label\"\x8b\x02\n\x06\x43ommit\x12:\n\x07removed\x18\x01 \x01(\x0b\x32).raw_embedding_streaming.store.v1.Entries\x12\x39\n\x06stored\x18\x02 \x01(\x0b\x32).raw_embedding_streaming.store.v1.Entries\x12>\n\x06\x62locks\x18\x03 \x03(\x0b\x32..raw_embedding_streaming.store.v1.Commit.Block\x1aJ\n\x05\x42lock\x12\r\n\x05space\x18\x01 \x01(\x06\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x13\n\x0brecord_size\x18\x03 \x01(\r\x12\x0f\n\x07\x64\x65leted\x18\x04 \x01(\r\"\xfc\x01\n\nCheckpoint\x12\x10\n\x08position\x18\x01 \x01(\x04\x12:\n\x07\x65ntries\x18\x02 \x01(\x0b\x32).raw_embedding_streaming.store.v1.Entries\x12J\n\x07\x63hanged\x18\x03 \x03(\x0b\x32\x39.raw_embedding_streaming.store.v1.Checkpoint.ChangedEntry\x12\x16\n\tforgotten\x18\x04 \x01(\x04H\x00\x88\x01\x01\x1a.\n\x0c\x43hangedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x0c\n\n_forgotten\"\x8f\x01\n\nChangedIds\x12\x46\n\x08sections\x18\x01 \x03(\x0b\x32\x34.raw_embedding_streaming.store.v1.ChangedIds.Section\x1a\x39\n\x07Section\x12\r\n\x05table\x18\x01 \x01(\x06\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\x06\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,35 +36,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHECKPOINT_CHANGEDENTRY']._loaded_options = None
   _globals['_CHECKPOINT_CHANGEDENTRY']._serialized_options = b'8\001'
   _globals['_LAYOUT']._serialized_start=111
-  _globals['_LAYOUT']._serialized_end=205
-  _globals['_TABLE']._serialized_start=208
-  _globals['_TABLE']._serialized_end=635
-  _globals['_DROPPEDTABLE']._serialized_start=637
-  _globals['_DROPPEDTABLE']._serialized_end=741
-  _globals['_MODEL']._serialized_start=743
-  _globals['_MODEL']._serialized_end=857
-  _globals['_LABEL']._serialized_start=859
-  _globals['_LABEL']._serialized_end=931
-  _globals['_RUN']._serialized_start=933
-  _globals['_RUN']._serialized_end=1033
-  _globals['_WRITER']._serialized_start=1036
-  _globals['_WRITER']._serialized_end=1214
-  _globals['_CLAIM']._serialized_start=1217
-  _globals['_CLAIM']._serialized_end=1348
-  _globals['_LOGEPOCH']._serialized_start=1350
-  _globals['_LOGEPOCH']._serialized_end=1387
-  _globals['_ENTRIES']._serialized_start=1390
-  _globals['_ENTRIES']._serialized_end=1864
-  _globals['_COMMIT']._serialized_start=1867
-  _globals['_COMMIT']._serialized_end=2134
-  _globals['_COMMIT_BLOCK']._serialized_start=2060
-  _globals['_COMMIT_BLOCK']._serialized_end=2134
-  _globals['_CHECKPOINT']._serialized_start=2137
-  _globals['_CHECKPOINT']._serialized_end=2389
-  _globals['_CHECKPOINT_CHANGEDENTRY']._serialized_start=2329
-  _globals['_CHECKPOINT_CHANGEDENTRY']._serialized_end=2375
-  _globals['_CHANGEDIDS']._serialized_start=2392
-  _globals['_CHANGEDIDS']._serialized_end=2535
-  _globals['_CHANGEDIDS_SECTION']._serialized_start=2478
-  _globals['_CHANGEDIDS_SECTION']._serialized_end=2535
+  _globals['_LAYOUT']._serialized_end=211
+  _globals['_TABLE']._serialized_start=214
+  _globals['_TABLE']._serialized_end=641
+  _globals['_DROPPEDTABLE']._serialized_start=643
+  _globals['_DROPPEDTABLE']._serialized_end=747
+  _globals['_MODEL']._serialized_start=749
+  _globals['_MODEL']._serialized_end=863
+  _globals['_LABEL']._serialized_start=865
+  _globals['_LABEL']._serialized_end=937
+  _globals['_RUN']._serialized_start=939
+  _globals['_RUN']._serialized_end=1039
+  _globals['_WRITER']._serialized_start=1042
+  _globals['_WRITER']._serialized_end=1220
+  _globals['_CLAIM']._serialized_start=1223
+  _globals['_CLAIM']._serialized_end=1354
+  _globals['_LOGEPOCH']._serialized_start=1356
+  _globals['_LOGEPOCH']._serialized_end=1393
+  _globals['_ENTRIES']._serialized_start=1396
+  _globals['_ENTRIES']._serialized_end=1870
+  _globals['_COMMIT']._serialized_start=1873
+  _globals['_COMMIT']._serialized_end=2140
+  _globals['_COMMIT_BLOCK']._serialized_start=2066
+  _globals['_COMMIT_BLOCK']._serialized_end=2140
+  _globals['_CHECKPOINT']._serialized_start=2143
+  _globals['_CHECKPOINT']._serialized_end=2395
+  _globals['_CHECKPOINT_CHANGEDENTRY']._serialized_start=2335
+  _globals['_CHECKPOINT_CHANGEDENTRY']._serialized_end=2381
+  _globals['_CHANGEDIDS']._serialized_start=2398
+  _globals['_CHANGEDIDS']._serialized_end=2541
+  _globals['_CHANGEDIDS_SECTION']._serialized_start=2484
+  _globals['_CHANGEDIDS_SECTION']._serialized_end=2541
 # @@protoc_insertion_point(module_scope)

@@ -8,14 +8,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Layout(_message.Message):
-    __slots__ = ("cuts", "state", "raw_ids")
-    CUTS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("boundaries", "state", "raw_ids")
+    BOUNDARIES_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     RAW_IDS_FIELD_NUMBER: _ClassVar[int]
-    cuts: _containers.RepeatedScalarFieldContainer[int]
+    boundaries: _containers.RepeatedScalarFieldContainer[int]
     state: _containers.RepeatedCompositeFieldContainer[_data_pb2.StateField]
     raw_ids: bool
-    def __init__(self, cuts: _Optional[_Iterable[int]] = ..., state: _Optional[_Iterable[_Union[_data_pb2.StateField, _Mapping]]] = ..., raw_ids: bool = ...) -> None: ...
+    def __init__(self, boundaries: _Optional[_Iterable[int]] = ..., state: _Optional[_Iterable[_Union[_data_pb2.StateField, _Mapping]]] = ..., raw_ids: bool = ...) -> None: ...
 
 class Table(_message.Message):
     __slots__ = ("id", "model", "schema", "layouts", "created", "restored", "run", "epoch", "progress", "last_stamp", "first_stamp", "written", "stale", "loading", "loaded", "redeclared", "leftover", "repairing")

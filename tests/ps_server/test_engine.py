@@ -60,8 +60,8 @@ class EngineMachine(RuleBasedStateMachine):
 
     @rule(changes=st.lists(st.tuples(some_ids, some_ids, columns), min_size=1, max_size=3))
     def commit(self, changes):
-        cuts = [cut for *_, span in changes for cut in span]
-        table = StoredTable(tables.with_cuts(self.table.entry, cuts))
+        boundaries = [column for *_, span in changes for column in span]
+        table = StoredTable(tables.with_boundaries(self.table.entry, boundaries))
         edits = RowEdits(self.engine.live.lookup)
         for ids, deleted, (start, stop) in changes:
             self.step += 1

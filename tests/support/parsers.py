@@ -25,7 +25,9 @@ from trainer_hooks.criteo import read_clicks
 
 _FIELDS = (StateField("a"), StateField("b", per_row=True))
 _SCHEMA = TableSchema("t", 2, num_rows=2**40, state=_FIELDS, raw_ids=True)
-_LAYOUT = store_pb2.Layout(cuts=[0, 1, 2], state=map(wire.encode_field, _FIELDS), raw_ids=True)
+_LAYOUT = store_pb2.Layout(
+    boundaries=[0, 1, 2], state=map(wire.encode_field, _FIELDS), raw_ids=True
+)
 
 
 def _batch(data):
