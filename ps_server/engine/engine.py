@@ -12,6 +12,7 @@ from ps_server.engine.committer import Committer
 from ps_server.engine.directory import DataDirectory
 from ps_server.engine.live import LiveRows
 from ps_server.engine.log import ChangeLog
+from ps_server.engine.snapshot_files import SnapshotFiles
 from ps_server.engine.write_back import WriteBack
 from ps_server.state.catalog import Catalog
 from ps_server.state.entries import StoredTable
@@ -53,6 +54,7 @@ class Engine:
             self.committer = Committer(self.live, self.cold, self.log, self._write_back)
             parts.callback(self.committer.close)
             self.committer.start(self.log.read(catalog.position + 1, self.log.head))
+            self.snapshot_files = SnapshotFiles(directory, self.cold, self.committer)
             self._parts = parts.pop_all()
 
     def check_reach(self, model: str, since: int) -> None:

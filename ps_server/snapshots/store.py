@@ -6,7 +6,6 @@ import shutil
 import threading
 import time
 import uuid
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,7 +22,7 @@ from ps_core.errors import (
     NotFoundError,
     NotReadyError,
 )
-from ps_core.files import sync_path
+from ps_core.files import rename_durably
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.engine import Engine
@@ -32,7 +31,6 @@ from ps_server.state import labels
 from ps_server.state.entries import Model, StoredTable, edited
 
 _MANIFEST = "snapshot.json"
-_OPEN_SNAPSHOTS = 8
 
 
 @dataclass(eq=False)
@@ -41,8 +39,6 @@ class _Kept:
     manifest: rpc.Snapshot | None
     """None if it is damaged."""
     read_at: float
-    view: Callable[[], SnapshotView | None] = lambda: None
-    """A weak reference, as only a few are kept open."""
 
     @property
     def description(self) -> rpc.Snapshot:
@@ -66,9 +62,8 @@ class Snapshots:
         self._engine = engine
         self._grace = grace
         self._on_change = on_change
-        self._open = functools.lru_cache(_OPEN_SNAPSHOTS)(SnapshotView.open)
-        self._opening = threading.Lock()  # rocksdict would re-create a folder that has just gone
-        self._lock = threading.Lock()  # guards the next two; taken last, and never across I/O
+        self._files = engine.snapshot_files
+        self._lock = threading.Lock()  # guards the next two; never held across I/O
         # Whoever was reading before a restart gets the time to come back.
         self._kept = {
             path.parent: _Kept(path.parent, _read_manifest(path), time.monotonic())
@@ -88,12 +83,11 @@ class Snapshots:
         return kept.description if kept else None
 
     def open(self, model: str, name: str, *, for_rows: bool = True) -> SnapshotView:
-        with self._opening:
-            kept = self._existing(model, name)
-            kept.read_at = time.monotonic() if for_rows else kept.read_at
-            view = self._open(kept.folder / "rows")
-            kept.view = weakref.ref(view)
-            return view
+        folder = self._folder(model, name)
+        with self._lock:
+            if for_rows and (kept := self._kept.get(folder)):
+                kept.read_at = time.monotonic()
+        return self._files.open(self._existing(model, name).folder, name)
 
     def if_open(self, model: str, name: str) -> SnapshotView | None:
         """What `open` would give, if that takes no waiting."""
@@ -101,7 +95,7 @@ class Snapshots:
         with self._lock:
             if kept := self._kept.get(folder):
                 kept.read_at = time.monotonic()
-        return kept.view() if kept else None
+        return self._files.if_open(folder) if kept else None
 
     @contextmanager
     def reading(self, model: str, name: str) -> Iterator[rpc.Snapshot]:
@@ -125,20 +119,15 @@ class Snapshots:
         if len(self._kept) >= limits.SNAPSHOTS:
             raise InvalidInputError(f"a server keeps {limits.SNAPSHOTS} snapshots; delete some")
         _current_tables(self._engine.live.catalog.model(wanted.model))
-        self._engine.committer.write_back_all()
         draft = self._engine.directory.scratch / uuid.uuid4().hex
         try:
             draft.mkdir()
-            self._engine.cold.checkpoint(draft / "rows")
-            model = SnapshotView.open(draft / "rows").catalog.model(wanted.model)
+            model = self._files.write(wanted.model, draft).model(wanted.model)
             snapshot = _describe(model, wanted)
             (draft / _MANIFEST).write_text(json_format.MessageToJson(snapshot) + "\n")
-            sync_path(draft / _MANIFEST)
-            sync_path(draft)
-            draft.rename(folder)
+            rename_durably(draft, folder)
             with self._lock:
                 self._kept[folder] = _Kept(folder, snapshot, -self._grace)
-            sync_path(folder.parent)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
             self._on_change()
@@ -177,17 +166,13 @@ class Snapshots:
         return "" if self._remove(kept, unless_read=True) else "it is being read"
 
     def _remove(self, kept: _Kept, *, unless_read: bool) -> bool:
-        with self._opening:
-            with self._lock:
-                read = kept.folder in self._readers or time.monotonic() - kept.read_at < self._grace
-                if read and unless_read:
-                    return False
-                del self._kept[kept.folder]
-            doomed = kept.folder.rename(self._engine.directory.scratch / uuid.uuid4().hex)
-            self._open.cache_clear()
+        with self._lock:
+            read = kept.folder in self._readers or time.monotonic() - kept.read_at < self._grace
+            if read and unless_read:
+                return False
+            del self._kept[kept.folder]
         self._on_change()
-        sync_path(kept.folder.parent)
-        shutil.rmtree(doomed)
+        self._files.remove(kept.folder)
         return True
 
     @functools.lru_cache(limits.SNAPSHOTS)  # noqa: B019 - this lasts as long as the process
