@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 from ps_core.errors import ConflictError, CorruptionError, InvalidInputError
-from ps_core.files import sync_path
+from ps_core.files import sync_path, write_durably
 from ps_core.placement import Placement
 
 FORMAT = 2
@@ -61,9 +61,8 @@ class DataDirectory:
         sync_path(self.path)
 
     def _write_marker(self, contents: dict[str, object]) -> None:
-        (self.path / _DRAFT).write_text(json.dumps(contents, indent=2) + "\n")
-        sync_path(self.path / _DRAFT)
-        (self.path / _DRAFT).rename(self.path / _MARKER)
+        text = json.dumps(contents, indent=2) + "\n"
+        write_durably(self.path / _MARKER, text, self.path / _DRAFT)
 
     def close(self) -> None:
         if self._lock >= 0:

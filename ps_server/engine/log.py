@@ -14,7 +14,7 @@ from typing import BinaryIO
 import xxhash
 
 from ps_core.errors import CorruptionError
-from ps_core.files import sync_path
+from ps_core.files import sync_path, write_durably
 from ps_server.engine.directory import DataDirectory
 
 _FIELDS = struct.Struct("<QIQ")  # position, length of the payload, its XXH3
@@ -117,9 +117,7 @@ class ChangeLog:
             self._settle()
         elif may_have_holes(directory) or not directory.unsynced.exists():
             draft = directory.scratch / directory.unsynced.name
-            draft.write_bytes(_BOOT_ID.read_bytes())
-            draft.replace(directory.unsynced)
-            sync_path(directory.path)
+            write_durably(directory.unsynced, _BOOT_ID.read_text(), draft)
 
     @property
     def size(self) -> int:
