@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks.peers import OWN_CONNECTION, cpu_seconds
 from benchmarks.workload import DIM, TABLES, scattered
+from ps_core import wire
 from ps_core.v1 import service_pb2 as rpc
 from ps_core.v1.service_pb2_grpc import TrainingParameterServerServiceStub
 from tests.support.raw import raw_change
@@ -32,6 +33,7 @@ class _Rank:
             writer=uuid.uuid4().hex,
             rank=rank,
             world_size=world_size,
+            protocol=wire.PROTOCOL,
             claims=[{"schema": schema, "declare": True, "load": 1} for schema in schemas],
         )
         ids, rows = scattered(rank * _ROWS, (rank + 1) * _ROWS), np.ones((_ROWS, DIM))

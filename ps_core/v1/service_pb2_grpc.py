@@ -188,7 +188,7 @@ class TrainingParameterServerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Lookup(self, request, context):
-        """Protocol 2. The rows of many tables, or their sums by bag: a ranking request in one call.
+        """The rows of many tables, or their sums by bag: a ranking request in one call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -215,7 +215,7 @@ class TrainingParameterServerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListChanges(self, request, context):
-        """Protocol 2. One page of the ids whose rows were written or deleted since a snapshot.
+        """One page of the ids whose rows were written or deleted since a snapshot.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -249,7 +249,7 @@ class TrainingParameterServerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ExpireSnapshot(self, request, context):
-        """Protocol 2. Deletes a snapshot unless it was given a name, has a label, or is being read: a
+        """Deletes a snapshot unless it was given a name, has a label, or is being read: a
         subscription is open on it, or its rows were read within the lease. It needs only the write role.
         Go through the shards in order, and stop at the first that keeps it.
         """
@@ -258,7 +258,7 @@ class TrainingParameterServerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Promote(self, request, context):
-        """Protocol 2. Points a label at a snapshot. Call shard 0 first: that decides a race with
+        """Points a label at a snapshot. Call shard 0 first: that decides a race with
         ExpireSnapshot, and from then on the promotion holds even if it reaches no other shard.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

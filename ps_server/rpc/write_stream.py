@@ -15,6 +15,7 @@ from ps_server.shard import Shard
 
 NOTICE_SECONDS = 2.0
 _UNREAD_SECONDS = 30.0
+_OLDEST_PROTOCOL = 2
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,6 @@ class WriteStream:
         self._context = context
         self._taken = 0
         self._writer: str | None = None
-        self._understands_notices = False
         self._waits: list[str] = []
         """What the writer is being kept waiting for."""
         self._sending = asyncio.Lock()
@@ -69,10 +69,14 @@ class WriteStream:
             return None
         message = rpc.WriteRequest.FromString(data)
         if not message.HasField("next_bytes"):
-            size = len(data)
-            del data
-            return _Request(message, await self._take(size))
-        self._understands_notices, size = True, message.next_bytes
+            _check_protocol(message)
+            if len(data) > limits.UNANNOUNCED_BYTES:
+                raise InvalidInputError(
+                    f"a request of {len(data)} bytes came unannounced; send `next_bytes` before "
+                    f"each request of over {limits.UNANNOUNCED_BYTES} bytes"
+                )
+            return _Request(message, 0)
+        size = message.next_bytes
         if size > limits.MESSAGE_BYTES:
             raise InvalidInputError(f"a request may take {limits.MESSAGE_BYTES} bytes; split it")
         taken = await self._take(size)
@@ -84,6 +88,7 @@ class WriteStream:
         message = rpc.WriteRequest.FromString(data)
         if len(data) > size or message.HasField("next_bytes"):
             raise InvalidInputError(f"a request of {size} bytes was announced, and another came")
+        _check_protocol(message)
         return _Request(message, taken)
 
     async def _take(self, size: int) -> int:
@@ -105,7 +110,6 @@ class WriteStream:
         if message.HasField("hello"):
             hello = message.hello
             hello.model = names.check_name(hello.model or names.DEFAULT_MODEL, "model")
-            self._understands_notices |= hello.protocol >= 2
             with self._waiting("the batches of other writers"):
                 ack = await self._writes.greet(hello)
             self._writer = None if ack.lost else hello.writer
@@ -135,7 +139,7 @@ class WriteStream:
 
     def _give_notice(self) -> None:
         """So that a writer can tell a server that holds it back from one that is dead."""
-        if self._understands_notices and (self._notice is None or self._notice.done()):
+        if self._notice is None or self._notice.done():
             cause = self._shard.engine.committer.stall or f"it waits for {self._waits[0]}"
             self._notice = asyncio.create_task(self._send(rpc.Ack(waiting=cause)))
             self._notice.add_done_callback(_ignore_failure)
@@ -147,6 +151,14 @@ class WriteStream:
                 await self._context.write(ack)
         except TimeoutError:
             raise UnavailableError("the writer does not read its Acks") from None
+
+
+def _check_protocol(message: rpc.WriteRequest) -> None:
+    if message.HasField("hello") and message.hello.protocol < _OLDEST_PROTOCOL:
+        raise InvalidInputError(
+            f"this writer is too old: its Hello must have protocol {_OLDEST_PROTOCOL} or later; "
+            "upgrade the client to release 0.2.0 or later"
+        )
 
 
 def _ignore_failure(task: asyncio.Task[Any]) -> None:

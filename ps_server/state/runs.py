@@ -125,8 +125,9 @@ class _Joining:
                 "give each launch a run id of its own"
             )
         entry = edited(run.entry, ended=0)
-        if hello.protocol >= 2 and any(claim.held for claim in hello.claims):
-            entry.epoch = max(entry.epoch, hello.epoch)  # the shard that granted it has raised it
+        if any(claim.held for claim in hello.claims):
+            # Adopt the epoch from the shard that first granted the claim.
+            entry.epoch = max(entry.epoch, hello.epoch)
         return entry
 
     def _claim(self, wanted: rpc.Claim) -> None:

@@ -77,6 +77,11 @@ def test_a_request_must_keep_to_the_size_that_was_announced(join):
         writer.write(raw_change("t", range(1000), np.ones((1000, 1))))
 
 
+def test_a_large_request_must_be_announced(join):
+    with pytest.raises(grpc.RpcError, match="send `next_bytes`"):
+        join().write(raw_change("t", range(20_000), np.ones((20_000, 1))))
+
+
 def test_a_writer_that_must_wait_for_room_is_told_and_goes_on_when_there_is(start_server, join):
     with raw_stub(start_server().address) as stub:
         hog, patient = (join(name, tables=[name], to=stub) for name in ("hog", "patient"))

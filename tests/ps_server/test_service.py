@@ -86,8 +86,14 @@ def test_a_stream_begins_with_a_hello_and_writes_only_what_it_claimed(stub, clie
     client.create_table("t", dim=1)
     batch = rpc.WriteRequest(batch={"sequence": 1, "changes": [raw_change("t", [1], [[1]])]})
     hello = rpc.WriteRequest(hello={"model": client.model, "run": "r", "writer": client.model})
+    hello.hello.protocol = 2
     assert "begins with a Hello" in failure(list, stub.Write(iter([batch])))[1]
     assert "not claimed" in failure(list, stub.Write(iter([hello, batch])))[1]
+
+
+def test_a_writer_of_protocol_1_is_told_to_upgrade(stub, client):
+    hello = rpc.WriteRequest(hello={"model": client.model, "run": "r", "writer": client.model})
+    assert "upgrade the client" in failure(list, stub.Write(iter([hello])))[1]
 
 
 def test_a_shard_refuses_rows_that_are_not_its_own(shared_fleet, model_name):

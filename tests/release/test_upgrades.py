@@ -48,7 +48,7 @@ def upgrade(shard):
 
 @pytest.mark.parametrize(
     ("client", "servers"),
-    [("released", "today,today"), ("today", "released,released"), ("today", "released,today")],
+    [("today", "released,released"), ("today", "released,today")],
 )
 def test_a_released_program_works_in_any_order_of_upgrades(
     versions, start_versions, folder, client, servers
@@ -66,7 +66,6 @@ def test_a_released_program_works_in_any_order_of_upgrades(
         ("dynamic-tables", "today", "today"),
         ("serving", "today", "released"),
         ("torchrec", "today", "released"),
-        ("serving", "released", "today"),
     ],
 )
 def test_the_released_manuals_samples_run(versions, start_versions, folder, page, client, server):
