@@ -80,7 +80,7 @@ class WriterState:
             if not error.transient:
                 logger.error("streaming has stopped: %s", error)
                 self.fatal, self.stopped = error, True
-            elif self._warnings.allows(type(error)):
+            elif self._warnings.allows(type(error).__name__):
                 logger.warning("%s (changes are kept, and sent once that passes)", error)
             self.lock.notify_all()
 
