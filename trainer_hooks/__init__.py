@@ -4,7 +4,7 @@
 
 Its folders:
 
-    checkpoint/  restore and resume
+    checkpoint/  restore and resume, and checkpoints of SSD-backed tables
     model/       finds the tables of a whole model, for attach and install
     stream/      `Stream`: when a rank's changed rows are sent, and when snapshots are taken
     capture/     which rows a step changed, with one file for each kind of table
@@ -31,15 +31,15 @@ if TYPE_CHECKING:
     from trainer_hooks.checkpoint.plan import Restored as Restored
     from trainer_hooks.checkpoint.restore import restore as restore
     from trainer_hooks.checkpoint.resume import resume as resume
+    from trainer_hooks.checkpoint.ssd_tables import load_tables as load_tables
+    from trainer_hooks.checkpoint.ssd_tables import save_tables as save_tables
     from trainer_hooks.model.attachment import attach as attach
     from trainer_hooks.model.installation import install as install
+    from trainer_hooks.model.ssd_modules import ssd_modules as ssd_modules
     from trainer_hooks.reports.allocations import attribute_allocations as attribute_allocations
     from trainer_hooks.reports.memory import memory_report as memory_report
     from trainer_hooks.ssd.bags import SSDEmbeddingBags as SSDEmbeddingBags
-    from trainer_hooks.ssd.checkpoint import load_tables as load_tables
-    from trainer_hooks.ssd.checkpoint import save_tables as save_tables
     from trainer_hooks.ssd.kvdb import EmbeddingKVDB as EmbeddingKVDB
-    from trainer_hooks.ssd.modules import ssd_modules as ssd_modules
     from trainer_hooks.ssd.table import SSDTable as SSDTable
     from trainer_hooks.stream.stream import Stream as Stream
     from trainer_hooks.stream.streamer import RawEmbeddingStreamer as RawEmbeddingStreamer
@@ -59,9 +59,9 @@ _EXPORTS = {
     "EmbeddingKVDB": "ssd.kvdb",
     "SSDEmbeddingBags": "ssd.bags",
     "SSDTable": "ssd.table",
-    "ssd_modules": "ssd.modules",
-    "save_tables": "ssd.checkpoint",
-    "load_tables": "ssd.checkpoint",
+    "ssd_modules": "model.ssd_modules",
+    "save_tables": "checkpoint.ssd_tables",
+    "load_tables": "checkpoint.ssd_tables",
     "Kernel": "base.kernels",
     "KernelSpec": "base.kernels",
     "register_kernel": "base.kernels",

@@ -6,6 +6,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from ps_core.errors import InvalidInputError
+from tests.support.servers import wait_until
 from trainer_hooks.base.clock import StepClock
 
 
@@ -63,7 +64,7 @@ def test_a_reader_that_comes_during_a_pass_sees_its_end():
 
     def read_meanwhile():
         readers.append(start_reader(clock))
-        readers[0][0].join(0.05)
+        wait_until(lambda: clock.turnstile._waiters)
 
     loss_that_calls(clock.backward, read_meanwhile).backward()
     thread, seen = readers[0]

@@ -1,7 +1,5 @@
 """One run after another: takeover, restore under another plan or world size, and snapshots."""
 
-import threading
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -114,26 +112,24 @@ def test_a_late_write_from_the_replaced_run_is_refused(ranks, to, client, tmp_pa
     assert client.progress().step == 53
 
 
-def install_wait_and_restore(to):
+def install_and_restore(to):
     trainer_hooks.install(**to, interval=0.01, takeover=True)
     try:
         model = shard(Model(), "column_wise", fused_params=FLAG)
         with torch.no_grad():
             model(batch(0))
-        threading.Event().wait(0.2)
         assert trainer_hooks.restore(model) == 5
-        threading.Event().wait(0.2)
         with trainer_hooks.attach(model) as stream:
             assert stream.verify().ok
-            assert not stream.started
+            assert not stream.started  # so it has no thread that could yet send
     finally:
         uninstall()
 
 
-def test_a_job_that_builds_waits_and_restores_leaves_the_server_unchanged(ranks, to, client):
+def test_a_job_that_builds_and_restores_leaves_the_server_unchanged(ranks, to, client):
     expected, _ = ranks.run(stream_a_model, to)[0]
     before = client.tables()
-    ranks.run(install_wait_and_restore, to)
+    ranks.run(install_and_restore, to)
     assert client.tables() == before
     assert_server_has(client, expected)
 

@@ -2,6 +2,5 @@
 
 From the bottom up: `keyspace` keeps records in RocksDB and `database` owns the directory. `kvdb`
 offers those to users. `slots` and `cache` keep rows in a TBE, `retention` admits and expires them,
-`bags` is the module that trains them, and `checkpoint` saves them.
-`owner` is what `kvdb` and `bags` share.
+and `bags` is the module that trains them. `owner` is what `kvdb` and `bags` share.
 """

@@ -11,6 +11,7 @@ from rocksdict import BlockBasedIndexType as IndexType
 from rocksdict import BlockBasedOptions, Cache, DBCompressionType, Options, Rdict, WriteOptions
 
 from ps_core.arrays import DType
+from ps_core.backoff import backoff
 from ps_core.digest import IdRange
 from ps_core.errors import (
     ConflictError,
@@ -133,15 +134,14 @@ class Database:
 
     def _write(self, edit: Edit) -> None:
         self.begin_changes()
-        pause, deadline = 0.001, time.monotonic() + _STALL_SECONDS
+        pauses, deadline = backoff(0.001, 0.1), time.monotonic() + _STALL_SECONDS
         while True:
             try:
                 return self._db.write(edit.batch(), self._write_options)
             except Exception as error:
                 if "incomplete" not in str(error).lower() or time.monotonic() > deadline:
                     raise self._write_error(error) from error
-            time.sleep(pause)
-            pause = min(2 * pause, 0.1)
+            time.sleep(next(pauses))
 
     def _write_error(self, error: Exception) -> PSError:
         if "corruption" in str(error).lower():

@@ -1,12 +1,11 @@
 """The JSON files that describe a KV-DB or a checkpoint: versioned, and replaced atomically."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from ps_core.errors import ConflictError, CorruptionError
-from ps_core.files import sync_path
+from ps_core.files import write_durably
 from ps_core.schema import TableSchema
 
 FORMAT = 1
@@ -36,14 +35,5 @@ def read_manifest(path: Path, *required: str) -> dict[str, Any]:
 
 
 def write_manifest(path: Path, manifest: dict[str, Any]) -> None:
-    draft = path.with_suffix(".tmp")
-    write_durably(draft, json.dumps({"format": FORMAT} | manifest, indent=1).encode() + b"\n")
-    draft.replace(path)
-    sync_path(path.parent)
-
-
-def write_durably(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+    text = json.dumps({"format": FORMAT} | manifest, indent=1) + "\n"
+    write_durably(path, text, draft=path.with_suffix(".tmp"))

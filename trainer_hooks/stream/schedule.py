@@ -8,12 +8,14 @@ for the same calls that ended the step before.
 import functools
 import inspect
 import logging
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
 
+from ps_core.logs import Throttle
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.hooks import wrap
 from trainer_hooks.base.options import StreamOptions
@@ -38,7 +40,7 @@ class SnapshotSchedule:
         self._ended: tuple[int, int] | None = None  # the passes and the step at the last end
         self._awaited: set[str] = set()
         self._called: set[str] = set()  # since that end
-        self._warned: set[str] = set()
+        self._warnings = Throttle(math.inf)
         self._rate_set = False  # since the last of those calls
         self._rate_set_last_time = False
         self.rates_follow = False
@@ -106,8 +108,7 @@ class SnapshotSchedule:
                 self.rates_follow = False
 
     def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+        if self._warnings.allows(message):
             _log.warning("%s", message)
 
 

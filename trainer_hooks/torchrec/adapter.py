@@ -13,7 +13,7 @@ from torchrec.modules.mc_modules import MCHManagedCollisionModule
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
 from ps_core.errors import InvalidInputError
-from trainer_hooks.base.versions import check_version, private
+from trainer_hooks.base.versions import check_version
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.torchrec import collision, flags, pipelines, pools, sharded
 from trainer_hooks.torchrec.history import History
@@ -34,9 +34,8 @@ class TorchRec:
     ) -> Iterator[tuple[str, list[str], nn.Module]]:
         """The modules that hold its rows on this rank, each after its prefix and its tables."""
         prefix += f"{sharded.container_of(collection)}."
-        for lookup in sharded.lookups_of(collection):
-            for kernel in private(lookup, "_emb_modules"):
-                yield prefix, kernel.config.table_names(), kernel.emb_module
+        for kernel in sharded.kernels_of(collection):
+            yield prefix, kernel.config.table_names(), kernel.emb_module
 
     def group_of(self, module: nn.Module) -> "dist.ProcessGroup | None":
         return getattr(self._env(module), "process_group", None)
@@ -106,8 +105,7 @@ class TorchRec:
         return {
             kernel.emb_module: kernel.fused_optimizer.param_groups[0]
             for collection in filter(self.has_kernels, modules)
-            for lookup in sharded.lookups_of(collection)
-            for kernel in private(lookup, "_emb_modules")
+            for kernel in sharded.kernels_of(collection)
             if hasattr(type(kernel), "fused_optimizer")
         }
 

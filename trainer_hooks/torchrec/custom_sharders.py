@@ -19,7 +19,7 @@ from ps_core.errors import InvalidInputError, NotFoundError
 from trainer_hooks.base.kernels import Kernel, registration_of
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.ssd import kernel as ssd
-from trainer_hooks.ssd.modules import ssd_modules
+from trainer_hooks.ssd.bags import SSDEmbeddingBags
 from trainer_hooks.torchrec.custom_collections import (
     BagCollection,
     KernelSharding,
@@ -27,6 +27,7 @@ from trainer_hooks.torchrec.custom_collections import (
     kernel_table,
 )
 from trainer_hooks.torchrec.custom_kernel import CUSTOM
+from trainer_hooks.torchrec.sharded import kernels_of
 
 
 def kernel_sharders(kernels: Mapping[str, Kernel], **options: Any) -> list[Any]:
@@ -146,7 +147,8 @@ class _ShardsCustomKernels:
             **self._options(),
         )
         if folders := [k.params["directory"] for k in marked.values() if k.name == ssd.NAME]:
-            modules = ssd_modules(sharded)
+            held = (kernel.emb_module for kernel in kernels_of(sharded))
+            modules = [module for module in held if isinstance(module, SSDEmbeddingBags)]
             ssd.check_directories(modules, folders, module_fqn or "", Ranks(env.process_group))
         return sharded
 

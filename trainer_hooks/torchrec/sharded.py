@@ -29,6 +29,10 @@ def lookups_of(collection: Any) -> list[Any]:
     return [unwrap(lookup) for lookup in private(collection, "_lookups")]
 
 
+def kernels_of(collection: Any) -> list[Any]:
+    return [k for lookup in lookups_of(collection) for k in private(lookup, "_emb_modules")]
+
+
 def add_collection(inventory: Inventory, collection: Any, prefix: str) -> None:
     flags = Flags.of(collection)
     skipped = flags.tables - flags.enabled if inventory.flagged_only else frozenset[str]()

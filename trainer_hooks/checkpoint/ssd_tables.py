@@ -29,15 +29,10 @@ from ps_core.errors import (
 from ps_core.files import sync_path
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.model import discovery
+from trainer_hooks.model.ssd_modules import prefixed_modules
 from trainer_hooks.ssd.bags import SSDEmbeddingBags
 from trainer_hooks.ssd.keyspace import NOT_FILED, Keyspace
-from trainer_hooks.ssd.manifest import (
-    describe,
-    read_manifest,
-    write_durably,
-    write_manifest,
-)
-from trainer_hooks.ssd.modules import prefixed_modules
+from trainer_hooks.ssd.manifest import describe, read_manifest, write_manifest
 
 _MANIFEST = "ssd-tables.json"
 _PAGES_PER_FILE = 16
@@ -47,7 +42,7 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class _Table:
-    """This rank's shard of a table."""
+    """This rank's rows of a table."""
 
     name: str
     bags: SSDEmbeddingBags
@@ -160,7 +155,8 @@ def _save(table: _Table, folder: Path, stem: str) -> dict[str, Any]:
                 for field in keyspace.dtype.names or ()
             }
             data, name = safetensors.numpy.save(tensors), f"{stem}-{len(files)}.safetensors"
-            write_durably(folder / name, data)
+            (folder / name).write_bytes(data)
+            sync_path(folder / name)
             files.append(
                 {
                     "name": name,
