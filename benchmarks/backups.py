@@ -16,7 +16,7 @@ from benchmarks.workload import DIM, FULL_ROWS, TABLES
 from ps_client import Client, TableSchema
 from ps_client.backup.archive import Archive
 from ps_client.backup.writer import Job, back_up
-from ps_client.sources.download import Stored
+from ps_client.sources.fleet import FleetSource
 from ps_core.arrays import Array
 
 ROWS = [min(rows, 250_000) for rows in FULL_ROWS]
@@ -150,7 +150,7 @@ def memory(_repeats: int) -> Iterator[Figure]:
                 peaks["backup", count].append(_inspect(client, "backup", folder))
             with Client(client.address, "restored") as restored:
                 peaks["import", count].append(_inspect(restored, "import", folder))
-                assert Stored(restored).digest("t") == Stored(client).digest("t")
+                assert FleetSource.of(restored).digest("t") == FleetSource.of(client).digest("t")
     for command in ("backup", "import"):
         large, small = ([max(peaks[command, n])] for n in (10 * _SMALL_ROWS, _SMALL_ROWS))
         what = f"Peak memory of {command}, 5 M rows"

@@ -15,7 +15,7 @@ from benchmarks import stores
 from benchmarks.report import Figure, in_turns
 from benchmarks.workload import DIM, Writes
 from ps_client import Client, events
-from ps_client.sources.download import Stored
+from ps_client.sources.fleet import FleetSource
 from ps_core.arrays import Array
 from ps_core.quantize import encode_rows
 from ps_tools.formats.export import export_model
@@ -56,8 +56,8 @@ def _copy(client: Client, weights: Array) -> None:
 
 
 def _export(client: Client, path: Path) -> None:
-    source, format_ = Stored(client, state=False), format_for(path, None)
-    export_model(source, (), path, format_, lambda *_: lambda _: None, overwrite=True)
+    source, format_ = FleetSource.of(client).without_state(), format_for(path, None)
+    export_model(source, path, format_, lambda *_: lambda _: None, overwrite=True)
 
 
 def _thousands_a_second(read: Callable[[], object]) -> float:

@@ -12,11 +12,11 @@ from ps_client.connection import Connection, resolve_address
 from ps_client.credentials import Credentials, channel_credentials
 from ps_client.lookup.lookups import Lookups
 from ps_client.lookup.results import Lookup, Pooled
-from ps_client.lookup.tables import Reader
+from ps_client.lookup.tables import TableReader, decode_tables
 from ps_client.snapshots import labels, operations
 from ps_client.snapshots.labels import LabelInfo
 from ps_client.snapshots.operations import SnapshotInfo
-from ps_client.stats import ShardStats, decode_stats
+from ps_client.stats import ShardStats, ask_for_stats
 from ps_client.subscription import Subscription
 from ps_client.writer.state import Bounds
 from ps_client.writer.writer import Writer
@@ -62,8 +62,8 @@ class Client:
         channel_credentials(credentials)  # so that a missing file is reported now
         reuse_large_blocks()
         self._connection = Connection(self.address, self.model, credentials, timeout)
-        self._reader = Reader(self._connection)
-        self._lookups = Lookups(self._connection, self._reader)
+        self._reader = TableReader(self._connection)
+        self._lookups = Lookups(self._connection)
         self._schemas: dict[str, TableSchema] = {}
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
 
@@ -104,14 +104,7 @@ class Client:
         if label is not None:
             return self._at_label(label, snapshot, lambda name: self.tables(snapshot=name))
         request = rpc.ListTablesRequest(model=self.model, snapshot=snapshot)
-        answers = self._connection.ask_all("ListTables", request)
-        by_name: dict[str, list[data_pb2.Table]] = {}
-        for answer in answers:
-            for table in answer.tables:
-                by_name.setdefault(table.schema.name, []).append(table)
-        for parts in by_name.values():
-            parts += [data_pb2.Table(loading=True)] * (len(answers) - len(parts))
-        return [wire.decode_table(*by_name[name]) for name in sorted(by_name)]
+        return decode_tables(self._connection.ask_all("ListTables", request))
 
     def table(
         self, name: str, *, snapshot: str | None = None, label: str | None = None
@@ -262,9 +255,7 @@ class Client:
         return self._connection.fleet.placement
 
     def stats(self) -> list[ShardStats]:
-        answers = self._connection.ask_all("GetStats", rpc.GetStatsRequest(model=self.model))
-        shards = self._connection.fleet.shards
-        return [decode_stats(a, shard.address) for a, shard in zip(answers, shards, strict=True)]
+        return ask_for_stats(self._connection)
 
     # Writing
 

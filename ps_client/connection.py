@@ -5,8 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import grpc
 
@@ -52,10 +51,6 @@ _BY_STATUS: dict[grpc.StatusCode, type[PSError]] = {
 _RENEWAL_SECONDS = 1.0
 
 _grpc_process: int | None = None
-
-
-class OutdatedError(PSError):
-    """The server does not know the call."""
 
 
 def resolve_address(address: str | None) -> str:
@@ -207,9 +202,7 @@ class Endpoint:
         if not isinstance(kind, type) or not issubclass(kind, PSError):
             kind = PSError
         if not sent and error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            return OutdatedError(
-                f"{self.name} lacks this call; if it is of an older release, upgrade it"
-            )
+            return PSError(f"{self.name} lacks this call; upgrade every shard before its clients")
         if not sent and kind is UnavailableError:
             return kind(
                 f"cannot reach {self.name} ({details.rpartition('last error: ')[2]}); "
@@ -225,10 +218,6 @@ class Endpoint:
             self._closed, channels = True, [self._channel, *self._replaced]
         for channel in channels:
             channel.grpc.close()
-
-
-def outdated_server(shard: Endpoint, feature: str) -> PSError:
-    return PSError(f"{shard.name} is of release 0.1.0, which has no {feature}; upgrade it")
 
 
 def retrying(attempt: Callable[[float], _Result], timeout: float) -> _Result:
@@ -262,6 +251,11 @@ class FleetEndpoints:
                     raise
             finally:
                 endpoint.close()
+        if answer.protocol < wire.PROTOCOL:
+            raise PSError(
+                f"the ps-server at {seed} is of an older release than this client; upgrade every "
+                "shard first, and then the clients"
+            )
         count = len(answer.shards)
         self.placement = Placement(tuple(shard.buckets for shard in answer.shards))
         self.highest_epoch: int = answer.highest_epoch
@@ -282,19 +276,6 @@ class FleetEndpoints:
             future.exception()
         return [future.result() for future in futures]
 
-    def ahead(self, items: Iterator[_Item]) -> Iterator[_Item]:
-        """The same items. Each is fetched while the caller has the one before."""
-        item = next(items, None)
-        while item is not None:
-            _check_not_forked()
-            try:
-                following = self._pool.submit(next, items, None)
-            except RuntimeError:  # the client is closed, or Python is exiting
-                yield from chain([item], items)
-                return
-            yield item
-            item = following.result()
-
     def close(self) -> None:
         self._pool.shutdown(wait=False)
         for shard in self.shards:
@@ -311,7 +292,6 @@ class Connection:
         self.timeout = timeout
         self._lock = threading.Lock()
         self._fleet: FleetEndpoints | None = None
-        self._upgraded = False
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -339,15 +319,6 @@ class Connection:
             if self._fleet is not found:
                 found.close()
         return self._fleet
-
-    def require_protocol_2(self, feature: str) -> None:
-        """Raise unless every shard has it. Shards are upgraded one by one, and never go back."""
-        if not self._upgraded:
-            answers = self.ask_all("DescribeFleet", rpc.DescribeFleetRequest())
-            for shard, answer in zip(self.fleet.shards, answers, strict=True):
-                if answer.protocol < 2:
-                    raise outdated_server(shard, feature)
-            self._upgraded = True
 
     def ask_all(self, method: str, request: Any, patience: float | None = None) -> list[Any]:
         fleet = self.fleet
@@ -389,3 +360,9 @@ class Connection:
         self._closed = True
         if self._fleet:
             self._fleet.close()
+
+
+class HasConnection(Protocol):
+    """A `Client`, for the modules that it is built from."""
+
+    _connection: Connection

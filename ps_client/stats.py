@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from ps_client.connection import Connection, HasConnection
 from ps_core import wire
+from ps_core.errors import UnavailableError
 from ps_core.v1 import service_pb2 as rpc
 
 ShardStats = dict[str, Any]
@@ -20,7 +22,26 @@ def _fields(message: Any, *left_out: str) -> dict[str, Any]:
     }
 
 
-def decode_stats(stats: rpc.Stats, address: str) -> ShardStats:
+def ask_for_stats(connection: Connection) -> list[ShardStats]:
+    answers = connection.ask_all("GetStats", rpc.GetStatsRequest(model=connection.model))
+    return list(map(_decode, answers, (shard.address for shard in connection.fleet.shards)))
+
+
+def sample_stats(client: HasConnection) -> list[ShardStats]:
+    """Ask each shard once. A shard that is away gets empty stats, with an `error`."""
+    connection = client._connection
+
+    def ask(index: int) -> ShardStats:
+        shard, request = connection.fleet.shards[index], rpc.GetStatsRequest(model=connection.model)
+        try:
+            return _decode(shard.attempt("GetStats", request, connection.timeout), shard.address)
+        except UnavailableError as error:
+            return {**_decode(rpc.Stats(shard=index), shard.address), "error": str(error)}
+
+    return connection.fleet.each(ask, range(len(connection.fleet.shards)))
+
+
+def _decode(stats: rpc.Stats, address: str) -> ShardStats:
     return {
         "shard": stats.shard,
         "address": address,

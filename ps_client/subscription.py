@@ -16,11 +16,12 @@ from typing import Any, Self
 import grpc
 
 from ps_client import events
-from ps_client.connection import Connection, Endpoint, outdated_server, wait_limit
+from ps_client.connection import Connection, Endpoint, wait_limit
 from ps_client.events import Event
 from ps_core import wire
 from ps_core.backoff import backoff
 from ps_core.errors import InvalidInputError, PSError, UnavailableError
+from ps_core.logs import Throttle
 from ps_core.placement import Placement
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
@@ -29,7 +30,6 @@ logger = logging.getLogger(__name__)
 
 _QUEUED_MESSAGES = 8
 _DISCOVERY_SECONDS = 5.0
-_LOG_SECONDS = 30.0
 _CURSOR_VERSION = "1"
 
 
@@ -67,7 +67,7 @@ class Subscription:
         self._heard: set[int] = set()
         self._closed = False
         self._failure: PSError | None = None
-        self._logged_at = -_LOG_SECONDS
+        self._log_throttle = Throttle()
         self.errors = 0
         """How often a shard could not be reached, or its stream broke."""
         self.last_error: str | None = None
@@ -220,15 +220,6 @@ class Subscription:
             if self._closed:
                 return ()
             endpoint = self._open[index] = shard.reconnected()
-        if request.snapshot:  # which an older shard would ignore, and send its live rows
-            fleet = endpoint.attempt(
-                "DescribeFleet", rpc.DescribeFleetRequest(), _DISCOVERY_SECONDS
-            )
-            if fleet.protocol < 2:
-                raise outdated_server(shard, "subscriptions to a snapshot")
-        with self._lock:
-            if self._closed:
-                return ()
             return endpoint.stub.Subscribe(request, metadata=endpoint.metadata)
 
     def _may_retry(self, error: PSError, pause: float) -> bool:
@@ -240,8 +231,7 @@ class Subscription:
             if not error.transient:
                 self._failure = error
                 self._lock.notify_all()
-            elif time.monotonic() - self._logged_at >= _LOG_SECONDS:
-                self._logged_at = time.monotonic()
+            elif self._log_throttle.allows():
                 logger.warning("%s (the subscription resumes once that passes)", error)
             return not self._lock.wait_for(lambda: self._closed or self._failure, pause)
 

@@ -14,7 +14,7 @@ from ps_core.v1 import data_pb2 as pb
 
 ERROR_KEY = "ps-error"
 SHARD_KEY = "ps-shard"
-PROTOCOL = 2
+PROTOCOL = 3
 """The newest that service.proto describes."""
 
 _DTYPE_NUMBERS: dict[DType, Any] = {

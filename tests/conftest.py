@@ -91,7 +91,7 @@ def any_client(request, model_name):
 
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
-    """A checkout of release 0.1.0, for `ServerProcess.source`. Tests that use it are slow."""
+    """A checkout of the last release, for `ServerProcess.source`. Tests that use it are slow."""
     return check_out(tmp_path_factory.mktemp("released"))
 
 

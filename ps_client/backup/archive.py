@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from ps_client.backup.manifest import PART_KEY, Backup
+from ps_client.backup.manifest import FILE_KEY, Backup
 from ps_client.backup.stores import open_store
 from ps_core.errors import CorruptionError, NotFoundError
 
@@ -111,12 +111,12 @@ class Archive:
         except CorruptionError as error:
             logger.warning("%s; no part is deleted until it has expired", error)
             return
-        named = {part.path for part in (*oldest.parts, *newest.parts)}
+        named = {part.path for part in (*oldest.files, *newest.files)}
         self.store.delete(
             [
                 key
                 for key in self.store.entries("parts")
-                if (match := PART_KEY.match(key)) and key not in named
+                if (match := FILE_KEY.match(key)) and key not in named
                 if int(match[1]) <= oldest.number or int(match[1]) == newest.number
             ]
         )
@@ -126,7 +126,7 @@ def holds_backups(folder: Path) -> bool:
     """Or the parts of a first one that was killed, which must not pass for a table."""
     found = chain(folder.glob("manifests/*.json"), folder.glob("parts/*.parquet*"))
     keys = (f"{path.parent.name}/{path.name}" for path in found)
-    return any(MANIFEST_KEY.match(key) or PART_KEY.match(key) for key in keys)
+    return any(MANIFEST_KEY.match(key) or FILE_KEY.match(key) for key in keys)
 
 
 def _key(number: int) -> str:

@@ -2,31 +2,29 @@
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
-from itertools import groupby, pairwise
+from dataclasses import asdict, dataclass
+from itertools import groupby
 from typing import Any
 
 import xxhash
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
+from ps_client.slices import Slices
 from ps_client.snapshots.operations import SnapshotInfo
 from ps_core import wire
-from ps_core.batch import RowBatch
 from ps_core.errors import CorruptionError, InvalidInputError
-from ps_core.schema import Columns, Progress, StateField, TableSchema
+from ps_core.schema import Progress, TableSchema
 from ps_core.v1 import data_pb2
 
 FORMAT = 1
-PART_KEY = re.compile(r"parts/([0-9]{10})-[0-9a-f]{16}-[0-9]{6,}\.parquet")
+FILE_KEY = re.compile(r"parts/([0-9]{10})-[0-9a-f]{16}-[0-9]{6,}\.parquet")
 """The number of the backup that wrote it, that attempt's own name, and a count."""
 
 
 @dataclass(frozen=True)
-class Part:
-    """A Parquet file of ascending ids: with their rows or, if they were `deleted`, alone."""
+class DataFile:
+    """One of a backup's parts: a Parquet file of ascending ids, with rows unless `deleted`."""
 
     path: str
     rows: int
@@ -41,51 +39,27 @@ class Part:
 
 @dataclass(frozen=True)
 class SavedTable:
-    schema: TableSchema
+    slices: Slices
+    """Its schema, and the column slices whose state its files keep apart."""
     id: int
     """As in `TableInfo`."""
     leftover: bool = False
-    slices: tuple[int, ...] = ()
-    """If it has per-row state for each column slice: where the second and later ones begin."""
-    parts: tuple[Part, ...] = ()
+    files: tuple[DataFile, ...] = ()
 
     @property
-    def layers(self) -> list[tuple[Part, ...]]:
+    def schema(self) -> TableSchema:
+        return self.slices.schema
+
+    @property
+    def layers(self) -> list[tuple[DataFile, ...]]:
         """The parts by the backup that wrote them: a base, and then changes, oldest first."""
-        return [tuple(parts) for _, parts in groupby(self.parts, lambda part: part.backup)]
-
-    @property
-    def columns(self) -> list[Columns]:
-        return list(pairwise((0, *self.slices, self.schema.dim)))
-
-    @cached_property
-    def state(self) -> dict[str, StateField]:
-        """The state that its parts hold, by its name there."""
-        return {
-            self.state_name(field, start): field
-            for field in self.schema.state
-            for start, _ in self.columns
-        }
-
-    def state_name(self, field: StateField, column: int) -> str:
-        """A server would give the mean of a row's slices, from which training cannot go on."""
-        return f"{field.name}:{column}" if field.per_row and self.slices else field.name
-
-    def in_slices(self, batch: RowBatch) -> Iterator[RowBatch]:
-        """Rows as the parts hold them, in the form in which a writer takes them."""
-        for start, stop in self.columns:
-            state = {
-                field.name: values if field.per_row else values[:, start:stop]
-                for field in self.schema.state
-                for values in [batch.state[self.state_name(field, start)]]
-            }
-            yield replace(batch, rows=batch.rows[:, start:stop], state=state, column=start)
+        return [tuple(parts) for _, parts in groupby(self.files, lambda part: part.backup)]
 
     def continues(self, older: "SavedTable") -> bool:
         """Whether the older one's parts hold rows of this very table, in today's form."""
 
         def traits(table: SavedTable) -> object:
-            return table.id, table.state, table.slices, table.schema.raw_ids
+            return table.id, table.slices.state, table.slices.starts, table.schema.raw_ids
 
         return traits(self) == traits(older)
 
@@ -98,16 +72,16 @@ class Backup:
     snapshot_time: float
     progress: Progress
     cursor: str | None
-    """Of a subscription that has reached the snapshot. A server of release 0.1.0 gives none."""
+    """Of a subscription that has reached the snapshot. Some stored backups have none."""
     tables: dict[str, SavedTable]
 
     @property
-    def parts(self) -> list[Part]:
-        return [part for table in self.tables.values() for part in table.parts]
+    def files(self) -> list[DataFile]:
+        return [part for table in self.tables.values() for part in table.files]
 
     @property
-    def own_parts(self) -> list[Part]:
-        return [part for part in self.parts if part.backup == self.number]
+    def own_files(self) -> list[DataFile]:
+        return [part for part in self.files if part.backup == self.number]
 
     def is_of(self, snapshot: SnapshotInfo) -> bool:
         """A name may be used again, once its snapshot is deleted."""
@@ -124,8 +98,8 @@ class Backup:
                     "schema": _to_json(wire.encode_schema(table.schema)),
                     "id": f"{table.id:016x}",
                     "leftover": table.leftover,
-                    "slices": table.slices,
-                    "parts": list(map(asdict, table.parts)),
+                    "slices": table.slices.starts,
+                    "parts": list(map(asdict, table.files)),
                 }
                 for name, table in self.tables.items()
             ],
@@ -158,12 +132,12 @@ class Backup:
 
 
 def _table(fields: dict[str, Any]) -> SavedTable:
-    parts = tuple(Part(**each) for each in fields["parts"])
-    if stray := next((part for part in parts if not PART_KEY.fullmatch(part.path)), None):
+    parts = tuple(DataFile(**each) for each in fields["parts"])
+    if stray := next((part for part in parts if not FILE_KEY.fullmatch(part.path)), None):
         raise ValueError(f"{stray.path!r} is not the path of a part")
     schema = wire.decode_schema(json_format.ParseDict(fields["schema"], data_pb2.Schema()))
-    slices = tuple(fields["slices"])
-    return SavedTable(schema, int(fields["id"], 16), fields["leftover"], slices, parts)
+    slices = Slices(schema, tuple(fields["slices"]))
+    return SavedTable(slices, int(fields["id"], 16), fields["leftover"], parts)
 
 
 def _to_json(message: Message) -> dict[str, Any]:

@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 from ps_client.backup.manifest import Backup
 from ps_client.backup.writer import Job, back_up
 from ps_client.snapshots.labels import LabelWatch
-from ps_client.sources.contents import Meter
+from ps_client.sources.source import Meter
+from ps_core.backoff import backoff
 from ps_core.errors import PSError
 from ps_core.metrics import StatsCollector
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
-_RETRY_SECONDS = 1.0
-_LONGEST_RETRY_SECONDS = 300.0
-"""Each attempt may read the whole model."""
+_RETRY_SECONDS = 1.0, 300.0
+"""The first pause and the longest. Each attempt may read the whole model."""
 
 _metrics = StatsCollector(
     "ps_backup",
@@ -62,7 +62,7 @@ class _Stats:
 def watch(job: Job, interval: float, meter: Meter) -> Iterator[tuple[Backup, bool]]:
     """Yields as `back_up` returns, without end, and begins one at most every `interval` seconds."""
     stats = _Stats(job.client.model, job.label)
-    unpublish, pause, said = _metrics.publish(lambda: stats), _RETRY_SECONDS, None
+    unpublish, pauses, said = _metrics.publish(lambda: stats), backoff(*_RETRY_SECONDS), None
     try:
         with closing(LabelWatch(job.client, job.label)) as label:
             while True:
@@ -78,10 +78,9 @@ def watch(job: Job, interval: float, meter: Meter) -> Iterator[tuple[Backup, boo
                     except (PSError, OSError) as error:
                         stats.failures += 1
                         logger.warning("the backup failed, and is tried again: %s", error)
-                        time.sleep(pause)
-                        pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+                        time.sleep(next(pauses))
                         continue
-                    job, pause = replace(job, full=False), _RETRY_SECONDS
+                    job, pauses = replace(job, full=False), backoff(*_RETRY_SECONDS)
                     _count(stats, backup, written, began)
                     yield backup, written
                     time.sleep(max(began + interval - time.monotonic(), 0))
@@ -93,7 +92,7 @@ def _count(stats: _Stats, backup: Backup, written: bool, began: float) -> None:
     seconds = time.monotonic() - began
     stats.newest, stats.current_timestamp_seconds = backup, time.time() - seconds
     if written:
-        stats.rows_written += sum(part.rows for part in backup.own_parts)
-        stats.bytes_written += sum(part.bytes for part in backup.own_parts)
+        stats.rows_written += sum(part.rows for part in backup.own_files)
+        stats.bytes_written += sum(part.bytes for part in backup.own_files)
         stats.duration_seconds = seconds
         stats.backups += 1

@@ -7,17 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
-from ps_client.backup.ahead import map_ahead
+from ps_client.ahead import map_ahead
 from ps_client.backup.archive import Archive, Retention
-from ps_client.backup.manifest import Backup, Part, SavedTable
-from ps_client.backup.parts import PartWriter, read_layers
-from ps_client.backup.source import SnapshotSource, UnknownChangesError, check_history
+from ps_client.backup.files import FileWriter, read_layers
+from ps_client.backup.manifest import Backup, DataFile, SavedTable
 from ps_client.client import Client
+from ps_client.merge import merge
 from ps_client.snapshots import labels
-from ps_client.sources.contents import Meter
-from ps_client.sources.merge import merge
+from ps_client.snapshots.operations import SnapshotInfo
+from ps_client.sources.fleet import FleetSource, open_fleet
+from ps_client.sources.source import Meter, UnknownChangesError, metered
 from ps_core.batch import RowBatch
-from ps_core.errors import ConflictError, CorruptionError, NotFoundError, NotReadyError, PSError
+from ps_core.errors import ConflictError, CorruptionError, NotReadyError, PSError
 
 logger = logging.getLogger(__name__)
 
@@ -70,20 +71,37 @@ def _attempt(job: Job, newest: int, meter: Meter) -> Backup | None:
         snapshot = labels.resolve(connection, job.label)
     else:
         snapshot = labels.SnapshotListing.of(connection).complete(job.snapshot)
-    source = SnapshotSource(job.client, snapshot)
-    wanted, sound = source.contents, {}
+    with open_fleet(job.client, snapshot.name) as source:
+        return _write(job, _describe(source, snapshot, newest + 1), source, last, meter)
+
+
+def _describe(source: FleetSource, snapshot: SnapshotInfo, number: int) -> Backup:
+    """A backup of the snapshot, as yet without any part."""
+    tables = {
+        name: SavedTable(source.slices(name), table.id, table.leftover)
+        for name, table in source.tables.items()
+    }
+    about = source.model, snapshot.name, snapshot.time, snapshot.progress
+    return Backup(number, *about, source.cursor, tables)
+
+
+def _write(
+    job: Job, wanted: Backup, source: FleetSource, last: Backup | None, meter: Meter
+) -> Backup | None:
+    sound = {}
     if last and not job.full:
         sound = _sound_tables(job.archive, last)
-        if last.is_of(snapshot) and sound == last.tables:
+        same = (last.snapshot, last.snapshot_time) == (wanted.snapshot, wanted.snapshot_time)
+        if same and sound == last.tables:
             return last
-        if not _shares_history(job, last, wanted):
+        if not _shares_history(job, source, last, wanted):
             sound = {}
-    writer = PartWriter(job.archive.store, newest + 1)
+    writer, cursor = FileWriter(job.archive.store, wanted.number), last.cursor if last else None
     try:
-        with source.held():
-            cursor = last.cursor if last else None
-            tables = _Tables(job.archive, source, writer, cursor, meter("Backing up rows", 0))
-            backup = replace(wanted, number=newest + 1, tables=tables.write(sound))
+        tables = _Tables(job.archive, source, writer, cursor, meter("Backing up rows", 0))
+        backup = replace(wanted, tables=tables.write(wanted.tables, sound))
+        if FleetSource.of(job.client, source.snapshot).cursor != source.cursor:
+            raise NotReadyError(f"{source} was replaced while it was read; back up again")
     except BaseException:
         writer.discard()
         raise
@@ -111,7 +129,7 @@ def _sound_tables(archive: Archive, last: Backup) -> dict[str, SavedTable]:
     sizes = {key: entry.size for key, entry in archive.store.entries("parts").items()}
     sound = {}
     for name, table in last.tables.items():
-        if lost := [part.path for part in table.parts if sizes.get(part.path) != part.bytes]:
+        if lost := [part.path for part in table.files if sizes.get(part.path) != part.bytes]:
             where = archive.store.where(lost[0])
             logger.warning("%s is missing or cut short, so all of %r is written", where, name)
         else:
@@ -119,11 +137,9 @@ def _sound_tables(archive: Archive, last: Backup) -> dict[str, SavedTable]:
     return sound
 
 
-def _shares_history(job: Job, last: Backup, wanted: Backup) -> bool:
+def _shares_history(job: Job, source: FleetSource, last: Backup, wanted: Backup) -> bool:
     try:
-        check_history(job.client, last, next(iter(wanted.tables)))
-    except NotFoundError:
-        pass  # which is about that one table
+        source.check_shares_history(last.cursor)
     except ConflictError as error:
         # As when a job starts afresh on wiped shards. Retention would soon leave nothing else.
         if (wanted.progress.step or 0) < (last.progress.step or 0):
@@ -142,21 +158,22 @@ class _Tables:
     """Writes the tables of one attempt."""
 
     archive: Archive
-    source: SnapshotSource
-    writer: PartWriter
+    source: FleetSource
+    writer: FileWriter
     cursor: str | None
     """Of the last backup."""
     advance: Callable[[int], None]
 
-    def write(self, older: dict[str, SavedTable]) -> dict[str, SavedTable]:
-        tables = self.source.contents.tables
+    def write(
+        self, tables: dict[str, SavedTable], older: dict[str, SavedTable]
+    ) -> dict[str, SavedTable]:
         begun = map_ahead(lambda n: self._begin(tables[n], older.get(n)), tables, _TABLES_AHEAD)
         started = {
             name: self._start(tables[name], older.get(name), changes)
             for name, changes in zip(tables, begun, strict=True)
         }
         return {
-            name: replace(tables[name], parts=(*kept, *(part.result() for part in new)))
+            name: replace(tables[name], files=(*kept, *(part.result() for part in new)))
             for name, (kept, new) in started.items()
         }
 
@@ -164,7 +181,7 @@ class _Tables:
         """Its changes, with the first fetched. None if the older parts are of no use."""
         if not (older and self.cursor and table.continues(older)):
             return None
-        changes = self.source.changes(table, self.cursor)
+        changes = self.source.changes(table.schema.name, self.cursor)
         try:
             return chain(list(islice(changes, 1)), changes)
         except UnknownChangesError:
@@ -173,12 +190,12 @@ class _Tables:
 
     def _start(
         self, table: SavedTable, older: SavedTable | None, changes: Iterator[RowBatch] | None
-    ) -> tuple[Sequence[Part], list[Future[Part]]]:
+    ) -> tuple[Sequence[DataFile], list[Future[DataFile]]]:
         """The older parts that still hold, and the new ones."""
         if older and changes:
             try:
                 if (first := next(changes, None)) is None:
-                    return older.parts, []
+                    return older.files, []
                 layers = older.layers
                 if kept := layers_to_keep([sum(part.rows for part in each) for each in layers]):
                     folded = read_layers(self.archive.store, table, layers[kept:])
@@ -188,15 +205,10 @@ class _Tables:
                 _warn_of_unknown_changes(table)
             except CorruptionError as error:
                 logger.warning("%s, so all of that table is written", error)
-        return (), self._write(table, self.source.rows(table))
+        return (), self._write(table, self.source.changes(table.schema.name))
 
-    def _write(self, table: SavedTable, batches: Iterator[RowBatch]) -> list[Future[Part]]:
-        def counted() -> Iterator[RowBatch]:
-            for batch in batches:
-                yield batch
-                self.advance(len(batch))
-
-        return self.writer.write(table, counted())
+    def _write(self, table: SavedTable, batches: Iterator[RowBatch]) -> list[Future[DataFile]]:
+        return self.writer.write(table, metered(batches, self.advance))
 
 
 def _warn_of_unknown_changes(table: SavedTable) -> None:

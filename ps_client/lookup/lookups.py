@@ -1,7 +1,6 @@
 """Lookups of many tables, by one call to each shard unless they are large."""
 
 import functools
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, repeat
@@ -9,34 +8,30 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from ps_client.connection import Connection, Endpoint, OutdatedError
+from ps_client.connection import Connection, Endpoint
 from ps_client.lookup.answers import Answer, Reply, outline_of, same_rows
 from ps_client.lookup.query import Query
 from ps_client.lookup.results import Lookup, Pooled
-from ps_client.lookup.tables import Reader, table_changed
+from ps_client.lookup.tables import table_changed
 from ps_client.snapshots import labels
 from ps_core import limits, names, wire
-from ps_core.arrays import NO_IDS, Ids
+from ps_core.arrays import NO_IDS
 from ps_core.errors import InvalidInputError, NotFoundError
-from ps_core.quantize import Encoding, contain_overflow, encode_rows, find_overflow
+from ps_core.quantize import Encoding
 from ps_core.v1 import service_pb2 as rpc
 
 _Result = TypeVar("_Result")
 
 _WIDEST_ROW = 8 * limits.DIM
 _KNOWN_TABLES = 4096
-_UPGRADE_SECONDS = 10.0
-"""How long a shard of release 0.1.0 is taken to stay one."""
 
 
 class Lookups:
     """Thread-safe."""
 
-    def __init__(self, connection: Connection, reader: Reader) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._reader = reader
         self._row_bytes: dict[str, int] = {}
-        self._outdated_until = 0.0
 
     def get_many(
         self, wanted: Mapping[str, Any], encoding: Encoding, snapshot: str | None, label: str | None
@@ -44,12 +39,7 @@ class Lookups:
         query, read = Query.of_rows(wanted), _Read(self._connection, encoding, snapshot, label)
         if not query.tables:
             return {}
-        if time.monotonic() >= self._outdated_until:
-            try:
-                return _by_table(query, self._answer(query, read), read.snapshot)
-            except OutdatedError:
-                self._outdated_until = time.monotonic() + _UPGRADE_SECONDS
-        return self._table_by_table(query, read)
+        return _by_table(query, self._answer(query, read), read.snapshot)
 
     def pool(
         self,
@@ -67,11 +57,7 @@ class Lookups:
         pooled.missing, pooled.snapshot = {}, snapshot
         if not query.tables:
             return pooled
-        try:
-            answer = self._answer(query, read)
-        except OutdatedError:
-            self._connection.require_protocol_2("pooling")
-            raise
+        answer = self._answer(query, read)
         if len(answer.overflowed):  # the caller gets float32, which holds them
             answer = self._answer(query, _Read(self._connection, "exact", read.snapshot, None))
         pooled.update(zip(query.tables, answer.rows, strict=True))
@@ -109,28 +95,6 @@ class Lookups:
             except InvalidInputError:  # a table may have come back wider; if not, this recurs
                 pass
         return read.ask_in_pieces(query)
-
-    def _table_by_table(self, query: Query, read: "_Read") -> dict[str, Lookup]:
-        """For a fleet that has a shard of release 0.1.0."""
-
-        def get(table: str, ids: Ids) -> Lookup:
-            selection = rpc.Selection(
-                model=self._connection.model, table=table, snapshot=read.snapshot
-            )
-            got = self._reader.get(selection, ids, by_raw_id=False)
-            if got.table.kind != "embedding" or read.encoding == "exact":
-                return got
-            encoded = encode_rows(got.rows, read.encoding)
-            overflowed = np.flatnonzero(find_overflow(encoded, read.encoding))
-            rows = contain_overflow(encoded, read.encoding)[0]
-            rows[~got.found] = 0
-            return replace(got, rows=rows, encoding=read.encoding, overflowed=overflowed)
-
-        def get_all() -> dict[str, Lookup]:
-            parts = np.split(query.ids, np.cumsum(query.counts[:-1], dtype=np.int64))
-            return dict(zip(query.tables, map(get, query.tables, parts), strict=True))
-
-        return get_all() if read.label is None else read.at_listed_snapshot(get_all)
 
 
 class _Read:

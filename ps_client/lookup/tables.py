@@ -1,19 +1,20 @@
 """Reads of one table: scans, digests, and lookups of columns, of state or by raw id."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from ps_client.ahead import read_ahead
 from ps_client.connection import Connection, Endpoint
 from ps_client.digests import Digests
 from ps_client.lookup.results import Lookup
-from ps_client.sources.merge import merge
+from ps_client.merge import merge
 from ps_core import limits, wire
 from ps_core.arrays import NO_IDS, Array, Ids
 from ps_core.batch import RowBatch
 from ps_core.errors import NotReadyError
-from ps_core.schema import NO_RAW_ID
+from ps_core.schema import NO_RAW_ID, TableInfo
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
 
@@ -23,7 +24,7 @@ _FIRST_GET_IDS = 16
 _KNOWN_TABLES = 4096
 
 
-class Reader:
+class TableReader:
     """Thread-safe."""
 
     def __init__(self, connection: Connection) -> None:
@@ -101,7 +102,7 @@ class Reader:
     def scan(self, selection: rpc.Selection, first: int, last: int) -> Iterator[RowBatch]:
         """Merge the shards' pages, holding one of each while its next is on the way."""
         fleet = self._connection.fleet
-        streams = [fleet.ahead(self._pages(each, selection, first, last)) for each in fleet.shards]
+        streams = [read_ahead(self._pages(each, selection, first, last)) for each in fleet.shards]
         yield from map(RowBatch.copy, merge(streams))  # the caller's to change
 
     def _pages(
@@ -122,6 +123,17 @@ class Reader:
     def digests(self) -> Digests:
         fleet = self._connection.fleet
         return Digests(fleet.shards, self._connection.timeout, fleet.each)
+
+
+def decode_tables(answers: Sequence[rpc.ListTablesResponse]) -> list[TableInfo]:
+    """From one answer of each shard, in order of name. A table that a shard lacks is loading."""
+    by_name: dict[str, list[data_pb2.Table]] = {}
+    for answer in answers:
+        for table in answer.tables:
+            by_name.setdefault(table.schema.name, []).append(table)
+    for parts in by_name.values():
+        parts += [data_pb2.Table(loading=True)] * (len(answers) - len(parts))
+    return [wire.decode_table(*by_name[name]) for name in sorted(by_name)]
 
 
 def table_changed(name: str) -> NotReadyError:

@@ -6,14 +6,15 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
-from ps_client.connection import Connection, wait_limit
+from ps_client.connection import Connection, HasConnection, wait_limit
 from ps_client.snapshots import operations
 from ps_client.snapshots.operations import SnapshotInfo
 from ps_core import names
 from ps_core.backoff import backoff
 from ps_core.errors import InvalidInputError, NotFoundError, PSError, UnavailableError
+from ps_core.logs import Throttle
 from ps_core.v1 import service_pb2 as rpc
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,6 @@ _POLL_SECONDS = 15.0
 """A shard answers within 5 s, even if nothing changes."""
 _RETRY_SECONDS = 3.0
 """Short, so that `reason` soon tells of an outage."""
-_LOG_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -112,8 +112,7 @@ class SnapshotListing:
 
 def resolve(connection: Connection, label: str) -> SnapshotInfo:
     """The snapshot that a label points at."""
-    if names.check_name(label, "label") != LATEST:
-        connection.require_protocol_2("labels")
+    names.check_name(label, "label")
     listing = SnapshotListing.of(connection)
     return listing.complete(listing.label(label).snapshot)
 
@@ -130,7 +129,6 @@ def read_at(connection: Connection, label: str, read: Callable[[str], _Result]) 
 
 
 def list_labels(connection: Connection) -> dict[str, LabelInfo]:
-    connection.require_protocol_2("labels")
     return SnapshotListing.of(connection).labels
 
 
@@ -152,7 +150,6 @@ def _listing_to_change(connection: Connection, label: str) -> SnapshotListing:
         raise InvalidInputError(
             f"the label {LATEST!r} follows the newest whole snapshot by itself; use another"
         )
-    connection.require_protocol_2("labels")
     return SnapshotListing.of(connection)
 
 
@@ -172,14 +169,14 @@ def _move(connection: Connection, label: str, snapshot: str, version: int) -> rp
     return answer
 
 
-class _Client(Protocol):
-    _connection: Connection
+def listing_of(client: HasConnection) -> SnapshotListing:
+    return SnapshotListing.of(client._connection)
 
 
 class LabelWatch:
     """Keeps up with where a label points, on a thread for each shard. For followers; not public."""
 
-    def __init__(self, client: _Client, label: str) -> None:
+    def __init__(self, client: HasConnection, label: str) -> None:
         self._label = names.check_name(label, "label")
         self._connection = client._connection.another(_RETRY_SECONDS)
         self._lock = threading.Condition()  # guards the rest
@@ -189,7 +186,7 @@ class LabelWatch:
         self._handed_out: SnapshotInfo | None = None
         self._absence: str | None = "the server has not answered"
         self._failure: PSError | None = None
-        self._logged_at = -_LOG_SECONDS
+        self._log_throttle = Throttle()
         self._closed = False
         self._spawn(0)
 
@@ -234,7 +231,6 @@ class LabelWatch:
     def _poll(self, index: int) -> None:
         connection = self._connection
         if not self._answers:
-            connection.require_protocol_2("labels")
             self._answers = [None] * len(connection.fleet.shards)
             for other in range(1, len(self._answers)):
                 self._spawn(other)
@@ -276,8 +272,7 @@ class LabelWatch:
             if not error.transient:
                 self._failure = error
                 self._lock.notify_all()
-            elif time.monotonic() - self._logged_at >= _LOG_SECONDS:
-                self._logged_at = time.monotonic()
+            elif self._log_throttle.allows():
                 logger.warning(
                     "%s (label %r is watched again once that passes)", error, self._label
                 )

@@ -586,6 +586,20 @@ class ExpireSnapshotResponse(_message.Message):
     kept: str
     def __init__(self, kept: _Optional[str] = ...) -> None: ...
 
+class LeaseSnapshotRequest(_message.Message):
+    __slots__ = ("model", "name")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    name: str
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class LeaseSnapshotResponse(_message.Message):
+    __slots__ = ("seconds",)
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    def __init__(self, seconds: _Optional[float] = ...) -> None: ...
+
 class DeleteSnapshotRequest(_message.Message):
     __slots__ = ("model", "name")
     MODEL_FIELD_NUMBER: _ClassVar[int]

@@ -110,6 +110,11 @@ class TrainingParameterServerServiceStub(object):
                 request_serializer=ps__core_dot_v1_dot_service__pb2.ListSnapshotsRequest.SerializeToString,
                 response_deserializer=ps__core_dot_v1_dot_service__pb2.ListSnapshotsResponse.FromString,
                 _registered_method=True)
+        self.LeaseSnapshot = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/LeaseSnapshot',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.LeaseSnapshotRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.LeaseSnapshotResponse.FromString,
+                _registered_method=True)
         self.DeleteSnapshot = channel.unary_unary(
                 '/raw_embedding_streaming.v1.TrainingParameterServerService/DeleteSnapshot',
                 request_serializer=ps__core_dot_v1_dot_service__pb2.DeleteSnapshotRequest.SerializeToString,
@@ -241,6 +246,13 @@ class TrainingParameterServerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LeaseSnapshot(self, request, context):
+        """Keeps a snapshot from expiring for a while. A reader calls it again before that time is up.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteSnapshot(self, request, context):
         """A snapshot that has a label is ALREADY_EXISTS.
         """
@@ -354,6 +366,11 @@ def add_TrainingParameterServerServiceServicer_to_server(servicer, server):
                     servicer.ListSnapshots,
                     request_deserializer=ps__core_dot_v1_dot_service__pb2.ListSnapshotsRequest.FromString,
                     response_serializer=ps__core_dot_v1_dot_service__pb2.ListSnapshotsResponse.SerializeToString,
+            ),
+            'LeaseSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.LeaseSnapshot,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.LeaseSnapshotRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.LeaseSnapshotResponse.SerializeToString,
             ),
             'DeleteSnapshot': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteSnapshot,
@@ -786,6 +803,33 @@ class TrainingParameterServerService(object):
             '/raw_embedding_streaming.v1.TrainingParameterServerService/ListSnapshots',
             ps__core_dot_v1_dot_service__pb2.ListSnapshotsRequest.SerializeToString,
             ps__core_dot_v1_dot_service__pb2.ListSnapshotsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LeaseSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/LeaseSnapshot',
+            ps__core_dot_v1_dot_service__pb2.LeaseSnapshotRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.LeaseSnapshotResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -34,6 +34,7 @@ ROLES = {
     "ListChanges": Role.READ,
     "Subscribe": Role.READ,
     "ListSnapshots": Role.READ,
+    "LeaseSnapshot": Role.READ,
     "GetStats": Role.READ,
     "ServerReflectionInfo": Role.READ,
     "CreateTable": Role.WRITE,

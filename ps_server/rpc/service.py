@@ -166,6 +166,13 @@ class Service:
         listing.version = xxhash.xxh3_64_intdigest(listing.SerializeToString()) or 1
         return listing
 
+    async def LeaseSnapshot(
+        self, request: rpc.LeaseSnapshotRequest, _: Context
+    ) -> rpc.LeaseSnapshotResponse:
+        with self._shard.snapshots.reading(_model(request.model), request.name):
+            self._shard.snapshots.if_open(_model(request.model), request.name)
+        return rpc.LeaseSnapshotResponse(seconds=self._shard.leases.seconds)
+
     async def Promote(self, request: rpc.PromoteRequest, _: Context) -> rpc.Label:
         request.model = _model(request.model)
         return await self._workers.labels.run(self._shard.snapshots.promote, request)

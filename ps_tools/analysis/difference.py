@@ -7,8 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from ps_client.sources.contents import Meter
-from ps_client.sources.download import Stored
+from ps_client.sources.fleet import FleetSource
+from ps_client.sources.source import Meter
 from ps_core import names
 from ps_core.arrays import MAX_ID, Array, Ids, is_among
 from ps_core.batch import RowBatch
@@ -77,7 +77,7 @@ class TableDifference:
 
 
 def differences(
-    old: Stored, new: Stored, wanted: Collection[str], meter: Meter
+    old: FleetSource, new: FleetSource, wanted: Collection[str], meter: Meter
 ) -> Iterator[TableDifference]:
     """Only the rows of tables whose digests differ are fetched. Steps are not compared."""
     pairs = paired_tables(old, new, wanted)
@@ -97,12 +97,12 @@ def differences(
 
 
 def paired_tables(
-    old: Stored, new: Stored, wanted: Collection[str]
+    old: FleetSource, new: FleetSource, wanted: Collection[str]
 ) -> dict[str, tuple[TableInfo | None, TableInfo | None]]:
     """The wanted tables, or all, in order of name, as each state has them."""
-    before, after = old.tables(), new.tables()
-    known = before | after
-    chosen = {names.resolve(name, known, old.client.model) for name in wanted} or {
+    before, after = old.tables, new.tables
+    known = {**before, **after}
+    chosen = {names.resolve(name, known, old.model) for name in wanted} or {
         name for name, table in known.items() if old.includes(table)
     }
     return {name: (before.get(name), after.get(name)) for name in sorted(chosen)}
@@ -133,10 +133,14 @@ def compare(table: str, parts: Iterator[Stretch]) -> TableDifference:
 
 
 def stretches(
-    old: Stored, new: Stored, first: TableInfo, second: TableInfo, advance: Callable[[int], None]
+    old: FleetSource,
+    new: FleetSource,
+    first: TableInfo,
+    second: TableInfo,
+    advance: Callable[[int], None],
 ) -> Iterator[Stretch]:
     """Read a comparable table from both states, side by side."""
-    scans = (old.scan(first.name), new.scan(second.name))
+    scans = (old.rows(first.name), new.rows(second.name))
     empty = (RowBatch.empty(first), RowBatch.empty(second))
     for was, now in _side_by_side(scans, empty):
         kept, known = is_among(was.ids, now.ids), is_among(now.ids, was.ids)

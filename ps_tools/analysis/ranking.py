@@ -5,8 +5,8 @@ from enum import StrEnum
 
 import numpy as np
 
-from ps_client.sources.contents import Meter
-from ps_client.sources.download import Stored
+from ps_client.sources.fleet import FleetSource
+from ps_client.sources.source import Meter
 from ps_core.arrays import Array
 from ps_core.batch import RowBatch
 from ps_core.errors import ConflictError, InvalidInputError, NotFoundError
@@ -22,21 +22,21 @@ class Metric(StrEnum):
     L2 = "l2"
 
 
-def scan(source: Stored, table: TableInfo, meter: Meter) -> Iterator[RowBatch]:
+def scan(source: FleetSource, table: TableInfo, meter: Meter) -> Iterator[RowBatch]:
     advance = meter("Reading rows", table.num_rows or 0)
-    for batch in source.scan(table.name):
+    for batch in source.rows(table.name):
         yield batch
         advance(len(batch))
 
 
-def by_norm(source: Stored, table: TableInfo, best: Extremes, meter: Meter) -> list[Row]:
+def by_norm(source: FleetSource, table: TableInfo, best: Extremes, meter: Meter) -> list[Row]:
     for batch in scan(source, table, meter):
         norm = norms(batch.rows)
         best.add(norm, batch, norm=norm)
     return best.rows()
 
 
-def by_age(source: Stored, table: TableInfo, best: Extremes, meter: Meter) -> list[Row]:
+def by_age(source: FleetSource, table: TableInfo, best: Extremes, meter: Meter) -> list[Row]:
     step = current_step(source, table)
     for batch in scan(source, table, meter):
         age = ages(batch, step)
@@ -44,9 +44,11 @@ def by_age(source: Stored, table: TableInfo, best: Extremes, meter: Meter) -> li
     return best.rows()
 
 
-def by_drift(old: Stored, new: Stored, table: TableInfo, best: Extremes, meter: Meter) -> list[Row]:
+def by_drift(
+    old: FleetSource, new: FleetSource, table: TableInfo, best: Extremes, meter: Meter
+) -> list[Row]:
     """Of the rows that both states have, and whose values differ."""
-    earlier = old.tables().get(table.name)
+    earlier = old.tables.get(table.name)
     if earlier is None:
         raise NotFoundError(
             f"snapshot {old.snapshot!r} has no table {table.name!r}; choose another with --since"
@@ -62,7 +64,7 @@ def by_drift(old: Stored, new: Stored, table: TableInfo, best: Extremes, meter: 
 
 
 def nearest(
-    source: Stored, table: TableInfo, row: RowBatch, metric: Metric, count: int, meter: Meter
+    source: FleetSource, table: TableInfo, row: RowBatch, metric: Metric, count: int, meter: Meter
 ) -> list[Row]:
     """An exact search. It leaves out `row` itself, and those whose metric is not finite."""
     query = row.rows[0].astype(float)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ps_client.sources.contents import Meter
-from ps_client.sources.download import Stored
+from ps_client.sources.fleet import FleetSource
+from ps_client.sources.source import Meter
 from ps_core.batch import RowBatch
 from ps_core.schema import TableInfo
 from ps_tools.analysis.difference import (
@@ -69,7 +69,7 @@ class TableReview:
 
 
 def review(
-    old: Stored | None, new: Stored, wanted: Collection[str], meter: Meter
+    old: FleetSource | None, new: FleetSource, wanted: Collection[str], meter: Meter
 ) -> list[TableReview]:
     """The biggest changes first and then, as when there is no `old`, the biggest tables."""
     pairs = paired_tables(old or new, new, wanted)
@@ -86,8 +86,8 @@ def review(
 
 
 def _review(
-    old: Stored | None,
-    new: Stored,
+    old: FleetSource | None,
+    new: FleetSource,
     first: TableInfo | None,
     second: TableInfo | None,
     advance: Callable[[int], None],
@@ -108,10 +108,10 @@ def _review(
 
 
 def _alone(
-    source: Stored, table: TableInfo, advance: Callable[[int], None], *, added: bool
+    source: FleetSource, table: TableInfo, advance: Callable[[int], None], *, added: bool
 ) -> Iterator[Stretch]:
     none = RowBatch.empty(table)
-    for batch in source.scan(table.name):
+    for batch in source.rows(table.name):
         yield Stretch(none, batch if added else none, none if added else batch, none, none)
         advance(len(batch))
 

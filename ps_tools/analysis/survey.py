@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ps_client.sources.download import Stored
+from ps_client.sources.fleet import FleetSource
 from ps_core.arrays import Ids
 from ps_core.batch import RowBatch
 from ps_core.schema import TableInfo
@@ -15,11 +15,11 @@ _NAMED_ROWS = 5
 _POWERS_OF_TWO = 1 << np.arange(63)
 
 
-def current_step(source: Stored, table: TableInfo) -> int:
+def current_step(source: FleetSource, table: TableInfo) -> int:
     """What the run has delivered or, if it has not said, the step of the newest row."""
     if table.progress.step is not None:
         return table.progress.step
-    batches = source.client.scan(table.name, columns=(0, 1), snapshot=source.snapshot)
+    batches = source.rows(table.name, columns=(0, 1))
     return max((int(batch.steps.max()) for batch in batches), default=0)
 
 

@@ -109,9 +109,9 @@ def _describe(backup: Backup) -> dict[str, Any]:
         "time": backup.snapshot_time,
         "progress": asdict(backup.progress),
         "tables": len(backup.tables),
-        "rows_written": sum(part.rows for part in backup.own_parts),
-        "bytes_written": sum(part.bytes for part in backup.own_parts),
-        "bytes": sum(part.bytes for part in backup.parts),
+        "rows_written": sum(part.rows for part in backup.own_files),
+        "bytes_written": sum(part.bytes for part in backup.own_files),
+        "bytes": sum(part.bytes for part in backup.files),
     }
 
 
@@ -134,7 +134,7 @@ def list_backups(
             )
         found = {number: found[number] for number in archive.numbers() if number in found}
     listed: list[dict[str, Any]] = [
-        {**_describe(each), "damage": [damage[part] for part in each.parts if part in damage]}
+        {**_describe(each), "damage": [damage[part] for part in each.files if part in damage]}
         if isinstance(each, Backup)
         else {"number": number, "damage": [str(each)]}
         for number, each in sorted(found.items())

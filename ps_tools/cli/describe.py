@@ -26,11 +26,11 @@ def describe(
     """Show histograms of the rows' norms and ages, and name the extreme rows."""
     states = States(invocation)
     source = states.open(states.chosen(snapshot, label))
-    info = states.client.table(table, snapshot=source.snapshot)
+    info = source.table(table)
     survey = Survey(current_step(source, info))
     with metering() as meter:
         advance = meter("Reading rows", min(filter(None, (limit, info.num_rows)), default=0))
-        for batch in source.scan(info.name):
+        for batch in source.rows(info.name):
             survey.add(batch.take(slice(limit - survey.rows)) if limit else batch)
             advance(len(batch))
             if survey.rows == limit:

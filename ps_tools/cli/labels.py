@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ps_client import Client, LabelInfo
-from ps_client.snapshots.labels import LATEST, SnapshotListing
+from ps_client.snapshots.labels import LATEST, SnapshotListing, listing_of
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Yes, confirm
 
@@ -56,8 +56,7 @@ def list_labels(
 ) -> None:
     """Show each label's history, and which follower serves which snapshot."""
     client = invocation.connect()
-    client._connection.require_protocol_2("labels")
-    listing = SnapshotListing.of(client._connection)
+    listing = listing_of(client)
     labels = list(listing.labels.values()) if label is None else [listing.label(label)]
     followers = _followers(client)
     if invocation.json:

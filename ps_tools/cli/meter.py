@@ -7,7 +7,7 @@ from functools import partial
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from ps_client.sources.contents import Meter
+from ps_client.sources.source import Meter
 from ps_tools.cli import output
 
 _LOG_SECONDS = 10.0

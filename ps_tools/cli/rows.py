@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
+from ps_client.sources.fleet import snapshot_name
 from ps_core.arrays import FLOAT_DTYPES, MAX_ID, MAX_UNSIGNED_ID, MIN_ID, Array, as_ids, id_bounds
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
@@ -81,7 +82,7 @@ def scan(
     if low > high:
         raise InvalidInputError(f"--first {low} is above --last {high}; ids are signed")
     client = invocation.connect()
-    snapshot = client._snapshot_name(snapshot, label)
+    snapshot = snapshot_name(client, snapshot, label)
     info = client.table(table, snapshot=snapshot)
     batches = client.scan(info.name, first=low, last=high, state=state, snapshot=snapshot)
     rows = (row for batch in batches for row in rows_of(batch))

@@ -7,7 +7,7 @@ import numpy as np
 from typer import Argument, Option
 
 from ps_client import Client, SnapshotInfo
-from ps_client.snapshots.labels import LATEST, SnapshotListing
+from ps_client.snapshots.labels import LATEST, listing_of
 from ps_client.snapshots.operations import find
 from ps_tools.analysis.difference import TableDifference, differences
 from ps_tools.cli import output
@@ -30,7 +30,7 @@ def create(invocation: Invocation, name: _Name) -> None:
 def list_snapshots(invocation: Invocation) -> None:
     """List the model's snapshots, oldest first."""
     client = invocation.connect()
-    listing = SnapshotListing.of(client._connection)
+    listing = listing_of(client)
     snapshots = [(each, labels_of(listing, each.name)) for each in listing.snapshots.values()]
     if invocation.json:
         output.show_json_array({**asdict(each), "labels": labels} for each, labels in snapshots)
@@ -70,7 +70,7 @@ def delete(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
 def rollback(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
     """Replace the model with a snapshot and fence its trainers. If cut short, run it again."""
     client = invocation.connect_for_long()
-    target = SnapshotListing.of(client._connection).named(name)
+    target = listing_of(client).named(name)
     name, step = target.name, output.step_phrase(target.progress)
     confirm(f"Replace model {client.model!r} with snapshot {name!r}, which is {step}?", yes)
     snapshot = client.rollback(name)

@@ -5,8 +5,8 @@ from typing import Annotated
 from typer import Option
 
 from ps_client import Client, SnapshotInfo, TableInfo
-from ps_client.snapshots.labels import SnapshotListing
-from ps_client.sources.download import Stored
+from ps_client.snapshots.labels import listing_of
+from ps_client.sources.fleet import FleetSource, open_fleet, snapshot_name
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation
 
@@ -26,14 +26,14 @@ class States:
 
     def __init__(self, invocation: Invocation) -> None:
         self.client: Client = invocation.connect_for_long()
-        self.listing = SnapshotListing.of(self.client._connection)
+        self.listing = listing_of(self.client)
         self._cleanup = invocation.cleanup
 
     def chosen(self, snapshot: str | None, label: str | None) -> SnapshotInfo | None:
         """What `--snapshot` or `--label` names. None is the live model."""
         if label is not None and snapshot is None:
             return self.listing.complete(self.listing.label(label).snapshot)
-        name = self.client._snapshot_name(snapshot, label)
+        name = snapshot_name(self.client, snapshot, label)
         return None if name is None else self.listing.complete(name)
 
     def baseline(self, since: str | None, state: SnapshotInfo | None) -> SnapshotInfo | None:
@@ -50,15 +50,10 @@ class States:
         snapshots = list(self.listing.snapshots.values())
         return snapshots if state is None else snapshots[: snapshots.index(state) + 1]
 
-    def open(self, state: SnapshotInfo | None, *, optimizer_state: bool = False) -> Stored:
+    def open(self, state: SnapshotInfo | None, *, optimizer_state: bool = False) -> FleetSource:
         """Until the command ends, a trainer's `keep_snapshots` does not delete it."""
-        source = Stored(self.client, name_of(state), optimizer_state)
-        if state and state.expires and (tables := list(source.tables())[:1]):
-            hold = self.client.subscribe(
-                tables, changes_only=tables, snapshot=state.name, name="ps-inspect"
-            )
-            self._cleanup.enter_context(hold).poll(self.client._connection.timeout)
-        return source
+        source = self._cleanup.enter_context(open_fleet(self.client, name_of(state)))
+        return source if optimizer_state else source.without_state()
 
     def table(self, name: str, state: SnapshotInfo | None) -> TableInfo:
         table = self.client.table(name, snapshot=name_of(state))

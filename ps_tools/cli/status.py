@@ -12,12 +12,9 @@ from rich.text import Text
 from typer import Option
 
 from ps_client import Client
-from ps_client.connection import Endpoint
-from ps_client.stats import ShardStats, decode_stats
-from ps_core.errors import UnavailableError
+from ps_client.stats import ShardStats, sample_stats
 from ps_core.schema import Progress
 from ps_core.units import format_size
-from ps_core.v1 import service_pb2 as rpc
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation
 
@@ -59,19 +56,8 @@ def top(
 
 
 def _views(client: Client, interval: float) -> Iterator[tuple[list[ShardStats], list[_Entry]]]:
-    connection = client._connection
-
-    def ask(job: tuple[int, Endpoint]) -> ShardStats:
-        index, shard = job
-        request = rpc.GetStatsRequest(model=client.model)
-        try:
-            answer = shard.attempt("GetStats", request, connection.timeout)
-        except UnavailableError as error:
-            return {**decode_stats(rpc.Stats(shard=index), shard.address), "error": str(error)}
-        return decode_stats(answer, shard.address)
-
     def sample() -> tuple[list[ShardStats], float]:
-        return connection.fleet.each(ask, enumerate(connection.fleet.shards)), time.monotonic()
+        return sample_stats(client), time.monotonic()
 
     before, then = sample()
     time.sleep(min(interval, 0.5))

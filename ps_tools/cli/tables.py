@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ps_client.sources.fleet import snapshot_name
 from ps_core import names
 from ps_core.schema import TableInfo
 from ps_tools.cli import output
@@ -21,7 +22,7 @@ def list_tables(
 ) -> None:
     """List the model's tables."""
     client = invocation.connect_for_long() if count else invocation.connect()
-    snapshot = client._snapshot_name(snapshot, label)
+    snapshot = snapshot_name(client, snapshot, label)
     tables = client.tables(snapshot=snapshot)
     stored = [client.count(table.name, snapshot=snapshot) if count else None for table in tables]
     if invocation.json:

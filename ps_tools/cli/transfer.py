@@ -8,19 +8,20 @@ from typer import Argument, Option
 
 from ps_client import Credentials
 from ps_client.credentials import read_token
-from ps_client.sources import upload
-from ps_client.sources.contents import Contents, Origin
-from ps_client.sources.download import Stored
+from ps_client.sources.fleet import FleetSource, open_fleet
+from ps_client.sources.loader import copy_model
+from ps_client.sources.source import Source
 from ps_core.arrays import as_dtype
 from ps_core.errors import InvalidInputError
-from ps_core.schema import Progress
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Label, Snapshot, Tables
 from ps_tools.cli.meter import metering
 from ps_tools.formats.export import export_model
 from ps_tools.formats.hints import Hints
+from ps_tools.formats.importer import RowCounts, import_source
 from ps_tools.formats.kinds import Format, format_for
-from ps_tools.formats.paths import open_contents
+from ps_tools.formats.paths import open_path
+from ps_tools.formats.source import FileSource, Provenance
 
 _Replace = Annotated[bool, Option("--replace", help="Replace all the rows of tables that exist.")]
 _Takeover = Annotated[
@@ -50,19 +51,19 @@ def export(
 ) -> None:
     """Write tables to safetensors or Parquet."""
     format_ = format_for(path, format_)
-    source = _source(invocation, snapshot, label, state=state)
+    source = _source(invocation, tables, snapshot, label, state=state)
     with metering() as meter:
-        contents = export_model(source, tables or (), path, format_, meter, overwrite=force)
-    _report(invocation, source, contents, "Exported", f"to {path}")
+        source = export_model(source, path, format_, meter, overwrite=force)
+    _report(invocation, source, "Exported", f"to {path}")
     if format_ is not Format.SAFETENSORS:
         return
-    if not state and any(table.schema.raw_ids for table in contents.tables):
+    if not state and any(table.raw_ids for table in source.tables.values()):
         output.warn("the rows' raw ids were left out, as in a state_dict; --state keeps them")
-    for table in contents.tables:
-        if table.schema.num_rows not in (None, table.count):
+    for name, table in source.tables.items():
+        if table.num_rows not in (None, count := source.count(name)):
             output.warn(
-                f"table {table.schema.name!r} has only {table.count:,} of its "
-                f"{table.schema.num_rows:,} rows, so it was written with its ids"
+                f"table {name!r} has only {count:,} of its {table.num_rows:,} rows, so it was "
+                "written with its ids"
             )
 
 
@@ -134,18 +135,18 @@ def import_(
         ids_file=ids_file,
         snapshot=snapshot,
     )
-    contents = open_contents(path, hints, tables or (), invocation.patience)
+    source = open_path(path, hints, tables or (), invocation.patience)
     with metering() as meter:
-        contents, kept = upload.import_contents(
-            contents,
+        counts = import_source(
+            source,
             client,
             meter,
             overwrite=overwrite,
             takeover=takeover,
             allow_non_finite=allow_non_finite,
         )
-    _report_import(invocation, contents, kept, client.model)
-    _warn_if_unsettled(contents)
+    _report_import(invocation, source, counts, client.model)
+    _warn_if_unsettled(source)
 
 
 def copy(
@@ -174,82 +175,83 @@ def copy(
         credentials = replace(credentials, ca=to_tls_ca, server_name=None)
     if to_tls_cert or to_tls_key:
         credentials = replace(credentials, cert=to_tls_cert, key=to_tls_key)
-    source = _source(invocation, snapshot, label, state=True)
+    source = _source(invocation, tables, snapshot, label, state=True)
     client = invocation.connect_for_long(to, to_model, credentials)
     with metering() as meter:
-        contents = upload.copy_model(
-            source, tables or (), client, meter, overwrite=overwrite, takeover=takeover
-        )
+        source = copy_model(source, client, meter, overwrite=overwrite, takeover=takeover)
     where = f"to model {client.model!r} at {client.address}, and the digests match"
-    _report(invocation, source, contents, "Copied", where)
-    _warn_if_unsettled(contents)
+    _report(invocation, source, "Copied", where)
+    _warn_if_unsettled(source)
 
 
 def _source(
-    invocation: Invocation, snapshot: str | None, label: str | None, *, state: bool
-) -> Stored:
+    invocation: Invocation,
+    tables: list[str] | None,
+    snapshot: str | None,
+    label: str | None,
+    *,
+    state: bool,
+) -> FleetSource:
     """A label is resolved once, so that all tables are of one snapshot even if it moves."""
     client = invocation.connect_for_long()
-    return Stored(client, client._snapshot_name(snapshot, label), state, leftovers=label is None)
+    source = invocation.cleanup.enter_context(open_fleet(client, snapshot, label))
+    source = source if state else source.without_state()
+    return source.select(tables or (), leftovers=label is None)
 
 
-def _warn_if_unsettled(contents: Contents) -> None:
-    if contents.progress.epoch and not contents.progress.settled:
+def _warn_if_unsettled(source: Source) -> None:
+    if source.progress.epoch and not source.progress.settled:
         output.warn("the source was not at one step, so the new tables are not settled either")
 
 
-def _report(
-    invocation: Invocation, source: Stored, contents: Contents, verb: str, where: str
-) -> None:
-    tables = [
-        {"name": table.schema.name, "kind": table.schema.kind, "rows": table.count}
-        for table in contents.tables
+def _report(invocation: Invocation, source: FleetSource, verb: str, where: str) -> None:
+    tables: list[dict[str, Any]] = [
+        {"name": name, "kind": table.kind, "rows": source.count(name)}
+        for name, table in source.tables.items()
     ]
     if not invocation.json:
-        cells = [[t.schema.name, t.schema.kind, f"{t.count:,}"] for t in contents.tables]
+        cells = [[each["name"], each["kind"], f"{each['rows']:,}"] for each in tables]
         output.show(output.grid(["table", "kind", ">rows"], cells))
-    _sum_up(invocation, tables, contents.progress, verb, where, source.snapshot)
+    _sum_up(invocation, tables, source, verb, where)
 
 
 def _report_import(
-    invocation: Invocation, contents: Contents, kept: dict[str, int], model: str
+    invocation: Invocation, source: Source, counts: dict[str, RowCounts], model: str
 ) -> None:
     tables, cells = [], []
-    for table in contents.tables:
-        name, kind, read = table.schema.name, table.schema.kind, table.count
-        counts = {"read": read, "rows": kept[name], "repeated": read - kept[name]}
-        tables.append({"name": name, "kind": kind, **counts, **asdict(table.origin)})
-        cells.append([name, kind, *(f"{n:,}" for n in counts.values()), *_in_words(table.origin)])
+    for name, table in source.tables.items():
+        read, kept = counts[name].read, counts[name].kept
+        numbers = {"read": read, "rows": kept, "repeated": read - kept}
+        in_file = isinstance(source, FileSource) and source.found[name].provenance
+        provenance = in_file or Provenance("id", ("values",))
+        tables.append({"name": name, "kind": table.kind, **numbers, **asdict(provenance)})
+        cells.append(
+            [name, table.kind, *(f"{n:,}" for n in numbers.values()), *_in_words(provenance)]
+        )
     if not invocation.json:
         headings = ["table", "kind", ">read", ">kept", ">repeated", "ids", "values", "ignored"]
         output.show(output.grid(headings, cells))
-    where = f"into model {model!r}"
-    _sum_up(invocation, tables, contents.progress, "Imported", where, contents.snapshot)
-    if repeated := sum(table.count for table in contents.tables) - sum(kept.values()):
+    _sum_up(invocation, tables, source, "Imported", f"into model {model!r}")
+    if repeated := sum(each.read - each.kept for each in counts.values()):
         output.warn(f"{output.counted(repeated, 'row')} gave way to a later one with the same id")
 
 
-def _in_words(origin: Origin) -> list[str | None]:
+def _in_words(found: Provenance) -> list[str | None]:
     def some(names: tuple[str, ...]) -> str:
         if len(names) <= _SHOWN_COLUMNS:
             return ", ".join(names)
         return f"{names[0]}, {names[1]} ... {names[-1]} ({len(names):,} columns)"
 
-    return [origin.ids or "(row numbers)", some(origin.values), some(origin.ignored) or None]
+    return [found.ids or "(row numbers)", some(found.values), some(found.ignored) or None]
 
 
 def _sum_up(
-    invocation: Invocation,
-    tables: list[dict[str, Any]],
-    progress: Progress,
-    verb: str,
-    where: str,
-    snapshot: str | None = None,
+    invocation: Invocation, tables: list[dict[str, Any]], source: Source, verb: str, where: str
 ) -> None:
-    rows = sum(table["rows"] for table in tables)
+    rows, progress, snapshot = sum(t["rows"] for t in tables), source.progress, source.snapshot
     if invocation.json:
-        source = {"progress": asdict(progress), "snapshot": snapshot}
-        output.show_json({"tables": tables, "rows": rows, **source})
+        about = {"progress": asdict(progress), "snapshot": snapshot}
+        output.show_json({"tables": tables, "rows": rows, **about})
         return
     amount = f"{output.counted(rows, 'row')} of {output.counted(len(tables), 'table')}"
     output.say(f"{verb} {amount} {where}.")

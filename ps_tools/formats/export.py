@@ -2,44 +2,44 @@
 
 import shutil
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ps_client.sources.contents import Contents, Meter
-from ps_client.sources.download import Stored, download
+from ps_client.sources.fleet import FleetSource
+from ps_client.sources.source import Meter
 from ps_core.errors import ConflictError, InvalidInputError, PSError
-from ps_core.files import sync_path
+from ps_core.files import rename_durably
 from ps_tools.formats.kinds import Format
 
 
 def export_model(
-    source: Stored,
-    wanted: Collection[str],
+    source: FleetSource,
     path: Path,
     format_: Format,
     meter: Meter,
     *,
     overwrite: bool,
-) -> Contents:
+) -> FleetSource:
     """Returns what was written. Parquet is a folder of files, unless `path` ends in .parquet."""
     folder = format_ is Format.PARQUET and path.suffix.lower() != ".parquet"
     with drafting(path, folder=folder, overwrite=overwrite) as draft:
-        contents, _ = download(source, wanted, meter)
+        source = source.pinned(meter)
+        advance = meter("Writing rows", sum(map(source.count, source.tables)))
         if format_ is Format.SAFETENSORS:
             from ps_tools.formats.safetensors.writer import write_safetensors
 
-            write_safetensors(contents.metered(meter, "Writing rows"), draft, source.state)
-        elif folder or len(contents.tables) == 1:
+            write_safetensors(source, draft, advance)
+        elif folder or len(source.tables) == 1:
             from ps_tools.formats.parquet.writer import write_parquet  # PyArrow loads slowly
 
-            write_parquet(contents.metered(meter, "Writing rows"), draft)
+            write_parquet(source, draft, advance)
         else:
             raise InvalidInputError(
-                f"a Parquet file holds one table, not {len(contents.tables)}; name one, or give a "
+                f"a Parquet file holds one table, not {len(source.tables)}; name one, or give a "
                 "new folder and --format parquet"
             )
-    return contents
+    return source
 
 
 @contextmanager
@@ -60,11 +60,8 @@ def drafting(path: Path, *, folder: bool, overwrite: bool) -> Iterator[Path]:
     try:
         draft.mkdir() if folder else draft.touch(exist_ok=False)
         yield draft
-        for written in (*(draft.iterdir() if folder else ()), draft):
-            sync_path(written)
         check_free()
-        draft.replace(path)
-        sync_path(path.parent)
+        rename_durably(draft, path)
     except OSError as error:
         if isinstance(error, PSError):
             raise

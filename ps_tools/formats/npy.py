@@ -9,13 +9,13 @@ from tokenize import TokenError
 import numpy as np
 from numpy.lib.format import open_memmap
 
-from ps_client.sources.contents import Listing, Origin, TableRows
 from ps_core import limits
 from ps_core.arrays import Array, Ids, as_ids
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
 from ps_core.schema import TableSchema
 from ps_tools.formats.hints import Hints, converted
+from ps_tools.formats.source import Listing, Provenance, TableRows
 
 
 def list_npy(path: Path, hints: Hints) -> Listing:
@@ -38,8 +38,8 @@ def _table(path: Path, name: str, hints: Hints) -> TableRows:
         )
     dtype = hints.embedding_dtype(matrix.dtype.newbyteorder("="), repr(str(path)))
     schema = hints.fitted(TableSchema(name, dim, dtype, None if ids_file else count))
-    origin = Origin(ids_file.name if ids_file else None, (path.name,))
-    return TableRows(schema, count, partial(_batches, path, ids_file, schema, count), origin)
+    provenance = Provenance(ids_file.name if ids_file else None, (path.name,))
+    return TableRows(schema, count, partial(_batches, path, ids_file, schema, count), provenance)
 
 
 def _batches(

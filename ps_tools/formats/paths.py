@@ -1,13 +1,14 @@
-"""From the path that a user gives to `Contents`: which files it means, in which format."""
+"""From the path that a user gives to a source: which files it means, in which format."""
 
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from ps_client.backup.archive import Archive, holds_backups
+from ps_client.backup.archive import holds_backups
+from ps_client.backup.source import BackupSource
 from ps_client.backup.stores import local_path
-from ps_client.sources.contents import Contents, Listing, TableRows
+from ps_client.sources.source import Source
 from ps_core import names
 from ps_core.errors import InvalidInputError, NotFoundError
 from ps_tools.formats.hints import Hints
@@ -15,6 +16,7 @@ from ps_tools.formats.kinds import Format, format_in, unknown_format
 from ps_tools.formats.npy import list_npy
 from ps_tools.formats.safetensors import checkpoint
 from ps_tools.formats.safetensors.reader import list_safetensors
+from ps_tools.formats.source import FileSource, Listing, TableRows
 
 logger = logging.getLogger(__name__)
 
@@ -22,22 +24,20 @@ _INDEX = ".safetensors.index.json"
 _SHOWN = 3
 
 
-def open_contents(
+def open_path(
     url: str, hints: Hints, wanted: Collection[str] = (), patience: float = 60.0
-) -> Contents:
+) -> Source:
     """The wanted tables, or all. Nothing is kept open, and no row is held."""
     path = local_path(url)
     if path is not None and holds_backups(path.parent) and path.name in ("manifests", "parts"):
         raise InvalidInputError(f"{url!r} is a piece of a backup; give {str(path.parent)!r}")
     if path is None or holds_backups(path):
-        from ps_client.backup.verification import list_backup  # PyArrow loads slowly
-
         hints.allow_only("backup", "snapshot")
-        listing = list_backup(Archive(url, patience), hints.snapshot, leftovers=bool(wanted))
-    elif path.exists():
-        listing = _list_folder(path, hints) if path.is_dir() else _list_file(path, hints)
-    else:
+        # Imported, a leftover would pass for a table of the backup's step.
+        return BackupSource.open(url, hints.snapshot, patience).select(wanted, leftovers=False)
+    if not path.exists():
         raise NotFoundError(f"there is no file or folder {str(path)!r}")
+    listing = _list_folder(path, hints) if path.is_dir() else _list_file(path, hints)
     tables: dict[str, Callable[[], TableRows]] = {}
     for name, read in listing.tables:
         if name in tables:
@@ -46,7 +46,7 @@ def open_contents(
     if not tables:
         raise InvalidInputError(f"{url!r} holds no tables")
     chosen = dict.fromkeys(_resolve(name, tables, url) for name in wanted) or tables
-    return Contents([tables[name]() for name in chosen], listing.progress, listing.snapshot)
+    return FileSource.of(url, [tables[name]() for name in chosen], listing.progress)
 
 
 def _resolve(name: str, tables: Collection[str], url: str) -> str:

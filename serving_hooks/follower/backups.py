@@ -7,8 +7,9 @@ from typing import Self
 from ps_client import Client, SnapshotInfo
 from ps_client.backup.archive import Archive
 from ps_client.backup.manifest import Backup
-from ps_client.backup.source import check_history
+from ps_client.backup.source import BackupSource
 from ps_client.events import Changes, CopyFinished, CopyStarted
+from ps_client.sources.fleet import FleetSource
 from ps_core.errors import ConflictError, NotFoundError, PSError
 from ps_core.placement import Placement
 from ps_core.schema import TableInfo
@@ -45,8 +46,7 @@ class BackupCopy:
         known = {table.name: table for table in listed}
         tables = [known[name] for name in request.tables or known if name in known]
         try:
-            for table in tables[:1]:
-                check_history(client, backup, table.name)
+            FleetSource.of(client).check_shares_history(backup.cursor)
         except (ConflictError, NotFoundError) as error:
             raise UnusableBackupError(error) from None
         for table in tables:
@@ -67,11 +67,10 @@ class BackupCopy:
                 yield EventGroup(boundary=CopyFinished(table.name, shard, complete=True))
 
     def _rows(self) -> Iterator[Changes]:
-        from ps_client.backup.parts import replay  # PyArrow loads slowly
-
+        source = BackupSource.of(self.archive, self.backup).without_state()
         names = (table.name for table in self.tables if table.name not in self.changes_only)
         try:
-            for name, batch in replay(self.archive.store, [self.backup.tables[n] for n in names]):
-                yield Changes(name, batch, "exact", 0)
+            for name in names:
+                yield from (Changes(name, batch, "exact", 0) for batch in source.rows(name))
         except PSError as error:
             raise UnusableBackupError(error) from None

@@ -6,7 +6,7 @@ import pytest
 
 from ps_client import Client, StateField, TableSchema
 from ps_client.connection import Endpoint
-from ps_client.errors import InvalidInputError, NotFoundError, PSError, UnavailableError
+from ps_client.errors import InvalidInputError, NotFoundError, UnavailableError
 from ps_client.lookup import query
 from ps_core import limits
 from ps_core.arrays import BFLOAT16
@@ -294,21 +294,3 @@ def test_the_server_takes_the_mean_and_refuses_requests_that_do_not_add_up(clien
             with pytest.raises(grpc.RpcError) as refusal:
                 stub.Lookup(rpc.LookupRequest(**good | change))
             assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT, change
-
-
-@pytest.mark.slow
-def test_a_released_server_gives_rows_in_every_encoding_but_does_not_pool(server, released):
-    server.wipe()
-    server.source = released
-    with Client(server.start().address) as client:
-        rng, model = np.random.default_rng(3), fill(client)
-        client.create_snapshot("only")
-        for encoding in ENCODINGS:
-            check_rows(client, model, encoding, rng)
-        check_rows(client, model, "exact", rng, label="latest")
-        with pytest.raises(PSError, match=r"0\.1\.0, which has no pooling; upgrade it"):
-            client.pool({"odd": ([1], [0])})
-        server.stop()
-        server.source = None
-        server.start()
-        check_bags(client, model, "sum", rng)

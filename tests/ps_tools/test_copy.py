@@ -1,8 +1,8 @@
 import pytest
 
 from ps_client import Client, errors
-from ps_client.sources.download import Stored
-from ps_client.sources.upload import copy_model
+from ps_client.sources.fleet import FleetSource
+from ps_client.sources.loader import copy_model
 from tests.support.certificates import Secrets
 from tests.support.inspecting import ADAGRAD, ODD_IDS, Inspector, contents, fill, stored
 
@@ -54,9 +54,9 @@ def disturbing(phase_name, victim):
 
 def test_a_source_that_changes_leaves_the_copy_loading_until_it_is_repeated(client, fleet_client):
     fill(client, "t", range(10))
-    meter = disturbing("Copying rows", client)
+    meter = disturbing("Sending rows", client)
     with pytest.raises(errors.NotReadyError, match="changed while it was read"):
-        copy_model(Stored(client), (), fleet_client, meter, overwrite=False, takeover=False)
+        copy_model(FleetSource.of(client), fleet_client, meter, overwrite=False, takeover=False)
     assert fleet_client.table("t").loading
     Inspector(client).text("copy", "--to", fleet_client.address, "--replace")
     assert not fleet_client.table("t").loading
@@ -67,7 +67,7 @@ def test_a_copy_that_differs_fails_its_digest(client, fleet_client):
     fill(client, "t", range(10))
     meter = disturbing("Comparing digests", fleet_client)
     with pytest.raises(errors.CorruptionError, match="differs from its source"):
-        copy_model(Stored(client), (), fleet_client, meter, overwrite=False, takeover=False)
+        copy_model(FleetSource.of(client), fleet_client, meter, overwrite=False, takeover=False)
 
 
 def test_every_command_works_over_mutual_tls_with_tokens(client, start_server, tmp_path):

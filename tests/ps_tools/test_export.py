@@ -8,12 +8,13 @@ import pytest
 from safetensors.numpy import load_file
 
 from ps_client import Client, TableSchema, errors
-from ps_client.sources.download import Digest, Stored
-from ps_tools.formats import files
+from ps_client.sources.fleet import FleetSource
+from ps_client.sources.source import Digest
+from ps_tools.formats.export import export_model
 from ps_tools.formats.hints import Hints
 from ps_tools.formats.kinds import Format
-from ps_tools.formats.parquet import writing
-from ps_tools.formats.paths import open_contents
+from ps_tools.formats.parquet import writer as parquet_writer
+from ps_tools.formats.paths import open_path
 from tests.support.inspecting import ADAGRAD, ODD_IDS, Inspector, contents, fill, stored
 from tests.support.servers import wait_until
 
@@ -146,7 +147,7 @@ def test_a_table_that_changes_meanwhile_is_noticed_and_leaves_no_file(
 
     path = export_arguments(tmp_path, format_)[1]
     with pytest.raises(errors.NotReadyError, match="changed while it was read"):
-        files.export_model(Stored(client), (), path, Format(format_), meter, overwrite=False)
+        export_model(FleetSource.of(client), path, Format(format_), meter, overwrite=False)
     assert not list(tmp_path.iterdir())
 
 
@@ -161,7 +162,7 @@ def test_an_interrupted_export_leaves_the_old_file(client, tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         format_ = Format.SAFETENSORS
-        files.export_model(Stored(client), (), path, format_, lambda *_: interrupt, overwrite=True)
+        export_model(FleetSource.of(client), path, format_, lambda *_: interrupt, overwrite=True)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
 
 
@@ -179,7 +180,7 @@ def test_export_replaces_a_file_only_when_forced_and_never_a_folder(client, tmp_
 
 
 def test_48_mib_pass_through_files_in_half_that_memory(client, tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "_GROUP_BYTES", 2 << 20)
+    monkeypatch.setattr(parquet_writer, "_GROUP_BYTES", 2 << 20)
     written = Digest().plus(fill(client, "t", range(3072), dim=4096, num_rows=3072))
     system = pa.default_memory_pool()
     arrow = pa.proxy_memory_pool(system)
@@ -188,8 +189,8 @@ def test_48_mib_pass_through_files_in_half_that_memory(client, tmp_path, monkeyp
     try:
         for path in (tmp_path / "t.safetensors", tmp_path / "t.parquet"):
             Inspector(client).text("export", path)
-            (table,) = open_contents(str(path), Hints()).tables
-            assert functools.reduce(Digest.plus, table.batches(), Digest()) == written
+            batches = open_path(str(path), Hints()).rows("t")
+            assert functools.reduce(Digest.plus, batches, Digest()) == written
             path.unlink()
         peak = tracemalloc.get_traced_memory()[1] + arrow.max_memory()
     finally:

@@ -24,7 +24,7 @@ _HANDED_OUT = {
     "trainer_hooks.base.kernels": ["KernelTable"],
     "trainer_hooks.reports.memory": ["MemoryReport", "MemoryUse"],
     "trainer_hooks.base.options": ["StreamOptions"],
-    "trainer_hooks.base.part": ["Shard"],
+    "trainer_hooks.base.part": ["Region"],
     "trainer_hooks.ssd.kvdb": ["StoredRows"],
     "trainer_hooks.stream.stats": ["StreamStats"],
     "trainer_hooks.stream.verify": ["Verification"],

@@ -1,19 +1,24 @@
-"""Release 0.1.0 itself against today's code: upgrades go in any order, and lose nothing."""
+"""The releases themselves against today's code: shards are upgraded first, and nothing is lost."""
 
+import json
 import re
+import subprocess
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from ps_client import Client, errors, events
-from tests.support.released import TODAY, run_python
-from tests.support.servers import free_port, make_fleet, start_all
-from tests.support.tables import Mirror, as_dict, contents, put_once, random_rows
+from ps_client import Client, errors
+from tests.support.released import TODAY, check_out, run_python
+from tests.support.servers import free_port, importing_from, make_fleet, start_all
+from tests.support.tables import as_dict, contents
 
 pytestmark = pytest.mark.slow
 
-PROGRAM = Path(__file__).with_name("program_0_1_0.py")
+PROGRAM = Path(__file__).with_name("released_program.py")
+JOB = Path(__file__).with_name("released_job.py")
 
 
 @pytest.fixture
@@ -47,10 +52,9 @@ def upgrade(shard):
 
 
 @pytest.mark.parametrize(
-    ("client", "servers"),
-    [("today", "released,released"), ("today", "released,today")],
+    ("client", "servers"), [("released", "released,today"), ("today", "today,today")]
 )
-def test_a_released_program_works_in_any_order_of_upgrades(
+def test_a_released_program_works_at_each_stage_of_an_upgrade(
     versions, start_versions, folder, client, servers
 ):
     address = start_versions(servers.split(","))[0].address
@@ -60,20 +64,23 @@ def test_a_released_program_works_in_any_order_of_upgrades(
 
 @pytest.mark.torchrec
 @pytest.mark.parametrize(
-    ("page", "client", "server"),
+    ("page", "client"),
     [
-        ("torchrec", "today", "today"),
-        ("dynamic-tables", "today", "today"),
-        ("serving", "today", "released"),
-        ("torchrec", "today", "released"),
+        ("torchrec", "today"),
+        ("dynamic-tables", "today"),
+        ("resuming", "today"),
+        ("restoring", "today"),
+        ("serving", "today"),
+        ("resuming", "released"),
+        ("serving", "released"),
     ],
 )
-def test_the_released_manuals_samples_run(versions, start_versions, folder, page, client, server):
+def test_the_released_manuals_samples_run(versions, start_versions, folder, page, client):
     text = (versions["released"] / "docs" / f"{page}.md").read_text()
     samples = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     assert any("assert" in sample for sample in samples)  # they check their own results
     (folder / "page.py").write_text("\n".join(samples))
-    (shard,) = start_versions([server])
+    (shard,) = start_versions(["today"])
     run_python(versions[client], "page.py", cwd=folder, PS_ADDRESS=shard.address)
 
 
@@ -95,59 +102,68 @@ def test_the_released_example_trains_with_todays_packages(released, client, fold
     assert (client.progress().step, client.progress().settled) == (3, True)
 
 
-def churn(writer, truth, steps):
-    """Each step sets some rows and deletes others."""
-    for step in steps:
-        ids = np.random.default_rng(step).choice(3000, 330, replace=False) - 1500
-        rows = random_rows(300, 16, step)
-        writer.put("t", ids[:300], rows, step)
-        writer.delete("t", ids[300:], step)
-        writer.flush()
-        truth |= as_dict(ids[:300], rows)
-        for gone in ids[300:].tolist():
-            truth.pop(gone, None)
+def test_a_client_refuses_an_older_shard_and_says_what_to_upgrade(start_versions):
+    (shard,) = start_versions(["released"])
+    with (
+        Client(shard.address) as client,
+        pytest.raises(errors.PSError, match="upgrade every shard"),
+    ):
+        client.tables()
 
 
-@pytest.mark.parametrize("ending", ["kill", "stop"])
-def test_a_released_data_directory_opens_whole_with_its_snapshots(start_versions, ending):
-    shards, truth = start_versions(["released"] * 2, "--cache-size=256KiB"), {}
+@contextmanager
+def released_job(source, shard, folder):
+    """Gives a function that has the job go ten steps further, and perhaps take a snapshot."""
+    environment = importing_from(source) | {"PS_ADDRESS": shard.address}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, JOB], env=environment, cwd=folder, **pipes) as job:
+
+        def advance(snapshot=""):
+            print(snapshot, file=job.stdin, flush=True)
+            said = json.loads(job.stdout.readline())
+            rows = np.float32(list(said["rows"].values()))
+            return as_dict(np.array(list(map(int, said["rows"]))), rows), said["copies"]
+
+        yield advance
+    assert job.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("release", "ending"), [("0.1.0", "kill"), ("0.2.0", "kill"), ("0.2.0", "stop")]
+)
+def test_a_released_data_directory_opens_whole_with_its_snapshots(
+    tmp_path_factory, versions, start_versions, folder, release, ending
+):
+    versions[release] = source = check_out(tmp_path_factory.mktemp("release"), release)
+    shards = start_versions([release] * 2, "--cache-size=256KiB")
+    with released_job(source, shards[0], folder) as advance:
+        (early, _), (late, _), (truth, _) = advance("z-early"), advance("a-late"), advance()
+    for shard in shards:
+        getattr(shard, ending)()
+        upgrade(shard)
+
     with Client(shards[0].address) as client:
-        client.create_table("t", 16)
-        with client.writer("first") as writer:
-            churn(writer, truth, range(1, 20))
-        early = dict(truth)
-        client.create_snapshot("early")
-        with client.writer("second") as writer:
-            churn(writer, truth, range(20, 40))
-        listed = client.snapshots()
-        for shard in shards:
-            getattr(shard, ending)()
-            upgrade(shard)
-
         assert contents(client, "t") == truth
-        assert (client.progress().run, client.progress().step) == ("second", 39)
-        with pytest.raises(errors.FencedError):
-            put_once(client, "t", [0], random_rows(1, 16), run="first")
-        assert client.snapshots() == listed
-        assert contents(client, "t", snapshot="early") == early
-        assert client.rollback("early").progress.step == 19
+        assert (client.progress().run, client.progress().step) == ("released", 30)
+        assert [each.name for each in client.snapshots()] == ["z-early", "a-late"]
+        assert contents(client, "t", label="latest") == late
+        assert client.rollback("z-early").progress.step == 10
         for shard in shards:
             shard.kill()
         start_all(shards)
         assert contents(client, "t") == early
 
 
-def test_a_writer_and_a_follower_carry_on_through_a_rolling_upgrade(start_versions):
-    shards, truth = start_versions(["released"] * 2, "--cache-size=256KiB"), {}
-    with Client(shards[0].address) as client, client.writer() as writer:
-        client.create_table("t", 16)
-        churn(writer, truth, range(1, 10))
-        subscription = client.subscribe()
-        mirror = Mirror().follow(subscription, 9)
-        mirror.history.clear()
-        for shard, steps in zip(shards, (range(10, 20), range(20, 30)), strict=True):
+def test_a_released_writer_and_follower_carry_on_through_a_rolling_upgrade(
+    released, start_versions, folder
+):
+    shards = start_versions(["released"] * 2, "--cache-size=256KiB")
+    with released_job(released, shards[0], folder) as advance:
+        _, first_copies = advance()
+        for shard in shards:
             assert shard.stop() == 0
             upgrade(shard)
-            churn(writer, truth, steps)
-        assert mirror.follow(subscription, 29).tables["t"] == truth == contents(client, "t")
-        assert mirror.seen(events.CopyStarted) == []
+            truth, copies = advance()
+    assert copies == first_copies
+    with Client(shards[0].address) as client:
+        assert contents(client, "t") == truth

@@ -1,4 +1,4 @@
-"""The code of release 0.1.0, taken from the git history."""
+"""The code of each release, taken from the git history."""
 
 import os
 import subprocess
@@ -9,15 +9,16 @@ import pytest
 
 from tests.support.servers import importing_from
 
-COMMIT = "02a6d77"
+COMMITS = {"0.1.0": "02a6d77", "0.2.0": "daf6b33"}
 TODAY = Path(__file__).parents[2]
 
 
-def check_out(folder):
-    archive = subprocess.run(["git", "-C", TODAY, "archive", COMMIT], capture_output=True)
+def check_out(folder, release="0.2.0"):
+    commit = COMMITS[release]
+    archive = subprocess.run(["git", "-C", TODAY, "archive", commit], capture_output=True)
     if archive.returncode:
         give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"needs commit {COMMIT} in the git history: {archive.stderr.decode().strip()}")
+        give_up(f"needs commit {commit} in the git history: {archive.stderr.decode().strip()}")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     # The project is also installed, and a test of today's code against itself would prove nothing.
     found = run_python(folder, "-c", "import ps_server; print(ps_server.__file__)", cwd=TODAY)

@@ -1,7 +1,7 @@
 """`restore`: from the server back into a model, however either is sharded."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass, replace
 
@@ -13,9 +13,9 @@ from rich.progress import Progress as Bar
 from torch import nn
 
 from ps_client import Client, Credentials
+from ps_client.sources.fleet import FleetSource, open_fleet, snapshot_name
+from ps_client.sources.source import Source
 from ps_core import wire
-from ps_core.arrays import Array
-from ps_core.batch import RowBatch
 from ps_core.errors import ConflictError, InvalidInputError, NotFoundError, NotReadyError
 from ps_core.schema import Progress, TableInfo, TableSchema
 from ps_core.v1 import data_pb2
@@ -25,7 +25,7 @@ from trainer_hooks.base.part import Binding, DynamicPart, Part, before_full_send
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.checkpoint.name_map import Naming
-from trainer_hooks.checkpoint.plan import Plan, Request, make_plan, some
+from trainer_hooks.checkpoint.plan import Plan, Request, Restored, make_plan, some
 from trainer_hooks.model import attachment, discovery
 
 _log = logging.getLogger(__name__)
@@ -72,26 +72,52 @@ def restore(
         optimizers=optimizers,
         dense=defaults.dense if dense is None else dense,
     )
-    # Streams stay held until the last check, and until the parts know whether all went well.
-    with ExitStack() as held, ExitStack() as cleanup:
+    with ExitStack() as cleanup:
         client = Client(
             address or defaults.address,
             model_name or defaults.model_name,
             credentials=credentials or defaults.credentials,
         )
         ranks = Ranks(group or defaults.group or discovery.group_of(model, dense=options.dense))
-        source = _Source.agreed(cleanup.enter_context(client), snapshot, label, ranks)
+        source = open_agreed(cleanup.enter_context(client), snapshot, label, ranks, cleanup)
+        request = Request(str(source), naming, strict, bool(optimizer_state or options.optimizers))
+        result = load(model, source, request, options, ranks, accept_unsettled, progress)
+    # A plain int otherwise, since `torch.load` and YAML take no other kind.
+    return int(result) if strict and naming == Naming() else result
+
+
+def open_agreed(
+    client: Client, snapshot: str | None, label: str | None, ranks: Ranks, cleanup: ExitStack
+) -> FleetSource:
+    """The same version on every rank. One rank looks the label up, as it may move at any moment."""
+    if label is not None:
+        found = ranks.together(lambda: ranks.rank or snapshot_name(client, snapshot, label))
+        snapshot = ranks.gather(found)[0]
+    return ranks.together(lambda: cleanup.enter_context(open_fleet(client, snapshot)))
+
+
+def load(
+    model: nn.Module,
+    source: Source,
+    request: Request,
+    options: StreamOptions,
+    ranks: Ranks,
+    accept_unsettled: bool = False,
+    progress: bool = True,
+) -> Restored:
+    """Load any source into the model, which is not touched until every check has passed."""
+    # Streams stay held until the last check, and until the parts know whether all went well.
+    with ExitStack() as held, ExitStack() as cleanup:
         binding = Binding(StepClock(), options, cleanup, watch=False)
         inventory = ranks.together(lambda: discovery.find_parts(model, binding, ranks))
         if not (schemas := _all_schemas(inventory)):
             raise InvalidInputError(f"this {type(model).__name__} has nothing to restore")
-        request = Request(str(source), naming, strict, bool(optimizer_state or options.optimizers))
-        stored = ranks.together(source.tables).values()
+        stored = source.tables.values()
         plan = ranks.together(lambda: make_plan(schemas, inventory.bundles, stored, request))
         before = _progress(plan.sources.values(), ranks)
         if not before.settled and not accept_unsettled:
             raise NotReadyError(
-                f"model {client.model!r} is still changing, or its ranks stopped at different "
+                f"model {source.model!r} is still changing, or its ranks stopped at different "
                 f"steps (all had delivered step {before.step}); flush on every rank, restore a "
                 "snapshot, or pass accept_unsettled=True to take rows of mixed steps"
             )
@@ -100,30 +126,25 @@ def restore(
             for part in inventory.parts
             if (name := part.schema.name) in plan.sources
         ]
-        gaps = ranks.together(lambda: _check_rows(source, inventory, plan, loads, strict))
+        gaps = ranks.together(lambda: _check_rows(source, inventory, plan, loads, request.strict))
         for name in dict.fromkeys(name for theirs in ranks.gather(gaps) for name in theirs):
             plan.note(name, "the server lacks some of its rows")
         result = plan.result(before.step or 0, stored)
         as_on_server = source.snapshot is None and all(a == b for a, b in result.loaded.items())
-        for stream in streams:
+        for stream in attachment.streams_of(model):
             if stream.started or not as_on_server:
                 held.callback(stream.resend)
             held.enter_context(stream._clock.changing())
         step, show = int(result), progress and ranks.rank == 0
         inventory.restored.update(plan.sources)
         ranks.together(lambda: _load(model, source, inventory, loads, step, show))
-        now = ranks.together(source.tables)
-        if not accept_unsettled and _progress(_still(plan, now), ranks) != before:
-            raise NotReadyError(
-                f"model {client.model!r} changed on the server while it was being restored, "
-                "so this model now holds rows of mixed steps; restore a snapshot instead"
-            )
-    attachment.note_restored(model, client, step, now.values())
+        if not accept_unsettled:
+            ranks.together(lambda: _check_unchanged(source, plan))
+    attachment.note_restored(model, source, step)
     if ranks.rank == 0:
         level = logging.INFO if plan.is_as_asked else logging.WARNING
         _log.log(level, "restored from %s: %s", source, result.report)
-    # A plain int otherwise, since `torch.load` and YAML take no other kind.
-    return step if strict and naming == Naming() else result
+    return result
 
 
 @dataclass(frozen=True)
@@ -133,59 +154,12 @@ class _Load:
     state: bool
 
     @property
-    def first(self) -> int:
-        return self.part.id_range.first
-
-    @property
-    def last(self) -> int:
-        return self.part.id_range.last
-
-    @property
     def rows(self) -> int | None:
         """How many there must be, unless rows come and go."""
         if isinstance(self.part, DynamicPart) or self.table.num_rows is None:
             return None
-        return max(min(self.last + 1, self.table.num_rows) - max(self.first, 0), 0)
-
-
-@dataclass(frozen=True)
-class _Source:
-    client: Client
-    snapshot: str | None
-
-    @staticmethod
-    def agreed(client: Client, snapshot: str | None, label: str | None, ranks: Ranks) -> "_Source":
-        """One rank looks the label up, as it may move at any moment."""
-        if label is not None:
-            found = ranks.together(lambda: ranks.rank or client._snapshot_name(snapshot, label))
-            snapshot = ranks.gather(found)[0]
-        return _Source(client, snapshot)
-
-    def __str__(self) -> str:
-        where = f"model {self.client.model!r} on {self.client.address}"
-        return where if self.snapshot is None else f"snapshot {self.snapshot!r} of {where}"
-
-    def tables(self) -> dict[str, TableInfo]:
-        return {table.name: table for table in self.client.tables(snapshot=self.snapshot)}
-
-    def tensor(self, name: str) -> Array:
-        batches = self.client.scan(name, snapshot=self.snapshot)
-        return np.concatenate([batch.rows for batch in batches])
-
-    def count(self, load: _Load) -> int:
-        name = load.table.name
-        return self.client.count(name, first=load.first, last=load.last, snapshot=self.snapshot)
-
-    def batches(self, load: _Load) -> Iterator[RowBatch]:
-        for batch in self.client.scan(
-            load.table.name,
-            first=load.first,
-            last=load.last,
-            columns=load.part.columns,
-            state=load.state,
-            snapshot=self.snapshot,
-        ):
-            yield batch.take(load.part.id_range.holds(batch.ids))
+        held = self.part.id_range
+        return max(min(held.last + 1, self.table.num_rows) - max(held.first, 0), 0)
 
 
 def _all_schemas(inventory: Inventory) -> dict[str, TableSchema]:
@@ -213,24 +187,24 @@ def _progress(tables: Iterable[TableInfo], ranks: Ranks) -> Progress:
     return Progress.of_tables(Progress(*fields) for theirs in everyone for fields in theirs)
 
 
-def _still(plan: Plan, stored: Mapping[str, TableInfo]) -> Iterator[TableInfo]:
-    """The same tables now. One that was dropped, rolled back or reloaded is not settled."""
-    for then in plan.sources.values():
-        now = stored.get(then.name)
-        if now and now.id == then.id and not now.loading:
-            yield now
-        else:
-            yield replace(then, leftover=False, progress=replace(then.progress, settled=False))
+def _check_unchanged(source: Source, plan: Plan) -> None:
+    try:
+        replace(source, tables={t.name: t for t in plan.sources.values()}).check_unchanged()
+    except NotReadyError:
+        raise NotReadyError(
+            f"model {source.model!r} changed on the server while it was being restored, "
+            "so this model now holds rows of mixed steps; restore a snapshot instead"
+        ) from None
 
 
 def _check_rows(
-    source: _Source, inventory: Inventory, plan: Plan, loads: list[_Load], strict: bool
+    source: Source, inventory: Inventory, plan: Plan, loads: list[_Load], strict: bool
 ) -> list[str]:
     """Gives the tables of which the server lacks rows."""
     gaps = {}
     for load in loads:
         if load.rows and load.part.id_range.modulus == 1:
-            lacking = load.rows - source.count(load)
+            lacking = load.rows - source.count(load.table.name, load.part.id_range)
             if lacking > 0:
                 name = load.part.schema.name
                 gaps[name] = f"{lacking} of the {load.rows} rows of {load.table.name!r}"
@@ -240,7 +214,10 @@ def _check_rows(
             "full_send=False? Pass strict=False to load those that it has. Nothing was restored"
         )
     checks = [(name, check) for name, check in inventory.restore_checks if name in plan.sources]
-    problems = [check(source.tensor(plan.sources[name].name)) for name, check in checks]
+    problems = [
+        check(np.concatenate([batch.rows for batch in source.rows(plan.sources[name].name)]))
+        for name, check in checks
+    ]
     if any(problems):
         raise ConflictError(f"{some(filter(None, problems))}. Nothing was restored")
     return list(gaps)
@@ -248,13 +225,13 @@ def _check_rows(
 
 def _load(
     model: nn.Module,
-    source: _Source,
+    source: Source,
     inventory: Inventory,
     loads: list[_Load],
     step: int,
     show: bool,
 ) -> None:
-    running = attachment.attachment_of(model)
+    running, bare = attachment.attachment_of(model), source.without_state()
     for prepare in inventory.before_restore:
         prepare()
     with Bar(console=Console(stderr=True), disable=not show) as bar:
@@ -262,7 +239,9 @@ def _load(
         for load in loads:
             if isinstance(load.part, DynamicPart):
                 load.part.clear(step)
-            for batch in source.batches(load) if load.rows != 0 else ():
+            reader = source if load.state else bare
+            batches = reader.rows(load.table.name, load.part.id_range, load.part.columns)
+            for batch in batches if load.rows != 0 else ():
                 if len(batch):
                     load.part.write(batch)
                 bar.advance(task, len(batch) if load.rows else 0)

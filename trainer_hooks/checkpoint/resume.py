@@ -2,19 +2,23 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from ps_client import Client
-from ps_core.errors import ConflictError, NotReadyError
-from ps_core.schema import Progress
+from ps_client.sources.source import Source
+from ps_core.errors import ConflictError
 from trainer_hooks.base.options import Stateful, StreamOptions, with_defaults
 from trainer_hooks.base.ranks import Ranks
-from trainer_hooks.checkpoint.restore import restore
+from trainer_hooks.checkpoint.name_map import Naming
+from trainer_hooks.checkpoint.plan import Request
+from trainer_hooks.checkpoint.restore import load, open_agreed
+from trainer_hooks.checkpoint.start import FIRST_RUN, Start, find_start
 from trainer_hooks.model import attachment, discovery
 from trainer_hooks.model.settings import Settings, ssd_modules_of
 from trainer_hooks.stream.origin import Origin
@@ -22,24 +26,6 @@ from trainer_hooks.stream.stream import Stream
 from trainer_hooks.stream.trainer_state import SavedState, stateful_key
 
 _log = logging.getLogger(__name__)
-
-_FIRST_RUN = "start-"
-"""Begins the id of a run that trains no step before it has a snapshot of step 0."""
-
-
-@dataclass(frozen=True)
-class _Point:
-    """A whole step to go on from."""
-
-    snapshot: str | None
-    """Or else the live model."""
-    step: int
-    world_size: int | None
-    """Of the run, if its ranks saved their state there."""
-
-    def __str__(self) -> str:
-        where = "the live model" if self.snapshot is None else f"snapshot {self.snapshot!r}"
-        return f"step {self.step} of {where}"
 
 
 def resume(
@@ -73,11 +59,15 @@ def resume(
     client = Client(
         chosen.address, chosen.model_name, credentials=chosen.credentials, timeout=chosen.timeout
     )
-    with client:
-        found = ranks.together(lambda: None if ranks.rank else _newest_whole(client))
+    with client, ExitStack() as cleanup:
+        found = ranks.together(lambda: None if ranks.rank else find_start(client))
         fields = ranks.gather(found and asdict(found))[0]
-        point = _Point(**fields) if fields else None
-        origin = _load(model, chosen, client, ranks, point) if point else _begin(model, chosen)
+        point = Start(**fields) if fields else None
+        if point:
+            source = open_agreed(client, point.snapshot, None, ranks, cleanup)
+            origin = _load(model, chosen, source, ranks, point)
+        else:
+            origin = _begin(model, chosen)
     stream = attachment.open_stream(model, chosen, origin)
     if chosen.snapshot_every and not (point and point.snapshot):
         try:  # or a kill before the first snapshot would leave nothing to go on from
@@ -88,54 +78,18 @@ def resume(
     return stream
 
 
-def _whole_steps(client: Client, live: Progress) -> Iterator[tuple[str | None, Progress]]:
-    """Newest first."""
-    snapshots = [each for each in reversed(client.snapshots()) if each.whole]
-    # A snapshot of the same step is better, since what has changed after it is known.
-    if live.settled and not (snapshots and snapshots[0].progress == live):
-        yield None, live
-    yield from ((each.name, each.progress) for each in snapshots)
-
-
-def _newest_whole(client: Client) -> _Point | None:
-    live_tables = [table for table in client.tables() if not table.leftover]
-    live = Progress.of_tables(table.progress for table in live_tables)
-    if any(table.loading for table in live_tables):
-        live = replace(live, settled=False)
-    newest = None
-    for snapshot, progress in _whole_steps(client, live):
-        step = progress.step or 0
-        newest = newest or _Point(snapshot, step, None)
-        if not SavedState.is_kept(client.tables(snapshot=snapshot)):
-            break  # a run that never meant to resume, which no older snapshot stands in for
-        # A step that has the ranks' state beats a later one that lacks it.
-        if saved := SavedState.find(client, snapshot, step):
-            return _Point(snapshot, step, saved.world_size)
-    if newest or not live_tables:
-        return newest
-    if live.run.startswith(_FIRST_RUN) and not live.step:
-        _log.warning("the last run of model %r died before its first step", client.model)
-        return None
-    raise NotReadyError(
-        f"model {client.model!r} on {client.address} has no whole step to resume from: its last "
-        f"run stopped in mid-stream at step {live.step}, and left no whole snapshot. To go on from "
-        "rows of mixed steps, use restore(accept_unsettled=True) and attach(); to start afresh, "
-        "give another model_name or drop its tables"
-    )
-
-
 def _begin(model: nn.Module, options: StreamOptions) -> Origin:
     _log.info("the server has no step of this model, so training starts at step 0")
     for _, bags in ssd_modules_of(model):
         bags._reset_if_crashed()  # as by a run that died before its first snapshot
-    return Origin(run_prefix=_FIRST_RUN if options.snapshot_every else "")
+    return Origin(run_prefix=FIRST_RUN if options.snapshot_every else "")
 
 
 def _load(
-    model: nn.Module, options: StreamOptions, client: Client, ranks: Ranks, point: _Point
+    model: nn.Module, options: StreamOptions, source: Source, ranks: Ranks, point: Start
 ) -> Origin:
     settings, stateful = Settings(model, options.optimizers), options.stateful or {}
-    saved = SavedState(client, point.snapshot, point.world_size) if point.world_size else None
+    saved = SavedState(source, point.world_size) if point.world_size else None
     same_ranks = point.world_size == ranks.size
 
     def read() -> dict[str, Any]:
@@ -151,7 +105,7 @@ def _load(
 
     def apply() -> None:
         for prefix, bags in ssd_modules_of(model):
-            bags._load_ages(prefix, client, point.snapshot)
+            bags._load_ages(prefix, source)
         if saved and "param_groups" in state:
             settings.load(state, map(saved.of_rank, range(saved.world_size)), same=same_ranks)
         for name, each in stateful.items():
@@ -163,16 +117,13 @@ def _load(
                 torch.cuda.set_rng_state(on_gpu[0])
 
     state = ranks.together(read)
-    restore(
+    request = Request(str(source), Naming(), strict=True, needs_state=True)
+    load(
         model,
-        client.address,
-        model_name=client.model,
-        credentials=options.credentials,
-        snapshot=point.snapshot,
-        optimizer_state=True,
-        optimizers=options.optimizers,
-        dense=options.dense,
-        group=options.group,
+        source,
+        request,
+        StreamOptions(optimizers=options.optimizers, dense=options.dense),
+        ranks,
     )
     ranks.together(apply)
     if not saved:
@@ -187,7 +138,7 @@ def _load(
             f"loads the `stateful` objects of rank r % {saved.world_size}",
             stacklevel=3,
         )
-    _log.info("resuming model %r from %s", client.model, point)
+    _log.info("resuming model %r from %s", source.model, point)
     origin = attachment.take_origin(model, options)
     # Under other ranks, state that belongs to a row's slices may have been averaged.
     return replace(origin, snapshot=point.snapshot if same_ranks else None)

@@ -2,15 +2,14 @@
 
 import warnings
 import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
 from ps_client import Client
+from ps_client.sources.source import Source
 from ps_core.errors import ConflictError, InvalidInputError
-from ps_core.schema import TableInfo
 from trainer_hooks.base.options import StreamOptions, with_defaults
 from trainer_hooks.base.part import Streamable
 from trainer_hooks.capture.inventory import Inventory
@@ -31,7 +30,7 @@ class Attachment:
 
 
 _open: list[Attachment] = []
-_restored = weakref.WeakKeyDictionary[nn.Module, tuple[tuple[str, str], Origin]]()
+_restored = weakref.WeakKeyDictionary[nn.Module, tuple[tuple[str | None, str], Origin]]()
 
 
 def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stream:
@@ -80,9 +79,9 @@ def open_stream(model: nn.Module, options: StreamOptions, origin: Origin) -> Str
     return stream
 
 
-def note_restored(model: nn.Module, source: Client, step: int, tables: Iterable[TableInfo]) -> None:
+def note_restored(model: nn.Module, source: Source, step: int) -> None:
     """The model's next stream counts on from `step`, and sends only what `source` lacks."""
-    origin = Origin(step, {table.name: table.schema for table in tables})
+    origin = Origin(step, {name: table.schema for name, table in source.tables.items()})
     _restored[discovery.unwrap(model)] = (source.address, source.model), origin
     found = attachment_of(model)
     stream = found.stream if found and found.model is discovery.unwrap(model) else None

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ps_client import Client
+from ps_client.sources.source import Source
 from ps_core.errors import ConflictError
 from trainer_hooks.capture.tbe import is_tbe
 from trainer_hooks.model import discovery
@@ -23,7 +23,7 @@ class SSDModule(Protocol):
 
     def _load_settings(self, settings: dict[str, Any]) -> None: ...
 
-    def _load_ages(self, prefix: str, client: Client, snapshot: str | None) -> None: ...
+    def _load_ages(self, prefix: str, source: Source) -> None: ...
 
     def _reset_if_crashed(self) -> None: ...
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ps_client import Client
 from ps_client.dirty import DirtyIds
+from ps_client.sources.source import Source
 from ps_core.arrays import Array, Ids, Mask
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
@@ -87,9 +87,9 @@ def parts_beside(cache: SlotCache, rows: SSDPart, binding: Binding) -> Iterator[
         yield part
 
 
-def restore(cache: SlotCache, prefix: str, client: Client, snapshot: str | None) -> None:
+def restore(cache: SlotCache, prefix: str, source: Source) -> None:
     """For tables whose rows have just been restored."""
-    stored = {table.name for table in client.tables(snapshot=snapshot) if not table.leftover}
+    stored = {table.name for table in source.tables.values() if not table.leftover}
     for number, table in enumerate(cache.tables):
         for kind in _kinds(table):
             name = _name(prefix + table.name, kind)
@@ -100,7 +100,7 @@ def restore(cache: SlotCache, prefix: str, client: Client, snapshot: str | None)
                     stacklevel=2,
                 )
                 continue
-            for batch in client.scan(name, snapshot=snapshot):
+            for batch in source.rows(name):
                 _write(cache, number, kind, batch.take(cache.owned.holds(batch.ids)))
 
 

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from ps_client import Client
 from ps_client.dirty import DirtyIds
+from ps_client.sources.source import Source
 from ps_core.arrays import MAX_ID, MIN_ID, as_ids, distinct
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
@@ -329,8 +329,8 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
         self._cache.resume_at(settings["step"])
         self._cache.expired_at = settings["expired_at"]
 
-    def _load_ages(self, prefix: str, client: Client, snapshot: str | None) -> None:
-        ages.restore(self._cache, prefix, client, snapshot)
+    def _load_ages(self, prefix: str, source: Source) -> None:
+        ages.restore(self._cache, prefix, source)
 
     def _reset_if_crashed(self) -> None:
         if self._cache.suspects:

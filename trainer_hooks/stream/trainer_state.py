@@ -5,7 +5,7 @@ a header, and then the bytes of `state_codec`.
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,12 @@ import numpy as np
 import torch
 import xxhash
 
-from ps_client import Client
+from ps_client.sources.source import Source
 from ps_core.arrays import MAX_ID, Array, Ids
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.errors import ConflictError, CorruptionError, InvalidInputError
-from ps_core.schema import TableInfo, TableSchema
+from ps_core.schema import TableSchema
 from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.part import TRAINER_STATE
 from trainer_hooks.base.ranks import Ranks
@@ -95,21 +95,21 @@ def stateful_key(name: str) -> str:
 class SavedState:
     """That of all the ranks of a run at one step, in a snapshot or in the live model."""
 
-    client: Client
-    snapshot: str | None
+    source: Source
     world_size: int
 
     @staticmethod
-    def is_kept(tables: Sequence[TableInfo]) -> bool:
-        return any(table.name == TRAINER_STATE and not table.leftover for table in tables)
+    def is_kept(source: Source) -> bool:
+        return TRAINER_STATE in source.tables and not source.tables[TRAINER_STATE].leftover
 
     @staticmethod
-    def find(client: Client, snapshot: str | None, step: int) -> "SavedState | None":
+    def find(source: Source, step: int) -> "SavedState | None":
         """None unless every rank saved its state at just this step."""
 
         def headers(ranks: int) -> list[tuple[int, ...]]:
-            got = client.get(TRAINER_STATE, np.arange(ranks) << _RANK_BITS, snapshot=snapshot)
-            return [_HEADER.unpack_from(row.tobytes())[:3] for row in got.rows]
+            got = source.get(TRAINER_STATE, np.arange(ranks) << _RANK_BITS)
+            found = [_HEADER.unpack_from(row.tobytes())[:3] for row in got.rows]
+            return found + [(0, 0, 0)] * len(got.deleted)
 
         ((version, _, world_size),) = headers(1)
         if version > _FORMAT:
@@ -118,12 +118,12 @@ class SavedState:
                 f"{_FORMAT}; upgrade raw-embedding-streaming"
             )
         if version and set(headers(world_size)) == {(version, step, world_size)}:
-            return SavedState(client, snapshot, world_size)
+            return SavedState(source, world_size)
         return None
 
     def of_rank(self, rank: int) -> dict[str, Any]:
         first, last = rank << _RANK_BITS, (rank + 1 << _RANK_BITS) - 1
-        batches = self.client.scan(TRAINER_STATE, snapshot=self.snapshot, first=first, last=last)
+        batches = self.source.rows(TRAINER_STATE, IdRange(first, last))
         stored = b"".join(batch.rows.tobytes() for batch in batches).ljust(_WIDTH, b"\0")
         *_, length, digest = _HEADER.unpack_from(stored)
         data = stored[_WIDTH : _WIDTH + length]

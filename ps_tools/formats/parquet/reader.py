@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from ps_client.backup.arrow import RAW_ID, STATE, STEP
-from ps_client.sources.contents import Listing, Origin, TableRows
 from ps_core import limits
 from ps_core.arrays import BFLOAT16, Array, DType, Ids
 from ps_core.batch import RowBatch
@@ -23,6 +22,7 @@ from ps_tools.formats.manifest import Manifest, warn_if_changed, with_room_for
 from ps_tools.formats.parquet.cells import Cells, element_type, is_number
 from ps_tools.formats.parquet.columns import id_column, values_columns
 from ps_tools.formats.parquet.files import Header, TableFile, open_files
+from ps_tools.formats.source import Listing, Provenance, TableRows
 
 logger = logging.getLogger(__name__)
 
@@ -123,10 +123,10 @@ def _table(
     has_steps = STEP not in used and pa.types.is_integer(source.header.types.get(STEP, pa.null()))
     used += [STEP] * has_steps + [RAW_ID] * schema.raw_ids + [STATE + f.name for f in schema.state]
     ignored = tuple(column for column in source.header.shown if column not in used)
-    origin = Origin(source.ids, tuple(source.values.names), ignored)
+    provenance = Provenance(source.ids, tuple(source.values.names), ignored)
     warn = cache(logger.warning)  # once, though the rows are read twice
     batches = partial(_batches, source, schema, used, None if has_steps else step, hints, warn)
-    return TableRows(schema, count, batches, origin)
+    return TableRows(schema, count, batches, provenance)
 
 
 def _source(parts: list[TableFile], claim: TableSchema | None, hints: Hints) -> _Source:

@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 
-from ps_client.sources.contents import Listing, Origin, TableRows
 from ps_core import limits
 from ps_core.arrays import EMBEDDING_DTYPES, FLOAT_DTYPES, Ids, as_ids, as_steps
 from ps_core.batch import RowBatch
@@ -29,6 +28,7 @@ from ps_tools.formats.safetensors.layout import (
     key_of,
     tensors_of,
 )
+from ps_tools.formats.source import Listing, Provenance, TableRows
 
 _Entries = dict[str, StoredTensor]
 """A table's tensors, by what follows its key in theirs."""
@@ -154,15 +154,17 @@ def _edited(key: str, entries: _Entries, claim: TableSchema, step: int, hints: H
         schema = with_room_for(schema, _id_batches(entries[IDS]), count)
     warn_if_changed(claim, schema)
     table = _table(key, entries, schema, step)
-    return replace(table, origin=replace(table.origin, ignored=tuple(key + s for s in stale)))
+    return replace(
+        table, provenance=replace(table.provenance, ignored=tuple(key + s for s in stale))
+    )
 
 
 def _table(key: str, entries: _Entries, schema: TableSchema, step: int) -> TableRows:
     """`step` is that of every row, unless a tensor has them."""
     _check(key, entries, schema)
-    origin = Origin(key + IDS if IDS in entries else None, (entries[VALUES].key,))
+    provenance = Provenance(key + IDS if IDS in entries else None, (entries[VALUES].key,))
     batches = partial(_batches, entries, schema, step)
-    return TableRows(schema, _count(entries, schema), batches, origin)
+    return TableRows(schema, _count(entries, schema), batches, provenance)
 
 
 def _count(entries: _Entries, schema: TableSchema) -> int:

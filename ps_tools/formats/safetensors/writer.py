@@ -1,11 +1,11 @@
-"""`Contents` as a safetensors file."""
+"""A source's tables as a safetensors file."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ps_client.sources.contents import Contents
+from ps_client.sources.source import Source, metered
 from ps_core.errors import InvalidInputError
 from ps_tools.formats import manifest
 from ps_tools.formats.manifest import Manifest
@@ -25,14 +25,13 @@ from ps_tools.formats.safetensors.layout import (
 )
 
 
-def write_safetensors(contents: Contents, path: Path, everything: bool) -> None:
-    """Unless `everything` is asked for, leave out what a strict `load_state_dict` would refuse."""
-    schemas = [
-        t.schema if everything else replace(t.schema, raw_ids=False) for t in contents.tables
-    ]
+def write_safetensors(source: Source, path: Path, advance: Callable[[int], None]) -> None:
+    """For a source without state, leave out all that a strict `load_state_dict` would refuse."""
+    everything, tables = source.with_state, source.tables.values()
+    schemas = [t.schema if everything else replace(t.schema, raw_ids=False) for t in tables]
     plans = [
-        tensors_of(schema, table.count, ids=table.count != schema.num_rows, steps=everything)
-        for schema, table in zip(schemas, contents.tables, strict=True)
+        tensors_of(schema, count, ids=count != schema.num_rows, steps=everything)
+        for schema, count in zip(schemas, map(source.count, source.tables), strict=True)
     ]
     tensors = _placed(
         (key_of(schema) + suffix, tensor)
@@ -40,15 +39,15 @@ def write_safetensors(contents: Contents, path: Path, everything: bool) -> None:
         for suffix, tensor in plan.items()
     )
     # The header is written last, when the checksums are known. Its length does not depend on them.
-    about = Manifest(schemas, contents.progress, dict.fromkeys(tensors, "0" * 16))
+    about = Manifest(schemas, source.progress, dict.fromkeys(tensors, "0" * 16))
     data_start = len(_header(tensors, about))
     with path.open("wb") as file:
-        for schema, plan, table in zip(schemas, plans, contents.tables, strict=True):
+        for schema, plan in zip(schemas, plans, strict=True):
             key = key_of(schema)
             cursors = {
                 suffix: TensorCursor(file, data_start, tensors[key + suffix]) for suffix in plan
             }
-            for batch in table.batches():
+            for batch in metered(source.rows(schema.name), advance):
                 arrays = {VALUES: batch.rows, IDS: batch.ids, STEPS: batch.steps}
                 arrays.update({STATE + name: values for name, values in batch.state.items()})
                 if batch.raw_ids is not None:

@@ -12,9 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ps_client import Client, RowBatch, TableSchema
-from ps_client.backup import manifest, parts, taking
+from ps_client.backup import files as backup_files
+from ps_client.backup import manifest
+from ps_client.backup import writer as taking
 from ps_client.backup.archive import Archive, Retention
-from ps_client.sources.merge import merge
+from ps_client.merge import merge
 from tests.support.backups import SCHEMAS, Model, files, named, on_server
 from tests.support.inspecting import ADAGRAD, Inspector
 from tests.support.servers import wait_until
@@ -39,7 +41,7 @@ def queried(folder, table, snapshot):
 def test_each_backup_writes_what_changed_and_restores_its_snapshot(
     any_client, fresh, restored, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(parts, "PART_BYTES", 1)
+    monkeypatch.setattr(backup_files, "FILE_BYTES", 1)
     model, inspect = Model(any_client), Inspector(any_client)
     first = model.train()
     base = inspect.json("backup", tmp_path)

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from ps_client import Client, TableSchema
-from ps_client.backup import parts, stores
+from ps_client.backup import files, stores
 from ps_client.backup.archive import Archive
 from ps_core.errors import NotFoundError
 from tests.support.backups import Model, race_two_watchers, start_backup
@@ -42,7 +42,7 @@ def s3(seaweed):
 def unaccounted(url):
     """The objects that no backup names."""
     archive = Archive(url)
-    named = {part.path for _, backup in archive.newest_first() for part in backup.parts}
+    named = {part.path for _, backup in archive.newest_first() for part in backup.files}
     return archive.store.entries("parts").keys() - named
 
 
@@ -62,7 +62,7 @@ def test_a_bucket_takes_a_base_and_changes_and_lets_the_old_expire(client, resto
 
     store = Archive(s3).store
     assert not store.create("manifests/0000000003.json", memoryview(b"{}"))
-    store.delete([(part := Archive(s3).find().parts[0]).path])
+    store.delete([(part := Archive(s3).find().files[0]).path])
     assert f"{part.path}' of table" in Inspector(client).error("import", s3, "--replace")
 
 
@@ -95,8 +95,8 @@ def test_a_store_that_is_killed_in_mid_upload_keeps_the_last_backup_whole(
 
     with monkeypatch.context() as patch:
         patch.setattr(stores._Bucket, "create", create_until_killed)
-        patch.setattr(parts, "PART_BYTES", 1)
-        patch.setattr(parts, "TRANSFERS", 1)
+        patch.setattr(files, "FILE_BYTES", 1)
+        patch.setattr(files, "TRANSFERS", 1)
         said = inspect.error("backup", s3, "--timeout", 3)
     assert "cannot write" in said and "parts/0000000002-" in said
 

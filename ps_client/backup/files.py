@@ -13,23 +13,23 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from ps_client.backup.ahead import map_ahead
+from ps_client.ahead import map_ahead
 from ps_client.backup.arrow import ID, RAW_ID, STATE, STEP, VALUES, to_arrow
-from ps_client.backup.manifest import Part, SavedTable
+from ps_client.backup.manifest import DataFile, SavedTable
 from ps_client.backup.stores import ObjectStore
-from ps_client.sources.merge import merge
+from ps_client.merge import merge
 from ps_core import limits
 from ps_core.arrays import BFLOAT16, NO_IDS, Array, DType
 from ps_core.batch import RowBatch
 from ps_core.errors import CorruptionError, NotFoundError, PSError
 
-PART_BYTES = 16 * limits.MIB
+FILE_BYTES = 16 * limits.MIB
 """Small enough to hold, check and send in one piece, so no upload is ever left half done."""
 TRANSFERS = 3
 """Parts that are on their way at once."""
 
 
-class PartWriter:
+class FileWriter:
     """Stores the parts of one attempt at a backup, in the background."""
 
     def __init__(self, store: ObjectStore, number: int) -> None:
@@ -40,7 +40,7 @@ class PartWriter:
         self._room = Semaphore(TRANSFERS)
         self._failure: BaseException | None = None
 
-    def write(self, table: SavedTable, batches: Iterable[RowBatch]) -> list[Future[Part]]:
+    def write(self, table: SavedTable, batches: Iterable[RowBatch]) -> list[Future[DataFile]]:
         parts, waiting = [], {False: list[RowBatch](), True: list[RowBatch]()}
         sizes = dict.fromkeys(waiting, 0)
         for batch in batches:
@@ -49,7 +49,7 @@ class PartWriter:
                 if size := half.nbytes:
                     waiting[deleted].append(half)
                     sizes[deleted] += size
-                if sizes[deleted] >= PART_BYTES:
+                if sizes[deleted] >= FILE_BYTES:
                     parts.append(self._submit(table, waiting[deleted], deleted))
                     waiting[deleted], sizes[deleted] = [], 0
         return parts + [self._submit(table, rest, key) for key, rest in waiting.items() if rest]
@@ -64,7 +64,9 @@ class PartWriter:
             with suppress(PSError, OSError):
                 self._store.delete(self._keys)
 
-    def _submit(self, table: SavedTable, batches: list[RowBatch], deleted: bool) -> Future[Part]:
+    def _submit(
+        self, table: SavedTable, batches: list[RowBatch], deleted: bool
+    ) -> Future[DataFile]:
         self._room.acquire()
         if self._failure:
             raise self._failure
@@ -73,7 +75,7 @@ class PartWriter:
 
     def _store_part(
         self, key: str, table: SavedTable, batches: list[RowBatch], deleted: bool
-    ) -> Part:
+    ) -> DataFile:
         try:
             arrow = pa.Table.from_batches(
                 pa.record_batch({ID: each.deleted}) if deleted else to_arrow(each)
@@ -81,7 +83,7 @@ class PartWriter:
             )
             data = _encode(arrow, table)
             self._store.create(key, data)  # if it is taken, then by a request that was repeated
-            return Part(key, len(arrow), len(data), xxhash.xxh3_64_hexdigest(data), deleted)
+            return DataFile(key, len(arrow), len(data), xxhash.xxh3_64_hexdigest(data), deleted)
         except BaseException as error:
             self._failure = error
             raise
@@ -106,7 +108,7 @@ def _encode(arrow: pa.Table, table: SavedTable) -> memoryview:
     return memoryview(sink.getvalue()).cast("B")
 
 
-def fetch(store: ObjectStore, table: SavedTable, part: Part) -> memoryview:
+def fetch(store: ObjectStore, table: SavedTable, part: DataFile) -> memoryview:
     """Its bytes, once they are known to be those that were written."""
     try:
         data = store.read(part.path)
@@ -122,10 +124,8 @@ def fetch(store: ObjectStore, table: SavedTable, part: Part) -> memoryview:
     )
 
 
-def read_part(
-    store: ObjectStore, table: SavedTable, part: Part, *, with_state: bool = True
-) -> list[RowBatch]:
-    schema, state = table.schema, table.state if with_state else {}
+def read_file(store: ObjectStore, table: SavedTable, part: DataFile) -> list[RowBatch]:
+    schema, state = table.schema, table.slices.state
     file = pq.ParquetFile(pa.BufferReader(fetch(store, table, part)))
     if part.deleted:
         empty = RowBatch.empty(schema)
@@ -133,7 +133,7 @@ def read_part(
         ids = file.read([ID], use_threads=False)[ID].to_numpy()
         gone = replace(empty, state=blank, deleted=ids)
         return list(gone.pieces(limits.BATCH_BYTES // ids.itemsize))
-    columns = None if with_state else [ID, STEP, VALUES, *[RAW_ID] * schema.raw_ids]
+    columns = [ID, STEP, VALUES, *[RAW_ID] * schema.raw_ids, *(STATE + name for name in state)]
     most = max(limits.BATCH_BYTES // schema.row_bytes, 1)
     return [
         RowBatch(
@@ -156,12 +156,12 @@ def _to_numpy(column: pa.Array, dtype: DType) -> Array:
 
 
 def read_layers(
-    store: ObjectStore, table: SavedTable, layers: Sequence[Sequence[Part]]
+    store: ObjectStore, table: SavedTable, layers: Sequence[Sequence[DataFile]]
 ) -> Iterator[RowBatch]:
     """Their net effect, in ascending order of id."""
 
-    def stream(parts: list[Part], threads: int) -> Iterator[RowBatch]:
-        read = map_ahead(lambda part: read_part(store, table, part), parts, threads)
+    def stream(parts: list[DataFile], threads: int) -> Iterator[RowBatch]:
+        read = map_ahead(lambda part: read_file(store, table, part), parts, threads)
         return itertools.chain.from_iterable(read)
 
     # The first is by far the largest, and each part that is read ahead takes memory.
@@ -170,14 +170,3 @@ def read_layers(
         for index, layer in enumerate(layers)
         for deleted in (False, True)
     )
-
-
-def replay(store: ObjectStore, tables: Iterable[SavedTable]) -> Iterator[tuple[str, RowBatch]]:
-    """Their rows without state, and their deletes, to be applied in order. An id may come again."""
-
-    def read(item: tuple[SavedTable, Part]) -> tuple[str, list[RowBatch]]:
-        return item[0].schema.name, read_part(store, *item, with_state=False)
-
-    parts = ((table, part) for table in tables for part in table.parts)
-    for name, batches in map_ahead(read, parts, TRANSFERS):
-        yield from ((name, batch) for batch in batches)

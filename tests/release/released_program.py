@@ -1,4 +1,4 @@
-"""A program written against release 0.1.0, which checks its own results. Never bring it up to date.
+"""A program written against a release, which checks its own results. Never bring it up to date.
 
 It runs in an empty folder, against an empty model at PS_ADDRESS.
 """

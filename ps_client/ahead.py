@@ -1,0 +1,39 @@
+"""Working ahead of a reader on threads, so that waiting for a shard or a store overlaps."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import repeat
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def map_ahead(
+    work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int
+) -> Iterator[_Result]:
+    """Like `map`, with the work for up to `threads` further items under way."""
+    pool, pending = ThreadPoolExecutor(threads, "ps-ahead"), deque[Callable[[], _Result]]()
+    try:
+        for item in items:
+            try:
+                future: Future[_Result] = pool.submit(work, item)
+                pending.append(future.result)
+            except RuntimeError:  # Python is exiting, and starts no more work in a pool
+                pending.append(partial(work, item))
+            if len(pending) > threads:
+                yield pending.popleft()()
+        while pending:
+            yield pending.popleft()()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def read_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
+    """The same items. Each is fetched while the caller uses the item before it."""
+    for item in map_ahead(lambda _: next(items, None), repeat(None), threads=1):
+        if item is None:
+            return
+        yield item

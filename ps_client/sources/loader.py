@@ -1,0 +1,102 @@
+"""Writing any `Source` to a fleet, with the optimizer state of each column slice."""
+
+import time
+
+from ps_client.client import Client
+from ps_client.sources.fleet import FleetSource
+from ps_client.sources.source import Meter, Source, metered
+from ps_client.writer.writer import Writer
+from ps_core.errors import (
+    ConflictError,
+    CorruptionError,
+    FlushTimeoutError,
+    InvalidInputError,
+    UnavailableError,
+)
+from ps_core.schema import TableSchema
+
+_POLL_SECONDS = 0.02
+
+
+def check_fits(source: Source, client: Client, *, overwrite: bool) -> None:
+    """Raise unless the source's tables may take the place of those that the fleet has."""
+    existing = {table.name: table for table in client.tables()}
+    for new in source.tables.values():
+        if (old := existing.get(new.name)) is None:
+            continue
+        where = f"table {new.name!r} exists in model {client.model!r}"
+        shrinks = new.num_rows is not None and (old.num_rows is None or new.num_rows < old.num_rows)
+        if shrinks or (old.dim, old.dtype) != (new.dim, new.dtype):
+            raise ConflictError(f"{where} with {_shape(old)}, not {_shape(new)}; drop it first")
+        if not overwrite:
+            raise ConflictError(f"{where}; pass --replace to replace all its rows")
+
+
+def load(source: Source, client: Client, meter: Meter, *, takeover: bool) -> None:
+    """Replace the fleet's tables by the source's.
+
+    Every table is loading until the last row is in, so that no reader trusts half of the job.
+    """
+    patience, newest_step, progress = client._connection.timeout, 0, source.progress
+    advance = meter("Sending rows", sum(map(source.expected_rows, source.tables)))
+    with client.writer(takeover=takeover) as writer:
+        for table in source.tables.values():
+            writer.declare(table.schema, replace=True)
+        for name in source.tables:
+            slices = source.slices(name)
+            for batch in metered(source.changes(name), advance):
+                writer.put_many([(name, piece) for piece in slices.split(batch)], wait=True)
+                newest_step = max(newest_step, int(batch.steps.max(initial=0)))
+                _await_connection(writer, patience)
+        for name in source.tables:
+            writer.end_replace(name)
+        writer.advance(newest_step if progress.step is None else progress.step)
+        _flush(writer, patience)
+        writer.close(settle=progress.settled or not progress.epoch)
+
+
+def copy_model(
+    source: FleetSource, client: Client, meter: Meter, *, overwrite: bool, takeover: bool
+) -> FleetSource:
+    """Returns the source as it was copied, once the destination's digests equal its own."""
+    ids = {table.id for table in source.tables.values()}
+    if not source.snapshot and ids & {table.id for table in client.tables()}:
+        raise InvalidInputError("that would copy the model onto itself; change --to or --to-model")
+    check_fits(source, client, overwrite=overwrite)
+    source = source.pinned(meter)
+    load(source, client, meter, takeover=takeover)
+    copy, advance = FleetSource.of(client), meter("Comparing digests", len(source.tables))
+    for name, digest in source.digests.items():
+        if copy.digest(name) != digest:
+            raise CorruptionError(
+                f"the copy of table {name!r} differs from its source; make sure that nothing else "
+                "writes to it, and copy again with --replace"
+            )
+        advance(1)
+    return source
+
+
+def _shape(schema: TableSchema) -> str:
+    rows = "unbounded" if schema.num_rows is None else schema.num_rows
+    return f"{rows} rows of {schema.dim} x {schema.dtype}"
+
+
+def _await_connection(writer: Writer, patience: float) -> None:
+    """A writer would spill to disk and wait for ever. We can read the source again, and give up."""
+    deadline = time.monotonic() + patience
+    while not writer.error and not (stats := writer.stats()).connected:
+        if time.monotonic() > deadline:
+            raise UnavailableError(f"gave up after {patience:g} s: {stats.last_error}")
+        time.sleep(_POLL_SECONDS)
+    if writer.error:
+        raise writer.error
+
+
+def _flush(writer: Writer, patience: float) -> None:
+    """Removing the old rows of a large table takes as long as it takes."""
+    while True:
+        try:
+            return writer.flush(patience, settle=False)
+        except FlushTimeoutError:
+            if not writer.stats().connected:
+                raise

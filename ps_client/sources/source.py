@@ -1,0 +1,163 @@
+"""`Source`: one version of a model, wherever it is kept."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Self
+
+import numpy as np
+
+from ps_client.slices import Slices
+from ps_core import names
+from ps_core.arrays import Ids, is_among
+from ps_core.batch import RowBatch
+from ps_core.digest import IdRange, row_hashes
+from ps_core.errors import NotFoundError, NotReadyError
+from ps_core.schema import Columns, Progress, TableInfo, TableSchema
+
+logger = logging.getLogger(__name__)
+
+ALL_IDS = IdRange()
+
+Meter = Callable[[str, int], Callable[[int], None]]
+"""Called with a phase's name and its total, or 0 if unknown. The result counts what is done."""
+
+
+class UnknownChangesError(NotFoundError):
+    """The source cannot tell which rows of a table have changed."""
+
+
+@dataclass(frozen=True)
+class Digest:
+    """The sum of a table's row hashes, and the number of its rows."""
+
+    total: int = 0
+    count: int = 0
+
+    def plus(self, batch: RowBatch) -> "Digest":
+        total = self.total + int(row_hashes(batch).sum(dtype=np.uint64))
+        return Digest(total % 2**64, self.count + len(batch))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(ABC):
+    """Nothing is fetched until it is asked for, and no call holds more than a few batches.
+
+    Rows come with the optimizer state that their table's schema in `tables` has, and in ascending
+    order of id, unless they are those of another program's file.
+    """
+
+    model: str
+    """The model's name, or the path of a file."""
+    address: str | None = None
+    """Of the fleet, if the model is read from one."""
+    tables: Mapping[str, TableInfo]
+    snapshot: str | None = None
+    cursor: str | None = None
+    """The position of this version in its fleet's logs, for `changes` and for subscriptions."""
+    slice_starts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """For tables that were written in column slices, where the second and later slices begin."""
+    with_state: bool = True
+
+    @abstractmethod
+    def rows(
+        self, table: str, scope: IdRange = ALL_IDS, columns: Columns | None = None
+    ) -> Iterator[RowBatch]:
+        """Some or all of a table. State that is kept per row is averaged over column slices."""
+
+    def changes(self, table: str, since: str | None = None) -> Iterator[RowBatch]:
+        """The rows and deletes that lead here from the cursor `since`, or else all rows.
+
+        Nothing is averaged: the batches have the state of each column slice, as `Slices` describes.
+        Raises `UnknownChangesError` if the source does not know what has changed.
+        """
+        if since is not None:
+            raise UnknownChangesError(f"{self} does not record what has changed")
+        return self.rows(table)
+
+    def get(self, table: str, ids: Ids, columns: Columns | None = None) -> RowBatch:
+        """The rows of some ascending ids. Those without a row are in `deleted`."""
+        batches = self.rows(table, IdRange(int(ids[0]), int(ids[-1])), columns) if len(ids) else ()
+        found = [batch.take(is_among(batch.ids, ids)) for batch in batches]
+        rows = RowBatch.concat([RowBatch.empty(self.tables[table], columns), *found])
+        return replace(rows, deleted=np.setdiff1d(ids, rows.ids))
+
+    def count(self, table: str, scope: IdRange = ALL_IDS) -> int:
+        """How many rows `rows` gives. It may have to read them all."""
+        return sum(map(len, self.rows(table, scope)))
+
+    def expected_rows(self, table: str) -> int:
+        """A cheap estimate of `count` for a progress bar, or 0."""
+        return self.tables[table].num_rows or 0
+
+    def check_unchanged(self) -> None:  # noqa: B027 - most sources cannot change
+        """Raise `NotReadyError` unless all that was read is still of this version."""
+
+    def __str__(self) -> str:
+        return repr(self.model)
+
+    @property
+    def progress(self) -> Progress:
+        """Leftovers of an earlier run have their own step, which counts only if they are alone."""
+        tables = self.tables.values()
+        current = [table for table in tables if not table.leftover] or tables
+        return Progress.of_tables(table.progress for table in current)
+
+    def slices(self, table: str) -> Slices:
+        return Slices.of(self.tables[table].schema, self.slice_starts.get(table, ()))
+
+    def table(self, name: str) -> TableInfo:
+        """The table with this name, or with this dotted suffix."""
+        return self.tables[names.resolve(name, self.tables, self.model)]
+
+    def without_state(self) -> Self:
+        """The same version, whose rows come without their optimizer state."""
+        tables = {name: replace(table, state=()) for name, table in self.tables.items()}
+        return replace(self, tables=tables, with_state=False)
+
+    def includes(self, table: TableInfo) -> bool:
+        """Whether the table is read when none is named. Those of dense optimizers are state too."""
+        return self.with_state or table.kind != "optimizer"
+
+    def select(self, wanted: Collection[str], *, leftovers: bool) -> Self:
+        """Only the `wanted` tables, each of which must be complete.
+
+        If none is named, all are taken, and `leftovers` says whether those of earlier runs are.
+        """
+        named = [self.table(name) for name in wanted]
+        chosen = named or list(filter(self.includes, self.tables.values()))
+        if not wanted and (old := [table.name for table in chosen if table.leftover]):
+            chosen = [table for table in chosen if leftovers or not table.leftover]
+            logger.warning(
+                "tables that an earlier run left over, such as %r (%d in all), are %s",
+                *(old[0], len(old)),
+                "included; `ps-inspect drop` removes them"
+                if leftovers
+                else "left out; to include one, name it",
+            )
+        if not chosen:
+            raise NotFoundError(f"{self} has no tables; check the address and the model name")
+        for table in (table for table in chosen if table.loading):
+            raise NotReadyError(
+                f"an earlier run left table {table.name!r} half sent; drop it, or name the others"
+                if table.leftover
+                else f"table {table.name!r} is loading; wait for its trainer's flush, or use "
+                "--snapshot"
+            )
+        kept = {table.name for table in chosen}
+        return replace(self, tables={n: t for n, t in self.tables.items() if n in kept})
+
+
+def stored_table(
+    schema: TableSchema, progress: Progress, *, table_id: int = 0, leftover: bool = False
+) -> TableInfo:
+    """Describe a table that is kept outside a fleet."""
+    described = {each.name: getattr(schema, each.name) for each in fields(TableSchema)}
+    return TableInfo(**described, id=table_id, loading=False, progress=progress, leftover=leftover)
+
+
+def metered(batches: Iterator[RowBatch], advance: Callable[[int], None]) -> Iterator[RowBatch]:
+    for batch in batches:
+        yield batch
+        advance(len(batch))
