@@ -12,13 +12,12 @@ from dataclasses import replace
 from functools import partial
 
 from ps_client import Client, SnapshotInfo, Subscription
-from ps_client.backup.archive import Archive
 from ps_client.events import Changes, CopyFinished, Resynced
+from ps_client.sources.source import Source
 from ps_core.backoff import backoff
 from ps_core.errors import ConflictError, NotFoundError, PSError
-from ps_core.placement import Placement
 from ps_core.quantize import contain_overflow
-from serving_hooks.follower.backups import BackupCopy, UnusableBackupError
+from serving_hooks.follower.backups import Backups, UnusableBackupError
 from serving_hooks.follower.event_groups import EventGroup, next_group
 from serving_hooks.follower.sink import Sink, StoppedError
 from serving_hooks.follower.snapshots import SnapshotChoice
@@ -43,7 +42,7 @@ class Follower:
         status: Status,
         sink: Sink,
         choice: SnapshotChoice | None,
-        backups: Archive | None = None,
+        backups: Backups | None = None,
     ) -> None:
         """Without a `choice` of snapshot, it follows live. `backups` may give its first copy."""
         self._client, self._status, self._sink, self._choice = client, status, sink, choice
@@ -146,21 +145,18 @@ class Follower:
         if (request := self._sink.begin(snapshot)) is None:
             self._status.stopping.wait(_RETRY_SECONDS)
             return
-        copy = None
-        if self._backups and not self._status.ready:  # later, it would take rows back in time
-            copy = BackupCopy.find(self._backups, self._client, request, snapshot)
-            request = replace(request, cursor=copy.backup.cursor)
-        # Before the backup is read, since the call keeps the snapshot from expiring.
+        # Once the sink is ready, a backup would take its rows back in time.
+        if self._backups and request.cursor is None and not self._status.ready:
+            self._load(self._backups.head_start(request.tables or (), snapshot))
+            return  # to see where the label is by now
         subscription = self._client.subscribe(
             **vars(request),
             name=self._status.name,
             snapshot=snapshot.name if snapshot else None,
             table_changes=True,
         )
-        self._status.opened(subscription, request.tables, self._sink.needs_every_table, snapshot)
+        self._status.opened(subscription, request, self._sink.needs_every_table, snapshot)
         try:
-            if copy:
-                self._take(copy)
             if snapshot is None:
                 self._follow_live(subscription)
             else:
@@ -170,17 +166,13 @@ class Follower:
             if subscription is not self._held:
                 self._close(subscription)
 
-    def _take(self, copy: BackupCopy) -> None:
-        self._status.waiting_for = what = f"it is reading the backup of {copy.backup.snapshot!r}"
+    def _load(self, backup: Source) -> None:
+        self._status.waiting_for = what = f"it is reading {backup}"
         _log.info("%s: %s", self._status.name, what)
-        for group in copy.groups():
-            if self._status.stopping.is_set():
-                raise StoppedError
-            try:
-                self._apply(group, copy.placement)
-            except ConflictError as error:  # which the rows that are wanted may be free of
-                raise UnusableBackupError(error) from None
-        self._status.waiting_for = ""
+        try:
+            self._sink.load(backup)
+        except PSError as error:
+            raise UnusableBackupError(error) from None
 
     def _follow_live(self, subscription: Subscription) -> None:
         arrived = stopping = False
@@ -218,17 +210,14 @@ class Follower:
 
     def _apply_next(self, subscription: Subscription) -> EventGroup:
         group = next_group(subscription, _POLL_SECONDS)
-        self._apply(group, subscription.placement)
-        return group
-
-    def _apply(self, group: EventGroup, placement: Placement | None) -> None:
         self._sink.write([self._finite(changes) for changes in group.changes])
         if event := group.boundary:
             if self._choice and isinstance(event, Resynced | CopyFinished):
                 event = replace(event, complete=True)  # as a snapshot is, whatever its history
-            assert placement is not None
-            self._sink.handle(event, placement)
+            assert subscription.placement is not None
+            self._sink.handle(event, subscription.placement)
         self._status.applied(group)
+        return group
 
     def _finite(self, changes: Changes) -> Changes:
         rows, overflowed = contain_overflow(changes.batch.rows, changes.encoding)

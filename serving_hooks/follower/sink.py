@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ps_client import SnapshotInfo
 from ps_client.events import Changes
+from ps_client.sources.source import Source
 from ps_core.placement import Placement
 from ps_core.quantize import Encoding
 from serving_hooks.follower.event_groups import TableEvent
@@ -40,6 +41,10 @@ class Sink(ABC):
 
         A `ConflictError` refuses that snapshot.
         """
+
+    def load(self, source: Source) -> None:
+        """After `begin`, take a full copy from the source. The next `Request` has its cursor."""
+        raise NotImplementedError("only a follower that has backups calls this")
 
     @abstractmethod
     def write(self, changes: Sequence[Changes]) -> None: ...

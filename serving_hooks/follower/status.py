@@ -9,11 +9,13 @@ from collections.abc import Callable, Collection
 from ps_client import Client, SnapshotInfo, Subscription
 from ps_client.connection import wait_limit
 from ps_client.events import CopyFinished, CopyStarted, Resynced, TableDropped
+from ps_core.batch import RowBatch
 from ps_core.errors import PSError, UnavailableError
 from ps_core.logs import Throttle
 from ps_core.quantize import Encoding
 from ps_core.schema import Progress
 from serving_hooks.follower.event_groups import EventGroup
+from serving_hooks.follower.sink import Request
 from serving_hooks.follower.stats import COUNTERS, FollowerStats
 
 _log = logging.getLogger(__name__)
@@ -41,6 +43,9 @@ class Status:
         self._copying: set[tuple[str, int]] = set()
         self._copied: set[tuple[str, int]] = set()
         self._required: Collection[str] = ()
+        self._resumed = False
+        """The sink has had a full copy, and needs another only from the shards in `_resynced`."""
+        self._resynced: set[int] = set()
         self._latest = Progress()
         self._time: float | None = None
         self._counts: Counter[str] = Counter()
@@ -51,15 +56,16 @@ class Status:
     def opened(
         self,
         subscription: Subscription,
-        tables: Collection[str] | None,
+        request: Request,
         required: bool,
         snapshot: SnapshotInfo | None,
     ) -> None:
         """If `required`, it is not ready without a copy of each table; if not, without a run."""
         with self._changed:
             self._subscriptions.append(subscription)
-            self._tables, self.waiting_for = tables, ""
-            self._required = tables if required and tables else ()
+            self._tables, self.waiting_for = request.tables, ""
+            self._required = request.tables if required and request.tables else ()
+            self._resumed, self._resynced = request.cursor is not None, set()
             self.switching_to = snapshot.name if snapshot else None
 
     def closed(self, subscription: Subscription) -> None:
@@ -68,12 +74,16 @@ class Status:
             self._counts["errors"] += subscription.errors
             self._copying.clear()
 
+    def count_rows(self, batch: RowBatch) -> None:
+        with self._changed:
+            self._counts["rows_applied"] += len(batch)
+            self._counts["rows_deleted"] += len(batch.deleted)
+            self._counts["bytes_received"] += batch.nbytes
+
     def applied(self, group: EventGroup) -> None:
         with self._changed:
             for changes in group.changes:
-                self._counts["rows_applied"] += len(changes.batch)
-                self._counts["rows_deleted"] += len(changes.batch.deleted)
-                self._counts["bytes_received"] += changes.batch.nbytes
+                self.count_rows(changes.batch)
             if group.position and self.switching_to is None:
                 self._time = group.position.time
                 if group.caught_up:
@@ -83,6 +93,7 @@ class Status:
                     self._changed.notify_all()
             match group.boundary:
                 case Resynced(shard=shard):
+                    self._resynced.add(shard)
                     self._copying = {copy for copy in self._copying if copy[1] != shard}
                 case CopyStarted(table=table, shard=shard):
                     self._counts["table_copies"] += 1
@@ -97,7 +108,8 @@ class Status:
     def _is_whole(self, progress: Progress) -> bool:
         if not self._required:
             return progress.epoch > 0
-        shards = range(len(self._subscriptions[-1].placement or ()))
+        placement = self._subscriptions[-1].placement or ()
+        shards = self._resynced if self._resumed else range(len(placement))
         return all((name, shard) in self._copied for name in self._required for shard in shards)
 
     def serve(self, snapshot: SnapshotInfo) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ps_client import Client
+from ps_client.sources.source import Source
 from ps_core import names
 from ps_core.errors import ConflictError, NotFoundError, PSError
 from ps_core.module_names import table_name
@@ -63,6 +64,9 @@ class Matcher:
 
     def snapshot(self, name: str, *, resized: bool) -> Match:
         return self._whole(self._client.tables(snapshot=name), resized)
+
+    def source(self, source: Source, *, resized: bool) -> Match:
+        return self._whole(list(source.tables.values()), resized)
 
     def placement(self) -> Placement:
         return self._client.placement()

@@ -14,13 +14,13 @@ from typing import Self
 from torch import nn
 
 from ps_client import Client, Credentials
-from ps_client.backup.archive import Archive
 from ps_core import limits
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.names import check_name
 from ps_core.schema import Progress
 from serving_hooks.cache.fetcher import Fetcher
 from serving_hooks.cache.table import CachedTable
+from serving_hooks.follower.backups import Backups
 from serving_hooks.follower.loop import CALL_SECONDS, Follower
 from serving_hooks.follower.snapshots import choose_snapshot
 from serving_hooks.follower.stats import FollowerStats, collector
@@ -34,8 +34,6 @@ from serving_hooks.replica.sink import ModelSink, Update
 from serving_hooks.replica.stage import Stage
 
 _log = logging.getLogger(__name__)
-_BACKUP_SECONDS = 20.0
-"""For how long a request to a bucket is tried again, before the shards are asked for all rows."""
 _numbers = itertools.count()
 _metrics = collector(
     "ps_replica",
@@ -96,7 +94,6 @@ def follow(
         raise InvalidInputError(f"on_update must be a function of one Update, not {on_update!r}")
     if not isinstance(start_from, str | Path | None):
         raise InvalidInputError(f"start_from must be a URL or a path, not {start_from!r}")
-    backups = None if start_from is None else Archive(str(start_from), _BACKUP_SECONDS)
     stage = Stage(memory_limit, spill_dir)
     destinations = find_destinations(model, [exclude] if isinstance(exclude, str) else exclude)
     caches = [each for each in destinations if isinstance(each, CachedTable)]
@@ -106,6 +103,7 @@ def follow(
 
     with ExitStack() as cleanup:
         client = cleanup.enter_context(connect(CALL_SECONDS))
+        backups = None if start_from is None else Backups(str(start_from), client)
         status, gate = Status(client, check_name(name, "replica")), Gate()
         cleanup.callback(guard(gate, find_readers(model)))
         if choice := choose_snapshot(client, label, snapshot):

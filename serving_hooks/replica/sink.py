@@ -7,7 +7,7 @@ applied in one pause.
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -22,6 +22,7 @@ from ps_client.events import (
     TableChanged,
     TableDropped,
 )
+from ps_client.sources.source import Source
 from ps_core.arrays import NO_IDS, Ids, distinct, is_among
 from ps_core.errors import ConflictError, ExhaustedError, PSError
 from ps_core.placement import Placement
@@ -29,7 +30,7 @@ from ps_core.schema import TableSchema
 from serving_hooks.cache.fetcher import Fetcher
 from serving_hooks.follower.destination import Destination, Write
 from serving_hooks.follower.event_groups import TableEvent
-from serving_hooks.follower.sink import Request, Sink
+from serving_hooks.follower.sink import Request, Sink, StoppedError
 from serving_hooks.follower.status import Status
 from serving_hooks.replica.gate import Gate
 from serving_hooks.replica.matcher import Match, Matcher
@@ -51,6 +52,18 @@ class Update:
     """Any row may have changed. Only for a table that is cached, and so gets no full copy."""
 
 
+@dataclass(frozen=True)
+class _Place:
+    """A version of the model, from which a subscription can go on."""
+
+    match: Match = field(default_factory=Match)
+    cursor: str | None = None
+
+    def cursor_for(self, match: Match) -> str | None:
+        ours = self.match.destinations, self.match.encoding
+        return self.cursor if ours == (match.destinations, match.encoding) else None
+
+
 class ModelSink(Sink):
     atomic = True
     needs_every_table = True
@@ -70,27 +83,40 @@ class ModelSink(Sink):
         self._gpus = {d for each in matcher.destinations for d in each.devices if d.type == "cuda"}
         self._match = Match()
         self._staging = False
-        self._served: tuple[Match, str | None] = Match(), None
-        """The match of the snapshot that is served, and the cursor there."""
+        self._served = _Place()
+        """Where the model's tensors are."""
+        self._fetched = _Place()
+        """Where they will be once the stage is applied."""
 
     def begin(self, snapshot: SnapshotInfo | None) -> Request | None:
-        served, cursor = self._served
         self._staging = snapshot is not None
         if snapshot is None:
             found = self._matcher.live()
         else:
-            found = self._matcher.snapshot(snapshot.name, resized=cursor is not None)
+            found = self._matcher.snapshot(snapshot.name, resized=self._status.ready)
         if found is None:
             return None
         self._match = found
         self._fetcher.learn_fleet()
-        if snapshot is not None:
+        cursor = self._fetched.cursor_for(found)
+        if snapshot is not None or cursor is not None:
             placement = self._matcher.placement()
             for table in found.tables.values():
                 self._describe(table, placement)
-        same = (found.destinations, found.encoding) == (served.destinations, served.encoding)
         cached = [name for name in found.tables if self._is_only_cached(name)]
-        return Request(list(found.tables), found.encoding, cursor if same else None, False, cached)
+        return Request(list(found.tables), found.encoding, cursor, False, cached)
+
+    def load(self, source: Source) -> None:
+        self._match = self._matcher.source(source, resized=True)
+        for name, table in self._match.tables.items():
+            self._start_copy(table, 0, Placement())  # as if from a fleet of one shard
+            for batch in () if self._is_only_cached(name) else source.rows(name):
+                if self._status.stopping.is_set():
+                    raise StoppedError
+                self.write([Changes(name, batch, "exact", 0)])
+                self._status.count_rows(batch)
+            self._finish_copy(name, 0, complete=True)
+        self._fetched = _Place(self._match, source.cursor)
 
     def write(self, changes: Sequence[Changes]) -> None:
         writes = []
@@ -108,15 +134,9 @@ class ModelSink(Sink):
             case TableChanged(table=table) if table.name in ours:
                 self._describe(table, placement)
             case CopyStarted(table=table, shard=shard) if table.name in ours:
-                self._describe(table, placement)
-                self._run([(d, write) for d in ours[table.name] for write in d.start_copy(shard)])
+                self._start_copy(table, shard, placement)
             case CopyFinished(table=name, shard=shard, complete=complete) if name in ours:
-                for destination in ours[name]:
-                    for writes, dropped in destination.finish_copy(shard, complete):
-                        self._run([(destination, write) for write in writes])
-                        self._tell(name, NO_IDS, dropped)
-                if self._is_only_cached(name):
-                    self._tell(name, NO_IDS, NO_IDS, whole_table=True)
+                self._finish_copy(name, shard, complete)
             case TableDropped(table=name) if not self._staging:
                 self._report_gone(ours.keys() & {name})
             case Resynced(tables=tables):
@@ -141,7 +161,7 @@ class ModelSink(Sink):
             self.pause_seconds = time.monotonic() - began
 
         self._in_a_pause([switch])
-        self._served = self._match, cursor
+        self._served = self._fetched = _Place(self._match, cursor)
         self._stage.apply_afterwards()
         self._stage.close()
 
@@ -150,8 +170,22 @@ class ModelSink(Sink):
 
     def abandon(self) -> None:
         self._stage.close()
+        self._fetched = self._served
         for destination in self._matcher.destinations:
             destination.abandon_copies()
+
+    def _start_copy(self, table: TableSchema, shard: int, placement: Placement) -> None:
+        self._describe(table, placement)
+        ours = self._match.destinations[table.name]
+        self._run([(each, write) for each in ours for write in each.start_copy(shard)])
+
+    def _finish_copy(self, table: str, shard: int, complete: bool) -> None:
+        for destination in self._match.destinations[table]:
+            for writes, dropped in destination.finish_copy(shard, complete):
+                self._run([(destination, write) for write in writes])
+                self._tell(table, NO_IDS, dropped)
+        if self._is_only_cached(table):
+            self._tell(table, NO_IDS, NO_IDS, whole_table=True)
 
     def _is_only_cached(self, table: str) -> bool:
         return not any(each.holds_all for each in self._match.destinations[table])
