@@ -1,7 +1,6 @@
 """Everything that ps-inspect prints goes through here, so that no text is ever taken for markup."""
 
 import json
-import math
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -81,15 +80,7 @@ def to_json(value: Any) -> str:
     try:
         return json.dumps(value, allow_nan=False)
     except ValueError:
-        return json.dumps(_spelled_out(value), allow_nan=False)
-
-
-def _spelled_out(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _spelled_out(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_spelled_out(each) for each in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+        return json.dumps(json.loads(json.dumps(value), parse_constant=str))
 
 
 def show_json(value: Any) -> None:
