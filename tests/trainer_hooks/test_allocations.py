@@ -46,6 +46,7 @@ def test_a_cuda_snapshot_is_sorted_by_the_same_rules():
         ("EMBEDDING", [("forward", FBGEMM + ".py")]),
         ("EMBEDDING", [("make_params", FBGEMM + "_common.py")]),
         ("EMBEDDING", [("_load", "/app/trainer_hooks/ssd/cache.py")]),
+        ("EMBEDDING", [("_inputs", "/app/trainer_hooks/torchrec/custom_kernel.py")]),
         ("activation", [("forward", "/site-packages/torch/nn/modules/linear.py"), outer]),
         ("activation", [("forward", "/app/embeddingbag.py")]),
         ("backward", [("forward", "train.py"), ("backward", "/site-packages/torch/_tensor.py")]),

@@ -23,7 +23,7 @@ _EMBEDDING_FILES = (
     r"torchrec/distributed/(embedding_lookup|embeddingbag|batched_embedding_kernel)\.py$"
     r"|torchrec/distributed/(embedding_sharding\.py$|sharding/)"
     r"|fbgemm_gpu/split_table_batched_embeddings_ops_(training|training_common|common)\.py$"
-    r"|trainer_hooks/(ssd/|_torchrec/custom_)"
+    r"|trainer_hooks/(ssd/|torchrec/custom_)"
 )
 # Each is a category, a pattern for a function's name and one for its file. Of all the rules that
 # the frames of a stack meet, the first one here decides.
