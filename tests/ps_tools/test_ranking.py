@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 
 import numpy as np
 import pytest
@@ -186,10 +185,12 @@ def test_a_snapshot_does_not_expire_while_a_command_is_busy_with_another(start_s
 
         client.create_table("t", 1)
         first, invocation = cut(1), Invocation(server.address)
+        steps = itertools.count(3)
         with invocation.cleanup:
             source = States(invocation).open(first)
-            time.sleep(1.5)  # a read alone keeps a snapshot for one lease
-            cut(2)
-            assert next(source.scan("t")).rows.tolist() == [[1.0]]
-        steps = itertools.count(3)
+            # A read alone keeps a snapshot for one lease, which has passed once this one is gone.
+            second = cut(2)
+            client.get("t", [1], snapshot=second.name)
+            wait_until(lambda: cut(next(steps)) and second not in client.snapshots())
+            assert next(source.rows("t")).rows.tolist() == [[1.0]]
         wait_until(lambda: cut(next(steps)) and first not in client.snapshots())

@@ -144,7 +144,7 @@ def test_a_flush_waits_for_the_thread_that_starts_the_stream(tmp_path, to, clien
 
     def slow_track(*arguments, **options):
         starting.set()
-        threading.Event().wait(0.1)
+        wait_until(lambda: db.stream._loop._jobs.qsize() >= 2)  # both set and flush now wait
         track(*arguments, **options)
 
     monkeypatch.setattr(Writer, "track", slow_track)
