@@ -1,49 +1,99 @@
 """`Backups`: where a follower gets its first full copy, so that the shards send only the rest."""
 
 from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
 
 from ps_client import Client, SnapshotInfo
 from ps_client.backup.archive import Archive
 from ps_client.backup.source import BackupSource
 from ps_client.sources.fleet import FleetSource
-from ps_core.errors import ConflictError, PSError
+from ps_core.errors import ConflictError, NotFoundError, PSError
+from serving_hooks.follower.snapshots import is_same
 
 _PATIENCE_SECONDS = 20.0
 """For how long a request to a bucket is tried again."""
 
 
 class UnusableBackupError(Exception):
-    """The shards must give the full copy after all."""
+    """The backup cannot be read, or does not fit. The shards may still give a full copy."""
 
 
 class Backups:
-    def __init__(self, url: str, client: Client) -> None:
-        """Raises `InvalidInputError` for a URL that can never work."""
-        Archive(url)
-        self.url, self._client = url, client
+    def __init__(self, url: str, client: Client, label: str | None, snapshot: str | None) -> None:
+        """For a follower of this label or snapshot, or else of the live model.
 
-    def head_start(self, tables: Collection[str], snapshot: SnapshotInfo | None) -> BackupSource:
+        Raises `InvalidInputError` for a URL that can never work.
+        """
+        Archive(url)
+        self.url, self._client, self._label, self._snapshot = url, client, label, snapshot
+
+    def stand_in(self) -> BackupSource | None:
+        """What to serve until the shards are back, or None if it is for the shards to say."""
+        # A backup does not record labels, and any other snapshot must not pass for the label's.
+        if self._label is not None or self._shards_have_the_model():
+            return None
+        return self._open(self._snapshot)
+
+    def head_start(
+        self, tables: Collection[str], snapshot: SnapshotInfo | None
+    ) -> BackupSource | None:
         """These tables of the newest backup, if the shards know what has changed since.
 
-        The backup may be older or newer than `snapshot`. A shard's failure is raised as it is.
+        The backup may be older or newer than `snapshot`, and is not served. None means to ask again
+        shortly. A shard's failure is raised as it is.
         """
-        backup = self._open()
+        backup = self._open(None)
+        saved = same_on_shards(self._client, snapshot_of(backup)) or backup
         fleet = FleetSource.of(self._client, snapshot.name if snapshot else None)
         try:
-            fleet.check_shares_history(backup.cursor)
+            fleet.check_shares_history(saved.cursor)
         except ConflictError as error:
+            if is_being_filled(fleet):
+                return None
             raise UnusableBackupError(error) from None
         for name in tables:
-            saved, stored = backup.tables.get(name), fleet.tables.get(name)
-            if not (saved and stored and (saved.id, saved.raw_ids) == (stored.id, stored.raw_ids)):
+            then, now = saved.tables.get(name), fleet.tables.get(name)
+            same = then and now and (then.id, then.raw_ids) == (now.id, now.raw_ids)
+            if not same or name not in backup.tables:
                 raise UnusableBackupError(f"it lacks table {name!r} as the shards have it")
-        return backup.select(tables, leftovers=True)
+        return replace(backup.select(tables, leftovers=True), cursor=saved.cursor)
 
-    def _open(self) -> BackupSource:
+    def _shards_have_the_model(self) -> bool:
+        """They do not if one is down or has lost history, or if they are yet to be filled."""
         try:
-            backup = BackupSource.open(self.url, patience=_PATIENCE_SECONDS)
+            tables = self._client.tables()
+            return any(not table.loading for table in tables) or bool(self._client.snapshots())
+        except PSError as error:
+            if not error.transient:
+                raise
+            return False
+
+    def _open(self, snapshot: str | None) -> BackupSource:
+        try:
+            backup = BackupSource.open(self.url, snapshot, patience=_PATIENCE_SECONDS)
         except PSError as error:
             raise UnusableBackupError(error) from None
         if backup.model != self._client.model:
             raise UnusableBackupError(f"it is of model {backup.model!r}")
         return backup.without_state()
+
+
+def snapshot_of(source: BackupSource) -> SnapshotInfo:
+    saved = source.backup
+    return SnapshotInfo(
+        saved.snapshot, saved.snapshot_time, saved.progress, len(saved.tables), True
+    )
+
+
+def same_on_shards(client: Client, snapshot: SnapshotInfo) -> FleetSource | None:
+    """The shards' copy of a snapshot, whose cursor they know even if they were refilled since."""
+    if any(each.complete and is_same(each, snapshot) for each in client.snapshots()):
+        with suppress(NotFoundError):  # it has just expired
+            return FleetSource.of(client, snapshot.name)
+    return None
+
+
+def is_being_filled(fleet: FleetSource) -> bool:
+    """If so, the shards may be about to get the snapshots of a backup."""
+    return any(table.loading and not table.leftover for table in fleet.tables.values())

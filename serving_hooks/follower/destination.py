@@ -1,7 +1,7 @@
 """`Destination`: a part of a model that one table feeds, and `Write`, an update made ready."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,14 +28,15 @@ class Destination(ABC):
     """Only the follower's thread calls it, and only its `Write`s change what predictions see."""
 
     name: str
-    """Its state_dict key, without `.weight`."""
+    """The trainer's state_dict key, without `.weight`."""
     named = False
     """`name` is instead what the user called the server's table."""
     encoding: Encoding
     """The form in which it keeps rows. It takes them in that form, or exact."""
     holds_all = True
     """If not, it needs no rows of a full copy, and its writes may overlap predictions."""
-    devices: frozenset[Any] = frozenset()
+    tensors: Sequence[Any] = ()
+    """The parts of the model's memory that it writes."""
     status: Status
     """Set by the replica."""
 

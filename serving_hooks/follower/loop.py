@@ -2,7 +2,8 @@
 
 Live, it is one subscription without end. On a label, each move of the label is a subscription from
 where the sink is to the new snapshot. That call then stays open, and so keeps its snapshot from
-expiring, until the sink has arrived at the next.
+expiring, until the sink has arrived at the next. If the label moves on during a switch, a second
+subscription brings the rest, and the sink shows only where that one ends.
 """
 
 import logging
@@ -12,15 +13,22 @@ from dataclasses import replace
 from functools import partial
 
 from ps_client import Client, SnapshotInfo, Subscription
+from ps_client.backup.source import BackupSource
 from ps_client.events import Changes, CopyFinished, Resynced
-from ps_client.sources.source import Source
+from ps_client.sources.fleet import FleetSource
 from ps_core.backoff import backoff
-from ps_core.errors import ConflictError, NotFoundError, PSError
+from ps_core.errors import ConflictError, NotFoundError, NotReadyError, PSError
 from ps_core.quantize import contain_overflow
-from serving_hooks.follower.backups import Backups, UnusableBackupError
+from serving_hooks.follower.backups import (
+    Backups,
+    UnusableBackupError,
+    is_being_filled,
+    same_on_shards,
+    snapshot_of,
+)
 from serving_hooks.follower.event_groups import EventGroup, next_group
-from serving_hooks.follower.sink import Sink, StoppedError
-from serving_hooks.follower.snapshots import SnapshotChoice
+from serving_hooks.follower.sink import Request, ResetError, Sink, StoppedError
+from serving_hooks.follower.snapshots import SnapshotChoice, is_same, supersedes
 from serving_hooks.follower.status import Status
 
 _log = logging.getLogger(__name__)
@@ -30,6 +38,8 @@ CALL_SECONDS = 2.0
 _POLL_SECONDS = 0.2
 _ASK_SECONDS = 2.0
 _RETRY_SECONDS = 0.5
+_MOST_PASSED = 10
+"""How many snapshots a switch may pass without showing one. Each adds to what the sink stages."""
 _fresh_pauses = partial(backoff, _RETRY_SECONDS, longest=30.0)
 
 
@@ -52,7 +62,11 @@ class Follower:
         """At the snapshot that the sink serves."""
         self._reached: SnapshotInfo | None = None
         self._refused: SnapshotInfo | None = None
-        self._pauses = _fresh_pauses()
+        self._passed = 0
+        self._exactly_at: tuple[SnapshotInfo, str | None] | None = None
+        """The last snapshot that the sink had exactly, and the cursor that it was given there."""
+        self._pauses, self._backup_pauses = _fresh_pauses(), _fresh_pauses()
+        self._backup_due = 0.0
         self._asking = threading.Thread(target=self._ask, name="ps-lag", daemon=True)
         self._thread = threading.Thread(target=self._run, name="ps-follower", daemon=True)
         self._asking.start()
@@ -81,7 +95,7 @@ class Follower:
             error, bug = PSError(f"following failed: {cause!r}"), cause
         self._status.stopping.set()
         self._hold(None)
-        self._sink.abandon()
+        self._abandon()
         if error:
             _log.error("%s has stopped following: %s", self._status.name, error, exc_info=bug)
         self._status.end(error)
@@ -89,17 +103,12 @@ class Follower:
 
     def _turn(self) -> None:
         try:
+            if self._backups and not self._status.ready and not self._sink.needs_shards:
+                self._serve_backup(self._backups)
             if self._choice is None:
                 self._subscribe(None)
             else:
                 self._keep_to(self._choice)
-        except UnusableBackupError as error:
-            assert self._backups is not None
-            self._sink.abandon()
-            self._status.count_error(
-                f"cannot start from {self._backups.url!r}, so the shards send all rows: {error}"
-            )
-            self._backups = None
         except PSError as error:
             gone = self._choice is not None and isinstance(error, NotFoundError)
             if not error.transient and not gone:
@@ -107,12 +116,83 @@ class Follower:
             self._start_over(error)
 
     def _start_over(self, cause: PSError) -> None:
-        self._sink.abandon()
+        self._abandon()
         self._status.count_error(cause)
         self._status.waiting_for = str(cause)
         self._reached = None
         # Each attempt may cost the servers a full copy, as when our disk is full.
         self._status.stopping.wait(next(self._pauses))
+
+    def _abandon(self) -> None:
+        self._sink.abandon()
+        self._passed = 0
+
+    # Starting from a backup.
+
+    def _serve_backup(self, backups: Backups) -> None:
+        """Become ready without the shards, if they do not have the model."""
+        if time.monotonic() < self._backup_due:
+            return
+        try:
+            if (backup := backups.stand_in()) is None:
+                return
+            self._load(backup, to_serve=True)
+        except UnusableBackupError as error:
+            self._abandon()
+            self._status.count_error(f"cannot start from {backups.url!r} so far: {error}")
+            self._backup_due = time.monotonic() + next(self._backup_pauses)
+            return
+        snapshot = snapshot_of(backup)
+        self._sink.arrive(None if self.live else snapshot, backup.cursor, lambda: True)
+        self._status.waiting_for = f"it serves {backup}, and waits for the shards"
+        self._status.arrived(snapshot.time, snapshot.progress)
+        _log.warning("%s: %s", self._status.name, self._status.waiting_for)
+
+    def _take_head_start(
+        self, backups: Backups, request: Request, snapshot: SnapshotInfo | None
+    ) -> None:
+        try:
+            if backup := backups.head_start(request.tables or (), snapshot):
+                self._load(backup, to_serve=False)
+            else:
+                self._await_filling()
+        except UnusableBackupError as error:
+            self._abandon()
+            self._status.count_error(
+                f"cannot start from {backups.url!r}, so the shards send all rows: {error}"
+            )
+            self._backups = None
+
+    def _load(self, backup: BackupSource, *, to_serve: bool) -> None:
+        self._status.waiting_for = what = f"it is reading {backup}"
+        _log.info("%s: %s", self._status.name, what)
+        try:
+            self._sink.load(backup, to_serve=to_serve)
+        except ResetError:
+            raise
+        except PSError as error:
+            raise UnusableBackupError(error) from None
+        self._exactly_at = snapshot_of(backup), backup.cursor
+
+    def _as_the_shards_know_it(self, request: Request) -> Request | None:
+        """Shards that were refilled or replaced know no old cursor, but may have its snapshot."""
+        if self._exactly_at is None or request.copy or request.cursor is None:
+            return request
+        snapshot, cursor = self._exactly_at
+        if request.cursor != cursor:
+            return request
+        if same := same_on_shards(self._client, snapshot):
+            return replace(request, cursor=same.cursor)
+        if self.live and is_being_filled(FleetSource.of(self._client)):
+            self._await_filling()
+            return None
+        return request
+
+    def _await_filling(self) -> None:
+        self._status.waiting_for = "the shards are still loading the model"
+        self._status.stopping.wait(_RETRY_SECONDS)
+
+    # Following the shards.
 
     def _keep_to(self, choice: SnapshotChoice) -> None:
         wanted = choice.wait(0)
@@ -120,12 +200,14 @@ class Follower:
         heard_at = self._drain_held()
         if wanted is None:
             self._status.waiting_for = choice.reason or "its label is moving"
-        elif wanted == self._reached:
+        elif is_same(wanted, self._reached):
             self._refused = None
             self._status.confirm(heard_at)
-        elif wanted != self._refused:
+        elif not is_same(wanted, self._refused):
             self._go_to(wanted)
             return
+        if self._passed:
+            self._abandon()
         choice.wait(_POLL_SECONDS)
 
     def _go_to(self, snapshot: SnapshotInfo) -> None:
@@ -136,7 +218,7 @@ class Follower:
             if not self._sink.atomic:
                 raise
             self._refused = snapshot
-            self._sink.abandon()
+            self._abandon()
             self._status.waiting_for = f"snapshot {snapshot.name!r} is refused, as {error}"
             self._status.count_error(self._status.waiting_for)
 
@@ -145,10 +227,11 @@ class Follower:
         if (request := self._sink.begin(snapshot)) is None:
             self._status.stopping.wait(_RETRY_SECONDS)
             return
-        # Once the sink is ready, a backup would take its rows back in time.
         if self._backups and request.cursor is None and not self._status.ready:
-            self._load(self._backups.head_start(request.tables or (), snapshot))
+            self._take_head_start(self._backups, request, snapshot)
             return  # to see where the label is by now
+        if (request := self._as_the_shards_know_it(request)) is None:
+            return
         subscription = self._client.subscribe(
             **vars(request),
             name=self._status.name,
@@ -166,21 +249,13 @@ class Follower:
             if subscription is not self._held:
                 self._close(subscription)
 
-    def _load(self, backup: Source) -> None:
-        self._status.waiting_for = what = f"it is reading {backup}"
-        _log.info("%s: %s", self._status.name, what)
-        try:
-            self._sink.load(backup)
-        except PSError as error:
-            raise UnusableBackupError(error) from None
-
     def _follow_live(self, subscription: Subscription) -> None:
         arrived = stopping = False
         while not stopping:
             group = self._apply_next(subscription)
             if group.caught_up and not arrived:
-                arrived, self._pauses = True, _fresh_pauses()
-                self._sink.arrive(None, subscription.cursor)
+                arrived = self._sink.arrive(None, subscription.cursor, lambda: True)
+                self._note_arrival()
             stopping = self._status.stopping.is_set()
             self._sink.checkpoint(subscription.cursor)
 
@@ -189,24 +264,42 @@ class Follower:
             group = self._apply_next(subscription)
             self._drain_held()
             if self._is_taken_back(snapshot):
-                self._sink.abandon()
+                self._sink.turn_back(subscription.cursor)
+                self._reached, self._passed = self._reached if self._sink.atomic else None, 0
                 return
             if group.caught_up:
-                self._sink.arrive(snapshot, subscription.cursor)
-                self._hold(subscription)
-                self._reached, self._pauses = snapshot, _fresh_pauses()
-                self._status.arrived(time.time())
-                _log.info("%s serves snapshot %r", self._status.name, snapshot.name)
+                self._finish_switch(subscription, snapshot)
                 return
             self._sink.checkpoint(None)
 
-    def _is_taken_back(self, snapshot: SnapshotInfo) -> bool:
-        """A label that has moved on is caught up with afterwards, or a fast one never would be."""
+    def _finish_switch(self, subscription: Subscription, snapshot: SnapshotInfo) -> None:
         assert self._choice is not None
-        wanted = self._choice.wait(0) if self._sink.atomic else None
-        return wanted not in (None, snapshot) and (
-            wanted == self._reached or (wanted is not None and wanted.time < snapshot.time)
-        )
+        if self._sink.arrive(snapshot, subscription.cursor, partial(self._choice.allows, snapshot)):
+            self._hold(subscription)
+            self._reached, self._exactly_at = snapshot, (snapshot, subscription.cursor)
+            self._note_arrival()
+            self._status.arrived(time.time(), snapshot.progress)
+            _log.info("%s serves snapshot %r", self._status.name, snapshot.name)
+            return
+        self._passed += 1
+        if self._passed == _MOST_PASSED:
+            raise NotReadyError(
+                f"its label has moved {_MOST_PASSED} times running before a switch could end; "
+                "promote less often, or follow 'latest'"
+            )
+
+    def _note_arrival(self) -> None:
+        """From here on, a backup would take the sink's rows back in time."""
+        self._backups, self._passed, self._pauses = None, 0, _fresh_pauses()
+
+    def _is_taken_back(self, snapshot: SnapshotInfo) -> bool:
+        """If the label has only moved on, what is being fetched is still on the way there."""
+        assert self._choice is not None
+        if (wanted := self._choice.wait(0)) is None:
+            return self._sink.atomic
+        if is_same(wanted, snapshot):
+            return False
+        return is_same(wanted, self._reached) or not supersedes(wanted, snapshot)
 
     def _apply_next(self, subscription: Subscription) -> EventGroup:
         group = next_group(subscription, _POLL_SECONDS)

@@ -1,12 +1,13 @@
 """`Sink`: where a follower puts what it gets. A model is one, and Valkey another."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ps_client import SnapshotInfo
 from ps_client.events import Changes
 from ps_client.sources.source import Source
+from ps_core.errors import PSError
 from ps_core.placement import Placement
 from ps_core.quantize import Encoding
 from serving_hooks.follower.event_groups import TableEvent
@@ -14,6 +15,12 @@ from serving_hooks.follower.event_groups import TableEvent
 
 class StoppedError(Exception):
     """The follower was stopped while its sink was waiting."""
+
+
+class ResetError(PSError):
+    """The sink has lost what it held, and begins anew."""
+
+    transient = True
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,8 @@ class Sink(ABC):
 
     atomic = False
     """A snapshot shows only at `arrive`, so a switch can be called off at no cost."""
+    needs_shards = True
+    """Its readers need the shards, so it cannot be ready on a backup alone."""
     needs_every_table = False
     """It is not ready until it has a copy of each table that it asked for."""
 
@@ -42,8 +51,8 @@ class Sink(ABC):
         A `ConflictError` refuses that snapshot.
         """
 
-    def load(self, source: Source) -> None:
-        """After `begin`, take a full copy from the source. The next `Request` has its cursor."""
+    def load(self, source: Source, *, to_serve: bool) -> None:
+        """Take a full copy from the source. The next `Request` has the source's cursor."""
         raise NotImplementedError("only a follower that has backups calls this")
 
     @abstractmethod
@@ -53,8 +62,18 @@ class Sink(ABC):
     def handle(self, event: TableEvent, placement: Placement) -> None: ...
 
     @abstractmethod
-    def arrive(self, snapshot: SnapshotInfo | None, cursor: str | None) -> None:
-        """The subscription has caught up for the first time. It brings no more of a snapshot."""
+    def arrive(
+        self, snapshot: SnapshotInfo | None, cursor: str | None, wanted: Callable[[], bool]
+    ) -> bool:
+        """The subscription has caught up for the first time. It brings no more of a snapshot.
+
+        An atomic sink asks `wanted` at the last moment. If the answer is no, it shows nothing and
+        returns False, and its next `Request` goes on from here.
+        """
+
+    def turn_back(self, cursor: str | None) -> None:
+        """A switch is called off, having come as far as `cursor`."""
+        self.abandon()
 
     @abstractmethod
     def checkpoint(self, cursor: str | None) -> None:
@@ -62,4 +81,4 @@ class Sink(ABC):
 
     @abstractmethod
     def abandon(self) -> None:
-        """After an error, a switch that is called off, and the end of following."""
+        """Forget all that is not shown yet: after an error, and at the end of following."""

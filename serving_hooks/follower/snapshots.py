@@ -1,10 +1,10 @@
 """`SnapshotChoice`: the snapshot that a follower should be at, by a label or by its own name."""
 
 import time
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 from ps_client import Client, SnapshotInfo
-from ps_client.snapshots.labels import LabelWatch
+from ps_client.snapshots.labels import LATEST, LabelWatch
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.names import check_name
 
@@ -13,14 +13,31 @@ _ASK_AGAIN_SECONDS = 5.0
 """Once it is found, in case it is deleted and another takes its name."""
 
 
-class SnapshotChoice(Protocol):
+def is_same(one: SnapshotInfo | None, other: SnapshotInfo | None) -> bool:
+    """Whether both are one snapshot. A name may be used again, once its snapshot is deleted."""
+    return bool(one and other and (one.name, one.time) == (other.name, other.time))
+
+
+def supersedes(newer: SnapshotInfo, older: SnapshotInfo) -> bool:
+    """Whether training has simply gone on from the one to the other."""
+    return newer.time > older.time
+
+
+class SnapshotChoice(ABC):
     @property
+    @abstractmethod
     def reason(self) -> str | None:
         """Why there is none."""
 
+    @abstractmethod
     def wait(self, timeout: float) -> SnapshotInfo | None:
         """The choice, once it changes or the time is up."""
 
+    @abstractmethod
+    def allows(self, snapshot: SnapshotInfo) -> bool:
+        """Whether an earlier choice may still begin to be served. It makes no call."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
 
@@ -31,16 +48,44 @@ def choose_snapshot(
     if label is not None and snapshot is not None:
         raise InvalidInputError("give a label or a snapshot to follow, not both")
     if label is not None:
-        return LabelWatch(client, check_name(label, "label"))
+        return _Labelled(client, check_name(label, "label"))
     return None if snapshot is None else _Named(client, check_name(snapshot, "snapshot"))
 
 
-class _Named:
+class _Labelled(SnapshotChoice):
+    def __init__(self, client: Client, label: str) -> None:
+        self._watch, self._label = LabelWatch(client, label), label
+
+    @property
+    def reason(self) -> str | None:
+        return self._watch.reason
+
+    def wait(self, timeout: float) -> SnapshotInfo | None:
+        return self._watch.wait(timeout)
+
+    def allows(self, snapshot: SnapshotInfo) -> bool:
+        """Somebody who moves a label may be withdrawing its snapshot. `latest` moves by itself."""
+        if (wanted := self.wait(0)) is None:
+            return False
+        return is_same(wanted, snapshot) or (self._label == LATEST and supersedes(wanted, snapshot))
+
+    def close(self) -> None:
+        self._watch.close()
+
+
+class _Named(SnapshotChoice):
     def __init__(self, client: Client, name: str) -> None:
-        self.reason = ""
+        self._reason = ""
         self._client, self._name = client, name
         self._found: SnapshotInfo | None = None
         self._due = 0.0
+
+    @property
+    def reason(self) -> str | None:
+        return self._reason
+
+    def allows(self, snapshot: SnapshotInfo) -> bool:
+        return is_same(self._found, snapshot)
 
     def wait(self, timeout: float) -> SnapshotInfo | None:
         time.sleep(timeout)
@@ -55,10 +100,10 @@ class _Named:
         except PSError as error:
             if not error.transient:
                 raise
-            self.reason = str(error)
+            self._reason = str(error)
             return
         self._found = next((s for s in snapshots if s.name == self._name and s.complete), None)
-        self.reason = f"model {self._client.model!r} has no snapshot {self._name!r} on every shard"
+        self._reason = f"model {self._client.model!r} has no snapshot {self._name!r} on every shard"
 
     def close(self) -> None:
         """It holds nothing."""

@@ -38,7 +38,7 @@ class FollowerStats:
     recoveries: int = 0
     """Times that Valkey was found to have lost writes."""
     waiting_for: str = ""
-    """Why it is not ready, or cannot go where its label is."""
+    """Why it is not ready, gets no changes, or cannot go where its label is."""
     snapshot: str | None = None
     switching: bool = False
     switches: int = 0

@@ -117,10 +117,19 @@ class Status:
         with self._changed:
             self._counts["switches"] += snapshot.name != self.snapshot
             self.snapshot, self.progress = snapshot.name, snapshot.progress
+            self._changed.notify_all()
 
-    def arrived(self, at: float) -> None:
+    def arrived(self, at: float, progress: Progress) -> None:
+        """The sink has all of a snapshot, which was the one to have at the time `at`."""
         with self._changed:
-            self.ready, self._time = True, at
+            self.ready, self._time, self.progress = True, at, progress
+            self._changed.notify_all()
+
+    def reset(self) -> None:
+        """The sink has lost what it held."""
+        with self._changed:
+            self.ready, self.progress, self.snapshot, self._time = False, Progress(), None, None
+            self._copied.clear()
 
     def end_switch(self) -> None:
         with self._changed:
@@ -151,6 +160,7 @@ class Status:
         with self._changed:
             self._counts.update(more, errors=1)
             self._last_error = said
+            self._changed.notify_all()
         if self._throttle.allows(said):
             _log.warning("%s: %s", self.name, said)
 
@@ -192,6 +202,8 @@ class Status:
                 return str(self.error or "it is closed")
             if self.waiting_for:
                 return self.waiting_for
+            if outage := self._outage():
+                return outage
             if not self._connected():
                 return f"it cannot reach {self._client.address}"
             if self.switching_to is not None:
@@ -205,10 +217,15 @@ class Status:
     def _connected(self) -> bool:
         return any(subscription.connected for subscription in self._subscriptions)
 
+    def _outage(self) -> str:
+        """Why a shard gives a subscription nothing: it is down, say, or has lost history."""
+        errors = (each.last_error for each in self._subscriptions if not each.connected)
+        return next(filter(None, errors), "")
+
     def stats(self, **more: float) -> FollowerStats:
         with self._changed:
             ours, latest = self.progress, self._latest
-            outages = (each.last_error for each in self._subscriptions if not each.connected)
+            held_up = self.waiting_for or self._outage() or not self.ready
             lag_steps = None
             if ours.step is not None and self.snapshot is None and ours.epoch >= latest.epoch:
                 behind = (latest.step or 0) - ours.step if ours.epoch == latest.epoch else 0
@@ -224,11 +241,11 @@ class Status:
                 step=ours.step,
                 lag_steps=lag_steps,
                 lag_seconds=None if self._time is None else max(0.0, time.time() - self._time),
-                last_error=next(filter(None, outages), self._last_error),
+                last_error=self._outage() or self._last_error,
                 failed=self.error is not None,
                 snapshot=self.snapshot,
                 switching=self.switching_to is not None,
-                waiting_for=self.explain() if self.waiting_for or not self.ready else "",
+                waiting_for=self.explain() if held_up else "",
                 **{name: counts[name] for name in {*COUNTERS, *counts}},
                 **more,  # type: ignore[arg-type]
             )

@@ -29,25 +29,25 @@ _WAYS_ROUND = {
 def find_destinations(model: nn.Module, exclude: Sequence[str]) -> list[Destination]:
     """Every table, parameter and buffer whose name matches no pattern of `exclude`."""
     _check_reachable(model)
-
-    def wanted(name: str) -> bool:
-        return not any(fnmatchcase(name, p) or fnmatchcase(name + ".weight", p) for p in exclude)
-
     found: list[Destination] = []
     covered: tuple[str, ...] = ()
+    renamed: dict[str, str] = {}
     for prefix, module in walk(model):
+        torchrec_internals.relink_position_weights(module)
         if isinstance(module, CachedEmbeddingBag):
             found.append(table_of(module, prefix[:-1]))
         elif not prefix.startswith(covered):
             tables, prefixes = torchrec_internals.tables_of(module, prefix)
             found += tables
             covered += prefixes
-    found = [destination for destination in found if wanted(destination.name)]
+            renamed |= torchrec_internals.trainers_prefixes(module, prefix)
+    found = [destination for destination in found if not is_excluded(destination.name, exclude)]
 
     tied = set()
     for wrapped_key, value in model.state_dict(keep_vars=True).items():
         key = plain_key(model, wrapped_key)
-        if not key.startswith(covered) and wanted(table_name(key)) and id(value) not in tied:
+        wanted = not key.startswith(covered) and not is_excluded(table_name(key), exclude)
+        if wanted and id(value) not in tied:
             tied.add(id(value))
             found += _plain(table_name(key), value)
 
@@ -58,12 +58,18 @@ def find_destinations(model: nn.Module, exclude: Sequence[str]) -> list[Destinat
             + (frozen if isinstance(model, torch.jit.ScriptModule) else "")
         )
     for destination in found:
-        if torch.device("meta") in destination.devices:
+        if any(tensor.is_meta for tensor in destination.tensors):
             raise InvalidInputError(
                 f"{destination.name!r} is on the meta device and has no memory to update; wrap "
                 "the model in DistributedModelParallel first, or build it on a real device"
             )
+        if ours := next(filter(destination.name.startswith, renamed), None):
+            destination.name = renamed[ours] + destination.name.removeprefix(ours)
     return found
+
+
+def is_excluded(name: str, exclude: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, each) or fnmatchcase(name + ".weight", each) for each in exclude)
 
 
 def find_readers(model: nn.Module) -> list[tuple[object, str]]:

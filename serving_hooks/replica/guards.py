@@ -32,34 +32,24 @@ def guard(gate: Gate, methods: Sequence[tuple[object, str]]) -> Callable[[], Non
     return remove
 
 
-class _Guard:
+def is_guarded_by(gate: Gate, owner: object, name: str) -> bool:
+    method = vars(owner).get(name)
+    return isinstance(method, _Guard) and method.gate is gate
+
+
+def watch_loads(module: object, note: Callable[[list[str]], None]) -> Callable[[], None]:
+    """Tell `note` the keys that `load_state_dict` gives a module, until the result is called."""
+    return _LoadWatch(module, note).remove
+
+
+class _StandIn:
     """Stands in for one method of one object."""
 
-    def __init__(self, gate: Gate, owner: object, name: str) -> None:
-        method: Callable[..., Any] = getattr(owner, name)
-        self._gate, self._owner, self._name, self._method = gate, owner, name, method
-        update_wrapper(self, method, updated=())
-        # Dynamo keeps a few graphs for each code object, so each guard needs its own.
-        self._call = FunctionType(_call.__code__.replace(), globals())
+    def __init__(self, owner: object, name: str) -> None:
+        self._owner, self._name = owner, name
+        self._method: Callable[..., Any] = getattr(owner, name)
         self._was_own = name in vars(owner)
         vars(owner)[name] = self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            if self._gate.held or torch.compiler.is_exporting():
-                return self._method(*args, **kwargs)
-            torch._dynamo.graph_break(msg=_INSIDE_A_GRAPH)
-        with self._gate:
-            return self._call(self._method, args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        """TorchScript and `torch.export` read the method's code, globals and closure."""
-        return getattr(self._method, name)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """TorchScript finds the source of nothing but a function. Dynamo must not see one."""
-        return _Guard if torch.jit._script._TOPLEVEL else FunctionType  # type: ignore[attr-defined]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the model follows nothing, so it gets its class's plain method.
@@ -74,12 +64,53 @@ class _Guard:
             del vars(self._owner)[self._name]
 
 
+class _LoadWatch(_StandIn):
+    """One of torch's own hooks would travel with every copy of the model."""
+
+    def __init__(self, module: object, note: Callable[[list[str]], None]) -> None:
+        self._note = note
+        super().__init__(module, "_load_from_state_dict")
+
+    def __call__(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        keys = [key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)]
+        try:
+            self._method(state_dict, prefix, *args, **kwargs)
+        finally:
+            self._note(keys)
+
+
+class _Guard(_StandIn):
+    def __init__(self, gate: Gate, owner: object, name: str) -> None:
+        self.gate = gate
+        # Dynamo keeps a few graphs for each code object, so each guard needs its own.
+        self._call = FunctionType(_call.__code__.replace(), globals())
+        super().__init__(owner, name)
+        update_wrapper(self, self._method, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            if self.gate.held or torch.compiler.is_exporting():
+                return self._method(*args, **kwargs)
+            torch._dynamo.graph_break(msg=_INSIDE_A_GRAPH)
+        with self.gate:
+            return self._call(self._method, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """TorchScript and `torch.export` read the method's code, globals and closure."""
+        return getattr(self._method, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """TorchScript finds the source of nothing but a function. Dynamo must not see one."""
+        return _Guard if torch.jit._script._TOPLEVEL else FunctionType  # type: ignore[attr-defined]
+
+
 def _call(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Where a graph begins if the model is compiled later, as none does in torch's own modules."""
     return method(*args, **kwargs)
 
 
-def _begin_no_graph(function: Callable[..., Any], *, nor_below: bool) -> None:
+def begin_no_graph(function: Callable[..., Any], *, nor_below: bool) -> None:
     """Unlike `torch.compiler.disable`, this lets a graph that has begun pass through."""
     frames = torch._C._dynamo.eval_frame
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
@@ -87,6 +118,6 @@ def _begin_no_graph(function: Callable[..., Any], *, nor_below: bool) -> None:
     frames.set_code_exec_strategy(function.__code__, strategy)
 
 
-_begin_no_graph(_Guard.__call__, nor_below=False)
-_begin_no_graph(Gate.__enter__, nor_below=True)
-_begin_no_graph(Gate.__exit__, nor_below=True)
+begin_no_graph(_Guard.__call__, nor_below=False)
+begin_no_graph(Gate.__enter__, nor_below=True)
+begin_no_graph(Gate.__exit__, nor_below=True)

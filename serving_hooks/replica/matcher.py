@@ -50,6 +50,9 @@ class Matcher:
         self._found: Match | None = None
         self._reason = ""
 
+    def rebind(self, destinations: list[Destination]) -> None:
+        self.destinations, self._found = destinations, None
+
     def check_now(self, label: str | None, snapshot: str | None) -> None:
         """Raise for a mismatch that shows already."""
         if label is None and snapshot is None:

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -19,16 +20,15 @@ from ps_core.errors import InvalidInputError, PSError
 from ps_core.names import check_name
 from ps_core.schema import Progress
 from serving_hooks.cache.fetcher import Fetcher
-from serving_hooks.cache.table import CachedTable
 from serving_hooks.follower.backups import Backups
 from serving_hooks.follower.loop import CALL_SECONDS, Follower
 from serving_hooks.follower.snapshots import choose_snapshot
 from serving_hooks.follower.stats import FollowerStats, collector
 from serving_hooks.follower.status import Status
-from serving_hooks.replica.discovery import find_destinations, find_readers
+from serving_hooks.replica.binding import Binding
+from serving_hooks.replica.cuda_graphs import guard_graphs
+from serving_hooks.replica.entrance import Entrance, forget_derived_weights
 from serving_hooks.replica.forks import watch_forks
-from serving_hooks.replica.gate import Gate
-from serving_hooks.replica.guards import guard
 from serving_hooks.replica.matcher import Matcher
 from serving_hooks.replica.sink import ModelSink, Update
 from serving_hooks.replica.stage import Stage
@@ -73,7 +73,8 @@ def follow(
     or the tables, label or snapshot are yet to come, the replica waits and makes that check then.
 
     Args:
-        model: On the devices where it will stay. Calls of its modules never overlap an update.
+        model: Calls of its modules never overlap an update. If it is cast, moved or loaded later,
+            the replica takes a new full copy, and is not ready until it has that.
         model_name: The server's namespace; by default `PS_MODEL`, or else "default".
         exclude: State_dict keys to leave as they are, as patterns such as `"calibration.*"`.
         prefix: What the server's names have in front of this model's keys; by default, whatever
@@ -83,8 +84,9 @@ def follow(
         snapshot: Serve this snapshot. With neither this nor a label, every change is followed.
         on_update: Called on the replica's thread once rows are in the model, which then stays as
             it is until the call returns.
-        start_from: The URL or folder of `ps-inspect backup`. The first copy is read there, and the
-            shards send only what differs. If that fails, they send all, and an error is counted.
+        start_from: The URL or folder of `ps-inspect backup`; by default `PS_BACKUP`. The first copy
+            is read there, even while the shards are down, and they send only what differs. If that
+            fails, they send all, and an error is counted.
         memory_limit: Bytes of a switch to stage in memory. The rest waits in `spill_dir`, which is
             by default `TMPDIR`.
     """
@@ -94,39 +96,45 @@ def follow(
         raise InvalidInputError(f"on_update must be a function of one Update, not {on_update!r}")
     if not isinstance(start_from, str | Path | None):
         raise InvalidInputError(f"start_from must be a URL or a path, not {start_from!r}")
+    url = (os.environ.get("PS_BACKUP") or None) if start_from is None else str(start_from)
     stage = Stage(memory_limit, spill_dir)
-    destinations = find_destinations(model, [exclude] if isinstance(exclude, str) else exclude)
-    caches = [each for each in destinations if isinstance(each, CachedTable)]
+    binding = Binding(model, [exclude] if isinstance(exclude, str) else exclude)
+    caches, live = binding.caches, label is None and snapshot is None
 
     def connect(timeout: float) -> Client:
         return Client(address, model_name, credentials=credentials, timeout=timeout)
 
     with ExitStack() as cleanup:
         client = cleanup.enter_context(connect(CALL_SECONDS))
-        backups = None if start_from is None else Backups(str(start_from), client)
-        status, gate = Status(client, check_name(name, "replica")), Gate()
-        cleanup.callback(guard(gate, find_readers(model)))
+        backups = None if url is None else Backups(url, client, label, snapshot)
+        status = Status(client, check_name(name, "replica"))
+        gate = Entrance(binding, status, live=live)
+        cleanup.callback(binding.close)
+        binding.attach(gate, status)
+        cleanup.callback(guard_graphs(gate))
         if choice := choose_snapshot(client, label, snapshot):
             cleanup.callback(choice.close)
-        matcher = Matcher(client, status, destinations, prefix)
+        matcher = Matcher(client, status, binding.destinations, prefix)
         matcher.check_now(label, snapshot)
         fetcher = Fetcher(connect, (cache.timeout for cache in caches), status.count_error)
         cleanup.callback(fetcher.close)
-        for destination in destinations:
-            destination.status = status
         for cache in caches:
             cleanup.callback(cache.attach(fetcher))
-        sink = ModelSink(matcher, status, gate, fetcher, stage, on_update)
+        sink = ModelSink(binding, matcher, status, gate, fetcher, stage, on_update, live=live)
 
         def stats() -> FollowerStats:
             counts = sum((cache.counts() for cache in caches), Counter[str]())
-            return status.stats(
+            change = binding.change()
+            found = status.stats(
                 staged_bytes=stage.nbytes, pause_seconds=sink.pause_seconds, **counts
             )
+            if change:  # which the follower's thread is yet to see
+                return replace(found, ready=False, step=None, snapshot=None, waiting_for=change)
+            return found
 
         cleanup.callback(_metrics.publish(stats))
         follower = Follower(client, status, sink, choice, backups)
-        return Replica(follower, status, gate, caches, stats, cleanup.pop_all())
+        return Replica(follower, status, gate, binding, stats, cleanup.pop_all())
 
 
 class Replica:
@@ -136,12 +144,12 @@ class Replica:
         self,
         follower: Follower,
         status: Status,
-        gate: Gate,
-        caches: Sequence[CachedTable],
+        gate: Entrance,
+        binding: Binding,
         stats: Callable[[], FollowerStats],
         cleanup: ExitStack,
     ) -> None:
-        self._follower, self._status, self._gate, self._caches = follower, status, gate, caches
+        self._follower, self._status, self._gate, self._binding = follower, status, gate, binding
         self._stats, self._cleanup = stats, cleanup
         self._forked = False
         cleanup.callback(watch_forks(self._at_rest, self._after_fork))
@@ -149,17 +157,17 @@ class Replica:
     @property
     def ready(self) -> bool:
         """Whether the model has had a full copy of every table. An outage does not undo this."""
-        return self._status.ready
+        return not self._binding.change() and self._status.ready
 
     @property
     def step(self) -> int | None:
         """All changes up to this step are in the model. When live, some later ones may be."""
-        return self._status.progress.step
+        return None if self._binding.change() else self._status.progress.step
 
     @property
     def snapshot(self) -> str | None:
         """The name of the snapshot that predictions see. None when live, or before the first."""
-        return self._status.snapshot
+        return None if self._binding.change() else self._status.snapshot
 
     @property
     def error(self) -> PSError | None:
@@ -186,8 +194,8 @@ class Replica:
         flushed = latest.settled and latest.step == step
 
         def reached() -> bool:
-            ours = self._status.progress
-            if ours.step is None or ours.epoch < latest.epoch or not self.ready:
+            ready, ours = self.ready, self._status.progress
+            if not ready or ours.step is None or ours.epoch < latest.epoch:
                 return False
             awaits_flush = flushed and ours.epoch == latest.epoch and not ours.settled
             return ours.step >= step + awaits_flush
@@ -200,7 +208,7 @@ class Replica:
         if self._follower.live:
             raise InvalidInputError("this replica follows live; give follow() a label or snapshot")
         status = self._status
-        if not status.wait(lambda: status.snapshot == name != status.switching_to, timeout):
+        if not status.wait(lambda: self.snapshot == name != status.switching_to, timeout):
             raise self._timed_out(f"does not serve snapshot {name!r}", timeout)
 
     def paused(self) -> AbstractContextManager[None]:
@@ -218,6 +226,7 @@ class Replica:
         self._gate.close()
         self._follower.join()
         self._cleanup.close()
+        forget_derived_weights()
 
     def __enter__(self) -> Self:
         return self
@@ -230,8 +239,8 @@ class Replica:
 
     @contextmanager
     def _at_rest(self) -> Iterator[None]:
-        with self._gate, ExitStack() as locks:
-            for cache in self._caches:
+        with self._gate.between_updates(), ExitStack() as locks:
+            for cache in self._binding.caches:
                 locks.enter_context(cache.at_rest())
             yield
 
@@ -243,6 +252,7 @@ class Replica:
         self._forked = True
         self._gate.after_fork()
         self._status.after_fork(error)
-        for cache in self._caches:
+        self._binding.after_fork()
+        for cache in self._binding.caches:
             cache.fetcher = None
         _log.warning("%s: %s", self._status.name, error)

@@ -1,12 +1,13 @@
 """`ModelSink`: readies changes while predictions go on, and holds those off only to copy them in.
 
-Live, that is a short pause for each group of changes. On the way to a snapshot, all is staged, and
-applied in one pause.
+Live, that is a short pause for each group of changes. Between two snapshots, all is staged, and
+applied in one pause. The first snapshot goes straight in, and calls of the model wait for it.
 """
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -24,19 +25,23 @@ from ps_client.events import (
 )
 from ps_client.sources.source import Source
 from ps_core.arrays import NO_IDS, Ids, distinct, is_among
-from ps_core.errors import ConflictError, ExhaustedError, PSError
+from ps_core.errors import ConflictError, ExhaustedError, InvalidInputError, PSError
 from ps_core.placement import Placement
 from ps_core.schema import TableSchema
 from serving_hooks.cache.fetcher import Fetcher
 from serving_hooks.follower.destination import Destination, Write
 from serving_hooks.follower.event_groups import TableEvent
-from serving_hooks.follower.sink import Request, Sink, StoppedError
+from serving_hooks.follower.sink import Request, ResetError, Sink, StoppedError
 from serving_hooks.follower.status import Status
-from serving_hooks.replica.gate import Gate
+from serving_hooks.replica.binding import Binding
+from serving_hooks.replica.entrance import Entrance
 from serving_hooks.replica.matcher import Match, Matcher
 from serving_hooks.replica.stage import Stage
 
 _log = logging.getLogger(__name__)
+
+_MOST_RESETS = 10
+"""Each costs a full copy, and a model that replaces a tensor in each call would never be done."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,34 +75,41 @@ class ModelSink(Sink):
 
     def __init__(
         self,
+        binding: Binding,
         matcher: Matcher,
         status: Status,
-        gate: Gate,
+        gate: Entrance,
         fetcher: Fetcher,
         stage: Stage,
         on_update: Callable[[Update], object] | None,
+        *,
+        live: bool,
     ) -> None:
         self.pause_seconds = 0.0
-        self._matcher, self._status, self._gate, self._fetcher = matcher, status, gate, fetcher
-        self._stage, self._on_update = stage, on_update
-        self._gpus = {d for each in matcher.destinations for d in each.devices if d.type == "cuda"}
+        self.needs_shards = bool(binding.caches)
+        self._binding, self._matcher, self._status, self._gate = binding, matcher, status, gate
+        self._fetcher, self._stage, self._on_update, self._live = fetcher, stage, on_update, live
         self._match = Match()
         self._staging = False
+        """A snapshot is served, so the next must wait beside it."""
         self._served = _Place()
         """Where the model's tensors are."""
         self._fetched = _Place()
         """Where they will be once the stage is applied."""
+        self._resets = 0
 
     def begin(self, snapshot: SnapshotInfo | None) -> Request | None:
-        self._staging = snapshot is not None
+        self._check_binding()
         if snapshot is None:
             found = self._matcher.live()
         else:
-            found = self._matcher.snapshot(snapshot.name, resized=self._status.ready)
+            found = self._matcher.snapshot(snapshot.name, resized=self._staging)
         if found is None:
             return None
         self._match = found
         self._fetcher.learn_fleet()
+        if snapshot is not None and not self._staging:
+            self._fetcher.snapshot = snapshot.name
         cursor = self._fetched.cursor_for(found)
         if snapshot is not None or cursor is not None:
             placement = self._matcher.placement()
@@ -106,8 +118,9 @@ class ModelSink(Sink):
         cached = [name for name in found.tables if self._is_only_cached(name)]
         return Request(list(found.tables), found.encoding, cursor, False, cached)
 
-    def load(self, source: Source) -> None:
-        self._match = self._matcher.source(source, resized=True)
+    def load(self, source: Source, *, to_serve: bool) -> None:
+        self._check_binding()
+        self._match = self._matcher.source(source, resized=not to_serve)
         for name, table in self._match.tables.items():
             self._start_copy(table, 0, Placement())  # as if from a fleet of one shard
             for batch in () if self._is_only_cached(name) else source.rows(name):
@@ -117,6 +130,8 @@ class ModelSink(Sink):
                 self._status.count_rows(batch)
             self._finish_copy(name, 0, complete=True)
         self._fetched = _Place(self._match, source.cursor)
+        if self._live:
+            self._served = self._fetched
 
     def write(self, changes: Sequence[Changes]) -> None:
         writes = []
@@ -137,42 +152,68 @@ class ModelSink(Sink):
                 self._start_copy(table, shard, placement)
             case CopyFinished(table=name, shard=shard, complete=complete) if name in ours:
                 self._finish_copy(name, shard, complete)
-            case TableDropped(table=name) if not self._staging:
+            case TableDropped(table=name) if self._live:
                 self._report_gone(ours.keys() & {name})
             case Resynced(tables=tables):
                 self._report_gone(ours.keys() - set(tables))
 
-    def arrive(self, snapshot: SnapshotInfo | None, cursor: str | None) -> None:
+    def arrive(
+        self, snapshot: SnapshotInfo | None, cursor: str | None, wanted: Callable[[], bool]
+    ) -> bool:
         if snapshot is None:
-            return
-
-        def switch() -> None:
-            began = time.monotonic()
-            self._fetcher.snapshot = snapshot.name
-            try:
-                self._stage.apply()
-            except Exception as error:
-                self._status.ready, self._status.snapshot = False, None
-                raise PSError(
-                    f"the switch to snapshot {snapshot.name!r} broke off with {error!r}, and the "
-                    "model holds parts of two snapshots; restart the replica"
-                ) from error
-            self._status.serve(snapshot)
-            self.pause_seconds = time.monotonic() - began
-
-        self._in_a_pause([switch])
-        self._served = self._fetched = _Place(self._match, cursor)
+            return True
+        self._fetched = _Place(self._match, cursor)
+        with self._pause():
+            if not wanted():  # asked only now, since a slow prediction may have kept us waiting
+                return False
+            self._switch(snapshot)
+        self._served = self._fetched
         self._stage.apply_afterwards()
         self._stage.close()
+        return True
 
     def checkpoint(self, cursor: str | None) -> None:
         """A model keeps nothing across a restart."""
+        self._check_binding()
 
     def abandon(self) -> None:
         self._stage.close()
         self._fetched = self._served
         for destination in self._matcher.destinations:
             destination.abandon_copies()
+
+    def _switch(self, snapshot: SnapshotInfo) -> None:
+        began = time.monotonic()
+        self._fetcher.snapshot = snapshot.name
+        try:
+            self._stage.apply()
+        except Exception as error:
+            self._gate.incomplete = True
+            self._status.reset()
+            raise PSError(
+                f"the switch to snapshot {snapshot.name!r} broke off with {error!r}, and the "
+                "model holds parts of two snapshots; restart the replica"
+            ) from error
+        self._staging, self._gate.incomplete = True, False
+        self._status.serve(snapshot)
+        self.pause_seconds = time.monotonic() - began
+
+    def _check_binding(self) -> None:
+        """If the model has other tensors or values than we gave it, start again from nothing."""
+        if (change := self._binding.change()) is None:
+            return
+        self._resets += self._status.ready
+        self._gate.incomplete |= self._staging
+        self._staging, self._served = False, _Place()
+        self._status.reset()
+        if self._resets > _MOST_RESETS:
+            raise InvalidInputError(
+                f"the model keeps changing after follow(), and now {change}; if the model does "
+                "that itself, name the tensor in `exclude`"
+            )
+        self._binding.renew()
+        self._matcher.rebind(self._binding.destinations)
+        raise ResetError(f"{change} after follow(), so the replica takes a new full copy")
 
     def _start_copy(self, table: TableSchema, shard: int, placement: Placement) -> None:
         self._describe(table, placement)
@@ -204,16 +245,19 @@ class ModelSink(Sink):
             self._run([(destination, write) for write in destination.describe(table, placement)])
 
     def _run(self, writes: list[tuple[Destination, Write]]) -> None:
-        exclusive: list[Callable[[], None]] = []
+        exclusive: list[Write] = []
         for destination, write in writes:
             if self._staging:
                 self._add_to_stage(write)
-            elif destination.holds_all:
+            elif destination.holds_all or not self._live:
                 exclusive.append(write)
             else:
                 write()
         if exclusive:
-            self._in_a_pause(exclusive)
+            with self._pause():
+                self._served, self._gate.incomplete = _Place(), not self._live
+                for write in exclusive:
+                    write()
 
     def _add_to_stage(self, write: Write, afterwards: bool = False) -> None:
         try:
@@ -224,15 +268,17 @@ class ModelSink(Sink):
                 "TMPDIR, or raise memory_limit"
             ) from None
 
-    def _in_a_pause(self, writes: list[Callable[[], None]]) -> None:
-        with self._gate.exclusive(), torch.inference_mode():
-            self._wait_for_gpus()  # a prediction's kernels may outlast its call
-            for write in writes:
-                write()
-            self._wait_for_gpus()
+    @contextmanager
+    def _pause(self) -> Iterator[None]:
+        with self._gate.exclusive():
+            self._check_binding()
+            with torch.inference_mode():
+                self._wait_for_gpus()  # a prediction's kernels may outlast its call
+                yield
+                self._wait_for_gpus()
 
     def _wait_for_gpus(self) -> None:
-        for device in self._gpus:
+        for device in self._binding.gpus:
             torch.cuda.synchronize(device)
 
     def _tell(self, table: str, ids: Ids, deleted: Ids, whole_table: bool = False) -> None:
@@ -242,10 +288,10 @@ class ModelSink(Sink):
         if len(ids) or len(deleted) or whole_table:
             arrays = ids[~is_among(ids, deleted)], deleted
             call = Write(partial(self._call_user, table, whole_table), arrays)
-            if self._staging:
-                self._add_to_stage(call, afterwards=True)
-            else:
+            if self._live:
                 call()
+            else:
+                self._add_to_stage(call, afterwards=True)
 
     def _in_model(self, table: str, ids: Ids) -> Ids:
         ids = distinct(ids)

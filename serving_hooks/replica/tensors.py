@@ -70,7 +70,7 @@ class MatrixDestination(Destination):
     ) -> None:
         self.name = name
         self.encoding = encoding
-        self.devices = frozenset(piece.tensor.device for piece in pieces)
+        self.tensors = [piece.tensor for piece in pieces]
         self._shape = tuple(shape)
         self._dtype = as_dtype(dtype)
         self._pieces = pieces
@@ -177,8 +177,8 @@ class TensorDestination(MatrixDestination):
 
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         super().__init__(name, tensor.shape, tensor.dtype, [])
-        self.devices = frozenset([tensor.device])
         self._tensor = tensor.detach()
+        self.tensors = [self._tensor]
 
     def difference(self, schema: TableSchema, *, resized: bool = False) -> str | None:
         if problem := super().difference(schema, resized=resized):

@@ -52,6 +52,34 @@ def reading_methods(module: nn.Module) -> list[str]:
     return []
 
 
+def hidden_modules(module: nn.Module) -> list[nn.Module]:
+    """The TBEs of a quantized collection, which it need not have registered as submodules."""
+    return [tbe for tbe, _ in _tbes(module)] if _is(module, *_BAGS, *_SEQUENCES) else []
+
+
+def trainers_prefixes(module: nn.Module, prefix: str) -> dict[str, str]:
+    """Quantizing a collection with feature processors renames its keys. This names them back."""
+    children = dict(module._modules.items())
+    if not _is(module, *_BAGS) and "tbes" not in children:  # which is all that tracing leaves
+        return {}
+    if (per_rank := children.get("feature_processors_per_rank")) is not None:
+        processors = [
+            f"feature_processors_per_rank.{rank}." for rank in range(len(per_rank._modules))
+        ]
+    elif "feature_processor" in children:
+        processors = ["feature_processor."]
+    else:
+        return {}
+    tables = {prefix + "embedding_bags.": prefix + "_embedding_bag_collection.embedding_bags."}
+    return tables | {prefix + each: prefix + "_feature_processors." for each in processors}
+
+
+def relink_position_weights(module: nn.Module) -> None:
+    """Predictions read them from a dict that `load_state_dict(assign=True)` leaves stale."""
+    if _is(module, "torchrec.modules.feature_processor_.PositionWeightedModuleCollection"):
+        _get(module, "position_weights_dict").update(_get(module, "position_weights").items())
+
+
 def tables_of(module: nn.Module, prefix: str) -> tuple[list[MatrixDestination], tuple[str, ...]]:
     """The tables that the state_dict does not show as they are, and the prefixes of their keys."""
     if _is(module, *_MANAGED_COLLISION):

@@ -54,6 +54,7 @@ class ValkeySink(Sink):
         self._insist = self._retrier.insist
         self._place: Resumption | None = None
         """Up to where Valkey has all. None until it has been asked."""
+        self._began_with_copy = False
         self._caught_up = False
         self._snapshot: str | None = None
         """The one that Valkey equals, if any."""
@@ -67,6 +68,7 @@ class ValkeySink(Sink):
 
     def begin(self, snapshot: SnapshotInfo | None) -> Request:
         place = self._recovered()
+        self._began_with_copy = place.copy
         _log.info("taking a full copy" if place.copy else "resuming from the saved cursor")
         if snapshot is not None:
             self._snapshot, self._place = None, Resumption(place.cursor, copy=True)
@@ -104,15 +106,24 @@ class ValkeySink(Sink):
                         if self._follows(name):
                             self._drop(name, shard, placement)
 
-    def arrive(self, snapshot: SnapshotInfo | None, cursor: str | None) -> None:
+    def arrive(
+        self, snapshot: SnapshotInfo | None, cursor: str | None, wanted: Callable[[], bool]
+    ) -> bool:
         self._review_tables(snapshot.name if snapshot else None)
         self._place, self._caught_up = Resumption(cursor, copy=False), True
         if snapshot is None:
             _log.info("caught up, at step %s", self._status.progress.step)
-            return
+            return True
         self._save()
         self._snapshot, self._reported = snapshot.name, None
         self._status.serve(snapshot)
+        return True
+
+    def turn_back(self, cursor: str | None) -> None:
+        """A cursor from the middle of a switch covers the rows of both its ends."""
+        self.abandon()
+        if not self._began_with_copy:
+            self._place = Resumption(cursor, copy=False)
 
     def checkpoint(self, cursor: str | None) -> None:
         place = self._recovered()
