@@ -20,6 +20,7 @@ Columns = tuple[int, int]
 NO_RAW_ID = MAX_ID
 """The raw id of a managed-collision slot that no id is mapped to."""
 
+_SHARED_ROWS = 1024
 _FLAT_DIM = 4096
 
 
@@ -54,6 +55,8 @@ class TableSchema:
     state: tuple[StateField, ...] = ()
     raw_ids: bool = False
     allow_non_finite: bool = False
+    shared_rows: tuple[int, ...] = ()
+    input_hash_size: int = 0
 
     def __post_init__(self) -> None:
         check_name(self.name, "table")
@@ -61,6 +64,7 @@ class TableSchema:
             check_name(self.state_key, "state_dict key")
         object.__setattr__(self, "dtype", as_dtype(self.dtype))
         object.__setattr__(self, "state", tuple(self.state))
+        object.__setattr__(self, "shared_rows", tuple(self.shared_rows))
         if problem := self._problem():
             raise InvalidInputError(f"table {self.name!r}: {problem}")
 
@@ -75,6 +79,11 @@ class TableSchema:
             return f"embedding rows are float32, float16 or bfloat16, not {self.dtype}"
         if not len({field.name for field in self.state}) == len(self.state) <= limits.STATE_FIELDS:
             return f"it may have {limits.STATE_FIELDS} state fields, with distinct names"
+        numbers = (*self.shared_rows, self.input_hash_size)
+        if len(self.shared_rows) > _SHARED_ROWS or not all(
+            _is_between(n, 0, MAX_ID) for n in numbers
+        ):
+            return f"it may have {_SHARED_ROWS} shared_rows, from 0 to 2^63-1 like input_hash_size"
         if self.row_bytes > limits.ROW_BYTES:
             return f"a row with its state takes over {limits.ROW_BYTES} bytes; lower dim"
         if self.shape is not None and (
@@ -127,6 +136,13 @@ class TableSchema:
                 f"id {stray} is outside table {self.name!r}, which has {self.num_rows} rows; "
                 "raise its num_rows, or create it with num_rows=None for any id"
             )
+
+    def shared_row_of(self, raw_ids: Ids) -> Ids:
+        """The row that the trainer's model gives for each of these, if it is not mapped."""
+        ranks, unsigned = len(self.shared_rows), raw_ids.view(np.uint64)
+        block = -(-self.input_hash_size // ranks)
+        rank = np.where(unsigned < block * ranks, unsigned // max(block, 1), unsigned % ranks)
+        return np.array(self.shared_rows, np.int64)[rank]
 
     def check_columns(self, columns: Columns | None) -> Columns:
         start, stop = columns or (0, self.dim)

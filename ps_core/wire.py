@@ -63,6 +63,8 @@ def encode_schema(schema: TableSchema) -> pb.Schema:
         state=map(encode_field, schema.state),
         raw_ids=schema.raw_ids,
         allow_non_finite=schema.allow_non_finite,
+        shared_rows=schema.shared_rows,
+        input_hash_size=schema.input_hash_size,
     )
 
 
@@ -82,6 +84,8 @@ def _schema_fields(message: pb.Schema) -> dict[str, Any]:
         "state": tuple(map(decode_field, message.state)),
         "raw_ids": message.raw_ids,
         "allow_non_finite": message.allow_non_finite,
+        "shared_rows": tuple(message.shared_rows),
+        "input_hash_size": message.input_hash_size,
     }
 
 

@@ -72,7 +72,7 @@ class Shape(_message.Message):
     def __init__(self, sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Schema(_message.Message):
-    __slots__ = ("name", "kind", "dtype", "dim", "num_rows", "state_key", "shape", "state", "raw_ids", "allow_non_finite")
+    __slots__ = ("name", "kind", "dtype", "dim", "num_rows", "state_key", "shape", "state", "raw_ids", "allow_non_finite", "shared_rows", "input_hash_size")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +83,8 @@ class Schema(_message.Message):
     STATE_FIELD_NUMBER: _ClassVar[int]
     RAW_IDS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_NON_FINITE_FIELD_NUMBER: _ClassVar[int]
+    SHARED_ROWS_FIELD_NUMBER: _ClassVar[int]
+    INPUT_HASH_SIZE_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: TableKind
     dtype: DataType
@@ -93,7 +95,9 @@ class Schema(_message.Message):
     state: _containers.RepeatedCompositeFieldContainer[StateField]
     raw_ids: bool
     allow_non_finite: bool
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[TableKind, str]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., dim: _Optional[int] = ..., num_rows: _Optional[int] = ..., state_key: _Optional[str] = ..., shape: _Optional[_Union[Shape, _Mapping]] = ..., state: _Optional[_Iterable[_Union[StateField, _Mapping]]] = ..., raw_ids: bool = ..., allow_non_finite: bool = ...) -> None: ...
+    shared_rows: _containers.RepeatedScalarFieldContainer[int]
+    input_hash_size: int
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[_Union[TableKind, str]] = ..., dtype: _Optional[_Union[DataType, str]] = ..., dim: _Optional[int] = ..., num_rows: _Optional[int] = ..., state_key: _Optional[str] = ..., shape: _Optional[_Union[Shape, _Mapping]] = ..., state: _Optional[_Iterable[_Union[StateField, _Mapping]]] = ..., raw_ids: bool = ..., allow_non_finite: bool = ..., shared_rows: _Optional[_Iterable[int]] = ..., input_hash_size: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("run", "epoch", "step", "settled")

@@ -29,15 +29,16 @@ class CachedEmbeddingBag(nn.Module):
     """Like `nn.EmbeddingBag`, for any int64 id. Put it in a model, and `follow` that model.
 
     It holds up to `capacity` recently used rows as int8 in host memory, and fetches the others. An
-    id that has no row gives zeros. A managed-collision table is looked up by raw id.
+    id that has no row gives zeros. A managed-collision table is looked up by raw id, and an id that
+    it has not mapped gives the shared row, as in the trainer's model.
 
     Args:
         table: The server's table, or a dotted suffix of its name. By default, this module's path
             in the model.
         mode: How a bag's rows are pooled. With None, the result has a row for each id.
         timeout: Seconds to wait for the server on a miss.
-        strict: Raise if the server does not answer. By default such ids are counted, and give
-            their last known row, or zeros.
+        strict: Raise if there is no server to ask for a miss, or it does not answer. If false, such
+            ids are counted, and give their last known row, or zeros.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class CachedEmbeddingBag(nn.Module):
         table: str | None = None,
         mode: Mode = "sum",
         timeout: float = 1.0,
-        strict: bool = False,
+        strict: bool = True,
     ) -> None:
         super().__init__()
         if not (isinstance(dim, int) and 0 < dim <= limits.DIM):

@@ -59,8 +59,8 @@ class LookupCache:
     def __len__(self) -> int:
         return len(self._by_key)
 
-    def read(self, keys: Ids) -> tuple[Array, Mask]:
-        """A copy of these keys' rows, zeros where there is none, and which of them to fetch."""
+    def read(self, keys: Ids) -> tuple[Array, Mask, Mask]:
+        """These keys' rows or else zeros, which of them to fetch, and which raw ids have a slot."""
         with self.lock:
             places = self._by_key.get(keys)
             absent = places == ABSENT
@@ -68,7 +68,8 @@ class LookupCache:
             self._used[places[~absent]] = self._clock
             rows = self._rows.take(places, axis=0)
             rows[absent] = 0
-            return rows, absent | (self._states[places] == _STALE)
+            mapped = ~absent & (self._row_ids[places] != _NO_ROW)
+            return rows, absent | (self._states[places] == _STALE), mapped
 
     @contextmanager
     def fetching(self) -> Iterator[Fetch]:

@@ -114,7 +114,7 @@ class _Places:
             for module in (visible, *torchrec_internals.hidden_modules(visible)):
                 for key, child in list(module._modules.items()):
                     self._note(module._modules, key, child)
-                for holder in (module._parameters, module._buffers):
+                for holder in (module._parameters, module._buffers, vars(module)):
                     value: Any
                     for key, value in list(holder.items()):
                         if _is_plain(value) and _storage(value) in followed:

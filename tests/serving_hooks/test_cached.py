@@ -8,15 +8,8 @@ import pytest
 import torch
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, PoolingType
-from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
-from torchrec.modules.mc_modules import (
-    LFU_EvictionPolicy,
-    ManagedCollisionCollection,
-    MCHManagedCollisionModule,
-)
 
 import serving_hooks
-import trainer_hooks
 from ps_client import Client, TableSchema, errors
 from ps_client.connection import Endpoint
 from ps_core.schema import NO_RAW_ID
@@ -105,7 +98,7 @@ def test_a_collection_fetches_its_misses_in_one_call_and_outlasts_a_dropped_tabl
 ):
     names, calls, attempt = ["a", "b", "c"], [], Endpoint.attempt
     cached = CachedEmbeddingBagCollection(
-        [EmbeddingBagConfig(9, 4, n) for n in names], 9, timeout=30
+        [EmbeddingBagConfig(9, 4, n) for n in names], 9, timeout=30, strict=False
     )
     with client.writer() as writer:
         for value, name in enumerate(names, 1):
@@ -145,7 +138,7 @@ def test_changes_creations_and_deletes_reach_the_cache_without_a_fetch(client, w
 
 def test_an_id_outside_a_bounded_table_is_zeros(client):
     client.create_table("words", DIM, num_rows=3)
-    bag = words(strict=True)
+    bag = words()
     with client.writer() as writer, follow(bag, client) as replica:
         put(writer, [2], [4], 1)
         replica.wait_for_step(1)
@@ -196,7 +189,7 @@ def test_many_threads_churn_a_small_cache_during_updates_and_end_fresh(client, w
 
 
 def test_it_serves_what_it_has_through_an_outage_and_an_empty_replacement(server):
-    lenient, strict = words(timeout=0.5), words(timeout=0.5, strict=True)
+    lenient, strict = words(timeout=0.5, strict=False), words(timeout=0.5)
     with Client(server.address) as client, client.writer() as writer:
         client.create_table("words", DIM)
         put(writer, [1, 2], [1, 2], 1)
@@ -219,7 +212,7 @@ def test_it_serves_what_it_has_through_an_outage_and_an_empty_replacement(server
 
 
 def test_a_frozen_shard_does_not_stop_misses_on_the_others(shared_fleet, model_name):
-    bag, ids, address = words(timeout=0.5), np.arange(40), shared_fleet[0].address
+    bag, ids, address = words(timeout=0.5, strict=False), np.arange(40), shared_fleet[0].address
     with Client(address, model_name) as client, client.writer() as writer:
         client.create_table("words", DIM)
         put(writer, ids, [1] * 40, 1)
@@ -234,32 +227,8 @@ def test_a_frozen_shard_does_not_stop_misses_on_the_others(shared_fleet, model_n
         wait_until(lambda: look_up(bag, ids) == [1] * 40)
 
 
-def test_a_trainers_managed_collision_collection_is_served_by_raw_id(client):
-    tables = [EmbeddingBagConfig(16, DIM, "words", feature_names=["text"])]
-    remap = {"words": MCHManagedCollisionModule(16, inference.CPU, LFU_EvictionPolicy(), 1)}
-    bags = EmbeddingBagCollection(tables)
-    trained = ManagedCollisionEmbeddingBagCollection(
-        bags, ManagedCollisionCollection(remap, tables)
-    )
-    text = KeyedJaggedTensor(
-        ["text"], torch.tensor([2**40, 7, 2**50]), lengths=torch.tensor([2, 1])
-    )
-    with trainer_hooks.attach(trained, client.address, model_name=client.model) as stream:
-        for _ in range(2):
-            trained(text)[0].values().sum().backward()
-            torch.optim.SGD(trained.parameters(), lr=0.1).step()
-        stream.flush()
-    cached = CachedEmbeddingBagCollection(tables, 10, path="_embedding_module", timeout=30)
-    with follow(cached, client) as replica:
-        replica.wait_until_ready()
-        slots = trained.eval()._managed_collision_collection(text)
-        assert len(set(slots.values().tolist())) == 3
-        expected = inference.quantized(nn.Sequential(bags))(slots)
-        assert torch.equal(cached(text).values(), expected.values())
-
-
 def test_a_copy_of_a_model_has_an_empty_cache_of_its_own(client, writer):
-    bag = words()
+    bag = words(strict=False)
     put(writer, [1], [1], 1)
     with follow(bag, client) as replica:
         replica.wait_for_step(1)
@@ -290,14 +259,17 @@ def test_a_table_without_feature_names_takes_its_own_name_as_in_torchrec():
         return [EmbeddingBagConfig(5, 4, "a"), EmbeddingBagConfig(5, 8, "b", feature_names=["c"])]
 
     features = KeyedJaggedTensor(["a", "c"], torch.tensor([1, 2]), lengths=torch.tensor([1, 1]))
-    got = CachedEmbeddingBagCollection(tables(), 10)(features)
+    got = CachedEmbeddingBagCollection(tables(), 10, strict=False)(features)
     expected = EmbeddingBagCollection(tables())(features)
     assert (got.keys(), got.values().shape) == (expected.keys(), expected.values().shape)
 
 
-def test_a_cache_that_follows_nothing_says_so(caplog):
-    bag = words()
+def test_a_cache_that_follows_nothing_raises():
+    with pytest.raises(errors.NotReadyError, match=r"call serving_hooks\.follow"):
+        words()(torch.tensor([1]))
+
+
+def test_a_lenient_cache_that_follows_nothing_gives_zeros_and_warns_once(caplog):
+    bag = words(strict=False)
     assert look_up(bag, [1]) == look_up(bag, [2]) == [0]
     assert caplog.text.count("has no server to ask") == 1
-    with pytest.raises(errors.NotReadyError, match=r"call serving_hooks\.follow"):
-        words(strict=True)(torch.tensor([1]))

@@ -12,7 +12,7 @@ from torch import nn
 
 import serving_hooks
 from ps_client import Client, TableSchema, errors
-from serving_hooks.replica import stage
+from serving_hooks.replica import entrance, stage
 from serving_hooks.replica.sink import ModelSink
 from tests.support import inference
 from tests.support.servers import wait_until
@@ -24,12 +24,14 @@ IDS = torch.arange(ROWS)
 
 
 class Model(nn.Module):
-    def __init__(self, capacity=None):
+    def __init__(self, capacity=None, strict=True):
         super().__init__()
         self.users = nn.Embedding(ROWS, DIM)
         self.items = nn.Embedding(ROWS, DIM)
         if capacity:
-            self.items = serving_hooks.CachedEmbeddingBag(DIM, capacity, mode=None, timeout=30)
+            self.items = serving_hooks.CachedEmbeddingBag(
+                DIM, capacity, mode=None, timeout=30, strict=strict
+            )
         self.bias = nn.Parameter(torch.zeros(3))
         for parameter in self.parameters():
             parameter.detach().zero_()
@@ -85,7 +87,7 @@ def promote(trainer, replica, name):
 def test_a_prediction_sees_one_snapshot_across_tables_shards_and_dense_layers(
     fleet_trainer, capacity, memory_limit
 ):
-    trainer, model, done = fleet_trainer, Model(capacity), threading.Event()
+    trainer, model, done = fleet_trainer, Model(capacity, strict=False), threading.Event()
     names = [trainer.snapshot(step) for step in (1, 2)]
     trainer.train(9)
 
@@ -198,27 +200,123 @@ def test_a_label_goes_back_and_forth_over_a_table_that_grew(trainer):
         assert not replica.stats().errors
 
 
-def test_a_promotion_that_is_taken_back_in_mid_switch_is_never_served(trainer, monkeypatch):
-    trainer.snapshot(1)
-    trainer.snapshot(2)
+def in_mid_switch(monkeypatch, action):
+    """Calls it once, on the follower's thread, after the next rows have come."""
     write = ModelSink.write
 
-    def take_back(sink, changes):
+    def interrupted(sink, changes):
         write(sink, changes)
         if changes:
-            monkeypatch.undo()
-            trainer.client.promote("s1")
-            wait_until(lambda: replica._follower._choice.wait(0).name == "s1")
+            monkeypatch.setattr(ModelSink, "write", write)
+            action()
 
+    monkeypatch.setattr(ModelSink, "write", interrupted)
+
+
+def move_label(trainer, replica, name):
+    """Returns once the replica can know."""
+    trainer.client.promote(name) if name else trainer.client.remove_label("production")
+    wait_until(lambda: getattr(replica._follower._choice.wait(0), "name", None) == name)
+
+
+@pytest.mark.parametrize("instead", ["s1", None], ids=["moved back", "removed"])
+def test_a_promotion_that_is_taken_back_in_mid_switch_is_never_served(
+    trainer, monkeypatch, instead
+):
+    trainer.snapshot(1)
+    trainer.snapshot(2)
     with follow(model := Model(), trainer) as replica:
         promote(trainer, replica, "s1")
         copied = replica.stats().rows_applied
-        monkeypatch.setattr(ModelSink, "write", take_back)
+        in_mid_switch(monkeypatch, lambda: move_label(trainer, replica, instead))
         trainer.client.promote("s2")
         wait_until(lambda: (now := replica.stats()).rows_applied > copied and not now.switching)
         assert (model(), replica.stats().switches, replica.stats().staged_bytes) == ([1], 1, 0)
         promote(trainer, replica, "s2")
         assert model() == [2]
+
+
+@pytest.mark.parametrize("first", [False, True], ids=["switch", "first snapshot"])
+def test_a_snapshot_that_a_newer_one_replaces_in_mid_switch_is_never_served(
+    trainer, monkeypatch, first
+):
+    for step, ids in ((1, IDS), (2, IDS), (3, IDS[:5])):
+        trainer.snapshot(step, ids)
+    with follow(model := Model(), trainer) as replica:
+        if not first:
+            promote(trainer, replica, "s1")
+        before = replica.stats()
+        in_mid_switch(monkeypatch, lambda: move_label(trainer, replica, "s3"))
+        trainer.client.promote("s2")
+        replica.wait_for_snapshot("s3", 60)
+        after = replica.stats()
+        assert (model(IDS[:5]), model(IDS[5:])) == ([3], [2, 3])
+        assert after.switches - before.switches == 1
+        assert after.rows_applied - before.rows_applied == (2 * ROWS + 1) + (2 * 5 + 1)
+
+
+def test_a_snapshot_that_is_withdrawn_while_a_prediction_delays_its_switch_is_never_served(trainer):
+    for step in (1, 2, 3):
+        trainer.snapshot(step)
+    with follow(model := Model(), trainer) as replica:
+        promote(trainer, replica, "s1")
+        with replica.paused():
+            trainer.client.promote("s2")
+            wait_until(lambda: replica._gate._wanted)
+            move_label(trainer, replica, "s3")
+        replica.wait_for_snapshot("s3", 60)
+        assert (model(), replica.stats().switches) == ([3], 2)
+
+
+def test_a_follower_of_latest_finishes_a_switch_that_latest_has_outrun(trainer, monkeypatch):
+    served = []
+
+    def outrun():
+        trainer.snapshot(3)
+        wait_until(lambda: replica._follower._choice.wait(0).name == "s3")
+
+    with follow(
+        Model(), trainer, label="latest", on_update=lambda _: served.append(replica.step)
+    ) as replica:
+        replica.wait_for_snapshot(trainer.snapshot(1), 60)
+        trainer.train(2)
+        in_mid_switch(monkeypatch, outrun)
+        trainer.client.create_snapshot("s2")
+        replica.wait_for_snapshot("s3", 60)
+    assert set(served) == {1, 2, 3}
+
+
+def test_the_first_snapshot_is_not_staged(trainer, monkeypatch):
+    monkeypatch.setattr(stage.tempfile, "TemporaryFile", None)
+    trainer.client.promote(trainer.snapshot(1))
+    with follow(model := Model(), trainer, memory_limit=0) as replica:
+        replica.wait_until_ready(60)
+        assert model() == [1]
+
+
+def test_a_call_during_the_first_snapshot_waits_for_all_of_it(trainer, monkeypatch):
+    trainer.snapshot(1)
+    model, calls = Model(), []
+
+    def call():
+        calls.append(pool.submit(model))
+        wait_until(lambda: replica._gate._stalled_since)
+
+    with follow(model, trainer) as replica, ThreadPoolExecutor() as pool:
+        in_mid_switch(monkeypatch, call)
+        promote(trainer, replica, "s1")
+        assert calls[0].result(60) == [1]
+
+
+def test_a_call_raises_if_the_first_snapshot_stays_unfinished(trainer, monkeypatch):
+    monkeypatch.setattr(entrance, "_STALL_SECONDS", 0.01)
+    trainer.snapshot(1)
+    with follow(model := Model(), trainer) as replica:
+        in_mid_switch(monkeypatch, lambda: move_label(trainer, replica, None))
+        trainer.client.promote("s1")
+        wait_until(lambda: (now := replica.stats()).rows_applied and not now.switching)
+        with pytest.raises(errors.NotReadyError, match="only a part of a snapshot"):
+            model()
 
 
 def test_a_full_disk_leaves_the_old_snapshot_served_until_there_is_room(trainer, monkeypatch):

@@ -66,7 +66,7 @@ def test_once_the_changes_have_arrived_no_cached_row_is_out_of_date(seed, raw):
             context.__exit__(None, None, None)
         assert len(cache) <= 12
         if not any(shards):
-            rows, lacking = cache.read(everything)
+            rows, lacking, _ = cache.read(everything)
             np.testing.assert_array_equal(rows[~lacking], answer(everything)[0][~lacking])
 
 

@@ -8,8 +8,14 @@ import torch
 import torchrec
 from prometheus_client import REGISTRY
 from torch import nn
+from torchrec.distributed.quant_embeddingbag import (
+    QuantFeatureProcessedEmbeddingBagCollectionSharder,
+)
 from torchrec.distributed.tensor_pool import TensorPoolSharder
 from torchrec.distributed.types import ObjectPoolShardingPlan, ObjectPoolShardingType, ShardingEnv
+from torchrec.inference.modules import quantize_inference_model
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.mc_modules import LFU_EvictionPolicy, MCHManagedCollisionModule
 from torchrec.modules.tensor_pool import TensorPool
 
@@ -111,6 +117,34 @@ def test_a_quantized_sequence_collection_follows(client, writer):
     text = torchrec.KeyedJaggedTensor(["text"], torch.arange(50), lengths=torch.tensor([50]))
     got, expected = (m["lookup"](text)["text"].values() for m in (model, quantize(source)))
     assert torch.equal(got, expected)
+
+
+def position_weighted():
+    bags = torchrec.EmbeddingBagCollection(inference.configs(), is_weighted=True)
+    positions = PositionWeightedModuleCollection(dict.fromkeys(ROWS, 4))
+    for weights in positions.parameters():
+        nn.init.normal_(weights)
+    return nn.Sequential(nn.Sequential(FeatureProcessedEmbeddingBagCollection(bags, positions)))
+
+
+@pytest.mark.parametrize("how", ["whole", "sharded", "assigned"])
+def test_a_quantized_collection_with_feature_processors_follows(client, writer, how, monkeypatch):
+    source, model = position_weighted(), quantize_inference_model(position_weighted())
+    ids = torch.arange(24) % 5
+    batch = torchrec.KeyedJaggedTensor(list(ROWS), ids, lengths=torch.full((6,), 4))
+    publish(writer, source.state_dict(), 1)
+    if how == "sharded":
+        # TorchRec names this class to copy the processors, and a torch without CUDA lacks it.
+        nccl = type("ProcessGroupNCCL", (), {})
+        monkeypatch.setattr(torch._C._distributed_c10d, nccl.__name__, nccl, raising=False)
+        sharder = QuantFeatureProcessedEmbeddingBagCollectionSharder()
+        model = inference.on_two_ranks(model.requires_grad_(False), sharder, "table_wise", [batch])
+    elif how == "assigned":
+        state = {key: value.clone() for key, value in model.state_dict().items()}
+        model.load_state_dict(state, assign=True)
+    with follow(model, client) as replica:
+        replica.wait_for_step(1)
+    assert torch.equal(model(batch).values(), quantize_inference_model(source)(batch).values())
 
 
 def assorted():

@@ -1,6 +1,7 @@
 """`follow(start_from=URL)`."""
 
 import shutil
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from torch import nn
 
 import serving_hooks
 from ps_client import Client, TableSchema, errors
+from serving_hooks.follower import backups
+from tests.support.followers import out_of_reach
 from tests.support.inspecting import Inspector
 from tests.support.servers import wait_until
 
@@ -139,3 +142,71 @@ def test_without_a_usable_backup_it_says_why_and_copies_from_the_shards(
 def test_a_url_that_can_never_work_is_refused_at_once(client, url, cause):
     with pytest.raises(errors.InvalidInputError, match=cause):
         Trainer(client).follow(Model(), url)
+
+
+@pytest.fixture
+def outage(server, tmp_path, monkeypatch):
+    """A trainer whose server is down, with its backups named by PS_BACKUP."""
+    monkeypatch.setattr("serving_hooks.replica.replica.CALL_SECONDS", 0.3)
+    with Client(server.address) as client:
+        trainer = backed_up(client, tmp_path / "backup")
+        client.promote("s4")
+        server.kill()
+        monkeypatch.setenv("PS_BACKUP", str(tmp_path / "backup"))
+        yield trainer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "first", "last"), [({}, 3, 4), ({"snapshot": "s1"}, 1, 1)])
+def test_it_serves_a_backup_while_the_shards_are_down_and_then_takes_only_the_changes(
+    outage, server, options, first, last
+):
+    with outage.follow(model := Model(), None, **options) as replica:
+        replica.wait_until_ready(60)
+        assert outage.is_in(model, first) and replica.step == first
+        assert replica.snapshot == options.get("snapshot") and replica.stats().waiting_for
+        server.start()
+        wait_until(lambda: not replica.stats().waiting_for and replica.stats().connected)
+        replica.wait_for_step(last, 60)
+        assert outage.is_in(model, last) and replica.stats().table_copies == 0
+
+
+@pytest.mark.slow
+def test_no_backup_stands_in_for_a_label_another_snapshot_or_a_cached_table(outage, server):
+    cached, heard = Model(), []
+    cached.items = serving_hooks.CachedEmbeddingBag(DIM, 100, mode=None)
+    wanted = [(Model(), {"label": "production"}), (Model(), {"snapshot": "s2"}), (cached, {})]
+    with ExitStack() as stack:
+        replicas = [
+            stack.enter_context(outage.follow(model, None, **options)) for model, options in wanted
+        ]
+        # This one starts last, and is the proof that the others have had their chance.
+        stack.enter_context(outage.follow(Model(), None)).wait_until_ready(60)
+        wait_until(lambda: "no backup of snapshot 's2'" in replicas[1].stats().last_error)
+        assert [(each.ready, each.stats().rows_applied) for each in replicas] == [(False, 0)] * 3
+        server.start()
+        for replica in replicas:
+            replica.wait_until_ready(60)
+            heard.append(replica.step)
+        assert heard == [4, 2, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"snapshot": "s3"}], ids=["live", "snapshot"])
+def test_it_takes_only_the_changes_from_shards_that_were_refilled_from_its_backup(
+    outage, server, tmp_path, monkeypatch, options
+):
+    monkeypatch.setattr(backups, "is_same", lambda one, other: one.name == other.name)
+    with outage.follow(model := Model(), None, **options) as replica:
+        replica.wait_until_ready(60)
+        server.wipe()
+        server.start()
+        with out_of_reach(server) as client:
+            Inspector(client).text("import", tmp_path / "backup")
+            client.create_snapshot("s3")
+            outage.client, outage.weights = client, outage.at[3]
+            outage.at[3] = {name: weight.copy() for name, weight in outage.weights.items()}
+            outage.train(5)
+        wait_until(lambda: not replica.stats().waiting_for and replica.stats().connected)
+        replica.wait_for_step(step := 3 if options else 5, 60)
+        assert outage.is_in(model, step) and replica.stats().table_copies == 0

@@ -124,7 +124,8 @@ def test_a_row_that_overflows_is_counted_and_never_nan(client, build, served):
 _PRELOADED = """
 import os, signal, sys, threading, torch, serving_hooks
 model = torch.nn.ModuleDict({
-    "words": torch.nn.Embedding(6, 2), "bag": serving_hooks.CachedEmbeddingBag(2, 9, table="words")
+    "words": torch.nn.Embedding(6, 2),
+    "bag": serving_hooks.CachedEmbeddingBag(2, 9, table="words", strict=False),
 })
 replica = serving_hooks.follow(model, sys.argv[1], model_name=sys.argv[2])
 replica.wait_for_step(1, timeout=120)

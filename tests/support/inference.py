@@ -49,8 +49,11 @@ def sharded(dtype=torch.qint8, sharding="table_wise", rows=ROWS):
     if sharding != "table_wise":
         collection = model.get_submodule(COLLECTION)
         quant.embedding_modules.quant_prep_enable_quant_state_dict_split_scale_bias(collection)
-    model = quantized(model, dtype)
     sharder = QuantEmbeddingBagCollectionSharder()
+    return on_two_ranks(quantized(model, dtype), sharder, sharding, every_row(rows), rows)
+
+
+def on_two_ranks(model, sharder, sharding, batch, rows=ROWS):
     set_propogate_device(True)
     try:
         model = DistributedModelParallel(
@@ -61,7 +64,7 @@ def sharded(dtype=torch.qint8, sharding="table_wise", rows=ROWS):
             sharders=[sharder],
             init_data_parallel=False,
         )
-        model(*every_row(rows))  # the first call builds the input distribution, by that setting
+        model(*batch)  # the first call builds the input distribution, by that setting
         return model
     finally:
         set_propogate_device(False)

@@ -46,6 +46,8 @@ class Inventory:
 
     raw_ids: dict[str, torch.Tensor] = field(default_factory=dict)
     """For managed-collision tables, by name: the raw id in each of this rank's slots."""
+    schema_fields: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """For the same tables: what their schemas say of raw ids that are not mapped."""
     step_listeners: list[Callable[[Optimizer], None]] = field(default_factory=list)
     bundles: list[list[str]] = field(default_factory=list)
     """The tables of each are restored together or not at all. They are the same on all ranks."""
@@ -98,6 +100,7 @@ class Inventory:
             state=state,
             state_key=target.state_key,
             raw_ids=target.name in self.raw_ids,
+            **self.schema_fields.get(target.name, {}),
         )
 
     def resend_after(self, owner: object, method: str, parts: Sequence[Part]) -> None:

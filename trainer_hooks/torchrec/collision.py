@@ -80,6 +80,7 @@ def add_wrapper(
             )
         slots[table] = _Slots(module)
         inventory.raw_ids[table_prefix + table] = slots[table].raw_ids
+        inventory.schema_fields[table_prefix + table] = _unmapped_ids(module)
         key = f"{prefix}_managed_collision_collection._managed_collision_modules.{table}."
         total = private(collection, "_table_name_to_config")[table].num_embeddings
         _add_buffers(inventory, slots[table], key, total, not is_sharded and inventory.replicated)
@@ -93,6 +94,13 @@ def add_wrapper(
             entry.part = parts.get(table_prefix + table)
             _watch_loads(inventory, entry)
         _watch_evictions(inventory, wrapper if is_sharded else collection, is_sharded, slots)
+
+
+def _unmapped_ids(module: Any) -> dict[str, Any]:
+    """Each rank gives its last slot for the raw ids that it has not mapped."""
+    edges = private(module, "_init" + _SEGMENTS).tolist()
+    shared_rows = tuple(edge - 1 for edge in edges if edge > 0)
+    return {"shared_rows": shared_rows, "input_hash_size": module.input_size()}
 
 
 def _watch_evictions(

@@ -154,7 +154,7 @@ def served(kind):
     model = quantize_embeddings(Model().eval(), torch.qint8, inplace=True)
     if kind == "ssd":
         model.dynamic = serving_hooks.CachedEmbeddingBagCollection(
-            _configs({"query": 1000}), 2 * len(QUERIES), timeout=60
+            _configs({"query": 1000}), 2 * len(QUERIES), timeout=60, strict=False
         )
     return model
 

@@ -19,10 +19,12 @@ def on(*programs):
     return pytest.mark.parametrize("node", programs, indirect=True)
 
 
-def follow_here(client, url, scheme):
+def follow_here(client, url, scheme, choice=None, password_file=None):
     status = Status(client, "here")
-    sink = ValkeySink(client, status, lambda: connect([url]), scheme)
-    return Follower(client, status, sink, None), status
+    sink = ValkeySink(
+        client, status, lambda: connect([url], password_file), scheme, live=choice is None
+    )
+    return Follower(client, status, sink, choice), status
 
 
 class Table:

@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 from ps_client import TableSchema
-from tests.serving_hooks.valkey.helpers import EDGES, RIGHTS, Table, on
+from serving_hooks.follower.snapshots import choose_snapshot
+from serving_hooks.valkey.keys import KeyScheme
+from serving_hooks.valkey.sink import ValkeySink
+from tests.serving_hooks.valkey.helpers import EDGES, RIGHTS, Table, follow_here, on
 from tests.support.servers import free_port, wait_until
 from tests.support.valkey import Reader
 
@@ -92,6 +95,41 @@ def test_on_a_label_it_goes_forwards_and_back_and_copies_again_only_if_cut_short
     node.client.hdel(reader.key(0, "state"), "selection")
     follower.start()
     wait_until(lambda: reader.rows("user") == expected["b"])
+
+
+def test_a_switch_that_is_taken_back_turns_round_at_once_and_without_a_copy(
+    client, node, monkeypatch, tmp_path
+):
+    tables, reader = [Table(client, name) for name in "xy"], Reader(node.client, client.model)
+    for name in "ab":
+        expected = [table.expected() for table in tables]
+        for table in tables:
+            table.change(put=range(50, 200), delete=[ord(name)])
+        client.create_snapshot(name)
+    write, choice = ValkeySink.write, choose_snapshot(client, "production", None)
+
+    def take_back(sink, changes):
+        write(sink, changes)
+        if changes:
+            monkeypatch.undo()
+            client.promote("a")
+            wait_until(lambda: choice.wait(0).name == "a")
+
+    client.promote("a")
+    scheme = KeyScheme(client.model, client.model, partitions=13)
+    follower, status = follow_here(client, node.url, scheme, choice, tmp_path / "password")
+    try:
+        assert status.wait(lambda: status.ready, 60)
+        monkeypatch.setattr(ValkeySink, "write", take_back)
+        client.promote("b")
+        wait_until(lambda: status.stats().rows_applied > 2 * 150)
+        wait_until(lambda: reader.meta("status").get("snapshot") == "a")
+        assert [reader.rows(table.name) for table in tables] == expected
+        assert (status.stats().switches, status.stats().table_copies) == (1, 2)
+    finally:
+        status.stopping.set()
+        follower.join()
+        choice.close()
 
 
 def test_num_rows_follows_a_table_that_grows_and_overflowing_rows_are_zeros(client, node, start):

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def to(client):
+    """The options that aim `follow` or `attach` at the model that `client` reads."""
+    return {"address": client.address, "model_name": client.model}
