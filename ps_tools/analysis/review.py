@@ -10,6 +10,7 @@ from ps_client.sources.fleet import FleetSource
 from ps_client.sources.source import Meter
 from ps_core.batch import RowBatch
 from ps_core.schema import TableInfo
+from ps_tools.analysis.concerns import Concern, Suspects
 from ps_tools.analysis.difference import (
     Stretch,
     TableDifference,
@@ -56,6 +57,7 @@ class TableReview:
     """Of the rows that changed."""
     longest: list[Row]
     projection: Projection | None
+    concerns: list[Concern]
 
     @property
     def rows(self) -> int:
@@ -64,8 +66,8 @@ class TableReview:
 
     @property
     def spoiled(self) -> bool:
-        """More rows hold NaN or infinity than did before. Some buffers always have."""
-        return self.norm.non_finite > self.norm_before.non_finite
+        """It has NaN or infinity where it had none. Some buffers always have."""
+        return any(concern.kind == "non_finite" for concern in self.concerns)
 
 
 def review(
@@ -94,7 +96,7 @@ def _review(
 ) -> TableReview:
     table = second or first
     assert table
-    tally = _Tally(table)
+    tally = _Tally(table, compared=old is not None)
     if old and first and second and comparable(first, second):
         parts = stretches(old, new, first, second, advance)
         difference = compare(table.name, map(tally.add, parts))
@@ -117,8 +119,8 @@ def _alone(
 
 
 class _Tally:
-    def __init__(self, table: TableInfo) -> None:
-        self._table = table
+    def __init__(self, table: TableInfo, *, compared: bool) -> None:
+        self._table, self._compared, self._suspects = table, compared, Suspects(table)
         self._norms, self._norms_before, self._drifts = Lengths(), Lengths(), Lengths()
         self._came_or_went = Lengths()
         self._longest, self._sample = Extremes(_NAMED_ROWS), Sample(table.dim)
@@ -134,6 +136,7 @@ class _Tally:
         for batch, norm in zip(now, lengths, strict=True):
             self._longest.add(norm, batch, norm=norm)
         self._sample.add(stretch)
+        self._suspects.add(stretch, compared=self._compared)
         return stretch
 
     def change(self) -> float:
@@ -143,6 +146,7 @@ class _Tally:
 
     def review(self, difference: TableDifference, change: float) -> TableReview:
         difference.loading = self._table.loading
+        before = self._norms_before if self._compared else Lengths()
         return TableReview(
             self._table,
             difference,
@@ -152,4 +156,5 @@ class _Tally:
             Histogram.of(self._drifts),
             self._longest.rows(),
             self._sample.project(),
+            list(self._suspects.concerns(difference, self._norms, before)),
         )

@@ -84,6 +84,13 @@ class Lengths(Distribution):
         with np.errstate(over="ignore"):
             self.squares += float(finite @ finite)
 
+    def reached_by(self, count: float) -> float:
+        """About the greatest length that more than so many have, or 0 if there are not so many."""
+        for each in sorted(self.bins, reverse=True):
+            if (count := count - self.bins[each]) < 0:
+                return float(2 ** ((each + 1) / _BINS_PER_DOUBLING))
+        return 0.0
+
     def histogram(self, most: int, *beside: "Lengths") -> list[tuple[float, float, int]]:
         """Each bin's lower and upper edge, and its count."""
         return [

@@ -4,11 +4,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from ps_client import SnapshotInfo
 from ps_client.snapshots.labels import LATEST
 from ps_core.errors import InvalidInputError, NotFoundError
+from ps_tools.analysis.concerns import Concern
+from ps_tools.analysis.difference import paired_tables
 from ps_tools.analysis.review import TableReview, review
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation
@@ -33,6 +35,9 @@ def report(
         list[str] | None, Option(help="Report only on this table. It may be repeated.")
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+    check: Annotated[
+        bool, Option("--check", help="Exit with 1 if there is a warning, to stop a promotion.")
+    ] = False,
 ) -> None:
     """Write a page that compares latest with production, the biggest changes first."""
     from ps_tools.report.page import write_page  # other commands need not load Jinja
@@ -48,23 +53,75 @@ def report(
     new = states.open(state)
     old = states.open(baseline) if baseline and baseline != state else None
     model = states.client.model
-    sides = {"old": baseline and _side(states, baseline), "new": _side(states, state)}
+    sides: dict[str, Any] = {"old": baseline and _side(states, baseline), "new": _side(states, state)}
+    warnings, notes = _about_snapshots(states, state, is_latest=label == LATEST)
+    if not sides["new"]["progress"]["settled"]:
+        warnings.append(Concern("unsettled", f"The rows of {_subject(state)} are not of one step"))
     with drafting(path, folder=False, overwrite=force) as draft, metering() as meter:
         if not (tables := review(old, new, table or (), meter)):
             raise NotFoundError(f"model {model!r} has no tables; check the address and its name")
-        write_page(draft, tables, model=model, compared=old is not None, **sides)
+        shown = {each.table.name for each in tables}
+        if left_out := sorted(paired_tables(old or new, new, ()).keys() - shown):
+            others = output.counted(len(left_out), "other table")
+            notes.append(f"This report is only on what --table names, and leaves out {others}")
+        about = {"model": model, "compared": old is not None, "notes": notes, **sides}
+        write_page(draft, tables, warnings, **about)
+    found: list[tuple[str | None, Concern]] = [(None, each) for each in warnings]
+    found += [(each.table.name, concern) for each in tables for concern in each.concerns]
     if invocation.json:
-        output.show_json({"path": str(path), **sides, "tables": list(map(_as_json, tables))})
-        return
-    subject = f"snapshot {state.name!r}" if state else "the live model"
-    if old:
-        differing = sum(each.difference.status != "same" for each in tables)
-        summary = f"Tables that differ from {old.snapshot!r}: {differing} of {len(tables)}."
-    elif baseline:
-        summary = "Nothing differs, since that is also the one to compare with."
+        output.show_json(
+            {
+                "path": str(path),
+                **sides,
+                "notes": notes,
+                "warnings": [{"table": name, **asdict(concern)} for name, concern in found],
+                "left_out": left_out,
+                "tables": list(map(_as_json, tables)),
+            }
+        )
     else:
-        summary = "There is no earlier snapshot to compare with."
-    output.say(f"Wrote {path} on {subject}. {summary}")
+        output.say(f"Wrote {path} on {_subject(state)}. {_summary(tables, baseline, state)}")
+        for note in notes:
+            output.say(f"{note}.")
+        for name, concern in found:
+            output.say(f"Warning: {f'Table {name!r} ' if name else ''}{concern.text}.")
+    if check and found:
+        raise Exit(1)
+
+
+def _subject(state: SnapshotInfo | None) -> str:
+    return f"snapshot {state.name!r}" if state else "the live model"
+
+
+def _summary(
+    tables: list[TableReview], baseline: SnapshotInfo | None, state: SnapshotInfo | None
+) -> str:
+    if baseline is None:
+        return "There is no earlier snapshot to compare with."
+    if baseline == state:
+        return "Nothing was compared, since that is also the one to compare with."
+    differing = sum(each.difference.status != "same" for each in tables)
+    return f"Tables that differ from {baseline.name!r}: {differing} of {len(tables)}."
+
+
+def _about_snapshots(
+    states: States, state: SnapshotInfo | None, *, is_latest: bool
+) -> tuple[list[Concern], list[str]]:
+    """Warnings and notes on snapshots that are newer than `state`, and that `latest` skips."""
+    newer = states.up_to(None)[len(states.up_to(state)) :]
+    warnings, notes = [], []
+    if unsettled := [each.name for each in newer if each.complete and not each.whole]:
+        text = (
+            f"Snapshot {unsettled[-1]!r} is newer, but is not at one step, so it is not latest "
+            "and not in this report; --snapshot reports on it"
+        )
+        if is_latest:
+            warnings.append(Concern("newer_snapshot", text))
+        else:
+            notes.append(text)
+    if incomplete := [each.name for each in newer if not each.complete]:
+        notes.append(f"Snapshot {incomplete[-1]!r} is newer, but is not on every shard so far")
+    return warnings, notes
 
 
 def _side(states: States, state: SnapshotInfo | None) -> dict[str, Any]:

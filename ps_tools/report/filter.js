@@ -1,17 +1,33 @@
-const tables = [...document.querySelectorAll("details")];
+const tables = [...document.querySelectorAll(".tables details")];
 const filter = document.querySelector("#filter");
 
-function applyFilter() {
-  const text = filter.value.trim().toLowerCase();
+function applyFilter(text) {
+  if (filter === null) return;
+  filter.value = text;
+  const wanted = text.trim().toLowerCase();
   for (const table of tables) {
-    table.hidden = !table.querySelector(".name").textContent.toLowerCase().includes(text);
+    table.hidden = !table.querySelector(".name").textContent.toLowerCase().includes(wanted);
   }
   document.querySelector("#no-match").hidden = tables.some((table) => !table.hidden);
 }
 
-filter?.addEventListener("input", applyFilter);
+function unfold(hash) {
+  tables.find((table) => `#${table.id}` === hash)?.setAttribute("open", "");
+}
+
+// The text is kept in the history, so Back brings the box and the list back together.
+filter?.addEventListener("input", () => {
+  applyFilter(filter.value);
+  history.replaceState(filter.value, "");
+});
+for (const event of ["pageshow", "popstate"]) {
+  addEventListener(event, () => applyFilter(history.state ?? ""));
+}
+
 for (const link of document.querySelectorAll("a[href^='#']")) {
   link.addEventListener("click", () => {
-    Object.assign(document.querySelector(link.hash), { hidden: false, open: true });
+    applyFilter("");
+    unfold(link.hash);
   });
 }
+unfold(location.hash);

@@ -14,19 +14,19 @@ import jinja2
 import numpy as np
 
 from ps_core.arrays import Array
+from ps_tools.analysis.concerns import Concern
 from ps_tools.analysis.projection import Projection
 from ps_tools.analysis.review import Histogram, TableReview
 from ps_tools.cli import output
 
-_CHART_WIDTH, _CHART_HEIGHT = 340, 80
+_CHART_WIDTH, _CHART_HEIGHT = 296, 80
+_AXIS_WIDTH = 44
 _LOWEST_BAR = 2
 """So that one odd row shows beside a million."""
-_TICKS = 4
+_TICKS = 3
 _PICTURE_SIZE = 280
 _PICTURE_MARGIN = 8
 _ROOM_FOR_OUTLIERS = 1.15
-_SUSPECT_GROWTH = 10
-"""Of a table's highest norm."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,10 @@ class _Bar:
     rows: int
 
 
-def write_page(path: Path, tables: Sequence[TableReview], *, compared: bool, **about: Any) -> None:
+def write_page(
+    path: Path, tables: Sequence[TableReview], warnings: Sequence[Concern], **about: Any
+) -> None:
+    """`warnings` are about the report as a whole. Each table has its own."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -51,49 +54,27 @@ def write_page(path: Path, tables: Sequence[TableReview], *, compared: bool, **a
         number=output.number, counted=output.counted, utc=output.utc, share=_share
     )
     environment.globals.update(
-        bars=_bars, ticks=_ticks, place=_place, path=_path, concerns_of=_concerns
+        bars=_bars, ticks=_ticks, place=_place, path=_path, count_ticks=_count_ticks
     )
     script = files(__package__).joinpath("filter.js").read_text("utf-8")
     page = environment.get_template("page.html").stream(
         tables=tables,
-        compared=compared,
-        concerns=[
-            (number, table.table.name, concern)
-            for number, table in enumerate(tables, 1)
-            for concern in _concerns(table, compared)
+        warnings=[
+            *((None, None, concern) for concern in warnings),
+            *(
+                (number, each.table.name, concern)
+                for number, each in enumerate(tables, 1)
+                for concern in each.concerns
+            ),
         ],
         now=time.time(),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        chart={"width": _CHART_WIDTH, "height": _CHART_HEIGHT},
+        chart={"width": _CHART_WIDTH, "height": _CHART_HEIGHT, "axis": _AXIS_WIDTH},
         picture_size=_PICTURE_SIZE,
         **about,
     )
     page.dump(str(path), "utf-8")
-
-
-def _concerns(table: TableReview, compared: bool) -> list[str]:
-    """What somebody should know before promoting, each to follow the table's name."""
-    found, status = [], table.difference.status
-    now, before = table.norm, table.norm_before
-    if table.spoiled or (now.non_finite and not compared):
-        found.append(f"has NaN or infinity in {output.counted(now.non_finite, 'row')}")
-    # Dense tensors often start near zero, and buffers count.
-    grown = now.max and before.max and now.max >= _SUSPECT_GROWTH * before.max
-    if grown and table.table.kind == "embedding":
-        row = next((each for each in table.longest if each["norm"] == now.max), None)
-        which = f" (id {row['id']})" if row else ""
-        highest, was = output.number(now.max), output.number(before.max)
-        found.append(f"has a row of norm {highest}{which}, where the highest norm was {was}")
-    if status == "removed":
-        found.append("is gone")
-    elif status == "replaced":
-        found.append("has rows of another width or type than before")
-    elif 2 * table.difference.removed.count > table.rows + table.difference.removed.count:
-        found.append("has lost most of its rows")
-    if table.table.loading:
-        found.append("is still loading, so rows may be missing")
-    return found
 
 
 def _share(ratio: float) -> str:
@@ -106,7 +87,7 @@ def _share(ratio: float) -> str:
 
 def _bars(histogram: Histogram, *beside: Histogram) -> list[_Bar]:
     """For bins that have rows, on a scale that those `beside` share."""
-    most = max(rows for each in (histogram, *beside) for _, _, rows in each.bins)
+    most = _top(histogram, *beside)
     width = _CHART_WIDTH / len(histogram.bins)
     return [
         _Bar(
@@ -120,6 +101,24 @@ def _bars(histogram: Histogram, *beside: Histogram) -> list[_Bar]:
         for index, (low, high, rows) in enumerate(histogram.bins)
         if rows
     ]
+
+
+def _top(*histograms: Histogram) -> int:
+    """A round and even count that no bar exceeds."""
+    most = max(rows for each in histograms for _, _, rows in each.bins)
+    power: int = 10 ** (len(str(most)) - 1)
+    return next(top for top in range(2 * power, 11 * power, 2 * power) if top >= most)
+
+
+def _count_ticks(*histograms: Histogram) -> list[tuple[float, str]]:
+    """Heights from the top of the chart, with their counts."""
+    top = _top(*histograms)
+    return [(_CHART_HEIGHT * (1 - half / 2), _short(top * half // 2)) for half in range(3)]
+
+
+def _short(count: int) -> str:
+    thousands = min((len(str(count)) - 1) // 3, 3)
+    return f"{count / 1000**thousands:g}{('', 'k', 'M', 'G')[thousands]}"
 
 
 def _ticks(histogram: Histogram) -> list[tuple[float, str]]:

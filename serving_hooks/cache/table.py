@@ -153,7 +153,7 @@ def look_up(wanted: Mapping[CachedTable, Ids]) -> list[Array]:
     """The int8 rows of each table's distinct keys. What several lack is fetched in one call."""
     reads = [_Read(table, keys, table.fetcher) for table, keys in wanted.items()]
     _complete(reads)
-    sharing = {read: shared for read in reads if (shared := read.shared_rows())}
+    sharing = {read: found for read in reads if (found := read.shared_rows())}
     _complete([shared for shared, _, _ in sharing.values()])
     for read, (shared, positions, places) in sharing.items():
         read.rows[positions] = shared.rows[places]

@@ -144,7 +144,8 @@ def test_a_quantized_collection_with_feature_processors_follows(client, writer, 
         model.load_state_dict(state, assign=True)
     with follow(model, client) as replica:
         replica.wait_for_step(1)
-    assert torch.equal(model(batch).values(), quantize_inference_model(source)(batch).values())
+    got, expected = (each(batch).to_dict() for each in (model, quantize_inference_model(source)))
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
 def assorted():
