@@ -53,7 +53,10 @@ def report(
     new = states.open(state)
     old = states.open(baseline) if baseline and baseline != state else None
     model = states.client.model
-    sides: dict[str, Any] = {"old": baseline and _side(states, baseline), "new": _side(states, state)}
+    sides: dict[str, Any] = {
+        "old": baseline and _side(states, baseline),
+        "new": _side(states, state),
+    }
     warnings, notes = _about_snapshots(states, state, is_latest=label == LATEST)
     if not sides["new"]["progress"]["settled"]:
         warnings.append(Concern("unsettled", f"The rows of {_subject(state)} are not of one step"))
