@@ -25,6 +25,9 @@ from serving_hooks.replica.discovery import find_destinations, find_readers, is_
 from serving_hooks.replica.gate import Gate
 from serving_hooks.replica.guards import guard, is_guarded_by, watch_loads
 
+_holders_of = operator.attrgetter("_parameters", "_buffers", "__dict__")
+"""Where a torch module keeps tensors. A TBE has its tables in plain attributes."""
+
 
 class Binding:
     """Any thread may ask for `change`. Only the follower's thread calls `renew`."""
@@ -114,8 +117,7 @@ class _Places:
             for module in (visible, *torchrec_internals.hidden_modules(visible)):
                 for key, child in list(module._modules.items()):
                     self._note(module._modules, key, child)
-                for holder in (module._parameters, module._buffers, vars(module)):
-                    value: Any
+                for holder in _holders_of(module):
                     for key, value in list(holder.items()):
                         if _is_plain(value) and _storage(value) in followed:
                             self._note(holder, key, value)
