@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 from torchrec.fx import symbolic_trace
+from torchrec.inference.modules import quantize_inference_model
 from torchrec.quant.embedding_modules import quant_prep_enable_register_tbes
 
 import serving_hooks
@@ -233,3 +234,14 @@ def test_inductors_freezing_is_refused(client):
     with torch._inductor.config.patch(freezing=True):
         with pytest.raises(errors.InvalidInputError, match="freezing"):
             follow(torch.compile(Ranker()), client)
+
+
+def test_a_traced_collection_with_feature_processors_follows(client, writer):
+    source, batch = inference.position_weighted(), inference.bags_of_four()
+    model = symbolic_trace(
+        quantize_inference_model(inference.position_weighted()), leaf_modules=[TBE]
+    )
+    publish(writer, source.state_dict(), 1)
+    with follow(model, client) as replica:
+        replica.wait_for_step(1)
+    assert torch.equal(model(batch).values(), quantize_inference_model(source)(batch).values())

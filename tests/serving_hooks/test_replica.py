@@ -14,8 +14,6 @@ from torchrec.distributed.quant_embeddingbag import (
 from torchrec.distributed.tensor_pool import TensorPoolSharder
 from torchrec.distributed.types import ObjectPoolShardingPlan, ObjectPoolShardingType, ShardingEnv
 from torchrec.inference.modules import quantize_inference_model
-from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
-from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.mc_modules import LFU_EvictionPolicy, MCHManagedCollisionModule
 from torchrec.modules.tensor_pool import TensorPool
 
@@ -31,6 +29,7 @@ from tests.support.inference import (
     dlrm,
     freshly_quantized,
     outputs,
+    position_weighted,
     publish,
     quantized,
     sharded,
@@ -119,19 +118,10 @@ def test_a_quantized_sequence_collection_follows(client, writer):
     assert torch.equal(got, expected)
 
 
-def position_weighted():
-    bags = torchrec.EmbeddingBagCollection(inference.configs(), is_weighted=True)
-    positions = PositionWeightedModuleCollection(dict.fromkeys(ROWS, 4))
-    for weights in positions.parameters():
-        nn.init.normal_(weights)
-    return nn.Sequential(nn.Sequential(FeatureProcessedEmbeddingBagCollection(bags, positions)))
-
-
 @pytest.mark.parametrize("how", ["whole", "sharded", "assigned"])
 def test_a_quantized_collection_with_feature_processors_follows(client, writer, how, monkeypatch):
     source, model = position_weighted(), quantize_inference_model(position_weighted())
-    ids = torch.arange(24) % 5
-    batch = torchrec.KeyedJaggedTensor(list(ROWS), ids, lengths=torch.full((6,), 4))
+    batch = inference.bags_of_four()
     publish(writer, source.state_dict(), 1)
     if how == "sharded":
         # TorchRec names this class to copy the processors, and a torch without CUDA lacks it.

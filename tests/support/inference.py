@@ -11,6 +11,8 @@ from torchrec.distributed.sharding_plan import construct_module_sharding_plan, r
 from torchrec.distributed.types import ShardingEnv, ShardingPlan
 from torchrec.inference.modules import quantize_embeddings
 from torchrec.models.dlrm import DLRM
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 
 from ps_client import TableSchema
 from ps_core.arrays import as_array
@@ -37,6 +39,20 @@ def dlrm(device="cpu", rows=ROWS, dim=DIM, collection=None):
         configs(rows, dim), device=torch.device(device)
     )
     return DLRM(collection, 13, [8, dim], [8, 1])
+
+
+def position_weighted():
+    bags = EmbeddingBagCollection(configs(), is_weighted=True)
+    positions = PositionWeightedModuleCollection(dict.fromkeys(ROWS, 4))
+    for weights in positions.parameters():
+        torch.nn.init.normal_(weights)
+    return torch.nn.Sequential(
+        torch.nn.Sequential(FeatureProcessedEmbeddingBagCollection(bags, positions))
+    )
+
+
+def bags_of_four():
+    return KeyedJaggedTensor(list(ROWS), torch.arange(24) % 5, lengths=torch.full((6,), 4))
 
 
 def quantized(model, dtype=torch.qint8, **options):
