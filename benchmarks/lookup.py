@@ -79,7 +79,7 @@ def cold(repeats: int) -> Iterator[Figure]:
             time.sleep(0.1)
         # Both are measured from the page cache, of which our table files stay out until read.
         for path in (
-            *ours.server.data_dir.glob("rows/*.sst"),
+            *ours.server.data_dir.glob("rows/*/*.sst"),
             *Path(rocks.db.path()).glob("*.sst"),
         ):
             path.read_bytes()

@@ -46,7 +46,7 @@ def fifty_million(repeats: int) -> Iterator[Figure]:
         for table, ids, rows in samples:
             assert np.array_equal(store.read(table, ids), rows)
         resident.append(_peak_resident(server.process.pid))
-        size = sum(path.stat().st_size for path in (server.data_dir / "rows").iterdir())
+        size = sum(path.stat().st_size for path in server.data_dir.glob("rows/*/*"))
 
     overall = len(rates) / sum(1 / rate for rate in rates)
     values = _LARGE * 4 * DIM / _GIB

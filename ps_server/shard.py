@@ -53,7 +53,8 @@ class Shard:
         engine.committer.submit(self.sweeper.review_all)  # before any writer can ask
         self._chores = chores = Chores(self.errors)
         chores.start("tidying", self._tidy, _TIDY_SECONDS)
-        chores.start("freeing disk", self.reclaimer.reclaim, _RECLAIM_SECONDS)
+        chores.start("deleting folders", self.reclaimer.delete_folders, _RECLAIM_SECONDS)
+        chores.start("freeing disk", self.reclaimer.compact, _RECLAIM_SECONDS)
         chores.start(
             "sweeping",
             lambda: self.sweeper.sweep_due(chores.stopping),

@@ -1,21 +1,18 @@
-"""Rows on the SSD: RocksDB, one key a row.
+"""One RocksDB, with one key a row. It holds the rows of one model, live or in a snapshot.
 
-Nothing goes through RocksDB's own log or memtable. A write-back is one sorted file, holding rows
-and the catalog, which is ingested atomically. RocksDB thus always holds the exact state after some
-log record, each byte is written once before compaction, and no write stall can freeze the process.
+No row goes through RocksDB's own log or memtable: sorted files are ingested whole. So each byte is
+written once before compaction, and no write stall can freeze the process.
 """
 
 import contextlib
 import logging
-import subprocess
-import sys
+import resource
 import time
-import uuid
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import rocksdict
@@ -23,14 +20,18 @@ import rocksdict
 from ps_core import keys
 from ps_core.arrays import MIN_ID, NO_IDS, Array, Ids, Mask
 from ps_core.errors import CorruptionError, ExhaustedError, PSError
-from ps_core.files import sync_path
 from ps_server.engine import sst_writer
-from ps_server.state.records import Block, Records, Space
+from ps_server.state.records import Records, Space
 from ps_server.v1 import store_pb2
 
 logger = logging.getLogger(__name__)
 
 _Items = Iterator[tuple[Any, Any]]
+Span = tuple[bytes, bytes]
+"""The keys from the first up to, and without, the second."""
+
+POSITION_KEY = keys.row_key(0, MIN_ID)
+"""Holds a `Checkpoint` with the position of the last write-back that reached this RocksDB."""
 
 PAGE_SECONDS = 1.0
 """A page ends early once it has taken this long, as it may among deleted rows."""
@@ -41,8 +42,13 @@ _MAX_SKIPPED = 8192
 _BASE_LEVEL_FILES = 48
 """The level below the write-backs may hold from a tenth of this many to all. One that is smaller
 than what a compaction brings only passes it on, and so has every row written once more."""
-_CHECKPOINT_KEY = keys.row_key(0, MIN_ID)
-_PROPERTIES = {
+_OPEN_TABLE_FILES = 512
+_OTHER_OPEN_FILES = 6
+"""A RocksDB also keeps its folder, lock, manifest and logs open."""
+_OPEN_DATABASES = 256
+_MAX_OPEN_FILES = 1 << 15
+_DAMAGE = ("Corruption", "No such file", "NotFound")
+GAUGES = {
     "rocksdb_bytes": "rocksdb.total-sst-files-size",
     "rocksdb_keys": "rocksdb.estimate-num-keys",
     "rocksdb_level0_files": "rocksdb.num-files-at-level0",
@@ -62,13 +68,25 @@ class Page:
     """Where the next page starts, unless this one reached the end of the range asked for."""
 
 
+class TableFile(NamedTuple):
+    name: str
+    level: int
+    size: int
+    first_key: bytes
+    last_key: bytes
+
+
+def damage_error(cause: object) -> CorruptionError:
+    return CorruptionError(
+        f"a data file is damaged ({cause}); restore a backup, or empty the data directory and "
+        "let trainers send their tables again"
+    )
+
+
 def storage_error(cause: object) -> PSError:
     """Name the error for what RocksDB or the system said."""
     if "Corruption" in str(cause):
-        return CorruptionError(
-            f"a data file is damaged ({cause}); restore a backup, or empty the data directory and "
-            "let trainers send their tables again"
-        )
+        return damage_error(cause)
     return ExhaustedError(
         f"the server's disk failed or is full ({cause}); free some space, "
         "and restart the server if this lasts"
@@ -79,16 +97,44 @@ class _TooManyDeletedError(Exception):
     pass
 
 
-@contextlib.contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if type(error) is not Exception:  # the one class that rocksdict raises
-            raise
-        if "Too many internal keys skipped" in str(error):
-            raise _TooManyDeletedError from None
-        raise storage_error(error) from None
+def table_span(table: int) -> Span:
+    """The keys of a table's rows and of its raw-id index."""
+    return keys.row_key(table, MIN_ID), keys.row_key(table + 2, MIN_ID)
+
+
+def _file_allowance() -> int:
+    """How many files the live models may keep open together, and as many again the snapshots."""
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MAX_OPEN_FILES)
+
+
+def database_options(cache_bytes: int, file_bytes: int = 0) -> rocksdict.Options:
+    """All that open with these share one block cache. `file_bytes` is the size of a write-back."""
+    options = sst_writer.rocksdb_options(rocksdict.Cache(cache_bytes))
+    options.create_if_missing(True)
+    options.set_max_open_files(min(_OPEN_TABLE_FILES, _file_allowance()))
+    options.set_max_file_opening_threads(1)
+    options.set_keep_log_file_num(2)
+    options.set_max_log_file_size(1 << 20)
+    options.set_stats_dump_period_sec(0)
+    options.set_stats_persist_period_sec(0)
+    options.set_max_manifest_file_size(4 << 20)  # each snapshot has a copy
+    options.set_manifest_preallocation_size(0)
+    options.set_target_file_size_base(256 << 20)
+    options.set_max_bytes_for_level_base(max(_BASE_LEVEL_FILES * file_bytes, 1 << 30))
+    options.set_level_compaction_dynamic_level_bytes(True)
+    options.set_level_zero_file_num_compaction_trigger(8)
+    options.set_level_zero_slowdown_writes_trigger(1 << 20)  # the committer holds writers back
+    options.set_level_zero_stop_writes_trigger(1 << 20)
+    options.set_soft_pending_compaction_bytes_limit(0)
+    options.set_hard_pending_compaction_bytes_limit(0)
+    options.set_max_subcompactions(2)  # while writers wait for it, their core is free too
+    options.set_bytes_per_sync(4 << 20)
+    environment = rocksdict.Env()  # whose threads are those of the whole process
+    # A RocksDB compacts on one thread at a time, so one large model holds up no other.
+    environment.set_low_priority_background_threads(2)
+    environment.lower_thread_pool_cpu_priority()
+    options.set_env(environment)
+    return options
 
 
 def _scan_options(space: int, last: int) -> rocksdict.ReadOptions:
@@ -109,53 +155,61 @@ def _take(items: _Items, limit: int) -> list[bytes]:
     return pairs
 
 
-def written_position(path: Path) -> int:
-    """The last log record whose rows are in this folder, found without changing it."""
-    if not (path / "CURRENT").exists():
-        return 0
-    with contextlib.closing(ColdRows(path, 1 << 20, read_only=True)) as rows:
-        return rows.load_checkpoint().position
-
-
 class ColdRows:
-    """Thread-safe."""
+    """Thread-safe. Opening it for writing creates it if it is absent."""
 
     def __init__(
-        self, path: Path, cache_bytes: int, file_bytes: int = 0, *, read_only: bool = False
+        self,
+        path: Path,
+        options: rocksdict.Options,
+        *,
+        read_only: bool = False,
+        damaged: Callable[[object], CorruptionError] = damage_error,
     ) -> None:
-        """`file_bytes` is the size of a write-back."""
-        options = sst_writer.rocksdb_options(rocksdict.Cache(cache_bytes))
-        options.create_if_missing(not read_only)
-        options.set_max_open_files(512)
-        options.set_keep_log_file_num(4)
-        options.set_max_log_file_size(4 << 20)
-        options.set_max_manifest_file_size(16 << 20)
-        options.set_target_file_size_base(256 << 20)
-        options.set_max_bytes_for_level_base(max(_BASE_LEVEL_FILES * file_bytes, 1 << 30))
-        options.set_level_compaction_dynamic_level_bytes(True)
-        options.set_level_zero_file_num_compaction_trigger(8)
-        options.set_level_zero_slowdown_writes_trigger(1 << 20)  # the committer holds writers back
-        options.set_level_zero_stop_writes_trigger(1 << 20)
-        options.set_soft_pending_compaction_bytes_limit(0)
-        options.set_hard_pending_compaction_bytes_limit(0)
-        options.set_max_subcompactions(2)  # while writers wait for it, their core is free too
-        options.set_bytes_per_sync(4 << 20)
-        environment = rocksdict.Env()
-        environment.lower_thread_pool_cpu_priority()
-        options.set_env(environment)
+        """`damaged` makes the error for a damaged or missing file."""
+        self._path = path
+        self._damaged = damaged
         access = rocksdict.AccessType
-        with _translated():
+        with self._translated():
             self._db = rocksdict.Rdict(
                 str(path),
                 options,
                 {"default": options},  # or rocksdict would take the options of the last run
                 access.read_only(False) if read_only else access.read_write(),
             )
+        self.share = self._measure_share()
+        """The part that it takes, from 0 to 1, of the memory and the files that may be open."""
+
+    def _measure_share(self) -> float:
+        files = min(len(list(self._path.glob("*.sst"))), _OPEN_TABLE_FILES) + _OTHER_OPEN_FILES
+        return max(1 / _OPEN_DATABASES, files / _file_allowance())
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if type(error) is not Exception:  # the one class that rocksdict raises
+                raise
+            if "Too many internal keys skipped" in str(error):
+                raise _TooManyDeletedError from None
+            if any(sign in str(error) for sign in _DAMAGE):
+                raise self._damaged(error) from None
+            raise storage_error(error) from None
 
     def load_checkpoint(self) -> store_pb2.Checkpoint:
-        """The catalog as of the last log record whose rows are here."""
-        with _translated():
-            return store_pb2.Checkpoint.FromString(self._db.get(_CHECKPOINT_KEY) or b"")
+        """What `POSITION_KEY` holds. In formats 1 and 2, that includes the catalog."""
+        with self._translated():
+            return store_pb2.Checkpoint.FromString(self._db.get(POSITION_KEY) or b"")
+
+    def check_position(self, earliest: int, latest: int) -> None:
+        """Raise unless the rows go with a catalog. RocksDB accepts a manifest that is truncated."""
+        position = self.load_checkpoint().position
+        if not earliest <= position <= latest:
+            raise self._damaged(
+                f"the rows in {str(self._path.resolve())!r} are those of log record {position}, "
+                f"and the catalog is that of record {latest}"
+            )
 
     def lookup(self, space: Space, ids: Ids) -> tuple[Mask, Records]:
         """Which ids are here, and the records of those."""
@@ -164,7 +218,7 @@ class ColdRows:
 
     def values(self, spaces: int | Array, ids: Ids) -> tuple[Mask, list[bytes]]:
         """The same, as stored, with one space for all ids or one for each."""
-        with _translated():
+        with self._translated():
             values = self._db.get(list(keys.row_keys(spaces, ids))) or []
         return np.fromiter(map(bool, values), bool, len(ids)), list(filter(None, values))
 
@@ -196,37 +250,42 @@ class ColdRows:
 
     def _items(self, start: bytes, options: rocksdict.ReadOptions) -> _Items | None:
         """None if there are none. They end silently at an error, which the next call raises."""
-        with _translated():
+        with self._translated():
             cursor = self._db.iter(options)
             cursor.seek(start)
             cursor.status()
             return self._db.items(from_key=start, read_opt=options) if cursor.valid() else None
 
-    @contextlib.contextmanager
-    def built(
-        self, blocks: Iterable[Block], scratch: Path, checkpoint: store_pb2.Checkpoint | None = None
-    ) -> Iterator[Path]:
-        """A table file of some blocks, which come in key order and hold at least one row."""
-        path = scratch / f"{uuid.uuid4().hex}.sst"
-        try:
-            _build_table(path, _frames(blocks, checkpoint))
-            # rocksdict holds the GIL through its own syncs, which are quick once this is done.
-            sync_path(scratch)
-            yield path
-        finally:
-            path.unlink(missing_ok=True)
+    def scan(self, span: Span) -> Iterator[tuple[bytes, bytes]]:
+        """The keys and values as they are stored. It may hold the GIL for long."""
+        (start, stop), options = span, rocksdict.ReadOptions()
+        options.set_iterate_upper_bound(stop)
+        options.set_readahead_size(_READ_BYTES)
+        while start < stop and (items := self._items(start, options)):
+            for item in items:
+                yield item
+            start = item[0] + b"\0"
 
-    def ingest(self, table_file: Path) -> None:
-        """Store all of it or none."""
+    def ingest(self, table_files: Iterable[Path]) -> None:
+        """Move these files in, all or none. Their keys must not overlap."""
         options = rocksdict.IngestExternalFileOptions()
         options.set_move_files(True)
-        with _translated():
-            self._db.ingest_external_file([str(table_file)], options)
+        with self._translated():
+            self._db.ingest_external_file(list(map(str, table_files)), options)
+        self.share = self._measure_share()
+
+    def table_files(self) -> list[TableFile]:
+        with self._translated():
+            files = self._db.live_files()
+        return [
+            TableFile(f["name"].lstrip("/"), f["level"], f["size"], f["start_key"], f["end_key"])
+            for f in files
+        ]
 
     def tables(self) -> set[int]:
         """The id of every table that has rows here. It may hold the GIL for long."""
         found, space = set[int](), 0
-        with _translated():
+        with self._translated():
             while True:
                 cursor = self._db.iter()
                 cursor.seek(keys.row_key(space + 1, MIN_ID))
@@ -236,35 +295,47 @@ class ColdRows:
                 space = int.from_bytes(cursor.key()[:8], "big") | 1
                 found.add(space - 1)
 
-    def free(self, tables: Collection[int]) -> None:
-        """Delete these tables' rows, and compact the files that hold them."""
+    def delete(self, spans: Iterable[Span]) -> None:
+        """Delete these keys. That reaches the disk with the next `flush` or compaction."""
         write = rocksdict.WriteOptions()
         write.disable_wal = True  # type: ignore[method-assign,assignment]
-        compact = rocksdict.CompactOptions()
-        compact.set_exclusive_manual_compaction(False)
-        spans = [(keys.row_key(table, MIN_ID), keys.row_key(table + 2, MIN_ID)) for table in tables]
-        errors = self._property(_PROPERTIES["rocksdb_background_errors"])
-        with _translated():
+        with self._translated():
             for first, stop in spans:
                 self._db.delete_range(first, stop, write)
-            for first, stop in sorted(spans):
+
+    def flush(self) -> None:
+        with self._translated():
+            self._db.flush()
+
+    def free(self, tables: Iterable[int]) -> None:
+        """Delete these tables' rows, and compact the files that hold them."""
+        compact = rocksdict.CompactOptions()
+        compact.set_exclusive_manual_compaction(False)
+        spans = sorted(map(table_span, tables))
+        errors = self._property(GAUGES["rocksdb_background_errors"])
+        self.delete(spans)
+        with self._translated():
+            for first, stop in spans:
                 self._db.compact_range(first, stop, compact)  # which reports no failure itself
-        if self._property(_PROPERTIES["rocksdb_background_errors"]) > errors:
+        if self._property(GAUGES["rocksdb_background_errors"]) > errors:
             raise storage_error("RocksDB cannot compact its files")
 
     def stop_compacting(self) -> None:
         self._db.cancel_all_background(False)
 
     def checkpoint(self, path: Path) -> None:
-        with _translated():
+        with self._translated():
             rocksdict.Checkpoint(self._db).create_checkpoint(str(path))
 
     def uncompacted_files(self) -> int:
         """A lookup may have to ask each of them."""
-        return self._property(_PROPERTIES["rocksdb_level0_files"])
+        return self._property(GAUGES["rocksdb_level0_files"])
+
+    def is_compacting(self) -> bool:
+        return bool(self._property(GAUGES["rocksdb_running_compactions"]))
 
     def gauges(self) -> dict[str, float]:
-        return {name: self._property(key) for name, key in _PROPERTIES.items()}
+        return {name: self._property(key) for name, key in GAUGES.items()}
 
     def _property(self, key: str) -> int:
         return int(self._db.property_value(key) or 0)
@@ -275,42 +346,3 @@ class ColdRows:
         except Exception as error:  # an earlier one, which RocksDB repeats; nothing is unwritten
             if not str(error).startswith("Shutdown in progress"):  # from `stop_compacting`
                 logger.error("RocksDB closed with an error: %s", error)
-
-
-_Frame = tuple[bytes, bytes | memoryview, bytes | memoryview]
-
-
-def _frames(blocks: Iterable[Block], checkpoint: store_pb2.Checkpoint | None) -> Iterator[_Frame]:
-    if checkpoint is not None:
-        value = checkpoint.SerializeToString()
-        yield sst_writer.FRAME.pack(1, len(value)), _CHECKPOINT_KEY, value
-    for block in blocks:
-        ids, records = block.ids, block.records
-        if len(block.deleted):
-            ids = np.concatenate((ids, block.deleted))
-            order = np.argsort(ids)
-            tombstones = np.full((len(block.deleted), records.shape[1]), 0xFF, np.uint8)
-            ids, records = ids[order], np.concatenate((records, tombstones))[order]
-        if len(ids):
-            head = sst_writer.FRAME.pack(*records.shape)
-            yield head, keys.key_array(block.space, ids).data, records.data
-
-
-def _build_table(path: Path, frames: Iterator[_Frame]) -> None:
-    # In a process group of its own, so that a Ctrl-C meant for the server lets it finish. Not in
-    # a session: Linux shares the CPU evenly between those, whatever their processes' niceness.
-    with subprocess.Popen(
-        [sys.executable, "-P", sst_writer.__file__, str(path)],
-        stdin=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        process_group=0,
-        pipesize=1 << 20,
-    ) as builder:
-        assert builder.stdin
-        with contextlib.suppress(BrokenPipeError):  # its exit status tells more
-            for frame in frames:
-                builder.stdin.writelines(frame)
-            builder.stdin.write(sst_writer.FRAME.pack(0, 0))
-        _, complaint = builder.communicate()
-    if builder.returncode:
-        raise storage_error(complaint.decode().strip() or f"exit status {builder.returncode}")

@@ -15,7 +15,8 @@ from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
 from ps_core.errors import UnavailableError
-from ps_server.engine.cold import ColdRows, storage_error
+from ps_server.engine.cold import storage_error
+from ps_server.engine.cold_store import ColdStore
 from ps_server.engine.live import LiveRows
 from ps_server.engine.log import ChangeLog
 from ps_server.engine.write_back import STOP_AT_FILES, WriteBack
@@ -57,7 +58,7 @@ class Committer:
     """Any thread may `submit`. The bounds on calls and on bytes in flight bound the queue."""
 
     def __init__(
-        self, live: LiveRows, cold: ColdRows, log: ChangeLog, write_back: WriteBack
+        self, live: LiveRows, cold: ColdStore, log: ChangeLog, write_back: WriteBack
     ) -> None:
         self.lookup: Lookup = live.lookup
         self.acknowledged = live.catalog

@@ -1,6 +1,8 @@
 """The data directory: its format, identity, placement and lock."""
 
 import fcntl
+import functools
+import hashlib
 import json
 import os
 import shutil
@@ -11,10 +13,18 @@ from ps_core.errors import ConflictError, CorruptionError, InvalidInputError
 from ps_core.files import sync_path, write_durably
 from ps_core.placement import Placement
 
-FORMAT = 2
+FORMAT = 3
+CATALOG = "catalog"
+"""The name of the catalog's file, in the data directory, a write-back and a snapshot."""
 _PRODUCT = "raw-embedding-streaming ps-server"
 _MARKER = "store.json"
 _DRAFT = "store.json.new"
+
+
+@functools.lru_cache(4096)
+def model_key(model: str) -> str:
+    """A model's name in paths. It is a hash, so that nothing a client sends is part of a path."""
+    return hashlib.sha256(model.encode()).hexdigest()[:32]
 
 
 class DataDirectory:
@@ -23,7 +33,11 @@ class DataDirectory:
     def __init__(self, path: Path, placement: Placement, shard: int) -> None:
         self.path = path
         self.log = path / "log"
+        self.catalog = path / CATALOG
         self.rows = path / "rows"
+        self.incoming = path / "incoming"
+        """A write-back that is committed, and that some model's RocksDB may have yet to ingest."""
+        self.migration = path / "migration"
         self.changes = path / "changes"
         self.snapshots = path / "snapshots"
         self.scratch = path / "scratch"
@@ -48,17 +62,23 @@ class DataDirectory:
         return self.identity.int >> 96
 
     def prepare(self) -> None:
-        """Make it ready for use, in today's format.
-
-        Format 2 only adds to format 1, so migrating is one rename, which keeps older servers out.
-        """
+        """Make the folders, and record today's format, which keeps older servers out."""
         shutil.rmtree(self.scratch, ignore_errors=True)
         stored = json.loads((self.path / _MARKER).read_bytes())
         if stored["format"] < FORMAT:
             self._write_marker({**stored, "format": FORMAT})
-        for folder in (self.log, self.changes, self.snapshots, self.scratch):
+        for folder in (self.log, self.rows, self.changes, self.snapshots, self.scratch):
             folder.mkdir(exist_ok=True)
         sync_path(self.path)
+
+    def new_scratch_path(self) -> Path:
+        return self.scratch / uuid.uuid4().hex
+
+    def discard(self, folder: Path) -> Path:
+        """Move a folder to where the next start deletes it, and return its new path."""
+        moved = folder.rename(self.new_scratch_path())
+        sync_path(folder.parent)
+        return moved
 
     def _write_marker(self, contents: dict[str, object]) -> None:
         text = json.dumps(contents, indent=2) + "\n"

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from ps_core.arrays import Ids
-from ps_server.engine import changed_ids, recovery
+from ps_server.engine import changed_ids, migration, recovery
 from ps_server.engine.changed_ids import ChangedIds
-from ps_server.engine.cold import ColdRows
+from ps_server.engine.cold_store import ColdStore
 from ps_server.engine.committer import Committer
 from ps_server.engine.directory import DataDirectory
 from ps_server.engine.live import LiveRows
@@ -35,21 +35,20 @@ class Engine:
         self.directory = directory
         segments = recovery.recover(directory, discard_damage=options.discard_damaged_log)
         directory.prepare()
+        migration.migrate(directory, segments)
         # The log must hold both generations, so they are kept within its retention too.
         generation = min(options.cache_bytes * 3 // 8, options.log_bytes // 2)
         with ExitStack() as parts:
-            self.cold = ColdRows(directory.rows, options.cache_bytes // 8, generation)
+            self.cold = ColdStore(directory, options.cache_bytes // 8, generation)
             parts.callback(self.cold.close)
-            catalog = Catalog.restored(self.cold.load_checkpoint())
+            catalog = Catalog.restored(self.cold.written)
             self.log = ChangeLog(
                 directory, segments, catalog.position, options.log_bytes, durable=options.sync
             )
             parts.callback(self.log.close)
             self._changed = ChangedIds(directory.changes, options.changes_bytes, catalog)
             self.live = LiveRows(self.cold, catalog, generation, options.cache_bytes // 8)
-            self._write_back = WriteBack(
-                self.live, self.cold, self.log, self._changed, directory.scratch
-            )
+            self._write_back = WriteBack(self.live, self.cold, self.log, self._changed)
             parts.callback(self._write_back.close)
             self.committer = Committer(self.live, self.cold, self.log, self._write_back)
             parts.callback(self.committer.close)

@@ -13,7 +13,8 @@ import numpy as np
 from ps_core.arrays import MAX_ID, NO_IDS, Ids, last_of_each
 from ps_core.id_map import ABSENT
 from ps_server.engine.changed_ids import Window
-from ps_server.engine.cold import PAGE_SECONDS, ColdRows, Page
+from ps_server.engine.cold import PAGE_SECONDS, Page
+from ps_server.engine.cold_store import ColdStore
 from ps_server.engine.hot import HotRows, is_deleted
 from ps_server.engine.lookup import Gathering
 from ps_server.engine.view import SnapshotView
@@ -31,7 +32,7 @@ def _key(snapshot: SnapshotView, space: int) -> int:
 class LiveRows:
     """A `View`. Only the committer may `publish` and `rotate`."""
 
-    def __init__(self, cold: ColdRows, catalog: Catalog, generation: int, read_cache: int) -> None:
+    def __init__(self, cold: ColdStore, catalog: Catalog, generation: int, read_cache: int) -> None:
         self.catalog = catalog
         self.counters: Counter[str] = Counter()
         self.cold_position = catalog.position

@@ -15,6 +15,7 @@ from ps_core.quantize import LEVELS, Encoding, encoded_row
 from ps_core.schema import NO_RAW_ID
 from ps_server.engine import lookup_loops as loops
 from ps_server.engine.cold import ColdRows
+from ps_server.engine.cold_store import ColdStore
 from ps_server.engine.hot import HotRows
 from ps_server.state.entries import StoredTable
 from ps_server.state.records import Block
@@ -109,7 +110,7 @@ class Gathering:
         packed = np.frombuffer(b"".join(indexes), np.int64)
         self.waiting = loops.find_rows(packed, self._ids, self._count_array, self._addresses)
 
-    def take_cold(self, cold: ColdRows) -> Iterator[list[Block]]:
+    def take_cold(self, cold: ColdRows | ColdStore) -> Iterator[list[Block]]:
         """All the rest, in steps. Each gives what it read, with the missing ids as deleted."""
         plan, waiting = self.plan, np.flatnonzero(self._addresses == ABSENT)
         tables = np.cumsum(self._count_array).searchsorted(waiting, side="right")

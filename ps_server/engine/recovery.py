@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ps_core.errors import CorruptionError
-from ps_server.engine.cold import written_position
+from ps_server.engine.catalog_file import written_checkpoint
 from ps_server.engine.directory import DataDirectory
 from ps_server.engine.log import Segment, TornError, may_have_holes, read_record, segments_in
 
@@ -31,7 +31,7 @@ class _Fault:
 
 def recover(directory: DataDirectory, *, discard_damage: bool) -> list[Segment]:
     """The segments that lead on from what RocksDB holds, truncated to their last good record."""
-    segments, written = segments_in(directory.log), written_position(directory.rows)
+    segments, written = segments_in(directory.log), written_checkpoint(directory).position
     if segments and segments[0].first > written + 1:
         raise CorruptionError(
             f"the rows end at log record {written} but the log starts at {segments[0].first}, with "

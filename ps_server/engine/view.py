@@ -2,10 +2,8 @@
 
 import itertools
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
 
-from ps_core import limits
 from ps_core.arrays import Ids
 from ps_server.engine.cold import ColdRows, Page
 from ps_server.state.catalog import Catalog
@@ -37,11 +35,6 @@ class SnapshotView:
     cold: ColdRows
     number: int = field(default_factory=itertools.count(1).__next__)
     """Tells its rows from the live ones, and from those of other views, in the read cache."""
-
-    @staticmethod
-    def open(rows: Path) -> "SnapshotView":
-        cold = ColdRows(rows, 8 * limits.MIB, read_only=True)
-        return SnapshotView(Catalog.restored(cold.load_checkpoint()), cold)
 
     def lookup(self, space: Space, ids: Ids) -> Records:
         found, stored = self.cold.lookup(space, ids)

@@ -1,18 +1,20 @@
-"""The write-back: a thread that turns a full generation of hot rows into one file for RocksDB."""
+"""The write-back: a thread that turns a generation of hot rows into a table file for each model."""
 
 import logging
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
+from ps_core import keys
 from ps_core.arrays import Ids
 from ps_core.errors import PSError, UnavailableError
-from ps_server.engine.changed_ids import ChangedIds
-from ps_server.engine.cold import ColdRows, storage_error
+from ps_server.engine.changed_ids import ChangedIds, IdFile
+from ps_server.engine.cold import storage_error
+from ps_server.engine.cold_store import ColdStore, SortedRun
 from ps_server.engine.hot import HotRows, is_deleted
 from ps_server.engine.live import LiveRows
 from ps_server.engine.log import ChangeLog
@@ -22,7 +24,7 @@ from ps_server.state.records import Block, Space
 logger = logging.getLogger(__name__)
 
 STOP_AT_FILES = 36
-"""Write-backs stop while this many files await compaction."""
+"""Write-backs stop while this many files of one model await compaction."""
 _POLL_SECONDS = 0.05
 _STUCK_SECONDS = 5
 _BLOCK_BYTES = 1 << 18
@@ -32,13 +34,23 @@ _BLOCK_BYTES = 1 << 18
 class _Generation:
     rows: HotRows
     catalog: Catalog
+    id_files: dict[str, IdFile] = field(default_factory=dict)
+    """Its changed ids, once an attempt has written them."""
+
+
+class _Sorted(NamedTuple):
+    """What a generation has of one space, by ascending id."""
+
+    space: Space
+    ids: Ids
+    offsets: Ids
 
 
 class WriteBack:
     """Only the committer may `begin`. Any thread may `wait`."""
 
     def __init__(
-        self, live: LiveRows, cold: ColdRows, log: ChangeLog, changed: ChangedIds, scratch: Path
+        self, live: LiveRows, cold: ColdStore, log: ChangeLog, changed: ChangedIds
     ) -> None:
         self.position = live.catalog.position
         """RocksDB holds the rows up to this log record."""
@@ -47,7 +59,6 @@ class WriteBack:
         self._cold = cold
         self._log = log
         self._changed = changed
-        self._scratch = scratch
         self._condition = threading.Condition()  # guards `position` and the next three
         self._pending: _Generation | None = None
         self._error: PSError | None = None
@@ -127,39 +138,62 @@ class WriteBack:
         return True
 
     def _write(self, generation: _Generation) -> None:
-        catalog, hot = generation.catalog, generation.rows
-        changes: dict[int, tuple[Ids, Ids]] = {}
-
-        def blocks() -> Iterator[Block]:
-            for space_id in sorted(hot.index):
-                if table := catalog.tables.get(space_id & ~1):
-                    ids, offsets = hot.index[space_id].items()
-                    order = np.argsort(ids)
-                    ids, offsets = ids[order], offsets[order]
-                    if space_id == table.id:
-                        changes[table.id] = (ids, hot.positions(offsets))
-                    space = table.rows if space_id == table.id else table.raw_index
-                    yield from _blocks(hot, space, ids, offsets)
-
-        with self._cold.built(blocks(), self._scratch, catalog.checkpoint()) as table_file:
-            size = table_file.stat().st_size
-            id_files = self._changed.write(catalog, changes)
-            self._live.cold_position = catalog.position
-            self._cold.ingest(table_file)
+        catalog = generation.catalog
+        self._cold.finish_write_back()  # an earlier attempt may have failed after its commit
+        if self._cold.written.position < catalog.position:
+            self._store(generation)
         self.counters["write_backs"] += 1
-        self.counters["write_back_bytes"] += size
-        self._changed.add(catalog, id_files)
+        self._changed.add(catalog, generation.id_files)
         self._log.trim(catalog.position)
         with self._condition:
             self.position = catalog.position
             self._pending = self._error = None
             self._condition.notify_all()
 
+    def _store(self, generation: _Generation) -> None:
+        catalog, hot = generation.catalog, generation.rows
+        changes: dict[int, tuple[Ids, Ids]] = {}
+        by_model: dict[str, list[_Sorted]] = {
+            name: []
+            for name, model in catalog.models.items()
+            if model.tables and model.changed > self.position
+        }
+        for space_id in sorted(hot.index):
+            if table := catalog.tables.get(space_id & ~1):
+                ids, offsets = hot.index[space_id].items()
+                order = np.argsort(ids)
+                ids, offsets = ids[order], offsets[order]
+                if space_id == table.id:
+                    changes[table.id] = (ids, hot.positions(offsets))
+                if len(ids):
+                    space = table.rows if space_id == table.id else table.raw_index
+                    by_model.setdefault(table.entry.model, []).append(_Sorted(space, ids, offsets))
+        runs = {name: _sorted_run(hot, spaces) for name, spaces in by_model.items()}
+        with self._cold.drafted(catalog.checkpoint(), runs) as draft:
+            size = sum(path.stat().st_size for path in draft.iterdir())
+            generation.id_files.update(self._changed.write(catalog, changes))
+            self._live.cold_position = catalog.position
+            self._cold.install(draft)
+        self.counters["write_back_bytes"] += size
 
-def _blocks(hot: HotRows, space: Space, ids: Ids, offsets: Ids) -> Iterator[Block]:
-    step = max(_BLOCK_BYTES // space.layout.size, 1)
-    for start in range(0, len(ids), step):
-        some_ids, some_offsets = ids[start : start + step], offsets[start : start + step]
-        gone = is_deleted(some_offsets)
-        records = space.decode(hot.arena, some_offsets[~gone])
-        yield Block(space.id, some_ids[~gone], records, some_ids[gone])
+
+def _sorted_run(hot: HotRows, spaces: list[_Sorted]) -> SortedRun:
+    if not spaces:
+        return SortedRun()
+    first, last = spaces[0], spaces[-1]
+    return SortedRun(
+        _blocks(hot, spaces),
+        sum(len(each.ids) * each.space.layout.size for each in spaces),
+        keys.row_key(first.space.id, int(first.ids[0])),
+        keys.row_key(last.space.id, int(last.ids[-1])),
+    )
+
+
+def _blocks(hot: HotRows, spaces: list[_Sorted]) -> Iterator[Block]:
+    for space, ids, offsets in spaces:
+        step = max(_BLOCK_BYTES // space.layout.size, 1)
+        for start in range(0, len(ids), step):
+            some_ids, some_offsets = ids[start : start + step], offsets[start : start + step]
+            gone = is_deleted(some_offsets)
+            records = space.decode(hot.arena, some_offsets[~gone])
+            yield Block(space.id, some_ids[~gone], records, some_ids[gone])

@@ -1,31 +1,51 @@
 """Giving back the disk of tables that have been dropped, or replaced by a rollback."""
 
 from ps_server.engine.engine import Engine
+from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
 from ps_server.state.entries import edited
 from ps_server.v1 import store_pb2 as pb
 
 
 class Reclaimer:
-    """Made before the shard serves, and then used by one thread."""
+    """Made before the shard serves.
+
+    `delete_folders` and `compact` run on a thread each, so that the disk of a model that is gone
+    does not wait for the compaction of a large table.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        stored, catalog = engine.cold.tables(), engine.live.catalog
-        self._orphans = {t for t in stored if t not in catalog.tables and t not in catalog.dropped}
-        """What a rollback had copied when the server was killed."""
+        self._orphans = engine.cold.tables() - set(engine.live.catalog.tables)
+        """Includes what a rollback had copied when the server was killed."""
 
     def abandon(self, tables: set[int]) -> None:
         """From any thread: these were filled, and never entered the catalog."""
         self._orphans.update(tables)
 
-    def reclaim(self) -> None:
-        engine, orphans = self._engine, self._orphans.copy()
-        dropped = [table for table in engine.live.catalog.dropped.values() if not table.freed]
-        if not dropped and not orphans:
-            return
-        engine.committer.write_back_all()  # so that none of their rows is still on its way
-        engine.cold.free([*orphans, *(table.id for table in dropped)])
-        self._orphans -= orphans
-        freed = pb.Entries(dropped=(edited(table, freed=True) for table in dropped))
-        engine.committer.apply(lambda _: Commit(stored=freed)).result()
+    def delete_folders(self) -> None:
+        """Free the models that have no table left, and deleted snapshots whose reads have ended."""
+        self._engine.snapshot_files.delete_unread()
+        if unused := self._unused():
+            self._free(unused - self._engine.cold.freed_by_compaction(unused))
+
+    def compact(self) -> None:
+        """Free the dropped tables of models that have other tables."""
+        if unused := self._unused():
+            self._free(self._engine.cold.freed_by_compaction(unused))
+
+    def _unused(self) -> set[int]:
+        dropped = self._engine.live.catalog.dropped.values()
+        return self._orphans | {table.id for table in dropped if not table.freed}
+
+    def _free(self, tables: set[int]) -> None:
+        def mark_freed(catalog: Catalog) -> Commit:
+            dropped = filter(None, map(catalog.dropped.get, tables))
+            freed = [edited(table, freed=True) for table in dropped if not table.freed]
+            return Commit(stored=pb.Entries(dropped=freed))
+
+        if tables:
+            self._engine.committer.write_back_all()  # so that none of their rows is on its way
+            self._engine.cold.free(tables)
+            self._orphans.difference_update(tables)
+            self._engine.committer.apply(mark_freed).result()

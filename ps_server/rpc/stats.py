@@ -42,7 +42,7 @@ GAUGES = {
     "disk_total_bytes": "Size of that file system.",
     "rocksdb_bytes": "Size of RocksDB's table files.",
     "rocksdb_keys": "RocksDB's estimate of its keys.",
-    "rocksdb_level0_files": "Sorted runs that await compaction.",
+    "rocksdb_level0_files": "The most sorted runs of any one model that await compaction.",
     "rocksdb_pending_compaction_bytes": "RocksDB's estimate of the compaction it owes.",
     "rocksdb_running_compactions": "Compactions under way.",
     "rocksdb_background_errors": "Errors in RocksDB's own threads.",

@@ -50,8 +50,7 @@ def _replace_tables(
     try:
         for first in blocks:
             some = chain([first], islice(blocks, _BLOCKS_PER_FILE - 1))
-            with engine.cold.built(some, engine.directory.scratch) as table_file:
-                engine.cold.ingest(table_file)
+            engine.cold.fill(request.model, copies, some)
         engine.committer.apply(lambda now: rollback.swap(now, request, model, copies)).result()
     finally:
         reclaimer.abandon({id_ for id_ in copies if id_ not in engine.live.catalog.tables})

@@ -367,7 +367,8 @@ class Faults:
 
     def flip_byte(self):
         def flip(index, shard):
-            files = sorted([*shard.data_dir.glob("rows/*.sst"), *shard.data_dir.glob("log/*")])
+            files = sorted([*shard.data_dir.glob("rows/*/*.sst"), *shard.data_dir.glob("log/*")])
+            files.append(shard.data_dir / "catalog")
             damage.flip_bit(self._rng.choice([f for f in files if f.stat().st_size]), self._rng)
             try:
                 if refusal := shard.try_start():

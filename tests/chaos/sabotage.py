@@ -8,7 +8,7 @@ import threading
 import time
 
 CRASH_POINTS = {
-    "write-back": "ps_server.engine.cold:ColdRows.ingest",
+    "write-back": "ps_server.engine.cold_store:ColdStore.install",
     "changed ids": "ps_server.engine.changed_ids:ChangedIds.write",
     "log trimming": "ps_server.engine.log:ChangeLog.trim",
     "log append": "ps_server.engine.log:ChangeLog.append",

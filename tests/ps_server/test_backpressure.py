@@ -52,4 +52,4 @@ def test_a_compaction_that_never_comes_is_an_error_until_it_does(engine, monkeyp
         engine.committer.write_back_all()
     del engine.cold.uncompacted_files
     engine.committer.write_back_all()
-    assert engine.cold.load_checkpoint().position == engine.live.catalog.position
+    assert engine.cold.written.position == engine.live.catalog.position

@@ -150,7 +150,7 @@ def test_a_scan_finds_the_few_rows_among_many_deleted_ones(client, spread):
 
 def test_the_disk_of_a_dropped_table_comes_back_even_if_the_server_is_killed_first(server):
     def megabytes():
-        return sum(path.stat().st_size for path in server.data_dir.glob("rows/*.sst")) >> 20
+        return sum(path.stat().st_size for path in server.data_dir.glob("rows/*/*.sst")) >> 20
 
     with Client(server.address) as client:
         for name in ("dropped", "kept"):

@@ -66,9 +66,9 @@ def test_a_foreign_or_unwritable_directory_is_left_alone(tmp_path):
 def test_a_newer_format_is_left_alone(server):
     server.stop()
     marker = server.data_dir / "store.json"
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 3}))
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 99}))
     before = listing(server.data_dir)
-    assert "newer format 3" in refusal("--data-dir", server.data_dir)
+    assert "newer format 99" in refusal("--data-dir", server.data_dir)
     assert listing(server.data_dir) == before
 
 

@@ -23,7 +23,7 @@ def test_a_flipped_byte_in_a_table_file_fails_the_reads_that_need_it(server):
         put_once(client, "t", range(5000), random_rows(5000, 64))
         client.create_snapshot("forces a write-back")
         server.kill()
-        table_file = max((server.data_dir / "rows").glob("*.sst"), key=lambda p: p.stat().st_size)
+        table_file = max(server.data_dir.glob("rows/*/*.sst"), key=lambda p: p.stat().st_size)
         flip(table_file, table_file.stat().st_size // 2)
         server.start()
         for read in (lambda: client.get("t", range(5000)), lambda: contents(client, "t")):
@@ -79,7 +79,7 @@ def test_a_sweep_that_meets_damage_fails_its_own_flush_and_no_other(server):
         put_once(client, "well", [1], random_rows(1))
         client.create_snapshot("forces a write-back")
         server.kill()
-        table_file = max((server.data_dir / "rows").glob("*.sst"), key=lambda p: p.stat().st_size)
+        table_file = max(server.data_dir.glob("rows/*/*.sst"), key=lambda p: p.stat().st_size)
         flip(table_file, table_file.stat().st_size // 2)
         server.start()
         with pytest.raises(errors.CorruptionError, match="cannot end the full send"):
