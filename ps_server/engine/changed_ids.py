@@ -9,7 +9,6 @@ Every snapshot makes a write-back, and hot rows are in each one. So runs of 4, 1
 are also merged into one file each, and a question about hundreds of write-backs reads about ten.
 """
 
-import hashlib
 import logging
 import re
 from bisect import bisect_left
@@ -28,6 +27,7 @@ import xxhash
 
 from ps_core.arrays import MIN_ID, NO_IDS, Array, Ids, distinct, last_of_each
 from ps_core.files import rename_durably, sync_path
+from ps_server.engine.directory import model_key
 from ps_server.state.catalog import Catalog
 from ps_server.v1 import store_pb2 as pb
 
@@ -62,11 +62,6 @@ def merge(windows: list[Window], since: int, last: int) -> tuple[Ids, int | None
     end = min([last, *(int(window.ids[-1]) for window in windows if window.more)])
     ids = (window.ids[(window.ids <= end) & (window.positions > since)] for window in windows)
     return distinct(np.concatenate((NO_IDS, *ids))), end + 1 if end < last else None
-
-
-def _key(model: str) -> str:
-    """A hash, so that nothing a client sends becomes part of a path."""
-    return hashlib.sha256(model.encode()).hexdigest()[:32]
 
 
 @dataclass(eq=False)
@@ -211,7 +206,7 @@ class ChangedIds:
         }
         chains = {}
         for name, model in written.models.items():
-            key, end, links = _key(name), model.changed, []
+            key, end, links = model_key(name), model.changed, []
             while file := by_end.pop((key, end), None):
                 links.append(file)
                 end = file.after
@@ -244,7 +239,7 @@ class ChangedIds:
         for name, model in catalog.models.items():
             if model.changed > written.position:
                 numbers = (written.model(name).changed, written.position, model.changed)
-                path = self._folder / _name(_key(name), *numbers, "ids")
+                path = self._folder / _name(model_key(name), *numbers, "ids")
                 with path.open("wb") as file:
                     file.writelines(_encode(by_model[name], model.changed))
                 sync_path(path)
@@ -253,9 +248,12 @@ class ChangedIds:
         return {name: file for name, file in files.items() if file}
 
     def add(self, catalog: Catalog, files: Mapping[str, IdFile]) -> None:
-        """RocksDB has taken the write-back, so its files join the chains."""
+        """RocksDB has taken the write-back, so its files join the chains.
+
+        A model that has no table left loses its chain, and so gives back all of its disk.
+        """
         before = {*self._all(), *files.values()}
-        chains = {name: chain for name, chain in self._state[1].items() if name in catalog.models}
+        chains = dict(self._state[1])
         for name, file in files.items():
             chain = chains.get(name, _Chain())
             if not chain.links or chain.links[-1].last != file.after:
@@ -265,6 +263,7 @@ class ChangedIds:
                 chain = _Chain(chain.links, (*chain.merged, merged))
                 before.add(merged)
             chains[name] = chain
+        chains = {name: chain for name, chain in chains.items() if catalog.model(name).tables}
         self._state = (catalog, self._trimmed(chains))
         for file in before - set(self._all()):
             file.path.unlink(missing_ok=True)

@@ -84,7 +84,7 @@ class ColdStore:
 
     def _survey(self) -> None:
         """Check each RocksDB, and find its tables that were dropped, or filled by a rollback."""
-        for folder in self._directory.rows.glob("*/"):
+        for folder in self._directory.rows.glob("[0-9a-f]" * 32):
             self._register(folder.name, ())
         for table in self.written.entries.dropped:
             if not table.freed and model_key(table.model) in self._tables:

@@ -194,6 +194,15 @@ def test_a_model_that_is_made_again_after_its_folder_went_starts_empty(engine):
         assert stored(restarted.live, "m") == expected
 
 
+def test_the_changed_ids_of_a_model_go_with_its_last_table(engine):
+    for model in ("retired", "kept"):
+        put(engine, model, [1])
+    engine.committer.write_back_all()
+    drop(engine, "retired")
+    Reclaimer(engine).delete_folders()
+    assert [path.name[:32] for path in engine.directory.changes.iterdir()] == [model_key("kept")]
+
+
 def test_a_folder_that_a_rollback_is_filling_outlives_the_models_last_table(engine):
     reclaimer = Reclaimer(engine)
     put(engine, "m", [1])
