@@ -280,8 +280,9 @@ class Client:
         It waits for tables that another run holds, unless `takeover` or PS_TAKEOVER=1 fences that
         run. If `paced`, it sends only on `advance` and `flush`. Rows that wait take up to
         `memory_limit` bytes, and then `spill_limit` in `spill_dir`. Past `dirty_limit` marked ids,
-        tables are sent whole. A cut copies at most `cut_limit` bytes. With `whole_model`, tables
-        of the run before that this one does not claim are leftovers.
+        tables are sent whole. A cut copies `cut_limit` bytes to memory, and the rest to
+        `spill_dir`. With `whole_model`, tables of the run before that this one does not claim are
+        leftovers.
         """
         if min(memory_limit, spill_limit, dirty_limit, cut_limit) < 0:
             raise InvalidInputError(

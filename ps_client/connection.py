@@ -1,10 +1,11 @@
 """Reaching a fleet: addresses, channels, retries, and gRPC's errors turned into ours."""
 
+import contextlib
 import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol, Self, TypeVar
 
 import grpc
@@ -271,10 +272,20 @@ class FleetEndpoints:
         items = list(items)
         if len(items) == 1:
             return [work(items[0])]
-        futures = [self._pool.submit(work, item) for item in items]
+        futures = [self._submit(work, item) for item in items]
         for future in futures:
             future.exception()
         return [future.result() for future in futures]
+
+    def _submit(self, work: Callable[[_Item], _Result], item: _Item) -> Future[_Result]:
+        with contextlib.suppress(RuntimeError):
+            return self._pool.submit(work, item)
+        future = Future[_Result]()  # pools refuse work once Python is exiting, before a last flush
+        try:
+            future.set_result(work(item))
+        except Exception as error:
+            future.set_exception(error)
+        return future
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)

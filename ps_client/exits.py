@@ -1,5 +1,6 @@
 """Last things: running code as the process ends, by SIGTERM too, and knowing how it ends."""
 
+import ctypes
 import logging
 import multiprocessing.util
 import os
@@ -24,6 +25,8 @@ _SPARE_SECONDS = 3.0
 _callbacks: dict[multiprocessing.util.Finalize, None] = {}
 _watch: "_SignalWatch | None" = None
 _putting_off: Callable[[], bool] = bool
+_allowances: dict[object, float] = {}
+_advanced_at = 0.0
 
 
 def at_exit(callback: Callable[[], None]) -> Callable[[], None]:
@@ -54,27 +57,47 @@ def signalled_since(moment: float) -> bool:
     return _watch is not None and _watch.last_stop() >= moment
 
 
-def watch_signals(seconds: float) -> Callable[[], None] | None:
-    """Have SIGTERM run the exit callbacks, for about `seconds` at most, and then end the process.
+def note_progress() -> None:
+    """Work that a last flush would wait for has got further, so SIGTERM's allowance begins anew."""
+    global _advanced_at
+    _advanced_at = time.monotonic()
 
-    A handler that the program has set, before or after, is left to decide. The result undoes the
-    call. It is None off the main thread, which alone can set handlers.
+
+def watch_signals(seconds: float) -> Callable[[], None]:
+    """Have SIGTERM run the exit callbacks, and then end the process.
+
+    It ends sooner if they make no progress for `seconds`. A handler that the program has set,
+    before or after, is left to decide. The result undoes the call. Any thread may call either.
     """
-    global _watch
-    if threading.current_thread() is not threading.main_thread():
-        return None
-    watch = _watch = _watch or _SignalWatch()
-    watch.allowances.append(seconds)
+    allowance = object()
+    _allowances[allowance] = seconds
+    _review_watch()
 
     def undo() -> None:
-        global _watch
-        watch.allowances.remove(seconds)
-        on_main = threading.current_thread() is threading.main_thread()
-        if _watch is watch and on_main and not (watch.allowances or watch.last_stop()):
-            _watch = None
-            watch.stop()
+        _allowances.pop(allowance, None)
+        _review_watch()
 
     return undo
+
+
+def _review_watch() -> None:
+    """Start or stop the watch, as the allowances say."""
+    global _watch
+    if threading.current_thread() is not threading.main_thread():
+        # Only the main thread can set handlers, and on CUDA a backward pass ends on autograd's.
+        ctypes.pythonapi.Py_AddPendingCall(_review_watch_later, None)
+    elif _allowances:
+        _watch = _watch or _SignalWatch()
+    elif _watch and _watch.seconds_to_unwind is None and not (_watch.last_stop() or _putting_off()):
+        watch, _watch = _watch, None
+        watch.stop()
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+def _review_watch_later(_: object) -> int:
+    """A pending call, which the main thread runs as soon as it is back in Python."""
+    _review_watch()
+    return 0
 
 
 def unwind_on_sigterm(seconds: float) -> None:
@@ -123,7 +146,6 @@ class _SignalWatch:
     """
 
     def __init__(self) -> None:
-        self.allowances: list[float] = []
         self.seconds_to_unwind: float | None = None
         """If set, SIGTERM raises KeyboardInterrupt instead of running the callbacks."""
         self.preempted = False
@@ -175,19 +197,22 @@ class _SignalWatch:
             self._wake_main_thread(self.seconds_to_unwind)
             time.sleep(self.seconds_to_unwind if self._finishing.locked() else 0)
             os._exit(128 + signal.SIGINT)
-        allowed = max(self.allowances, default=0) + _SPARE_SECONDS
+        allowed = max(_allowances.copy().values(), default=0) + _SPARE_SECONDS
         self._wake_main_thread(_MAIN_THREAD_SECONDS)
+        ended = threading.Event()  # never set if the main thread flushes, which ends the process
         if self._finishing.acquire(blocking=False):
             self.preempted = True
-            helper = threading.Thread(target=_run_callbacks, name="ps-last-flush", daemon=True)
+            helper = threading.Thread(
+                target=_run_callbacks, args=(ended,), name="ps-last-flush", daemon=True
+            )
             helper.start()
-            helper.join(allowed)
-            late = helper.is_alive()
-        else:
-            time.sleep(allowed)  # the main thread ends the process when it is done
-            late = True
-        if late:
-            logger.error("SIGTERM: the last flush took over %g s, so changes are unsent", allowed)
+        note_progress()
+        while not ended.wait(_advanced_at + allowed - time.monotonic()):
+            if time.monotonic() >= _advanced_at + allowed:
+                logger.error(
+                    "SIGTERM: the last flush stalled for %g s, so changes are unsent", allowed
+                )
+                break
         os._exit(128 + signal.SIGTERM)
 
     def _wake_main_thread(self, seconds: float) -> None:
@@ -229,12 +254,14 @@ def _is_ours(frame: FrameType | None) -> bool:
     return False
 
 
-def _run_callbacks() -> None:
+def _run_callbacks(ended: threading.Event | None = None) -> None:
     for once in reversed(_callbacks.copy()):
         try:
             once()
         except Exception:
             logger.exception("closing after SIGTERM failed")
+    if ended:
+        ended.set()
 
 
 _before_fork = threading.local()
@@ -251,6 +278,7 @@ def _unblock_sigterm() -> None:
 
 def _forget_in_child() -> None:
     global _watch
+    _allowances.clear()
     if _watch is not None:
         _watch.let_go()
         _watch = None

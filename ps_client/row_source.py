@@ -36,5 +36,5 @@ class RowSource(Protocol):
         """Copy the rows of these ascending, distinct ids, with all that the schema has.
 
         No row is torn, and each has the step of which it is the current value. Ids without a row go
-        in `deleted`.
+        in `deleted`. If this raises a `PSError` that is transient, the read is repeated later.
         """

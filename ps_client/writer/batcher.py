@@ -98,6 +98,8 @@ class Batcher:
         """Sources have been read since the last report that found them at rest."""
         self._reported: tuple[int | None, int] | None = None
         """The last step and flush, unless rows have gone since."""
+        self.read_error: PSError | None = None
+        """Why a read waits to be repeated."""
         self.handed_over: set[str] = set()
         """Tables of which the shard has rows that cannot be read again."""
 
@@ -129,6 +131,7 @@ class Batcher:
     def search(self, send: FullSend, shard: Endpoint, model: str) -> None:
         assert send.repair
         send.repair.search(shard, model)
+        self._state.note_work()
         send.next_id, self._full_send_pieces, self._full_send_credit = MIN_ID, None, 0
 
     def next_batch(self) -> Outgoing | None:
@@ -223,7 +226,7 @@ class Batcher:
             if current.shared:
                 ids[lane] = found[queue.own(found)]
         reads = (r for lane in ids for r in split(lane, ids[lane], self._rows_per_piece(lane)))
-        for read, batch in read_all(reads):
+        for read, batch in read_all(reads, self._pause):
             lane, load = read.lane, current.loads[read.lane.table]
             with lock:
                 if lane not in current.unread:
@@ -247,7 +250,7 @@ class Batcher:
         queue, lock = self._queue, self._state.lock
         with lock:
             sends, loads = dict(queue.full_sends), queue.loads
-        for read, batch in read_all(self._reads_of(sends)):
+        for read, batch in read_all(self._reads_of(sends), self._pause):
             lane = read.lane
             with lock:
                 if lane not in queue.full_sends:
@@ -287,6 +290,14 @@ class Batcher:
             else:
                 first = int(ids[-1]) + 1 if len(ids) == limit and ids[-1] < MAX_ID else None
             yield Read(lane, mine[:count], first)
+
+    def _pause(self, error: PSError, seconds: float) -> None:
+        state, self.read_error = self._state, error
+        state.report(error)
+        with state.lock:
+            if state.lock.wait_for(lambda: state.stopped, seconds):
+                raise error
+        self.read_error = None
 
     def _screened(
         self, lane: Lane, load: int, batch: RowBatch, *, ends_load: bool = False

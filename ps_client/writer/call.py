@@ -13,6 +13,7 @@ from collections.abc import Callable
 import grpc
 
 from ps_client.connection import Endpoint
+from ps_client.writer.state import unforeseen
 from ps_core import limits
 from ps_core.errors import PSError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
@@ -68,6 +69,8 @@ class WriteCall:
             error = endpoint.translate(failure)
         except PSError as failure:
             error = failure
+        except Exception as failure:
+            error = unforeseen(failure)
         finally:
             with self._lock:
                 self.error = error

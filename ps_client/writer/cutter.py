@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from copy import copy
 
@@ -19,22 +19,21 @@ from ps_client.exits import uninterrupted
 from ps_client.snapshots import operations
 from ps_client.snapshots.operations import SnapshotInfo
 from ps_client.writer.cut import Cut
+from ps_client.writer.cut_rows import CutRows
 from ps_client.writer.reads import Read, read_all, split
 from ps_client.writer.sender import Sender
-from ps_client.writer.shard_queue import Copy
-from ps_client.writer.state import WriterState
+from ps_client.writer.state import WriterState, unforeseen
 from ps_client.writer.tables import Lane
 from ps_core import limits
-from ps_core.arrays import MAX_ID, Ids, distinct
+from ps_core.arrays import MAX_ID, NO_IDS, Ids, distinct, is_among
 from ps_core.errors import NotReadyError, PSError, UnavailableError
 from ps_core.logs import Throttle
-from ps_core.units import format_size
 
 logger = logging.getLogger(__package__)
 
 _READ_BYTES = 8 * limits.MIB
-_FULL_SEND_BYTES = 64 * limits.MIB
-"""The most that a cut copies of full sends. Finding that there is more must not take long."""
+_READ_SECONDS = 5.0
+"""For how long a read is repeated. Its caller stands still, so little is likely to change."""
 _OUTAGE_SECONDS = 60.0
 
 
@@ -79,17 +78,27 @@ class Cutter:
 
     # On the caller's thread
 
-    def _copy(self) -> tuple[int, Copy]:
+    def _copy(self) -> tuple[int, CutRows]:
         """This changes nothing, and the links go on meanwhile."""
         state = self._state
         with state.lock:
             self._check_free()
+            self._sender.await_repairs()
             edits, unread, unsent_from = state.edits, self._unread(), self._unsent_from()
-        for lane, ids in _rest_of_full_sends(unsent_from, min(_FULL_SEND_BYTES, state.bounds.cut)):
-            unread[lane].append(ids)
-        return edits, self._read(unread)
+        rows, read_at = CutRows(state.bounds.cut, state.bounds.spill_dir), time.monotonic()
 
-    def _seal(self, cut: Cut, edits: int, rows: Copy) -> None:
+        def pause(error: PSError, seconds: float) -> None:
+            if time.monotonic() > read_at + _READ_SECONDS:
+                raise error
+            time.sleep(seconds)
+
+        for read, batch in read_all(_reads(unread, unsent_from), pause):
+            rows.add(read.lane, batch)
+            read_at = time.monotonic()
+            state.note_work()
+        return edits, rows
+
+    def _seal(self, cut: Cut, edits: int, rows: CutRows) -> None:
         state = self._state
         self._check_free()
         if state.edits != edits:
@@ -104,15 +113,12 @@ class Cutter:
             raise error
         if earlier := self._current or next((q.cut for q in self._state.queues if q.cut), None):
             raise NotReadyError(
-                f"the snapshot of step {earlier.step} is still in flight; take snapshots less often"
+                f"the snapshot of step {earlier.step} is still in progress; take them less often"
             )
 
     def _unread(self) -> defaultdict[Lane, list[Ids]]:
-        queues = self._state.queues
-        dirty = (item for queue in queues for item in queue.backlog.dirty.items())
-        self._check_size(sum(ids.at_least * lane.table.schema.row_bytes for lane, ids in dirty))
         unread = defaultdict(list)
-        for queue in queues:
+        for queue in self._state.queues:
             for lane, ids in queue.unread():
                 unread[lane].append(ids)
         return unread
@@ -121,36 +127,20 @@ class Cutter:
         lowest: dict[Lane, int] = {}
         for queue in self._state.queues:
             for lane, first in queue.unsent_from().items():
-                if lane.table in queue.repaired:
-                    raise NotReadyError(
-                        f"table {lane.table.schema.name!r} is still being compared with the "
-                        "server's; flush first, or try again later"
-                    )
                 lowest[lane] = min(first, lowest.get(lane, first))
         return lowest
-
-    def _read(self, unread: dict[Lane, list[Ids]]) -> Copy:
-        ids = {p: distinct(np.concatenate(c)) if len(c) > 1 else c[0] for p, c in unread.items()}
-        self._check_size(sum(len(ids[lane]) * lane.table.schema.row_bytes for lane in ids))
-
-        def reads() -> Iterator[Read]:
-            for lane in ids:
-                yield from split(lane, ids[lane], _READ_BYTES // lane.table.schema.row_bytes)
-
-        return [(read.lane, batch) for read, batch in read_all(reads())]
-
-    def _check_size(self, size: int) -> None:
-        if size > self._state.bounds.cut:
-            raise NotReadyError(
-                f"at least {format_size(size)} of changed rows are unsent, and cut_limit is "
-                f"{format_size(self._state.bounds.cut)}; raise it, or try again once they have gone"
-            )
 
     # On the cut's thread
 
     def _finish(self, future: "Future[SnapshotInfo]", cut: Cut, keep: int | None) -> None:
         state = self._state
-        self._await_shards(cut)
+        try:
+            self._await_shards(cut)
+            if not cut.error:
+                shards = sorted(cut.snapshots)
+                snapshot = operations.merge([cut.snapshots[i] for i in shards], len(shards))
+        except Exception as error:  # the future must end, whatever happens here
+            cut.fail(unforeseen(error))
         if keep is not None and not state.stopped:
             self._expire(keep)
         with state.lock:
@@ -159,11 +149,7 @@ class Cutter:
         if cut.error:
             self._fail(future, cut)
         else:
-            future.set_result(
-                operations.merge(
-                    [cut.snapshots[i] for i in sorted(cut.snapshots)], len(cut.snapshots)
-                )
-            )
+            future.set_result(snapshot)
 
     def _await_shards(self, cut: Cut) -> None:
         state, reached_at = self._state, time.monotonic()
@@ -186,7 +172,8 @@ class Cutter:
         try:
             with self._connection.another() as connection:
                 operations.expire(connection, keep)
-        except PSError as error:
+        except Exception as failure:
+            error = failure if isinstance(failure, PSError) else PSError(repr(failure))
             logger.warning("old snapshots could not be deleted: %s", error)
             with self._state.lock:
                 self._state.errors += 1
@@ -203,14 +190,16 @@ class Cutter:
         future.set_exception(error)
 
 
-def _rest_of_full_sends(starts: dict[Lane, int], room: int) -> Iterator[tuple[Lane, Ids]]:
-    for lane, first in starts.items():
+def _reads(unread: Mapping[Lane, list[Ids]], unsent_from: Mapping[Lane, int]) -> Iterator[Read]:
+    """The dirty ids of each lane, and then the other ids that its full send has yet to reach."""
+    for lane in dict.fromkeys([*unread, *unsent_from]):
         assert lane.source
-        row_bytes = lane.table.schema.row_bytes
-        ids = lane.source.ids_from(min(first, MAX_ID), room // row_bytes + 1)
-        if (room := room - len(ids) * row_bytes) < 0:
-            raise NotReadyError(
-                f"table {lane.table.schema.name!r} is still being sent in full; flush first, or "
-                "try again later"
-            )
-        yield lane, ids
+        count = min(max(_READ_BYTES // lane.table.schema.row_bytes, 1), limits.IDS_PER_CALL)
+        chunks = unread.get(lane, [NO_IDS])
+        dirty = distinct(np.concatenate(chunks)) if len(chunks) > 1 else chunks[0]
+        yield from split(lane, dirty, count)
+        first = unsent_from.get(lane)
+        while first is not None and first <= MAX_ID:
+            ids = lane.source.ids_from(first, count)
+            first = int(ids[-1]) + 1 if len(ids) == count else None
+            yield Read(lane, ids[~is_among(ids, dirty)], first)

@@ -5,7 +5,6 @@ thread. Both change the link's fields only under the writer's lock.
 """
 
 import logging
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from ps_client.connection import Endpoint
 from ps_client.writer.batcher import Batcher, Outgoing
 from ps_client.writer.call import WriteCall
 from ps_client.writer.rate import RateLimit
-from ps_client.writer.state import WriterState
+from ps_client.writer.state import WriterState, unforeseen
 from ps_client.writer.tables import PIECE_BYTES, HeldTable
 from ps_core import limits, wire
 from ps_core.backoff import backoff
@@ -50,9 +49,7 @@ class Link:
         rate, share = state.bounds.bytes_per_second, state.placement.buckets[len(lower)] / BUCKETS
         self.rate = RateLimit(rate and rate * share)
         self._batcher = Batcher(state, self.queue, self.rate.batch_bytes)
-        self.thread = threading.Thread(
-            target=self._run, name=f"ps-writer-{len(lower)}", daemon=True
-        )
+        self.thread = state.thread(self._run, f"ps-writer-{len(lower)}")
 
         # The connection.
         self.call: WriteCall | None = None
@@ -62,10 +59,12 @@ class Link:
         self.claiming = False
         """The shard has yet to accept a Hello with new tables or loads."""
         self.reading = False
+        self._searched_at = 0.0
 
         # What has been sent.
         self.in_flight: deque[Outgoing] = deque()
         self._sequence = 0
+        self._numbered_at = time.monotonic()
         self._said_goodbye = False
 
         # What the shard has said.
@@ -87,6 +86,19 @@ class Link:
         return self.claiming or self.reading or in_flight or self.queue.has_changes
 
     @property
+    def advanced_at(self) -> float:
+        """When this link last got further. Time-outs count from then."""
+        # The shard itself fails a sweep that is stuck, or a cut whose other ranks are.
+        shard_works = self.sweeping or (self.in_flight and self.in_flight[0].cut)
+        if self.connected and shard_works:
+            return time.monotonic()
+        return max(self.delivered_at, self._searched_at)
+
+    @property
+    def read_error(self) -> PSError | None:
+        return self._batcher.read_error
+
+    @property
     def may_claim(self) -> bool:
         """Runs that race must meet on one shard, or each could win some and fence the other."""
         if all(isinstance(link.error, UnavailableError) for link in self._lower):
@@ -103,9 +115,8 @@ class Link:
                 pass
             except PSError as failure:
                 error = failure
-            except Exception as failure:  # a source's, most likely
-                logger.exception("streaming failed")
-                error = PSError(f"streaming failed: {type(failure).__name__}: {failure}")
+            except Exception as failure:
+                error = unforeseen(failure)
             if self._acknowledged != before:
                 pauses = backoff()
             with state.lock:
@@ -218,11 +229,15 @@ class Link:
             return False
         if len(in_flight) >= _WINDOW_BATCHES or sum(o.nbytes for o in in_flight) >= _WINDOW_BYTES:
             return False
-        if queue.rounds or queue.full_sends or queue.declined:
+        if queue.rounds or queue.full_sends or queue.declined or self._owes_sign_of_work():
             return True
         if in_flight and queue.backlog.memory < PIECE_BYTES and not queue.backlog.dirty_count:
             return False  # until the acknowledgement, so that a batch's fixed cost is shared
         return self._round_is_due() or self._state.closing
+
+    def _owes_sign_of_work(self) -> bool:
+        """An empty batch tells a shard that waits for this rank's marker that it is not stuck."""
+        return not self.in_flight and self._state.worked_at > self._numbered_at + _HEARTBEAT_SECONDS
 
     def _round_is_due(self) -> bool:
         return self.queue.due or (self.queue.report_skipped and self._may_resend())
@@ -251,12 +266,15 @@ class Link:
         try:
             if repair:
                 self._batcher.search(repair, call.endpoint, self._identity.model)
+                self._searched_at = time.monotonic()
             outgoing = outgoing or self._batcher.next_batch()
         finally:
             with state.lock:
                 self.reading = False
+                if not outgoing and self._owes_sign_of_work():
+                    outgoing = Outgoing()
                 if outgoing:
-                    self._sequence += 1
+                    self._sequence, self._numbered_at = self._sequence + 1, time.monotonic()
                     outgoing.head.sequence = self._sequence
                     self.in_flight.append(outgoing)
         if outgoing:
@@ -318,7 +336,8 @@ class Link:
         in_flight = self.in_flight
         while in_flight and in_flight[0].head.sequence <= ack.sequence and not in_flight[0].cut:
             done = in_flight.popleft()
-            self.delivered_at = time.monotonic()
+            if done.changes or done.report:
+                self.delivered_at = time.monotonic()
             self.rows_sent += done.rows
             self.rows_deleted += done.deleted
             self.bytes_sent += done.nbytes

@@ -1,15 +1,17 @@
 """A writer's links together: starting them, watching them, and waiting for them."""
 
 import logging
-import threading
+import math
 import time
+from collections.abc import Callable
 
+from ps_client import exits
 from ps_client.connection import Connection
 from ps_client.writer.link import Link
 from ps_client.writer.state import WriterState
 from ps_client.writer.status import cause, collect_stats, main_cause, oldest_change
 from ps_core.backoff import backoff
-from ps_core.errors import FlushTimeoutError, PSError
+from ps_core.errors import FlushTimeoutError, NotReadyError, PSError
 from ps_core.logs import Throttle
 from ps_core.v1 import service_pb2 as rpc
 
@@ -17,6 +19,8 @@ logger = logging.getLogger(__package__)
 
 _DISCOVERY_SECONDS = 5.0
 _STALL_SECONDS = 10.0
+_REPAIR_SECONDS = 60.0
+_RECHECK_SECONDS = 0.25
 _PARTING_SECONDS = 3.0
 """How long `close` waits for a shard that is away and lacks no change."""
 
@@ -30,12 +34,13 @@ class Sender:
         self._identity = identity
         self._warnings = Throttle()
         self.links: list[Link] = []
-        self.thread = threading.Thread(target=self._run, name="ps-writer", daemon=True)
+        self.thread = state.thread(self._run, "ps-writer")
         self.thread.start()
 
     def flush(self, timeout: float | None, *, last: bool = False) -> None:
         """Return once every shard has acknowledged all there is now, or the writer has stopped.
 
+        It raises after `timeout` seconds in which none of the shards that lack rows got further.
         The `last` flush gives up on a shard that is away, if all it lacks is the flush itself.
         """
         state, began = self._state, time.monotonic()
@@ -56,9 +61,9 @@ class Sender:
             return last and all(away) and not any(link.has_changes for link in behind())
 
         patience = _PARTING_SECONDS if timeout is None else min(_PARTING_SECONDS, timeout)
-        if not state.lock.wait_for(done, patience):
-            left = None if timeout is None else began + timeout - time.monotonic()
-            state.lock.wait_for(lambda: done() or deserted(), left)
+        self._wait(
+            lambda: done() or (deserted() and time.monotonic() >= began + patience), behind, timeout
+        )
         if done():
             return
         why = main_cause(state, behind())
@@ -70,9 +75,47 @@ class Sender:
         loading = {table for queue in state.queues for table in queue.loading}
         rows = collect_stats(state, self.links).backlog_rows
         raise FlushTimeoutError(
-            f"after {timeout:g} s, about {rows} changed rows and {len(loading)} whole tables are "
-            f"unsent: {why}"
+            f"after {timeout:g} s without progress, about {rows} changed rows and {len(loading)} "
+            f"whole tables are unsent: {why}"
         )
+
+    def await_repairs(self) -> None:
+        """Only the shard knows which rows a repair must delete, so no cut can copy its rest."""
+        state = self._state
+
+        def repairing() -> bool:
+            return any(queue.is_repairing for queue in state.queues)
+
+        def behind() -> list[Link]:
+            return [link for link in self.links if link.queue.is_repairing]
+
+        def ended() -> bool:
+            state.note_work()  # other ranks' markers may be waiting for ours
+            away = any(link.error for link in behind()) if self.links else state.last_error
+            return bool(state.stopped or away or not repairing())
+
+        if repairing():
+            state.request_round()
+            self._wait(ended, behind, _REPAIR_SECONDS)
+        if repairing():
+            raise NotReadyError(
+                "its tables are still being compared with the server's, and that has stalled: "
+                f"{main_cause(state, behind())}"
+            )
+
+    def _wait(
+        self, done: Callable[[], bool], behind: Callable[[], list[Link]], timeout: float | None
+    ) -> None:
+        """Wait until `done()`, or until the links that are behind have stalled for `timeout`."""
+        advanced_at, timeout = time.monotonic(), math.inf if timeout is None else timeout
+        while not done():
+            now = time.monotonic()
+            if (latest := max((link.advanced_at for link in behind()), default=0)) > advanced_at:
+                advanced_at = latest
+                exits.note_progress()
+            if (left := advanced_at + timeout - now) <= 0:
+                return
+            self._state.lock.wait(min(max(left, 0.001), _RECHECK_SECONDS))
 
     def release(self, timeout: float) -> None:
         """End the lease on the shards that can be reached in time. On others it will run out."""

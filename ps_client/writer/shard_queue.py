@@ -14,14 +14,13 @@ import numpy as np
 from ps_client.dirty import DirtyIds
 from ps_client.writer.backlog import Backlog
 from ps_client.writer.cut import Cut
+from ps_client.writer.cut_rows import CutRows
 from ps_client.writer.repair import Repair
 from ps_client.writer.tables import HeldTable, Lane
 from ps_core.arrays import MIN_ID, NO_IDS, Ids
-from ps_core.batch import RowBatch
 from ps_core.errors import PSError
 from ps_core.placement import Placement
 
-Copy = list[tuple[Lane, RowBatch]]
 Tables = dict[HeldTable, None]
 """A set that keeps its order."""
 
@@ -50,7 +49,7 @@ class Round:
     report: Report | None
     left: int
     """Roughly how many rows it has yet to send."""
-    copy: Copy = field(default_factory=list)
+    copy: CutRows = field(default_factory=CutRows)
     """What a cut has read, for all shards."""
     shared: bool = False
     """It has other shards' rows too."""
@@ -185,14 +184,14 @@ class ShardQueue:
         planned = {p: MIN_ID for table in self.to_load | self.to_resend for p in table.sources}
         return {lane: send.next_id for lane, send in self.full_sends.items()} | planned
 
-    def seal_cut(self, cut: Cut, flush: int, copy: Copy) -> None:
+    def seal_cut(self, cut: Cut, flush: int, copy: CutRows) -> None:
         """`copy` has the rows of `unread` and `unsent_from`, and takes their place."""
         last = self.seal(cut.step, flush, True, resend=True)
         assert last.report
         for each in self.rounds:
             each.left -= sum(dirty.count for dirty in each.unread.values())
             each.unread.clear()
-        last.left += sum(len(batch) for _, batch in copy) // len(self.placement)
+        last.left += copy.count // len(self.placement)
         last.ending += dict.fromkeys(lane.table for lane in self.full_sends)
         last.copy, last.report = copy, replace(last.report, cut=cut)
         self.full_sends, self.cut, self.declined = {}, cut, None
@@ -229,10 +228,16 @@ class ShardQueue:
         """Let go of the rows on disk, and so of their files."""
         for backlog in (self.backlog, *(each.backlog for each in self.rounds)):
             backlog.spill = None
+        for each in self.rounds:
+            each.copy = CutRows()
 
     @property
     def loading(self) -> set[HeldTable]:
         return {*self.to_load, *self.to_resend, *(lane.table for lane in self.full_sends)}
+
+    @property
+    def is_repairing(self) -> bool:
+        return not self.repaired.isdisjoint(self.loading)
 
     @property
     def rows_waiting(self) -> int:
@@ -242,7 +247,7 @@ class ShardQueue:
     def has_changes(self) -> bool:
         """As opposed to nothing, or nothing but a step or a flush to report."""
         claims = self.to_claim or self.to_end or self.unannounced or self.loading
-        rounds = any(each.backlog.count or each.ending or each.copy for each in self.rounds)
+        rounds = any(each.backlog.count or each.ending or each.copy.count for each in self.rounds)
         return bool(claims or rounds or self.backlog.count or self.cut)
 
     def times(self) -> Iterator[float]:

@@ -6,10 +6,12 @@ talking to a server or reading a source.
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ps_client import exits
 from ps_client.writer.shard_queue import Round, ShardQueue
 from ps_client.writer.tables import HeldTable, Lane
 from ps_core.arrays import Ids
@@ -30,6 +32,12 @@ class Bounds:
     dirty: int
     cut: int
     bytes_per_second: float | None
+
+
+def unforeseen(error: Exception) -> PSError:
+    """Log an error that is a source's, or a bug of ours, and give one that ends streaming."""
+    logger.error("streaming failed", exc_info=error)
+    return PSError(f"streaming failed: {type(error).__name__}: {error}")
 
 
 class WriterState:
@@ -66,6 +74,8 @@ class WriterState:
         # Set by either.
         self.edits = 0
         """Rises whenever more rows have to be read, so that a cut can tell that it has them all."""
+        self.worked_at = 0.0
+        """When a cut or a repair last got further, though it may have had nothing to send."""
         self.rows_refused = 0
         self.snapshots = self.snapshot_failures = 0
         self.stopped = False
@@ -83,6 +93,21 @@ class WriterState:
             elif self._warnings.allows(type(error).__name__):
                 logger.warning("%s (changes are kept, and sent once that passes)", error)
             self.lock.notify_all()
+
+    def thread(self, work: Callable[[], None], name: str) -> threading.Thread:
+        """A thread, not yet started, whose unforeseen failure stops the writer with an error."""
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                self.report(unforeseen(error))
+
+        return threading.Thread(target=run, name=name, daemon=True)
+
+    def note_work(self) -> None:
+        self.worked_at = time.monotonic()
+        exits.note_progress()
 
     # The rest needs the lock.
 

@@ -50,8 +50,8 @@ def oldest_change(link: Link) -> float | None:
 def cause(state: WriterState, link: Link) -> str:
     """Why this link has not delivered all that it has."""
     shard = link.shard.name
-    if link.error:
-        return str(link.error)
+    if error := link.error or link.read_error:
+        return str(error)
     if not link.may_claim:
         return f"an earlier shard has yet to grant the tables that are to be claimed on {shard}"
     if link.call and link.call.waiting:
@@ -85,6 +85,7 @@ def main_cause(state: WriterState, links: Sequence[Link]) -> str:
 def collect_stats(state: WriterState, links: Sequence[Link]) -> WriterStats:
     backlogs = [queue.backlog for queue in state.queues]
     in_flight = [outgoing for link in links for outgoing in link.in_flight]
+    copies = {each.copy for queue in state.queues for each in queue.rounds}
     times = map(oldest_change, links) if links else state.queues[0].times()
     oldest = min(filter(None, times), default=None)
     steps = [link.delivered_step for link in links if link.delivered_step is not None]
@@ -97,7 +98,7 @@ def collect_stats(state: WriterState, links: Sequence[Link]) -> WriterStats:
         + sum(outgoing.rows + outgoing.deleted for outgoing in in_flight),
         backlog_bytes=sum(backlog.memory + 8 * backlog.dirty_count for backlog in backlogs)
         + sum(outgoing.nbytes for outgoing in in_flight),
-        spilled_bytes=sum(backlog.spilled for backlog in backlogs),
+        spilled_bytes=sum(backlog.spilled for backlog in backlogs) + sum(c.spilled for c in copies),
         full_sends=sum(queue.loads_begun for queue in state.queues),
         errors=state.errors,
         last_error=str(state.last_error) if state.last_error else None,

@@ -239,11 +239,12 @@ class Writer:
     def cut(
         self, step: int, name: str | None = None, keep: int | None = None
     ) -> "Future[SnapshotInfo]":
-        """Join this rank to a snapshot at `step`, without waiting for the network or other ranks.
+        """Join this rank to a snapshot at `step`, without waiting for the rows to be sent.
 
         Every change up to `step` must have been put or marked, and the sources must be at rest
-        until this returns: it copies their unsent rows. All ranks give the same arguments. Of the
-        snapshots that have no `name`, the newest `keep` stay.
+        until this returns: it copies their unsent rows, to the disk if need be, once any repair has
+        ended. All ranks give the same arguments. Of the snapshots that have no `name`, the newest
+        `keep` stay.
         """
         step = self._checked_step(step)
         if name is not None:
@@ -262,6 +263,7 @@ class Writer:
     def flush(self, timeout: float | None = 60, *, settle: bool = True) -> None:
         """Return once the servers have acknowledged all changes so far, or raise the reason.
 
+        `timeout` counts from the last progress, so it does not limit how much can be sent.
         Turn `settle` off if those changes do not make a whole step.
         """
         self._flush(timeout, settle, last=False)
@@ -278,7 +280,7 @@ class Writer:
             if self._sender:
                 self._flush(timeout, settle, last=True)
                 if self._cutter:
-                    self._cutter.join(_RELEASE_SECONDS)
+                    self._cutter.join(max(wait_limit(timeout) or 60, _RELEASE_SECONDS))
         finally:
             self._cancel_exit()
             with shared.lock:

@@ -28,7 +28,7 @@ from ps_server.v1 import store_pb2 as pb
 logger = logging.getLogger(__name__)
 
 SILENCE_SECONDS = 60.0
-_LONGEST_SECONDS = 900.0
+"""A cut fails when no rank has sent a batch for this long. It may take any time in all."""
 _POLL_SECONDS = 0.1
 _REMEMBERED = 256
 
@@ -106,7 +106,7 @@ class Cuts:
 
     async def _gather(self, cut: _Cut) -> Run:
         """Until all ranks have marked, and the loads that they ended have been swept."""
-        began = heard = checked = time.monotonic()
+        heard = checked = time.monotonic()
         before = None
         while True:
             run, now = self._live.catalog.run(cut.model, cut.run), time.monotonic()
@@ -123,7 +123,7 @@ class Cuts:
                 checked = now
                 self._check_leases(cut, run)
             heard, before = (now, run) if run is not before or sweeping else (heard, before)
-            if now - heard > SILENCE_SECONDS or now - began > _LONGEST_SECONDS:
+            if now - heard > SILENCE_SECONDS:
                 raise NotReadyError(f"{_missing(cut, run)} did not take part in time")
             cut.news.clear()
             with contextlib.suppress(TimeoutError):

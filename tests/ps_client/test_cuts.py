@@ -7,11 +7,16 @@ import time
 import numpy as np
 import pytest
 
-from ps_client import Client, IdRange, errors
+from ps_client import Client, IdRange, RowBatch, errors
 from ps_client.writer import cutter, link
+from ps_client.writer.cut_rows import CutRows
 from tests.support.proxy import Proxy
-from tests.support.servers import free_port, wait_until
+from tests.support.servers import ServerProcess, free_port, wait_until
 from tests.support.tables import DictSource, as_dict, contents, random_rows
+
+
+def recording(function, calls):
+    return lambda *arguments: calls.append(arguments) or function(*arguments)
 
 
 class Rank:
@@ -125,7 +130,9 @@ def test_a_cut_waits_out_a_restart_and_a_second_fails_meanwhile(server, ranks):
         rank.train(1)
         future, expected = rank.cut()
         rank.train(2)
-        with pytest.raises(errors.NotReadyError, match=r"step 2 failed.*step 1 is still in flight"):
+        with pytest.raises(
+            errors.NotReadyError, match=r"step 2 failed.*step 1 is still in progress"
+        ):
             rank.cut()[0].result(0)
         server.start()
         assert contents(client, "t", snapshot=future.result(60).name) == expected
@@ -150,14 +157,16 @@ def test_a_marker_whose_acknowledgement_is_lost_still_gives_its_snapshot(
         assert contents(client, "t", snapshot=taken.name) == expected
 
 
-def test_a_rank_past_its_bound_fails_the_cut_for_all_and_streaming_goes_on(any_client, ranks):
-    both = ranks(any_client, 2, cut_limit=200)
+def test_a_rank_that_cannot_spill_fails_the_cut_for_all_and_streaming_goes_on(
+    any_client, ranks, tmp_path
+):
+    both = ranks(any_client, 2, cut_limit=200, spill_dir=tmp_path / "missing")
     for rank in both:
         rank.train(1)
         rank.writer.flush()
     both[1].writer.mark(both[1].source, range(1, 300, 2))
     for future, _ in [rank.cut() for rank in both]:
-        with pytest.raises(errors.NotReadyError, match="cut_limit is 200"):
+        with pytest.raises(errors.PSError, match=r"cannot spill to .*missing.*set spill_dir"):
             future.result(60)
     for rank in both:
         rank.train(2)
@@ -178,10 +187,54 @@ def test_a_rank_that_skips_the_cut_fails_it(client, ranks):
     assert client.snapshots() == []
 
 
-def test_a_large_full_send_fails_a_cut_by_name(ranks):
-    (rank,) = ranks(Client(f"127.0.0.1:{free_port()}"), cut_limit=1000)
-    with pytest.raises(errors.NotReadyError, match="'t' is still being sent in full"):
-        rank.cut()[0].result(0)
+@pytest.mark.parametrize("unsent", ["changed rows", "a full send"])
+def test_a_cut_spills_what_is_past_its_limit(any_client, ranks, monkeypatch, tmp_path, unsent):
+    monkeypatch.setattr(cutter, "_READ_BYTES", 1000)
+    spills = []
+    monkeypatch.setattr(CutRows, "_spill", recording(CutRows._spill, spills))
+    (rank,) = ranks(any_client, cut_limit=2000, spill_dir=tmp_path)
+    if unsent == "changed rows":
+        rank.writer.flush()
+    with rank.source.lock:  # so that no link reads a row first
+        rank.train(1, count=600)
+        future, expected = rank.cut()
+    rank.train(2, count=600)
+    assert contents(any_client, "t", snapshot=future.result(60).name) == expected
+    assert len(spills) > 2 and not list(tmp_path.iterdir())
+
+
+def test_spilled_rows_keep_their_state_raw_ids_and_deletes(tmp_path):
+    state = {"sum": np.arange(3, dtype=np.float32)}
+    rows, ids = random_rows(3, dtype="float16"), np.array([-5, 0, 9])
+    batch = RowBatch(ids, rows, ids + 5, state, ids * 7, np.array([4]), column=8)
+    copy = CutRows(0, tmp_path)
+    copy.add("lane", batch)
+    ((_, found),) = copy
+    np.testing.assert_equal(vars(found), vars(batch))
+
+
+@pytest.mark.slow
+def test_a_shard_waits_past_its_limit_for_a_rank_that_is_still_copying(
+    tmp_path, started, ranks, monkeypatch
+):
+    launch = "from ps_server.snapshots import cuts; cuts.SILENCE_SECONDS = 3; import runpy; "
+    launch += "runpy.run_module('ps_server', run_name='__main__')"
+    started.append(server := ServerProcess(tmp_path / "data", launcher=("-c", launch)))
+    monkeypatch.setattr(cutter, "_READ_BYTES", 1)
+    with Client(server.start().address) as client:
+        early, late = ranks(client, 2)
+        for rank in (early, late):
+            rank.writer.flush()
+        late.writer.mark(late.source, range(1, 100, 2))
+        late.source.read = lambda ids, read=late.source.read: time.sleep(0.1) or read(ids)
+        futures = [early.cut()[0], late.cut()[0]]
+        assert all(future.result(60).whole for future in futures)
+
+
+def test_a_failure_on_the_cuts_thread_ends_the_future(client, ranks, monkeypatch):
+    monkeypatch.setattr(cutter.Cutter, "_await_shards", lambda *_: 1 / 0)
+    with pytest.raises(errors.PSError, match="ZeroDivisionError"):
+        ranks(client)[0].cut()[0].result(60)
 
 
 def test_a_long_outage_or_a_close_ends_the_future(ranks, monkeypatch):
@@ -245,7 +298,6 @@ def test_a_writer_that_the_shard_holds_back_does_not_take_it_for_dead(client, ra
     future, _ = early.cut()
     call, past_the_limit = early.writer._sender.links[0].call, time.monotonic() + 5
     wait_until(lambda: call.heard_at > past_the_limit or call.error)
-    with pytest.raises(errors.FlushTimeoutError, match="is slowing this writer"):
-        early.writer.flush(0.01)
+    assert "is slowing this writer" in early.writer.stats().waiting_for
     late.cut()
     assert future.result(60).whole and not early.writer.stats().errors

@@ -7,7 +7,7 @@ import pytest
 
 from ps_client import Client, IdRange, digests, errors
 from tests.support.proxy import Proxy
-from tests.support.servers import wait_until
+from tests.support.servers import free_port, wait_until
 from tests.support.tables import DictSource, as_dict, contents, random_rows
 
 ROWS = 3000
@@ -97,7 +97,7 @@ def test_a_repair_of_a_new_table_sends_it_all_and_a_later_one_little(any_client)
     assert (writer.stats().rows_sent, writer.stats().rows_deleted) == (ROWS + 1, 1)
 
 
-def test_a_repair_goes_on_after_a_broken_connection_and_holds_off_cuts(shared_server, client):
+def test_a_repair_goes_on_after_a_broken_connection(shared_server, client):
     source = DictSource()
     source.set(range(ROWS), random_rows(ROWS))
     send(client, [source])
@@ -113,11 +113,27 @@ def test_a_repair_goes_on_after_a_broken_connection_and_holds_off_cuts(shared_se
 
         source.ids_from = breaking
         writer.track(source, repair=True)
-        with source.lock, pytest.raises(errors.NotReadyError, match="still being compared"):
-            writer.cut(0).result(0)
         writer.flush()
-        assert writer.cut(1).result(60).whole
     assert not breaks and contents(client, "t") == source.rows
+
+
+def test_a_cut_waits_for_a_repair(any_client):
+    source = DictSource()
+    source.set(range(ROWS), random_rows(ROWS))
+    send(any_client, [source])
+    diverge(any_client)
+    with any_client.writer(paced=True) as writer:
+        writer.track(source, repair=True)
+        assert contents(any_client, "t", snapshot=writer.cut(1).result(60).name) == source.rows
+
+
+def test_a_cut_does_not_wait_for_a_repair_whose_server_is_away():
+    writer = Client(f"127.0.0.1:{free_port()}").writer()
+    writer.track(DictSource(), repair=True)
+    with pytest.raises(errors.NotReadyError, match=r"still being compared.*cannot reach"):
+        writer.cut(1).result(0)
+    with pytest.raises(errors.FlushTimeoutError):
+        writer.close(0.01)
 
 
 @pytest.mark.slow

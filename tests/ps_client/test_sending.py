@@ -115,6 +115,49 @@ def test_close_fails_on_a_server_that_has_gone_only_if_rows_are_unsent(
             assert "all changes were delivered" in caplog.text
 
 
+@pytest.mark.slow
+def test_a_flush_outlasts_its_timeout_while_rows_are_acknowledged(any_client):
+    source = DictSource(dim=16)
+    source.set(range(300), random_rows(300, 16))  # for 3 s, in batches of 0.1 s
+    with any_client.writer(max_bytes_per_second=8000) as writer:
+        writer.flush()
+        writer.track(source)
+        writer.flush(1.5)
+        assert contents(any_client, "t") == source.rows
+
+
+@pytest.mark.parametrize("method", ["read", "start_read"])
+def test_a_read_that_fails_for_a_while_is_repeated(client, method):
+    source, failures = DictSource(), [errors.ExhaustedError("no memory")] * 3
+    source.set(range(100), random_rows(100))
+    read = source.read
+
+    def failing(ids):
+        if failures:
+            raise failures.pop()
+        return read(ids)
+
+    source.read = failing
+    if method == "start_read":
+        source.start_read = lambda ids: (lambda batch: lambda: batch)(failing(ids))
+    with client.writer() as writer:
+        writer.track(source)
+        writer.flush()
+    assert contents(client, "t") == source.rows
+    assert writer.stats().last_error == "no memory"
+
+
+@pytest.mark.parametrize(
+    "target", ["sender.Sender._start_links", "link.Link._run", "link.Link._on_ack"]
+)
+def test_a_failure_on_any_thread_is_raised_by_flush(client, monkeypatch, target):
+    monkeypatch.setattr(f"ps_client.writer.{target}", lambda *_: 1 / 0)
+    writer = client.writer()
+    with pytest.raises(errors.PSError, match="streaming failed: ZeroDivisionError"):
+        writer.flush()
+    abandon(writer)
+
+
 def test_a_step_without_rows_counts_as_lag_too(server):
     with Client(server.address) as client:
         writer = client.writer()

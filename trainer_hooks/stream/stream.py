@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -15,7 +14,6 @@ from ps_client import Client, RowSource, SnapshotInfo, Writer, exits
 from ps_client.writer.controls import TrainerControls
 from ps_core.errors import (
     ConflictError,
-    FlushTimeoutError,
     InvalidInputError,
     NotReadyError,
     PSError,
@@ -32,7 +30,7 @@ from trainer_hooks.stream.rivals import claim_alone
 from trainer_hooks.stream.schedule import SnapshotSchedule
 from trainer_hooks.stream.stats import StreamStats, collect_stats
 from trainer_hooks.stream.trainer_state import StatePart
-from trainer_hooks.stream.verify import Stretch, Verification, compare
+from trainer_hooks.stream.verify import Stretch, Verification, await_loads, compare
 
 _log = logging.getLogger(__name__)
 
@@ -265,17 +263,7 @@ class Stream:
 
     def _snapshot_patiently(self) -> None:
         """A collective, which waits out a full send of any size as long as that moves."""
-
-        def flush() -> None:
-            while True:
-                sent = self._writer.stats().bytes_sent
-                try:
-                    return self.flush()
-                except FlushTimeoutError:
-                    if self._writer.stats().bytes_sent == sent:
-                        raise
-
-        self._ranks.together(flush)
+        self._ranks.together(self.flush)
         self._ranks.together(lambda: self._flush_until_loaded(None))
         self._ranks.together(lambda: self.async_snapshot().result())
 
@@ -321,9 +309,9 @@ class Stream:
             self._loop.start(self._begin_writing)
             self._started = True
         # As late as this, so that a framework finds SIGTERM as it expects and may take it first.
-        if not self._watches_signals and (undo := exits.watch_signals(self._options.exit_timeout)):
+        if not self._watches_signals:
+            self._cleanup.callback(exits.watch_signals(self._options.exit_timeout))
             self._watches_signals = True
-            self._cleanup.callback(undo)
 
     def _begin_writing(self, reloaded: set[int], step: int) -> None:
         """On the streaming thread."""
@@ -406,13 +394,4 @@ class Stream:
         """Until every rank's full send ends, the server keeps an earlier run's rows."""
         timeout = self._limit(timeout)
         self.flush(timeout)
-        deadline = time.monotonic() + timeout
-        mine = {part.schema.name for part in self._parts}
-        client = self._client
-        while loading := [t.name for t in client.tables() if t.loading and t.name in mine]:
-            if time.monotonic() > deadline:
-                raise NotReadyError(
-                    f"table {loading[0]!r} is still loading after {timeout:g} s; "
-                    "check that every rank has trained or flushed"
-                )
-            time.sleep(0.05)
+        await_loads(self._client, self.run, {part.schema.name for part in self._parts}, timeout)

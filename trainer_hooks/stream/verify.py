@@ -1,6 +1,7 @@
 """Compares a rank's parts with the server's tables, by digests."""
 
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 from ps_client import Client, RowBatch, RowSource
 from ps_client.compare import differing_ids
 from ps_core.arrays import NO_IDS, Ids, distinct
+from ps_core.errors import NotReadyError
 from ps_core.schema import TableSchema
 
 NAMED_IDS = 1 << 20
@@ -62,6 +64,28 @@ def compare(
                 listed = np.concatenate((found.differing.get(name, NO_IDS), ids))
                 found.differing[name] = distinct(listed)[:NAMED_IDS]
                 yield part, ids
+
+
+def await_loads(client: Client, run: str, tables: Collection[str], timeout: float) -> None:
+    """Wait until none of these tables is loading, for as long as any rank of the run advances."""
+
+    def sequences() -> list[int]:
+        writers = (writer for shard in client.stats() for writer in shard["writers"])
+        return sorted(writer["sequence"] for writer in writers if writer["run"] == run)
+
+    seen, deadline = None, time.monotonic() + timeout
+    while loading := [
+        each.name for each in client.tables() if each.loading and each.name in tables
+    ]:
+        if seen is None or time.monotonic() > deadline:
+            before, seen = seen, sequences()
+            if seen == before:
+                raise NotReadyError(
+                    f"table {loading[0]!r} is still loading, and no rank has sent anything for "
+                    f"{timeout:g} s; check that every rank has trained or flushed"
+                )
+            deadline = time.monotonic() + timeout
+        time.sleep(0.05)
 
 
 class Stretch:
