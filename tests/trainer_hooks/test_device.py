@@ -59,16 +59,16 @@ def test_marking_needs_no_value_on_the_host():
 @each_kind
 def test_rows_are_marked_by_flags_and_a_stray_marks_no_row_that_a_table_lacks(kind):
     dirty, flags = dirty_rows(kind, [3, 2000]), torch.tensor([True, False, True])
-    dirty.mark_where(1, slice(510, 516, 2), flags)
+    dirty.mark_where(1, slice(510, 513), flags)
     dirty.mark_where(1, torch.tensor([1999, 7, 0]), flags)
     dirty.mark_features(torch.tensor([-9, 4, 1 << 40]), torch.tensor([0, 3]), torch.tensor([0]))
-    assert [dirty.start_take(table)().tolist() for table in (0, 1)] == [[0], [0, 510, 514, 1999]]
+    assert [dirty.start_take(table)().tolist() for table in (0, 1)] == [[0], [0, 510, 512, 1999]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.bool])
 def test_the_hosts_hashes_are_those_that_a_gpu_computes(dtype):
     rows = torch.randn(40, 7, generator=torch.Generator().manual_seed(0)).round(decimals=1)
-    values = [rows.to(dtype)[::2], rows[:20, 3]]
+    values = [rows.to(dtype)[::2], rows[:20, 3], rows.to(dtype).view(-1)[1:81].view(20, 4)]
     on_host = row_hashes._hash_on_host(list(map(as_array, values)))
     assert on_host.tolist() == row_hashes._hash(values).tolist()
 

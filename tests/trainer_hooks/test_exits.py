@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+from ps_client import Client
+
 pytestmark = pytest.mark.slow
 
 # After step n, every parameter is n. `at(point)` runs at the named points of step 5.
@@ -36,6 +38,12 @@ TRAINER = """
             optimizers[1].step()
             at("end")
 """
+
+
+@pytest.fixture
+def fleet_client(shared_fleet, model_name):
+    with Client(shared_fleet[0].address, model_name) as client:
+        yield client
 
 
 def assert_settled_at(client, step):
@@ -114,6 +122,54 @@ def test_sigterm_does_not_wait_for_a_dead_server(program, server):
     ending = program.run(TRAINER, "train('end')", to=to)
     assert ending.status == -signal.SIGTERM
     assert "unsent" in ending.output
+
+
+def test_sigterm_waits_past_its_allowance_while_rows_are_acknowledged(program, to, client):
+    code = """
+        import os, signal, torch, trainer_hooks
+        from ps_client import exits
+        exits._SPARE_SECONDS = 0
+        model = torch.nn.Embedding(300, 16)  # for 3 s, in batches of 0.1 s
+        trainer_hooks.attach(model, **to, exit_timeout=1.5, max_bytes_per_second=8000)
+        model(torch.tensor([1])).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+        os.kill(os.getpid(), signal.SIGTERM)
+    """
+    assert program.run(code, to=to).status == -signal.SIGTERM
+    assert (client.progress().step, client.progress().settled) == (1, True)
+
+
+def test_sigterm_flushes_a_job_whose_backward_passes_end_on_another_thread(program, to, client):
+    """As they do on CUDA."""
+    code = """
+        import threading
+        worker = threading.Thread(target=train)
+        worker.start(), worker.join()
+        terminate()
+    """
+    assert program.run(TRAINER, code, to=to).status == -signal.SIGTERM
+    assert_settled_at(client, 5)
+
+
+def test_a_short_job_on_a_fleet_that_simply_ends_delivers_its_rows(program, fleet_client):
+    to = {"address": fleet_client.address, "model_name": fleet_client.model}
+    ending = program.run(TRAINER, "train()", to=to)
+    assert (ending.status, ending.output) == (0, "")
+    assert_settled_at(fleet_client, 5)
+
+
+def test_a_job_on_a_fleet_that_simply_ends_delivers_its_last_snapshot(program, fleet_client):
+    code = """
+        for name in ("named", None):
+            train(steps=2)
+            future = stream.async_snapshot(name)
+            name and future.result()
+        future.add_done_callback(lambda _: print(future.result().progress.step))
+    """
+    to = {"address": fleet_client.address, "model_name": fleet_client.model}
+    ending = program.run(TRAINER, code, to=to)
+    assert (ending.status, ending.output) == (0, "4\n")
+    assert [each.progress.step for each in fleet_client.snapshots() if each.whole] == [2, 4]
 
 
 def test_terminating_a_forked_worker_leaves_the_trainer_alone(program, to, client):

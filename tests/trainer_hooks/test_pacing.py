@@ -134,6 +134,18 @@ def test_the_lag_goes_on_rising_after_streaming_has_failed(to):
         stream.close()
 
 
+@pytest.mark.parametrize("method", ["_run", "_watch"])
+def test_a_failure_on_a_streams_thread_is_raised_by_flush(to, monkeypatch, method):
+    monkeypatch.setattr(loop.SendLoop, method, lambda _: 1 / 0)
+    stream = trainer_hooks.attach(Counter(), **to)
+    with pytest.raises(errors.PSError, match="ZeroDivisionError"):
+        stream.flush()
+        wait_until(lambda: stream.error)
+        stream.flush()
+    with pytest.raises(errors.PSError, match="ZeroDivisionError"):
+        stream.close()
+
+
 def test_attach_takes_the_writers_bounds(to, client):
     model = nn.Embedding(4096, 64)
     with trainer_hooks.attach(model, **to, dirty_limit=8) as stream:
@@ -143,10 +155,10 @@ def test_attach_takes_the_writers_bounds(to, client):
         assert stream.stats().full_sends == 2
     stream = trainer_hooks.attach(model, **to, max_bytes_per_second=1000)
     with pytest.raises(errors.FlushTimeoutError):
-        stream.flush(0.2)
+        stream.flush(0)
     wait_until(lambda: "max_bytes_per_second" in (stream.stats().waiting_for or ""))
     with pytest.raises(errors.FlushTimeoutError):
-        stream.close(0.1)
+        stream.close(0)
 
 
 def attach_then_wrap(to, which):

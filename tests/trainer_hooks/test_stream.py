@@ -2,6 +2,7 @@
 
 import threading
 import urllib.request
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -10,11 +11,13 @@ from prometheus_client import REGISTRY
 from torch import nn
 
 import trainer_hooks
-from ps_client import Client, errors
+from ps_client import Client, IdRange, errors
 from tests.support.certificates import Secrets
 from tests.support.pacing import await_pause
 from tests.support.servers import free_port, wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of, stored_state
+from tests.support.tables import DictSource, random_rows
+from trainer_hooks.stream.verify import await_loads
 
 
 class Model(nn.Module):
@@ -70,6 +73,28 @@ def test_every_steps_sends_at_those_steps(to, client):
         model.fit(4, 5)
         assert_server_has(client, expected)
         assert s.stats().lag_steps == 2
+
+
+@pytest.mark.slow
+def test_verify_waits_past_its_timeout_for_a_rank_that_is_still_sending(client):
+    sources = [DictSource(dim=16, id_range=IdRange(modulus=2, remainder=rank)) for rank in (0, 1)]
+    sources[1].set(range(1, 600, 2), random_rows(300, 16))  # for 3 s, in batches of 0.1 s
+    with ExitStack() as writers:
+        for rank, source in enumerate(sources):
+            writer = client.writer("job", rank=rank, world_size=2, max_bytes_per_second=8000)
+            writers.enter_context(writer).track(source)
+            writer.advance(0)
+        wait_until(client.tables)
+        await_loads(client, "job", {"t"}, 1.5)
+        assert not client.table("t").loading
+
+
+def test_verify_names_a_table_whose_other_rank_sends_nothing(client):
+    with client.writer("job", world_size=2) as writer:
+        writer.track(DictSource())
+        writer.flush()
+        with pytest.raises(errors.NotReadyError, match="'t' is still loading"):
+            await_loads(client, "job", {"t"}, 0.05)
 
 
 def test_an_idle_stream_leaves_the_model_settled(to, client):

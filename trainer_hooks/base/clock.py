@@ -33,8 +33,6 @@ class StepClock:
         self.activity = 0
         """Rises whenever rows may have changed, and at each flush."""
         self.flushes = 0
-        self.cuts = 0
-        """How many of those were for a snapshot beside training, which must be quick."""
         self.before_step: Callable[[], None] = lambda: None
         """Runs before a pass changes its first row. What it raises, `backward()` raises."""
         self.after_update: Callable[[], None] = lambda: None

@@ -14,7 +14,11 @@ import numpy as np
 import torch
 
 from ps_core.arrays import BFLOAT16, Array, Ids, as_array
-from ps_core.errors import InvalidInputError
+from ps_core.errors import ExhaustedError, InvalidInputError
+
+
+class DeviceMemoryError(ExhaustedError, torch.OutOfMemoryError):
+    """The GPU had no memory for reading rows. Nothing is lost, and the work can be repeated."""
 
 
 class Device:
@@ -45,7 +49,8 @@ class Device:
         Keep training out meanwhile, with `clock.reading()`.
         """
         if not self.is_gpu:
-            yield
+            with self._naming_lack_of_memory():
+                yield
             return
         main, *others = self._training
         with self._on(main):
@@ -81,9 +86,10 @@ class Device:
             return lambda: [as_array(tensor.cpu()) for tensor in tensors]
         with self._aside(tensors):
             copies = [
-                torch.empty(t.shape, dtype=t.dtype, pin_memory=True).copy_(t, non_blocking=True)
-                for t in tensors
+                torch.empty(t.shape, dtype=t.dtype, device="cpu", pin_memory=True) for t in tensors
             ]
+            for copy, tensor in zip(copies, tensors, strict=True):
+                copy.copy_(tensor, non_blocking=True)
             copied = _event_here()
 
         def finish() -> list[Array]:
@@ -125,8 +131,22 @@ class Device:
     @contextmanager
     def _on(self, stream: torch.cuda.Stream) -> Iterator[None]:
         # A new thread's device is GPU 0, and leaving a stream there would make a context on it.
-        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+        with (
+            torch.cuda.device(self.device),
+            torch.cuda.stream(stream),
+            self._naming_lack_of_memory(),
+        ):
             yield
+
+    @contextmanager
+    def _naming_lack_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise DeviceMemoryError(
+                f"{self.device} is out of memory for finding and reading changed rows; leave about "
+                "200 MiB of it free, and 10 bytes for each row, or 2 with check_rows=False"
+            ) from error
 
 
 @functools.cache

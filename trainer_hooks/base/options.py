@@ -55,6 +55,8 @@ class StreamOptions:
     count_steps: bool = True
     """If not, only `set_step` moves the step."""
     full_send: bool = True
+    check_rows: bool = True
+    """Whether each flush and snapshot checks every row by its hash, for writes that no hook saw."""
     optimizer_state: bool = False
     optimizers: Sequence[torch.optim.Optimizer] = ()
     """Those that `optimizer.step()` runs. Giving any turns `optimizer_state` on."""
@@ -63,7 +65,7 @@ class StreamOptions:
     takeover: bool | None = None
     stop_on_error: bool = False
     timeout: float = 60.0
-    """Seconds that a flush or close waits, unless the call gives its own."""
+    """Seconds that a flush or close waits without progress, unless the call gives its own."""
     exit_timeout: float = 20.0
     group: "dist.ProcessGroup | None" = None
     """The ranks that stream this model together."""

@@ -65,7 +65,7 @@ def take_all(parts: Iterable[Part]) -> Iterator[tuple[Part, Ids]]:
 
 
 def before_full_send(part: Part) -> None:
-    """Tell a part that watches for writes in place that those so far are about to be sent."""
+    """Tell a part that its changes so far are about to be sent. Only the streaming thread may."""
     if hasattr(part, "before_full_send"):
         part.before_full_send()
 

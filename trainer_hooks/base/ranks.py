@@ -33,7 +33,7 @@ class Ranks:
         if self.size == 1:
             return [value]
         mine = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-        sizes = [int(size) for size in self._all_gather(torch.tensor([len(mine)]))]
+        sizes = [int(size) for size in self._all_gather(torch.tensor([len(mine)], device="cpu"))]
         texts = self._all_gather(torch.nn.functional.pad(mine, (0, max(sizes) - len(mine))))
         return [
             json.loads(text[:size].numpy().tobytes())

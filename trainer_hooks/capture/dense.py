@@ -54,7 +54,7 @@ class DensePart(ScannedPart):
 
     def write(self, batch: RowBatch) -> None:
         tensor = self._get()
-        self._as_rows(tensor).assign(torch.tensor(batch.ids - self.id_range.first), batch)
+        self._as_rows(tensor).assign(torch.from_numpy(batch.ids - self.id_range.first), batch)
         self._put(tensor)
 
     def _as_rows(self, tensor: torch.Tensor) -> Tensors:
@@ -83,12 +83,21 @@ class _Folded(Tensors):
     start: int
 
     def select(self, rows: slice | torch.Tensor) -> list[torch.Tensor]:
+        dim = self.rows.shape[1]
+        if isinstance(rows, slice) and self.tensor.is_contiguous():
+            first, stop, _ = rows.indices(len(self.rows))
+            values = self.tensor.view(-1)[self.start + first * dim : self.start + stop * dim]
+            if len(values) == (stop - first) * dim:  # as in all of a scan but its end
+                return [values.view(-1, dim)]
         places, padding = self._places(rows)
         return [self.tensor.take(places.masked_fill_(padding, 0)).masked_fill_(padding, 0)]
 
     def assign(self, index: torch.Tensor, batch: RowBatch) -> None:
         places, padding = self._places(index)
-        self.tensor.put_(places[~padding], as_tensor(batch.rows).to(places.device)[~padding])
+        # Not `put_`, which torch.use_deterministic_algorithms(True) refuses.
+        tensor = torch.atleast_1d(self.tensor)
+        at = torch.unravel_index(places[~padding], tensor.shape)
+        tensor[at] = as_tensor(batch.rows).to(places.device)[~padding]
 
     def _places(self, rows: slice | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         (count, dim), device = self.rows.shape, self.rows.device
@@ -208,14 +217,14 @@ def add_optimizer_state(
                 f"the optimizer keeps a {type(value).__name__} as {name!r} of {key!r}, and only "
                 "tensors and numbers can be streamed; leave it out of `optimizers`"
             )
-        sample = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        sample = _as_tensor(value, torch.float64 if isinstance(value, float) else None)
         zero, shape = sample.new_zeros(()), tuple(sample.shape)
 
         def get() -> torch.Tensor:
             value = optimized.get(name)
             if value is None:
                 return zero.new_zeros(shape)
-            return torch.as_tensor(value, dtype=zero.dtype)
+            return _as_tensor(value, zero.dtype)
 
         def put(tensor: torch.Tensor) -> None:
             optimized.set(name, tensor if is_tensor else tensor.item())
@@ -228,6 +237,11 @@ def add_optimizer_state(
     if not inventory.binding.watch:
         inventory.after_restore.append(lambda _: optimized.complete())
         inventory.after_restore.append(lambda _: optimized.forget_if_blank())
+
+
+def _as_tensor(value: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    """It stays where it is, whatever the default device."""
+    return torch.as_tensor(value, dtype=dtype, device=getattr(value, "device", "cpu"))
 
 
 def check_plain(tensor: torch.Tensor, key: str, cure: str) -> None:

@@ -56,6 +56,8 @@ class DeviceRows(DirtyRows):
         super().__init__(sizes)
         self._clock, self._device = clock, clock.device(device)
         self._mask = torch.zeros(int(self.starts[-1]), dtype=torch.bool, device=device)
+        self._unfinished: dict[int, torch.Tensor] = {}
+        """By table, the marks of a take that has not ended, as for lack of memory."""
 
     def mark(self, linear: torch.Tensor) -> None:
         self._mask.index_fill_(0, linear, True)
@@ -78,9 +80,18 @@ class DeviceRows(DirtyRows):
     def start_take(self, table: int) -> Callable[[], Ids]:
         mask = self._of(table)
         with self._clock.reading(), self._device.in_order():
-            search = self._device.start_search(mask.clone())
+            taken = mask | self._unfinished[table] if table in self._unfinished else mask.clone()
+            search = self._device.start_search(taken)
+            self._unfinished[table] = taken
             mask.zero_()
-        return search
+
+        def finish() -> Ids:
+            rows = search()
+            if self._unfinished.get(table) is taken:
+                del self._unfinished[table]
+            return rows
+
+        return finish
 
     def _of(self, table: int) -> torch.Tensor:
         return self._mask[self.starts[table] : self.starts[table] + self._sizes[table]]
@@ -104,11 +115,7 @@ class HostRows(DirtyRows):
 
     def mark_where(self, table: int, rows: slice | torch.Tensor, changed: torch.Tensor) -> None:
         found = np.flatnonzero(changed.numpy())
-        if isinstance(rows, slice):
-            first, _, stride = rows.indices(self._sizes[table])
-            found = first + found * stride
-        else:
-            found = rows.numpy()[found]
+        found = found + (rows.start or 0) if isinstance(rows, slice) else rows.numpy()[found]
         self._mark(found, NO_IDS, self.starts[table : table + 1])
 
     def mark_features(

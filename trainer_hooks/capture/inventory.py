@@ -49,6 +49,8 @@ class Inventory:
     schema_fields: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For the same tables: what their schemas say of raw ids that are not mapped."""
     step_listeners: list[Callable[[Optimizer], None]] = field(default_factory=list)
+    checks: list[Callable[[], None]] = field(default_factory=list)
+    """Each raises while the parts no longer stand for the model. Any thread may run them."""
     bundles: list[list[str]] = field(default_factory=list)
     """The tables of each are restored together or not at all. They are the same on all ranks."""
     restore_checks: list[tuple[str, Callable[[Array], str | None]]] = field(default_factory=list)

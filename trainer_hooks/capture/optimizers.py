@@ -115,7 +115,11 @@ class Optimized:
     def forget_if_blank(self) -> None:
         """State that did not exist is stored as zeros. Let the optimizer make its own again."""
         values = map(self.get, self.optimizer.state.get(self.parameter, {}))
-        blank = not any(torch.as_tensor(value).any() for value in values if value is not None)
+        blank = not any(
+            (value.any() if torch.is_tensor(value) else value)
+            for value in values
+            if value is not None
+        )
         if blank and not isinstance(self.optimizer, torch.optim.Adagrad):  # which makes it once
             self.optimizer.state.pop(self.parameter, None)
 

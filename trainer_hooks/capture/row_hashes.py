@@ -1,6 +1,12 @@
-"""`RowHashes`: finds the rows that have changed, whatever changed them."""
+"""`RowHashes`: finds the rows that have changed, whatever changed them.
+
+A row's hash is the sum of its words, each times an odd random number, modulo 2^64. Any change to
+one word shows. Changes to several words cancel out at most once in 2^32, and usually once in 2^64.
+"""
 
 import functools
+import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,59 +15,95 @@ from ps_core.arrays import Array, Ids, as_array
 from trainer_hooks.capture import host_loops
 from trainer_hooks.capture.host_loops import UNKNOWN
 
+Rows = slice | torch.Tensor
+
 _CPU = torch.device("cpu")
+_WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
 
 
 class RowHashes:
-    """A hash of each row as it was last seen. Its owner's lock guards it."""
+    """A hash of each row as it was last seen. Its owner's lock guards it.
 
-    def __init__(self, count: int, device: torch.device) -> None:
-        self._hashes = torch.full((count,), UNKNOWN, dtype=torch.int64, device=device)
+    A row's hash may be `UNKNOWN` only while the writer is sure to read that row again.
+    """
+
+    def __init__(self, count: int, device: torch.device, *, managed: bool = False) -> None:
+        """`managed` puts them in the host's memory, for a GPU's table that is too large for it."""
+        if managed:
+            like = torch.empty(1, dtype=torch.int64, device=device)
+            self._hashes = torch.ops.fbgemm.new_unified_tensor(like, [count], is_host_mapped=False)
+        else:
+            self._hashes = torch.empty(count, dtype=torch.int64, device=device)
+        self.forget()
 
     @property
     def nbytes(self) -> int:
-        return self._hashes.nbytes
+        return int(self._hashes.nbytes)
 
-    def observe(self, rows: slice | torch.Tensor, values: list[torch.Tensor]) -> torch.Tensor:
-        """Which of these rows were seen with other values before."""
-        if self._hashes.is_cpu and all(tensor.is_cpu for tensor in values):
-            known = self._hashes.numpy()
-            at = np.arange(*rows.indices(len(known))) if isinstance(rows, slice) else rows.numpy()
-            found = _hash_on_host([as_array(tensor) for tensor in values])
-            return torch.from_numpy(host_loops.swap_hashes(known, at, found))
-        hashes, before = _hash(values).to(self._hashes.device), self._hashes[rows]
-        changed = (hashes != before) & (before != UNKNOWN)
-        self._hashes[rows] = hashes
-        return changed
+    @property
+    def _on_host(self) -> bool:
+        return bool(self._hashes.is_cpu)
 
-    def forget(self, rows: torch.Tensor) -> None:
-        """These will be sent anyway, so their next values are no news."""
-        self._hashes.index_fill_(0, rows, UNKNOWN)
+    def of(self, values: list[torch.Tensor]) -> torch.Tensor:
+        """One hash for each row of these tensors together. This needs no lock."""
+        if self._on_host and all(tensor.is_cpu for tensor in values):
+            hashes = torch.from_numpy(_hash_on_host([as_array(tensor) for tensor in values]))
+        else:
+            hashes = _hash(values)
+        return hashes.to(self._hashes.device)
+
+    def update(
+        self, rows: Rows, found: torch.Tensor, mark: Callable[[Rows, torch.Tensor], None]
+    ) -> None:
+        """Note these rows' hashes, and have `mark` flag the rows that were seen with others."""
+        if not self._on_host:
+            before = self._hashes[rows]
+            mark(rows, (found != before) & (before != UNKNOWN))  # first, as it may lack memory
+            self._hashes[rows] = found
+            return
+        known, hashes = self._hashes.numpy(), found.numpy()
+        if isinstance(rows, slice):
+            differing = np.flatnonzero(known[rows] != hashes)
+            at, hashes = differing + rows.start, hashes[differing]
+        else:
+            at = rows.numpy()
+        if (changed := host_loops.swap_hashes(known, at, hashes)).any():
+            mark(torch.from_numpy(at), torch.from_numpy(changed))
+
+    def forget(self, rows: torch.Tensor | None = None) -> None:
+        """These rows, or all, will be sent anyway, so their next values are no news."""
+        if rows is None:
+            self._hashes.fill_(UNKNOWN)
+        else:
+            self._hashes.index_fill_(0, rows, UNKNOWN)
 
 
 def _hash(values: list[torch.Tensor]) -> torch.Tensor:
-    """Each row's words, times odd random numbers, summed modulo 2^64, on the rows' own device.
-
-    Any change to one word shows. Changes to several cancel out at most once in 2^32.
-    """
+    """On the rows' own device."""
     hashes = torch.zeros(len(values[0]), dtype=torch.int64, device=values[0].device)
     for position, tensor in enumerate(values):
-        words = tensor.reshape(-1).contiguous().view(torch.uint8).view(len(tensor), -1)
-        if tensor.element_size() > 1:
-            words = words.view(torch.int16 if tensor.element_size() == 2 else torch.int32)
+        data = tensor.reshape(-1).contiguous().view(torch.uint8)
+        size = _word_size(len(data) // len(tensor))
+        if data.storage_offset() % size:
+            data = data.clone()
+        words = data.view(_WORDS[size]).view(len(tensor), -1)
         salts = _salts(words.shape[1], position, words.device)
         hashes += words.long().mul_(salts).sum(1).to(hashes.device)
     return hashes
 
 
 def _hash_on_host(values: list[Array]) -> Ids:
-    """The same, in one pass."""
+    """The same, in one pass over the memory."""
     hashes = np.zeros(len(values[0]), np.int64)
     for position, array in enumerate(values):
-        kind = {1: np.uint8, 2: np.int16}.get(array.itemsize, np.int32)
-        words = np.ascontiguousarray(array).reshape(len(array), -1).view(kind)
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).reshape(len(array), -1)
+        words = np.require(data.view(f"u{_word_size(data.shape[1])}"), requirements="A")
         host_loops.add_hashes(hashes, words, _salts(words.shape[1], position, _CPU).numpy())
     return hashes
+
+
+def _word_size(row_bytes: int) -> int:
+    return math.gcd(row_bytes, 4)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -17,14 +17,13 @@ from trainer_hooks.capture.optimizers import Optimized
 from trainer_hooks.capture.tensor_part import ScannedPart, TensorPart, Tensors
 
 _PROBE_SHAPE = (3, 5)
-_QUICK_SCAN_BYTES = 8 << 20
 
 
 class _SparsePart(ScannedPart):
     """Spares a table with sparse gradients the scan, while its optimizer moves only their rows.
 
-    A flush scans all the same, for changes made by other means. A snapshot beside training scans
-    a large table only if torch has counted more writes to it than there were steps.
+    A flush or a snapshot scans all the same, for changes made by other means. Without `check_rows`
+    it does so only if torch has counted more writes to the table than there were steps.
     """
 
     _only_gradient_rows = False
@@ -46,11 +45,11 @@ class _SparsePart(ScannedPart):
         if not self._only_gradient_rows:
             return super()._moment()
         rows, flushes = self._fetch(False).rows, self._clock.flushes
-        if rows.nbytes <= _QUICK_SCAN_BYTES:
+        if self._binding.options.check_rows:
             return flushes
         if self._other_writes[0] != flushes:  # only then is no step under way
             self._other_writes = flushes, (rows.data_ptr(), rows._version - self._steps)
-        return flushes - self._clock.cuts, self._other_writes[1]
+        return self._other_writes[1]
 
 
 def add_embedding(inventory: Inventory, module: nn.Module, prefix: str) -> None:

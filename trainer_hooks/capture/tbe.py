@@ -25,6 +25,8 @@ from trainer_hooks.capture.tensor_part import TensorPart, Tensors
 
 _OPS = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
 _WAS_FLAGGED = "_trainer_hooks_flag"
+_KINDS = ("weights", "momentum1", "momentum2", "prev_iter", "row_counter")
+"""Of the tensors in which a fused TBE keeps its rows and their optimizer state."""
 
 
 def is_tbe(module: object) -> bool:
@@ -81,6 +83,8 @@ def add_tbe(inventory: Inventory, tbe: Any, targets: Sequence[Target | None]) ->
     """Add the tables that have a target. The TBE's backward passes count as steps either way."""
     check_version("fbgemm_gpu")
     _turn_off_upstream(tbe)
+    if any(targets):
+        _watch_storage(inventory, tbe, next(filter(None, targets)).name)
     optimizer = getattr(tbe, "optimizer", None)
     if optimizer is not None and optimizer.name != "NONE":
         return _FusedTables(tbe, inventory.binding).add(inventory, targets)
@@ -116,11 +120,12 @@ class _FusedTables:
             if target is None or not len(rows) or (target.replica and binding.watch):
                 continue
             state, raw_ids = states[table] if states else {}, inventory.raw_ids.get(target.name)
-            tensors = Tensors(rows, state, raw_ids)
+            managed = tbe.embedding_specs[table][2].name.startswith("MANAGED")
+            tensors = Tensors(rows, state, raw_ids, managed)
             if table in cached and binding.watch:
                 uvm_cache.check_precision(tbe, target.name, rows.dtype)
                 tensors = uvm_cache.CachedTensors(
-                    rows, state, raw_ids, tbe=tbe, first_cache_index=cached[table]
+                    rows, state, raw_ids, managed, tbe=tbe, first_cache_index=cached[table]
                 )
             self._add_table(inventory, target, table, tensors)
         if binding.watch:
@@ -160,6 +165,7 @@ class _FusedTables:
         methods = {"forward": uncompiled(self._forward, "an FBGEMM TBE")}
         if self._parts:
             methods |= {"ema_inplace": self._average, "ensemble_and_swap": self._average}
+            methods |= {"reset_embedding_weight_momentum": self._reset_rows}
         if self._parts and has_cache:
             methods |= {"_prefetch": self._move_rows, "reset_cache_states": self._drop_cache}
         for name, around in methods.items():
@@ -201,6 +207,25 @@ class _FusedTables:
                 self._overwritten()
             method(mode)
 
+    def _reset_rows(
+        self,
+        reset: Callable[..., None],
+        pruned_indices: torch.Tensor,
+        pruned_indices_offsets: torch.Tensor,
+        logical_table_ids: torch.Tensor,
+        buffer_ids: torch.Tensor,
+    ) -> None:
+        """Pruning zeroes rows by an op that torch does not count. Its "tables" are features."""
+        assert self._dirty
+        indices = pruned_indices.to(self._starts.device)
+        buffers, edges = buffer_ids.tolist(), pruned_indices_offsets.tolist()
+        with self._binding.clock.changing():
+            for feature, buffer in zip(logical_table_ids.tolist(), buffers, strict=False):
+                rows = indices[edges[buffer] : edges[buffer + 1]]
+                bounds = self._starts.new_tensor([0, len(rows)])
+                self._dirty.mark_features(rows, bounds, self._starts[feature : feature + 1])
+            reset(pruned_indices, pruned_indices_offsets, logical_table_ids, buffer_ids)
+
     def _move_rows(self, prefetch: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         """A read must not fall between finding a row's cache line and gathering it."""
         with self._binding.clock.changing():
@@ -221,6 +246,23 @@ class _FusedTables:
         if self._binding.options.optimizer_state and loaded:
             self._tbe.set_optimizer_step(step)
             private(self._tbe, "iter_cpu").fill_(step)
+
+
+def _watch_storage(inventory: Inventory, tbe: Any, table: str) -> None:
+    """Parts read views of the TBE's tensors, which `to()` or an assigning load would orphan."""
+    names = ["weights"] + [f"{kind}_{place}" for kind in _KINDS for place in ("dev", "host", "uvm")]
+    found = {name: getattr(tbe, name, None) for name in names}
+    held = {name: t.detach() for name, t in found.items() if torch.is_tensor(t) and t.numel()}
+
+    def check() -> None:
+        for name, tensor in held.items():
+            if getattr(tbe, name).data_ptr() != tensor.data_ptr():
+                raise InvalidInputError(
+                    f"the {name} of the TBE that holds {table!r} has been replaced or moved since "
+                    "the stream was attached; close the stream before that, and attach again after"
+                )
+
+    inventory.checks.append(check)
 
 
 def _turn_off_upstream(tbe: Any) -> None:

@@ -1,12 +1,17 @@
 """Parts whose rows lie in tensors. They differ in how they learn which rows changed."""
 
+import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
 
+from ps_client import exits
+from ps_client.ahead import map_ahead
 from ps_core import limits
 from ps_core.arrays import NO_IDS, Ids
 from ps_core.batch import RowBatch
@@ -16,12 +21,16 @@ from ps_core.schema import TableSchema
 from trainer_hooks.base.device import as_tensor
 from trainer_hooks.base.part import Binding
 from trainer_hooks.capture.dirty_rows import DirtyRows
-from trainer_hooks.capture.row_hashes import RowHashes
+from trainer_hooks.capture.row_hashes import RowHashes, Rows
 
 _HOST_CHUNK_BYTES = limits.MIB
 """The most that one turn at the clock copies, and so the longest that training waits."""
 _GPU_CHUNK_BYTES = 16 * limits.MIB
 """There a turn only enqueues, and this bounds the memory that it borrows."""
+_RESTING_CHUNK_BYTES = 16 * limits.MIB
+"""A turn on the CPU while training waits for a flush or a snapshot."""
+_RESTING_THREADS = min(os.cpu_count() or 1, 8)
+"""Hashing is bound by the memory's speed, which a few cores reach."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,8 @@ class Tensors:
     rows: torch.Tensor
     state: dict[str, torch.Tensor] = field(default_factory=dict)
     raw_ids: torch.Tensor | None = None
+    managed: bool = False
+    """The rows are a GPU's, but lie in the host's memory."""
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         yield self.rows
@@ -89,7 +100,8 @@ class TensorPart:
         chunk_bytes = _GPU_CHUNK_BYTES if self.device.is_gpu else _HOST_CHUNK_BYTES
         self._chunk = max(chunk_bytes // schema.row_bytes, 1)
         self._hashes: RowHashes | None = None
-        self._observing = threading.Lock()  # taken after the clock
+        self._observing = threading.RLock()  # guards the hashes, and is taken after the clock
+        self._flushes = self._clock.flushes  # as of the last take
         if binding.watch:
             self._begin_watching()
 
@@ -110,6 +122,11 @@ class TensorPart:
     def mark_where(self, changed: torch.Tensor) -> None:
         """Takes a flag for each row. Hold the clock."""
         self._dirty.mark_where(self._table, slice(None), changed)
+
+    def before_full_send(self) -> None:
+        if self._hashes:
+            with self.device.in_order(), self._observing:
+                self._hashes.forget()
 
     def take_dirty(self) -> Ids:
         return self.start_take()()
@@ -153,11 +170,11 @@ class TensorPart:
 
     def _start_chunk(self, ids: Ids) -> Callable[[], RowBatch]:
         local = ids - self.id_range.first
-        with self._clock.reading() as step, self.device.in_order():
-            index, tensors = self.device.upload(local), self._fetch(False)
+        with self._clock.reading() as step, self.device.in_order(), self._observing:
+            index, tensors = self.device.upload(local), self._tensors()
             gathered = tensors.select(index)
-            # What is sent is observed too. Otherwise a row that is sent with a new value, and has
-            # its old one again at the next scan, would stay wrong on the server.
+            # What is sent is observed too, in one turn with its gather. Otherwise a row that is
+            # sent with one value, and has another at the next scan, could stay wrong on the server.
             self._observe(index, gathered)
             download = self.device.start_download(gathered)
 
@@ -170,22 +187,47 @@ class TensorPart:
 
         return finish
 
+    def _tensors(self) -> Tensors:
+        tensors, shape = self._fetch(False), (self._count, self.columns[1] - self.columns[0])
+        if (found := tuple(tensors.rows.shape)) != shape:
+            raise InvalidInputError(
+                f"{self.schema.name!r} changed its shape from {shape} to {found}; "
+                "close the stream before resizing a table, and attach again afterwards"
+            )
+        if any(tensor.numel() and not tensor.untyped_storage().size() for tensor in tensors):
+            raise InvalidInputError(
+                f"{self.schema.name!r} cannot be streamed: the memory of its rows or their "
+                "optimizer state has been freed, as by stashing; leave them on their device"
+            )
+        return tensors
+
     def _keep_hashes(self) -> None:
-        with self._clock.reading(), self.device.in_order():
-            self._hashes = RowHashes(self._count, self.device.device)
-        self._scan()
-
-    def _scan(self) -> None:
-        """Mark the rows whose hashes have changed."""
-        for at in range(0, self._count, self._chunk):
-            rows = slice(at, at + self._chunk)
+        if self._hashes is None:
             with self._clock.reading(), self.device.in_order():
-                self._observe(rows, self._fetch(False).select(rows))
+                managed = self._tensors().managed
+                self._hashes = RowHashes(self._count, self.device.device, managed=managed)
+            self._scan(resting=True)
 
-    def _observe(self, rows: slice | torch.Tensor, values: list[torch.Tensor]) -> None:
+    def _scan(self, *, resting: bool = False) -> None:
+        """Mark the rows whose hashes have changed. If training waits for that, use its cores."""
+        resting = (resting or self._flushes != self._clock.flushes) and not self.device.is_gpu
+        count = max(_RESTING_CHUNK_BYTES // self.schema.row_bytes, 1) if resting else self._chunk
+
+        def scan(first: int) -> None:
+            rows = slice(first, first + count)
+            with self._clock.reading(), self.device.in_order():
+                self._observe(rows, self._tensors().select(rows))
+            exits.note_progress()
+
+        starts = range(0, self._count, count)
+        side_by_side = resting and len(starts) > 1
+        deque(map_ahead(scan, starts, _RESTING_THREADS) if side_by_side else map(scan, starts), 0)
+
+    def _observe(self, rows: Rows, values: list[torch.Tensor]) -> None:
         if self._hashes:
+            found = self._hashes.of(values)
             with self._observing:
-                self._dirty.mark_where(self._table, rows, self._hashes.observe(rows, values))
+                self._hashes.update(rows, found, partial(self._dirty.mark_where, self._table))
 
 
 class ScannedPart(TensorPart):
@@ -198,10 +240,11 @@ class ScannedPart(TensorPart):
     _scanned: object = None
 
     def start_take(self) -> Callable[[], Ids]:
-        moment = self._moment()
+        flushes, moment = self._clock.flushes, self._moment()
         if moment != self._scanned:
             self._scan()
             self._scanned = moment
+        self._flushes = flushes
         return super().start_take()
 
     def _begin_watching(self) -> None:

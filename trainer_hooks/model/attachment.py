@@ -126,6 +126,7 @@ def _hook(model: nn.Module, stream: Stream, without: nn.Module | None = None) ->
     binding, ranks = stream._binding, stream._ranks
     inventory = ranks.together(lambda: discovery.find_parts(model, binding, ranks, without=without))
     stream._add(inventory.tables, inventory.dense)
+    stream._loop.checks += inventory.checks
     binding.clock.open_step.watch_buffers(discovery.modules_of(model))
     settings, schedule = Settings(model, binding.options.optimizers), stream._schedule
     stream._state.of_model = lambda: settings.state_dict(rates_follow=schedule.rates_follow)

@@ -22,7 +22,9 @@ from trainer_hooks.capture import dtensor, tbe
 from trainer_hooks.capture.dense import add_own_tensors
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.capture.optimizers import OptimizerIndex, watch_steps
+from trainer_hooks.capture.stashing import watch_stashing
 from trainer_hooks.capture.stepped import add_embedding
+from trainer_hooks.capture.structure import Structure
 
 if TYPE_CHECKING:
     from trainer_hooks.torchrec.adapter import TorchRec
@@ -127,11 +129,21 @@ def find_parts(
         )
     if binding.watch:
         watch_steps(binding, inventory.step_listeners)
+        watch_stashing(binding)
+        streamed = (lambda _: True) if binding.options.dense else _is_table
+        inventory.checks.append(Structure(model, _is_opaque, streamed).check)
         with_state = [part for part in inventory.tables if part.schema.state]
         fused = adapter.fused_optimizers(model) if adapter else []
         for optimizer in (*optimizers, *fused):
             inventory.resend_after(optimizer, "load_state_dict", with_state)
     return inventory
+
+
+def _is_opaque(module: nn.Module) -> bool:
+    """Whether its parts come from something other than the tensors and children that it shows."""
+    adapter = torchrec()
+    sharded = adapter and adapter.is_sharded(module) and not adapter.is_wrapper(module)
+    return bool(sharded) or tbe.is_tbe(module) or isinstance(module, Streamable)
 
 
 def _is_table(module: nn.Module) -> bool:

@@ -117,6 +117,6 @@ def _without_parameters(group: _Group) -> _Group:
 def _update(group: _Group, saved: _Group) -> None:
     for key, value in saved.items():
         if isinstance(group.get(key), torch.Tensor):  # which compiled code may hold
-            group[key].copy_(torch.as_tensor(value))
+            group[key].copy_(torch.as_tensor(value, device="cpu"))
         else:
             group[key] = value

@@ -10,14 +10,17 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable
+from copy import copy
 from functools import partial
 from queue import Empty, SimpleQueue
 
 from ps_client import Writer
+from ps_core.backoff import backoff
 from ps_core.errors import FlushTimeoutError, PSError
 from ps_core.limits import MIB
 from ps_core.logs import Throttle
 from trainer_hooks.base.clock import StepClock
+from trainer_hooks.base.device import DeviceMemoryError
 from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.part import Part, before_full_send, take_all
 
@@ -25,6 +28,7 @@ _log = logging.getLogger(__name__)
 
 _DENSE_BYTES_PER_SECOND = 16 * MIB
 _DENSE_CPU_SHARE = 0.1
+_RETRY_SECONDS = 0.5
 STALL_SECONDS = 10.0
 
 
@@ -37,7 +41,13 @@ class SendLoop:
         self.dense: list[Part] = []
         """These cost a search and change all over, so large ones are sent less often."""
         self.failure: PSError | None = None
+        self.checks: list[Callable[[], None]] = []
+        """Each raises while the parts no longer stand for the model."""
+        self.obstacle: PSError | None = None
+        """What kept the last send from reporting its step, and may pass."""
         self.stalls = 0
+        self._warnings = Throttle()
+        self._ended = False
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._running = threading.Lock()  # taken for good: an interrupted `start` may come twice
         self._stopped = threading.Event()
@@ -66,10 +76,16 @@ class SendLoop:
 
         def run() -> None:
             if self._running.acquire(blocking=False):
-                self._threads = [threading.current_thread(), _spawn(self._watch, "ps-stalls")]
-                self._reported = max(step - 1, 0)
-                self._guarded(first_job)
-                self._run()
+                try:
+                    watcher = _spawn(partial(self._guarded, self._watch), "ps-stalls")
+                    self._threads = [threading.current_thread(), watcher]
+                    self._reported = max(step - 1, 0)
+                    self._guarded(first_job)
+                    self._run()
+                except Exception as error:
+                    self._fail(error)
+                finally:
+                    self._ended = True
 
         step = self._clock.step
         _spawn(run, "ps-stream")
@@ -87,9 +103,7 @@ class SendLoop:
             self._jobs.put(lambda: self._guarded(lambda: self._send_due(paused=False)))
 
     def resend(self, parts: Iterable[Part]) -> None:
-        for part in parts:
-            self._to_resend.add(id(part))
-            before_full_send(part)
+        self._to_resend.update(map(id, list(parts)))
 
     def handed_over(self) -> None:
         """The writer has been given rows that no part will report."""
@@ -112,8 +126,27 @@ class SendLoop:
             if self.failure is not None:
                 raise self.failure
             self._send(step, dense=True, for_cut=for_cut)
+            if self.obstacle is not None:
+                raise copy(self.obstacle)
 
-        self.call(job, timeout)
+        deadline = time.monotonic() + timeout
+        for pause in backoff():
+            try:
+                self.call(job, timeout)
+                break
+            except DeviceMemoryError:
+                if time.monotonic() > deadline:
+                    raise
+            time.sleep(pause)
+
+    def mismatch(self) -> PSError | None:
+        """Why the parts do not stand for the model now, if they do not."""
+        try:
+            for check in self.checks:
+                check()
+        except PSError as error:
+            return error
+        return None
 
     def call(self, job: Callable[[], None], timeout: float) -> None:
         """Run `job` on the thread. Only a hold on the clock makes it time out, not its own work."""
@@ -133,6 +166,8 @@ class SendLoop:
             try:
                 error = outcome.get(timeout=0.1)
             except Empty:
+                if self._ended and outcome.empty():
+                    raise self.failure or PSError("the stream has been closed") from None
                 hold = self._clock.turnstile.oldest_hold()
                 if hold and time.monotonic() > max(began, hold.since) + timeout:
                     raise FlushTimeoutError(
@@ -152,8 +187,8 @@ class SendLoop:
 
     def waiting_for(self) -> str | None:
         """What keeps them from the writer."""
-        if self.failure is not None:
-            return str(self.failure)
+        if error := self.failure or self.obstacle:
+            return str(error)
         now, hold, busy = time.monotonic(), self._clock.turnstile.oldest_hold(), self._busy_since
         if hold and now > hold.since + 1:
             return f"{hold.what} has kept the tables from being read for {now - hold.since:.0f} s"
@@ -189,30 +224,42 @@ class SendLoop:
         try:
             action()
         except Exception as error:
-            _log.exception("streaming has stopped")
-            failure = PSError(f"streaming has stopped: {error!r}")
-            failure.__cause__ = error
-            self.failure, self._due_since = failure, self._due_since or time.monotonic()
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        _log.error("streaming has stopped", exc_info=error)
+        failure = PSError(f"streaming has stopped: {error!r}")
+        failure.__cause__ = error
+        self.failure, self._due_since = failure, self._due_since or time.monotonic()
 
     def _send_due(self, *, paused: bool) -> None:
         step = self._clock.finished(paused=paused)  # before the ids are taken, which then cover it
         if time.monotonic() >= self._dense_due:
             self._send(step, dense=True)
         else:  # the tables' rows go, but no step is reported without its dense tensors
-            self._owes_dense = step != self._reported
+            self._owes_dense = step != self._reported or self.obstacle is not None
             self._send(min(step, self._reported), dense=False)
 
     def _send(self, step: int, *, dense: bool, for_cut: bool = False) -> None:
+        """With an `obstacle`, it sends the rows that it can, and reports no new step."""
         self._busy_since = time.monotonic()
         self._due_since = self._due_since or self._busy_since
+        changed, self._handed_over = self._handed_over, False
+        obstacle = self.mismatch()
         try:
-            changed, self._handed_over = self._handed_over, False
+            for part in self._wanted_in_full():
+                before_full_send(part)
             changed |= self._mark(self.tables) > 0
-            if dense:
+            if dense and not obstacle:
                 changed |= self._mark_dense()
-            changed |= self._resend()
+        except DeviceMemoryError as error:
+            obstacle, changed = copy(error), True  # without the frames that hold GPU memory
         finally:
             self._busy_since = None
+            changed |= self._resend()
+        self._note(obstacle)
+        if obstacle:
+            step, for_cut = min(step, self._reported), False
         if self._reported <= self._clock.step:  # or else `set_step` went back
             step = max(step, self._reported)
         if for_cut:  # which reads the rows itself. Should it fail, the next send is for them.
@@ -223,6 +270,14 @@ class SendLoop:
         if not self._owes_dense and self._writer.error is None:
             self._due_since = None
 
+    def _note(self, obstacle: PSError | None) -> None:
+        self.obstacle = obstacle
+        if obstacle:
+            self._owes_dense, self._dense_due = True, time.monotonic() + _RETRY_SECONDS
+            if self._warnings.allows(type(obstacle).__name__):
+                self.stalls += 1
+                _log.warning("no further step is reported for now: %s", obstacle)
+
     def _mark(self, parts: list[Part]) -> int:
         """Gives the bytes that this makes due."""
         size = 0
@@ -230,6 +285,8 @@ class SendLoop:
             for part, ids in take_all(parts):
                 self._writer.mark(part, ids)
                 size += len(ids) * part.schema.row_bytes
+        except DeviceMemoryError:  # the parts keep the marks that they could not hand over
+            raise
         except Exception:
             self.resend(parts)  # ids may have been taken and not marked
             raise
@@ -244,21 +301,22 @@ class SendLoop:
         self._owes_dense = False
         return size > 0
 
-    def _resend(self) -> bool:
+    def _wanted_in_full(self) -> list[Part]:
         wanted = self._to_resend.copy()
-        self._to_resend -= wanted
-        parts = [part for part in self.parts if id(part) in wanted] if wanted else []
-        for part in parts:
+        return [part for part in self.parts if id(part) in wanted] if wanted else []
+
+    def _resend(self) -> bool:
+        for part in (parts := self._wanted_in_full()):
+            self._to_resend.discard(id(part))
             self._writer.resend(part)
         return bool(parts)
 
     def _watch(self) -> None:
         """On a thread of its own, since training and streaming may both be stuck."""
-        warnings = Throttle()
         while not self._stopped.wait(STALL_SECONDS / 4):
             now, hold = time.monotonic(), self._clock.turnstile.oldest_hold()
             stuck = min(hold.since if hold else now, self._busy_since or now) < now - STALL_SECONDS
-            if stuck and warnings.allows():
+            if stuck and self._warnings.allows():
                 self.stalls += 1
                 _log.warning("streaming has stalled: %s", self.waiting_for())
 

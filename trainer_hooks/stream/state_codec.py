@@ -82,7 +82,9 @@ def decode(data: bytes) -> dict[str, Any]:
             case ["bytes" | "bytearray" as kind, [start, stop]]:
                 return (bytes if kind == "bytes" else bytearray)(contents[start:stop])
             case ["tensor", dtype, shape, on_gpu, [start, stop]]:
-                tensor = torch.empty(shape, dtype=vars(torch)[dtype.removeprefix("torch.")])
+                tensor = torch.empty(
+                    shape, dtype=vars(torch)[dtype.removeprefix("torch.")], device="cpu"
+                )
                 if tensor.numel():
                     tensor.view(-1).view(torch.uint8).numpy()[:] = contents[start:stop]
                 return tensor.cuda() if on_gpu and torch.cuda.is_available() else tensor

@@ -109,8 +109,9 @@ class Stream:
 
     @property
     def error(self) -> PSError | None:
-        """The error that has ended streaming for good, if any."""
-        return self._loop.failure or self._writer.error
+        """The error that has ended streaming, if any. Only a changed model can be changed back."""
+        loop = self._loop
+        return loop.failure or self._writer.error or (loop.obstacle and loop.mismatch())
 
     def set_step(self, step: int) -> None:
         """Say which step has just ended, as on resuming. Give the same on every rank."""
@@ -211,7 +212,6 @@ class Stream:
                 self._saves_state = True
             if self._saves_state:
                 self._state.capture(self.step)
-            self._clock.cuts += 1
             self._clock.settle()
             self._loop.send_all(self.step, self._options.timeout, for_cut=True)
         except Exception as error:  # the other ranks must hear of it, and training must not
