@@ -85,7 +85,7 @@ def _review_watch() -> None:
     global _watch
     if threading.current_thread() is not threading.main_thread():
         # Only the main thread can set handlers, and on CUDA a backward pass ends on autograd's.
-        ctypes.pythonapi.Py_AddPendingCall(_review_watch_later, None)
+        ctypes.pythonapi.Py_AddPendingCall(_PENDING_REVIEW, None)
     elif _allowances:
         _watch = _watch or _SignalWatch()
     elif _watch and _watch.seconds_to_unwind is None and not (_watch.last_stop() or _putting_off()):
@@ -93,11 +93,13 @@ def _review_watch() -> None:
         watch.stop()
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
-def _review_watch_later(_: object) -> int:
+def _pending_review(_: object) -> int:
     """A pending call, which the main thread runs as soon as it is back in Python."""
     _review_watch()
     return 0
+
+
+_PENDING_REVIEW = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_pending_review)
 
 
 def unwind_on_sigterm(seconds: float) -> None:

@@ -125,6 +125,59 @@ def test_writes_in_place_are_sent(to, client, layout):
             assert_exact(client, tbe)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_snapshot_holds_single_rows_written_through_data(to, client, layout):
+    tbe = make_tbe(LAYOUTS[layout])
+    with trainer_hooks.attach(tbe, **to, interval=600) as stream:
+        stream.flush()
+        fit(tbe, range(3))
+        for rows in tbe.split_embedding_weights():
+            rows.data[[1, 2002, 3999]] = 7
+        name = stream.async_snapshot().result(60).name
+        for table, rows in tables_of(tbe).items():
+            assert client.get(table, range(ROWS), snapshot=name).rows.tolist() == rows.tolist()
+
+
+def test_the_hashes_of_tables_in_the_hosts_memory_are_there_too(to):
+    with trainer_hooks.attach(make_tbe(CACHED), **to) as stream:
+        hashes = [part._hashes._hashes for part in stream._parts]
+        assert list(map(torch.ops.fbgemm.is_uvm_tensor, hashes)) == [True, False, True]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_rows_that_pruning_resets_are_sent_without_a_flush(to, client, layout):
+    tbe = make_tbe(LAYOUTS[layout])
+    with trainer_hooks.attach(tbe, **to, interval=0.01, check_rows=False) as stream:
+        fit(tbe, range(2))
+        stream.flush()
+        indices, offsets = torch.tensor([5, 37, 3001]), torch.tensor([0, 1, 3])
+        features, buffers = torch.tensor([[0, 3], [0, 1]], dtype=torch.int32)
+        tbe.reset_embedding_weight_momentum(indices, offsets, features, buffers)
+        stream.set_step(3)
+        wait_until(lambda: stream.stats().run_step == 3)
+        assert not client.get("table_2", [37, 3001]).rows.any()
+        assert_exact(client, tbe)
+
+
+@pytest.mark.parametrize("evaluations", [0, 4])
+@pytest.mark.parametrize("optimizer", ["ADAM", "PARTIAL_ROWWISE_ADAM", "LAMB"])
+def test_fused_adam_resumes_bit_for_bit(to, optimizer, evaluations):
+    """It corrects its bias by FBGEMM's count of forward passes, which evaluation raises too."""
+    options = {"optimizer": ops.OptimType[optimizer]}
+    first, second = (make_tbe(LAYOUTS["device"], seed, **options) for seed in (0, 1))
+    with trainer_hooks.resume(first, **to):
+        fit(first, range(3))
+        with torch.no_grad():
+            for step in range(evaluations):
+                first(*batch(step))
+        fit(first, range(3, 5))
+    with trainer_hooks.resume(second, **to) as stream:
+        assert stream.step == 5
+        fit(second, range(5, 10))
+    fit(first, range(5, 10))
+    assert_same_bits(tables_of(second), tables_of(first))
+
+
 def test_capturing_a_step_is_refused_by_name(to):
     tbe, ids = make_tbe(LAYOUTS["device"]), batch(0)
     with trainer_hooks.attach(tbe, **to):

@@ -74,6 +74,7 @@ def test_costly_dense_tensors_hold_the_step_back_but_not_the_tables(to, client, 
     monkeypatch.setattr(loop, "_DENSE_BYTES_PER_SECOND", 1)
     model = Counter(width=16)
     with trainer_hooks.attach(model, **to, interval=0.01, dense_interval=600) as stream:
+        stream.flush()
         model.fit()
         stream.flush()
         model.fit(2)
@@ -155,10 +156,10 @@ def test_attach_takes_the_writers_bounds(to, client):
         assert stream.stats().full_sends == 2
     stream = trainer_hooks.attach(model, **to, max_bytes_per_second=1000)
     with pytest.raises(errors.FlushTimeoutError):
-        stream.flush(0)
+        stream.flush(0.01)
     wait_until(lambda: "max_bytes_per_second" in (stream.stats().waiting_for or ""))
     with pytest.raises(errors.FlushTimeoutError):
-        stream.close(0)
+        stream.close(0.01)
 
 
 def attach_then_wrap(to, which):

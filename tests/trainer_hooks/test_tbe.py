@@ -151,7 +151,9 @@ def test_one_bad_row_in_a_million_is_found_and_repaired_cheaply(shared_server, c
     (weights,) = tbe.split_embedding_weights()
     with (
         CountingProxy(shared_server.port) as proxy,
-        trainer_hooks.attach(tbe, proxy.address, model_name=client.model, timeout=240) as stream,
+        trainer_hooks.attach(
+            tbe, proxy.address, model_name=client.model, check_rows=False
+        ) as stream,
     ):
         stream.flush()
         weights.numpy()[765_432, 3] = 42  # behind the stream's back
