@@ -66,11 +66,19 @@ def test_rows_are_marked_by_flags_and_a_stray_marks_no_row_that_a_table_lacks(ki
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.bool])
-def test_the_hosts_hashes_are_those_that_a_gpu_computes(dtype):
-    rows = torch.randn(40, 7, generator=torch.Generator().manual_seed(0)).round(decimals=1)
-    values = [rows.to(dtype)[::2], rows[:20, 3], rows.to(dtype).view(-1)[1:81].view(20, 4)]
-    on_host = row_hashes._hash_on_host(list(map(as_array, values)))
-    assert on_host.tolist() == row_hashes._hash(values).tolist()
+@pytest.mark.parametrize("device", ["host", "gpu"])
+def test_rows_have_equal_hashes_only_if_they_are_equal(dtype, device):
+    def hashes(*values):
+        if device == "gpu":
+            return row_hashes._hash(list(values)).tolist()
+        return row_hashes._hash_on_host(list(map(as_array, values))).tolist()
+
+    flat = torch.randint(-1, 2, (8001,), generator=torch.Generator().manual_seed(0)).to(dtype)
+    rows, state = flat[1:].view(1000, 8)[:, :4], flat[1:2001].view(1000, 2)  # strided; unaligned
+    found = hashes(rows, state)
+    assert found == hashes(rows.clone(), state.clone())
+    contents = list(map(tuple, torch.cat((rows, state), 1).tolist()))
+    assert len(set(found)) == len(set(contents)) == len(set(zip(found, contents, strict=True)))
 
 
 @each_kind

@@ -15,6 +15,7 @@ from ps_core.id_map import compiled
 BLOCK = 512
 """Rows whose bits fill a cache line, and share one flag of the summary."""
 _WORDS = BLOCK // 64
+_STRETCHES = 4
 UNKNOWN = -(1 << 63)
 """In place of a row's hash."""
 
@@ -63,12 +64,21 @@ def rows_of(blocks: Ids, taken: Array) -> Ids:
 
 
 @_without_gil
-def add_hashes(hashes: Ids, words: Array, salts: Ids) -> None:
-    for row in range(len(words)):
-        total = 0
-        for column in range(words.shape[1]):
-            total += np.int64(words[row, column]) * salts[column]
-        hashes[row] += total
+def add_hashes(hashes: Array, words: Array, salts: Array) -> None:
+    """Each salted word counts with itself and the product of its halves, which vectorizes well.
+
+    Rows are taken from several stretches in turn. That keeps more of the processor's prefetchers
+    busy, and the loop is bound by the memory.
+    """
+    half, lower = np.uint64(32), np.uint64(0xFFFFFFFF)
+    stretch = -(-len(words) // _STRETCHES)
+    for first in range(stretch):
+        for row in range(first, len(words), stretch):
+            total = np.uint64(0)
+            for column in range(words.shape[1]):
+                word = np.uint64(words[row, column]) ^ salts[column]
+                total += (word & lower) * (word >> half) + word
+            hashes[row] += total
 
 
 @compiled

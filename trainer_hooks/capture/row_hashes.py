@@ -1,7 +1,7 @@
 """`RowHashes`: finds the rows that have changed, whatever changed them.
 
-A row's hash is the sum of its words, each times an odd random number, modulo 2^64. Any change to
-one word shows. Changes to several words cancel out at most once in 2^32, and usually once in 2^64.
+A row's hash is a sum over its words, each mixed with a random number, modulo 2^64. Any change to
+32 aligned bits shows. Changes to more cancel out about once in 2^32 at worst, and usually far less.
 """
 
 import functools
@@ -18,7 +18,7 @@ from trainer_hooks.capture.host_loops import UNKNOWN
 Rows = slice | torch.Tensor
 
 _CPU = torch.device("cpu")
-_WORDS = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class RowHashes:
@@ -79,11 +79,11 @@ class RowHashes:
 
 
 def _hash(values: list[torch.Tensor]) -> torch.Tensor:
-    """On the rows' own device."""
+    """On the rows' own device, with the fewest torch operations: words times odd numbers."""
     hashes = torch.zeros(len(values[0]), dtype=torch.int64, device=values[0].device)
     for position, tensor in enumerate(values):
         data = tensor.reshape(-1).contiguous().view(torch.uint8)
-        size = _word_size(len(data) // len(tensor))
+        size = math.gcd(len(data) // len(tensor), 4)
         if data.storage_offset() % size:
             data = data.clone()
         words = data.view(_WORDS[size]).view(len(tensor), -1)
@@ -93,17 +93,14 @@ def _hash(values: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _hash_on_host(values: list[Array]) -> Ids:
-    """The same, in one pass over the memory."""
-    hashes = np.zeros(len(values[0]), np.int64)
+    """In one pass over the memory. These differ from the hashes of `_hash`."""
+    hashes = np.zeros(len(values[0]), np.uint64)
     for position, array in enumerate(values):
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).reshape(len(array), -1)
-        words = np.require(data.view(f"u{_word_size(data.shape[1])}"), requirements="A")
-        host_loops.add_hashes(hashes, words, _salts(words.shape[1], position, _CPU).numpy())
-    return hashes
-
-
-def _word_size(row_bytes: int) -> int:
-    return math.gcd(row_bytes, 4)
+        words = np.require(data.view(f"u{math.gcd(data.shape[1], 8)}"), requirements="A")
+        salts = _salts(words.shape[1], position, _CPU).numpy().view(np.uint64)
+        host_loops.add_hashes(hashes, words, salts)
+    return hashes.view(np.int64)
 
 
 @functools.lru_cache(maxsize=1024)
