@@ -1,13 +1,8 @@
 """Clicks for the demo and the examples: Criteo's files as a stream, or generated look-alikes."""
 
-import csv
-import gzip
-import io
 import re
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
@@ -18,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ps_core.arrays import Array, Ids, mix
+from ps_core.delimited import Dialect, Records, open_lines
 from ps_core.errors import InvalidInputError
 
 DENSE_FEATURES = 13
@@ -37,7 +33,6 @@ _COLUMN_OF = {
 }
 _DELIMITERS = "\t,;"
 _TITLE_LINES = 50
-_LINE_CHARS = 1 << 16
 # Three zeros are left out: 1.000 is one to some writers and a thousand to others.
 _ZERO_FRACTION = r"^([+-]?\d+)[.,](0{1,2}|0{4,})$"
 _CELL_RULES = (
@@ -96,27 +91,31 @@ def read_clicks(path: str | PathLike[str], batch_size: int) -> Iterator[Clicks]:
 
     Cells are split by tabs, commas or semicolons: a label, 13 integers and 26 hex ids, after an
     optional Id. A header may name them in any order, and may have a title above it. The file may
-    be gzipped. Anything else raises `InvalidInputError` with the line and the cause.
+    be gzipped, and is UTF-8. Anything else raises `InvalidInputError` with the line and the cause.
     """
     if batch_size < 1:
         raise InvalidInputError(f"batch_size must be at least 1, not {batch_size}")
+    file = Path(path)
     try:
-        with Path(path).open("rb") as raw:  # which is never rewound, so that a pipe works too
-            data = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            text = io.TextIOWrapper(data, "utf-8-sig")
-            yield from _parse(iter(partial(text.readline, _LINE_CHARS), ""), batch_size)
-    except UnicodeDecodeError:
-        raise InvalidInputError(f"{str(path)!r} is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InvalidInputError(f"cannot read {str(path)!r}: {cause}") from None
-    except InvalidInputError as error:
-        raise InvalidInputError(f"{str(path)!r}: {error}") from None
+        with open_lines(file) as lines:
+            head = list(islice(lines, _TITLE_LINES))
+            layout = _find_layout(head, file)
+            body = chain(head[layout.skipped :], lines)
+            splitter = layout.dialect.split(body, file, layout.skipped + 1)
+            if not (records := splitter.take(batch_size)):
+                raise InvalidInputError(f"{str(file)!r} holds no examples")
+            while records:
+                values = _values(records, layout, file)
+                labels = values[:, 0].astype(np.float32)
+                yield Clicks(labels, values[:, 1:14].copy(), values[:, 14:].T.copy())
+                records = splitter.take(batch_size)
+    except UnicodeError:
+        raise InvalidInputError(f"{str(file)!r} is not UTF-8 text; save it as UTF-8") from None
 
 
 @dataclass(frozen=True)
 class _Layout:
-    delimiter: str
+    dialect: Dialect
     width: int
     positions: Ids
     """Where in a line the label, the integers and the ids are."""
@@ -125,70 +124,51 @@ class _Layout:
     id_position: int | None
 
 
-def _parse(lines: Iterator[str], batch_size: int) -> Iterator[Clicks]:
-    head = list(islice(lines, _TITLE_LINES))
-    layout = _find_layout(head)
-    reader = csv.reader(
-        chain(head[layout.skipped :], lines), delimiter=layout.delimiter, skipinitialspace=True
-    )
-    parts: list[Ids] = []
-    held = total = 0
-    while True:
-        first_line = layout.skipped + reader.line_num + 1
-        try:
-            records = list(islice(reader, batch_size - held))
-        except csv.Error as error:
-            line = layout.skipped + reader.line_num
-            raise InvalidInputError(f"line {line}: {error}; look for an open quote") from None
-        if records and len(part := _values(records, first_line, layout)):
-            parts.append(part)
-            held += len(part)
-        if held == batch_size or (held and not records):
-            values = np.concatenate(parts)
-            yield Clicks(
-                values[:, 0].astype(np.float32), values[:, 1:14].copy(), values[:, 14:].T.copy()
-            )
-            parts, held, total = [], 0, total + held
-        if not records:
-            break
-    if not total:
-        raise InvalidInputError("it holds no examples")
+def _flaw(path: Path, line: int, cause: str) -> InvalidInputError:
+    return InvalidInputError(f"{str(path)!r}: line {line}: {cause}")
 
 
-def _split(line: str) -> tuple[str, list[str]]:
+def _split(line: str, path: Path) -> tuple[Dialect, list[str]]:
+    """The cells of one line, by its commonest delimiter. A title may have stray quotation marks."""
     delimiter = max(_DELIMITERS, key=line.count)
-    return delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    try:
+        records = Dialect(delimiter).split([line], path).take(1)
+    except InvalidInputError:
+        records = Dialect(delimiter, quoted=False).split([line], path).take(1)
+    return Dialect(delimiter), records.row(0) if records else [""]
 
 
-def _find_layout(head: list[str]) -> _Layout:
+def _find_layout(head: list[str], path: Path) -> _Layout:
     """Go by the header if there is one, and else by the first line."""
     filled = [
-        (number, *_split(line))
+        (number, *_split(line, path))
         for number, line in enumerate(head, 1)
         if re.search(r'[^\s,;"]', line)
     ]
     if not filled:
-        raise InvalidInputError(f"there is no example in its first {_TITLE_LINES} lines")
-    for number, delimiter, cells in filled:
+        raise InvalidInputError(f"{str(path)!r} has no example in its first {_TITLE_LINES} lines")
+    for number, dialect, cells in filled:
         columns = [_COLUMN_OF.get(cell.strip().lower()) for cell in cells]
         # C1 to C26 are also hex ids, so they do not make a line a header.
         if sum(column is not None and column < 14 for column in columns) > 1:
             if wrong := [name for i, name in enumerate(_NAMES) if columns.count(i) != 1]:
-                raise InvalidInputError(
-                    f"line {number}: the header must name {', '.join(wrong[:5])} exactly once"
+                raise _flaw(
+                    path, number, f"the header must name {', '.join(wrong[:5])} exactly once"
                 )
             positions = np.array([columns.index(i) for i in range(len(_NAMES))])
             names = [cell.strip().lower() for cell in cells]
             id_position = names.index("id") if "id" in names else None
-            return _Layout(delimiter, len(cells), positions, number, id_position)
+            return _Layout(dialect, len(cells), positions, number, id_position)
         if len(cells) >= len(_NAMES) and re.fullmatch(r"\s*[\d.,]+\s*", cells[0]):
             break  # An example, which must not be skipped as part of a title.
-    number, delimiter, cells = filled[0]
+    number, dialect, cells = filled[0]
     if len(cells) not in (len(_NAMES), len(_NAMES) + 1):
-        raise InvalidInputError(
-            f"line {number}: found {len(cells)} cells, and no header (Label, I1 to I13, C1 to C26) "
+        raise _flaw(
+            path,
+            number,
+            f"found {len(cells)} cells, and no header (Label, I1 to I13, C1 to C26) "
             "below; expected a label, 13 integers and 26 hex ids, after an optional Id, "
-            "split by tabs, commas or semicolons"
+            "split by tabs, commas or semicolons",
         )
     # A 41st cell is an Id, unless the line ends with a delimiter and has C1 where I13 would be.
     trails = not cells[-1].strip() and any(
@@ -196,56 +176,57 @@ def _find_layout(head: list[str]) -> _Layout:
         for _, _, row in filled
     )
     has_id = len(cells) > len(_NAMES) and not trails
-    return _Layout(delimiter, len(cells), np.arange(len(_NAMES)) + has_id, 0, 0 if has_id else None)
+    return _Layout(dialect, len(cells), np.arange(len(_NAMES)) + has_id, 0, 0 if has_id else None)
 
 
-def _values(records: list[list[str]], first_line: int, layout: _Layout) -> Ids:
-    """The 40 numbers of each record that is not blank."""
-    nested = pa.array(records, pa.list_(pa.string()))
-    cells = pc.utf8_trim_whitespace(nested.flatten())
-    edges = nested.offsets.to_numpy()
-    widths = np.diff(edges)
-    chars = np.concatenate(([0], np.cumsum(pc.binary_length(cells).to_numpy())))
-    filled = np.flatnonzero(np.diff(chars[edges]))
-    ragged = filled[widths[filled] != layout.width]
+def _values(records: Records, layout: _Layout, path: Path) -> Ids:
+    """The 40 numbers of each record."""
+    ragged = records.misfits(layout.width)
     # Of several faults, the first in the file is reported.
-    whole = filled[filled < ragged[0]] if len(ragged) else filled
-
-    cells = pc.replace_substring_regex(cells, _ZERO_FRACTION, r"\1")
-    places = edges[whole, None] + layout.positions
-    groups = [cells.take(places[:, columns].ravel()) for columns, _, _ in _CELL_RULES]
+    whole = records.take(slice(ragged[0])) if len(ragged) else records
+    shape = (len(whole), len(_NAMES))
+    groups = [_trimmed(whole.columns(layout.positions[columns])) for columns, _, _ in _CELL_RULES]
     groups[:2] = map(_without_exponents, groups[:2])
     if layout.id_position is not None:  # unused, but a row of totals has a word there
-        names = cells.take(edges[whole] + layout.id_position)
+        names = whole.columns([layout.id_position])
         if (row := pc.index(pc.match_substring_regex(names, r"^\D+$"), True).as_py()) >= 0:
-            raise InvalidInputError(
-                f"line {first_line + whole[row]}: Id is {names[row].as_py()[:40]!r}, "
-                "so this is no example; remove the line"
+            raise _flaw(
+                path,
+                whole.lines[row],
+                f"Id is {names[row].as_py()[:40]!r}, so this is no example; remove the line",
             )
-    valid = np.empty(places.shape, bool)
+    valid = np.empty(shape, bool)
     for group, (columns, pattern, _) in zip(groups, _CELL_RULES, strict=True):
         matched = pc.match_substring_regex(group, pattern).to_numpy(zero_copy_only=False)
         valid[:, columns] = matched.reshape(valid[:, columns].shape)
     if not valid.all():
         row, column = np.argwhere(~valid)[0]
         rule = next(rule for columns, _, rule in _CELL_RULES if column < columns.stop)
-        cell = records[whole[row]][layout.positions[column]]
-        raise InvalidInputError(
-            f"line {first_line + whole[row]}: {_NAMES[column]} is {cell[:40]!r}, but must be {rule}"
+        cell = whole.row(row)[layout.positions[column]]
+        raise _flaw(
+            path, whole.lines[row], f"{_NAMES[column]} is {cell[:40]!r}, but must be {rule}"
         )
     if len(ragged):
-        raise InvalidInputError(
-            f"line {first_line + ragged[0]}: found {widths[ragged[0]]} cells where the file "
-            f"began with {layout.width}; mend or remove the line"
+        raise _flaw(
+            path,
+            records.lines[ragged[0]],
+            f"found {records.widths[ragged[0]]} cells where the file "
+            f"began with {layout.width}; mend or remove the line",
         )
 
     labels, counts, ids = groups
     counts = pc.if_else(pc.equal(counts, ""), "0", pc.utf8_ltrim(counts, "+"))
     ids = pc.if_else(pc.equal(ids, ""), str(EMPTY_ID), pc.binary_join_element_wise("0x", ids, ""))
-    values = np.empty(places.shape, np.int64)
+    values = np.empty(shape, np.int64)
     for group, (columns, _, _) in zip((labels, counts, ids), _CELL_RULES, strict=True):
         values[:, columns] = group.cast(pa.int64()).to_numpy().reshape(values[:, columns].shape)
     return values
+
+
+def _trimmed(cells: Any) -> Any:
+    """Without no-break spaces, or the ".0" that pandas gives to integers."""
+    cells = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    return pc.replace_substring_regex(cells, _ZERO_FRACTION, r"\1")
 
 
 def _without_exponents(cells: Any) -> Any:
