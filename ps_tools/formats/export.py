@@ -27,11 +27,13 @@ def export_model(
         source = source.pinned(meter)
         advance = meter("Writing rows", sum(map(source.count, source.tables)))
         if format_ is Format.SAFETENSORS:
-            from ps_tools.formats.safetensors.writer import write_safetensors
+            from ps_tools.formats.tensors.safetensors_writer import write_safetensors
 
             write_safetensors(source, draft, advance)
         elif folder or len(source.tables) == 1:
-            from ps_tools.formats.parquet.writer import write_parquet  # PyArrow loads slowly
+            from ps_tools.formats.columns.parquet_writer import (
+                write_parquet,  # PyArrow loads slowly
+            )
 
             write_parquet(source, draft, advance)
         else:

@@ -63,7 +63,7 @@ def _ids(path: Path, start: int, stop: int) -> Ids:
         return as_ids(ids)
     import pyarrow as pa  # which loads slowly
 
-    from ps_tools.formats.parquet.cells import Cells
+    from ps_tools.formats.columns.cells import Cells
 
     if ids.dtype.kind not in "fSU" or ids.dtype == np.longdouble:
         raise InvalidInputError(f"{str(path)!r} holds {ids.dtype}; save the ids as integers")

@@ -14,9 +14,9 @@ from ps_core.errors import InvalidInputError, NotFoundError
 from ps_tools.formats.hints import Hints
 from ps_tools.formats.kinds import Format, format_in, unknown_format
 from ps_tools.formats.npy import list_npy
-from ps_tools.formats.safetensors import checkpoint
-from ps_tools.formats.safetensors.reader import list_safetensors
 from ps_tools.formats.source import FileSource, Listing, TableRows
+from ps_tools.formats.tensors import safetensors_reader as checkpoint
+from ps_tools.formats.tensors.reader import list_safetensors
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ def _list_folder(folder: Path, hints: Hints) -> Listing:
 
 
 def _list_parquet(parts: list[Path], path: Path, hints: Hints) -> Listing:
-    from ps_tools.formats.parquet.reader import list_parquet  # PyArrow loads slowly
+    from ps_tools.formats.columns.reader import list_parquet  # PyArrow loads slowly
 
     return list_parquet(parts, path, hints)
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from ps_tools.formats.parquet.cells import Cells
+from ps_tools.formats.columns.cells import Cells
 from tests.support.importing import IDS, MATRIX, ROWS, VECTORS, imported, parquet, refusal
 
 TEXT = [str(each) for each in IDS]

@@ -9,7 +9,7 @@ from ps_client.sources.source import Source, metered
 from ps_core.errors import InvalidInputError
 from ps_tools.formats import manifest
 from ps_tools.formats.manifest import Manifest
-from ps_tools.formats.safetensors.layout import (
+from ps_tools.formats.tensors.layout import (
     CODES,
     IDS,
     LENGTH,

@@ -20,7 +20,7 @@ from ps_core import limits
 from ps_core.arrays import NO_IDS
 from ps_core.errors import InvalidInputError
 from ps_tools.formats import manifest
-from ps_tools.formats.parquet.cells import Cells, plain_type
+from ps_tools.formats.columns.cells import Cells, plain_type
 
 UNNAMED_INDEX = "__index_level_0__"
 _BUFFER_BYTES = 8 * limits.MIB

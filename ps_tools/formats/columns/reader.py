@@ -17,11 +17,11 @@ from ps_core.arrays import BFLOAT16, Array, DType, Ids
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
 from ps_core.schema import Progress, StateField, TableSchema
+from ps_tools.formats.columns.cells import Cells, element_type, is_number
+from ps_tools.formats.columns.choice import id_column, values_columns
+from ps_tools.formats.columns.parquet_reader import Header, TableFile, open_files
 from ps_tools.formats.hints import Hints, converted
 from ps_tools.formats.manifest import Manifest, warn_if_changed, with_room_for
-from ps_tools.formats.parquet.cells import Cells, element_type, is_number
-from ps_tools.formats.parquet.columns import id_column, values_columns
-from ps_tools.formats.parquet.files import Header, TableFile, open_files
 from ps_tools.formats.source import Listing, Provenance, TableRows
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from ps_core.errors import InvalidInputError, NotFoundError
 from ps_tools.formats import manifest
 from ps_tools.formats.kinds import format_in, unknown_format
 from ps_tools.formats.manifest import Manifest
-from ps_tools.formats.safetensors.layout import DTYPES, LENGTH, METADATA, Tensor
+from ps_tools.formats.tensors.layout import DTYPES, LENGTH, METADATA, Tensor
 
 _READABLE = DTYPES | {f"U{bits}": np.dtype(f"uint{bits}") for bits in (16, 32, 64)}
 """No table has these further types, but ids may."""

@@ -15,8 +15,8 @@ from ps_core.errors import CorruptionError, InvalidInputError
 from ps_core.schema import Progress, TableSchema
 from ps_tools.formats.hints import Hints, converted
 from ps_tools.formats.manifest import warn_if_changed, with_room_for
-from ps_tools.formats.safetensors.checkpoint import Checkpoint, StoredTensor
-from ps_tools.formats.safetensors.layout import (
+from ps_tools.formats.source import Listing, Provenance, TableRows
+from ps_tools.formats.tensors.layout import (
     DTYPES,
     IDS,
     RAW_IDS,
@@ -28,7 +28,7 @@ from ps_tools.formats.safetensors.layout import (
     key_of,
     tensors_of,
 )
-from ps_tools.formats.source import Listing, Provenance, TableRows
+from ps_tools.formats.tensors.safetensors_reader import Checkpoint, StoredTensor
 
 _Entries = dict[str, StoredTensor]
 """A table's tensors, by what follows its key in theirs."""

@@ -11,15 +11,15 @@ import pyarrow.compute as pc
 
 from ps_client.backup.arrow import ID, STATE, STEP, VALUES
 from ps_core.errors import InvalidInputError
-from ps_tools.formats.hints import Hints
-from ps_tools.formats.parquet.cells import (
+from ps_tools.formats.columns.cells import (
     element_type,
     is_integer,
     is_number,
     is_text,
     spells_integers,
 )
-from ps_tools.formats.parquet.files import UNNAMED_INDEX, Header, TableFile
+from ps_tools.formats.columns.parquet_reader import UNNAMED_INDEX, Header, TableFile
+from ps_tools.formats.hints import Hints
 
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)", re.DOTALL)
 _SAYS_ID = re.compile(r"(?i:(?:^|[\W_])ids?)\s*$|[a-z]I[dD]s?\s*$")
