@@ -65,7 +65,7 @@ def _back_up(client: Client, folder: Path) -> tuple[float, float]:
     return time.perf_counter() - started, (size() - before) / 1e6
 
 
-def _inspect(client: Client, *arguments: object) -> float:
+def peak_of_inspect(client: Client, *arguments: object) -> float:
     """Runs `ps-inspect`, and returns its peak of resident memory in MiB."""
     options = ["--address", client.address, "--model", client.model, *map(str, arguments)]
     done = subprocess.run([sys.executable, "-c", _WITH_PEAK, *options], capture_output=True)
@@ -86,7 +86,7 @@ def after_a_change(repeats: int) -> Iterator[Figure]:
             store.settle()
             later.append(_back_up(store.client, folder))
         with Client(store.server.address, "restored") as restored:
-            _inspect(restored, "import", folder)
+            peak_of_inspect(restored, "import", folder)
             for name, weight in model.weights.items():
                 assert np.array_equal(restored.get(name, np.arange(len(weight))).rows, weight)
     what = "A backup after 1% of the rows changed"
@@ -147,9 +147,9 @@ def memory(_repeats: int) -> Iterator[Figure]:
                         ids = np.arange(start, start + _CALL_ROWS, stride)
                         writer.put("t", ids, rows[: len(ids)] + step, step, wait=True)
                 client.create_snapshot(f"step-{step}")
-                peaks["backup", count].append(_inspect(client, "backup", folder))
+                peaks["backup", count].append(peak_of_inspect(client, "backup", folder))
             with Client(client.address, "restored") as restored:
-                peaks["import", count].append(_inspect(restored, "import", folder))
+                peaks["import", count].append(peak_of_inspect(restored, "import", folder))
                 assert FleetSource.of(restored).digest("t") == FleetSource.of(client).digest("t")
     for command in ("backup", "import"):
         large, small = ([max(peaks[command, n])] for n in (10 * _SMALL_ROWS, _SMALL_ROWS))

@@ -31,6 +31,7 @@ BENCHMARKS = {
     "backup": "backups:after_a_change",
     "start": "backups:replica_start",
     "backup-memory": "backups:memory",
+    "file-memory": "files:memory",
     "outage": "training:outage",
     "variants": "ingest:variants",
     "encodings": "ingest:encodings",

@@ -106,6 +106,8 @@ class Splitter:
     def __init__(self, dialect: Dialect, lines: Iterable[str], path: Path, first_line: int) -> None:
         self._path = path
         self._first_line = first_line
+        self.line = first_line
+        """Where the next row begins."""
         self._reader = csv.reader(
             lines,
             delimiter=dialect.delimiter,
@@ -126,14 +128,13 @@ class Splitter:
         return Records(cells, edges[:-1], np.diff(edges), np.array(lines, np.int64))
 
     def _filled_rows(self) -> Iterator[tuple[int, list[str]]]:
-        line = self._first_line + self._reader.line_num
         try:
             for row in self._reader:
+                line, self.line = self.line, self._first_line + self._reader.line_num
                 if any(map(str.strip, row)):
                     yield line, row
-                line = self._first_line + self._reader.line_num
         except csv.Error as error:
             raise InvalidInputError(
-                f"line {line} of {str(self._path)!r} cannot be split into cells ({error}); look "
-                "for a quotation mark that is not closed, or not doubled"
+                f"line {self.line} of {str(self._path)!r} cannot be split into cells ({error}); "
+                "look for a quotation mark that is not closed, or not doubled"
             ) from None

@@ -7,6 +7,8 @@ ROW_BYTES = MIB
 """Of one row with its optimizer state."""
 DIM = 65_536
 NAME_BYTES = 512
+KEY_BYTES = 4096
+"""Of the text key of a row."""
 STATE_FIELDS = 8
 TENSOR_RANK = 32
 COLUMN_SLICES = 256

@@ -90,7 +90,7 @@ def read_clicks(path: str | PathLike[str], batch_size: int) -> Iterator[Clicks]:
     """Read a Criteo file once, in order and in bounded memory. The last batch may be short.
 
     Cells are split by tabs, commas or semicolons: a label, 13 integers and 26 hex ids, after an
-    optional Id. A header may name them in any order, and may have a title above it. The file may
+    optional Id. A header may name them in any order, and a title may come first. The file may
     be gzipped, and is UTF-8. Anything else raises `InvalidInputError` with the line and the cause.
     """
     if batch_size < 1:
@@ -138,8 +138,13 @@ def _split(line: str, path: Path) -> tuple[Dialect, list[str]]:
     return Dialect(delimiter), records.row(0) if records else [""]
 
 
+def _is_title(cells: list[str]) -> bool:
+    """A damaged example must not pass for one, so it has few cells and begins with no number."""
+    return sum(map(bool, cells)) < 5 and not re.fullmatch(r"[\d.,]+", cells[0])
+
+
 def _find_layout(head: list[str], path: Path) -> _Layout:
-    """Go by the header if there is one, and else by the first line."""
+    """Go by the header if there is one, and else by the first line below any title."""
     filled = [
         (number, *_split(line, path))
         for number, line in enumerate(head, 1)
@@ -161,7 +166,7 @@ def _find_layout(head: list[str], path: Path) -> _Layout:
             return _Layout(dialect, len(cells), positions, number, id_position)
         if len(cells) >= len(_NAMES) and re.fullmatch(r"\s*[\d.,]+\s*", cells[0]):
             break  # An example, which must not be skipped as part of a title.
-    number, dialect, cells = filled[0]
+    number, dialect, cells = next((each for each in filled if not _is_title(each[2])), filled[0])
     if len(cells) not in (len(_NAMES), len(_NAMES) + 1):
         raise _flaw(
             path,
@@ -176,7 +181,9 @@ def _find_layout(head: list[str], path: Path) -> _Layout:
         for _, _, row in filled
     )
     has_id = len(cells) > len(_NAMES) and not trails
-    return _Layout(dialect, len(cells), np.arange(len(_NAMES)) + has_id, 0, 0 if has_id else None)
+    return _Layout(
+        dialect, len(cells), np.arange(len(_NAMES)) + has_id, number - 1, 0 if has_id else None
+    )
 
 
 def _values(records: Records, layout: _Layout, path: Path) -> Ids:
@@ -226,6 +233,7 @@ def _values(records: Records, layout: _Layout, path: Path) -> Ids:
 def _trimmed(cells: Any) -> Any:
     """Without no-break spaces, or the ".0" that pandas gives to integers."""
     cells = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    cells = pc.replace_substring(cells, "\N{MINUS SIGN}", "-")
     return pc.replace_substring_regex(cells, _ZERO_FRACTION, r"\1")
 
 

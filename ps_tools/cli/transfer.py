@@ -48,14 +48,17 @@ def export(
     snapshot: Snapshot = None,
     label: Label = None,
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+    prefix: Annotated[
+        str, Option(help="For dcp: what to put before every key, like 'model.'.")
+    ] = "",
 ) -> None:
-    """Write tables to safetensors or Parquet."""
+    """Write tables to safetensors, Parquet or a torch.distributed.checkpoint folder."""
     format_ = format_for(path, format_)
     source = _source(invocation, tables, snapshot, label, state=state)
     with metering() as meter:
-        source = export_model(source, path, format_, meter, overwrite=force)
+        source = export_model(source, path, format_, meter, overwrite=force, prefix=prefix)
     _report(invocation, source, "Exported", f"to {path}")
-    if format_ is not Format.SAFETENSORS:
+    if format_ is Format.PARQUET:
         return
     if not state and any(table.raw_ids for table in source.tables.values()):
         output.warn("the rows' raw ids were left out, as in a state_dict; --state keeps them")
@@ -71,9 +74,7 @@ def import_(
     invocation: Invocation,
     path: Annotated[
         str,
-        Argument(
-            metavar="PATH", help="A safetensors, Parquet or .npy file, a folder, or a backup's URL."
-        ),
+        Argument(metavar="PATH", help="A file, a folder, or a backup's URL."),
     ],
     tables: Tables = None,
     snapshot: Annotated[
@@ -85,7 +86,7 @@ def import_(
     allow_non_finite: Annotated[
         bool, Option("--allow-non-finite", help="Let these tables hold NaN and infinity.")
     ] = False,
-    name: Annotated[str | None, Option(help="For a Parquet or .npy table.")] = None,
+    name: Annotated[str | None, Option(help="For a file that holds one table.")] = None,
     dense: Annotated[
         list[str] | None,
         Option(
@@ -95,12 +96,18 @@ def import_(
         ),
     ] = None,
     id_column: Annotated[
-        str | None, Option(help="The Parquet column of ids.", rich_help_panel=_FOREIGN)
+        str | None, Option(help="The column of ids.", rich_help_panel=_FOREIGN)
+    ] = None,
+    key_column: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="The column of text keys, such as names.", rich_help_panel=_FOREIGN
+        ),
     ] = None,
     values_column: Annotated[
         str | None,
         Option(
-            help="The Parquet column of vectors, or columns of numbers as 'e*' or x,y,z.",
+            help="The column of vectors, or columns of numbers as 'e*' or x,y,z.",
             rich_help_panel=_FOREIGN,
         ),
     ] = None,
@@ -108,7 +115,7 @@ def import_(
         bool,
         Option(
             "--row-numbers",
-            help="The rows of this Parquet file are ids 0, 1, 2 and so on.",
+            help="The rows of this file are ids 0, 1, 2 and so on.",
             rich_help_panel=_FOREIGN,
         ),
     ] = False,
@@ -119,8 +126,23 @@ def import_(
     dtype: Annotated[
         str | None, Option(help="Convert embedding rows to this type.", rich_help_panel=_FOREIGN)
     ] = None,
+    prefix: Annotated[
+        str | None,
+        Option(
+            help="Take only the tensors under this, like 'ema.', without it.",
+            rich_help_panel=_FOREIGN,
+        ),
+    ] = None,
+    encoding: Annotated[
+        str | None,
+        Option(help="Of a text file that is not UTF-8, like cp1252.", rich_help_panel=_FOREIGN),
+    ] = None,
 ) -> None:
-    """Load tables from safetensors, Parquet, .npy or a backup. All of it is checked first."""
+    """Load tables from a checkpoint, a file of vectors or a backup. All of it is checked first.
+
+    It reads safetensors, torch.distributed.checkpoint, torch.save, .npy, .npz, Parquet, Delta Lake,
+    CSV, TSV, and the text files of GloVe, word2vec and fastText.
+    """
     if row_numbers and (id_column or ids_file):
         raise InvalidInputError("ids are either row numbers or stored; leave one option out")
     client = invocation.connect_for_long()
@@ -129,11 +151,14 @@ def import_(
         dense=dense or (),
         name=name,
         id_column=id_column,
+        key_column=key_column,
         values_column=values_column,
         dtype=None if dtype is None else as_dtype(dtype),
         row_numbers=row_numbers,
         ids_file=ids_file,
         snapshot=snapshot,
+        prefix=prefix,
+        encoding=encoding,
     )
     source = open_path(path, hints, tables or (), invocation.patience)
     with metering() as meter:

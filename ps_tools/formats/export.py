@@ -10,7 +10,9 @@ from ps_client.sources.fleet import FleetSource
 from ps_client.sources.source import Meter
 from ps_core.errors import ConflictError, InvalidInputError, PSError
 from ps_core.files import rename_durably
-from ps_tools.formats.kinds import Format
+from ps_tools.formats.kinds import Format, needing_torch
+from ps_tools.formats.tensors.plan import Plan
+from ps_tools.formats.tensors.safetensors_writer import write_safetensors
 
 
 def export_model(
@@ -20,16 +22,23 @@ def export_model(
     meter: Meter,
     *,
     overwrite: bool,
+    prefix: str = "",
 ) -> FleetSource:
     """Returns what was written. Parquet is a folder of files, unless `path` ends in .parquet."""
-    folder = format_ is Format.PARQUET and path.suffix.lower() != ".parquet"
+    is_parquet = format_ is Format.PARQUET
+    folder = path.suffix.lower() != ".parquet" if is_parquet else format_ is Format.DCP
+    if prefix and format_ is not Format.DCP:
+        raise InvalidInputError("--prefix is for --format dcp; leave it out")
     with drafting(path, folder=folder, overwrite=overwrite) as draft:
         source = source.pinned(meter)
         advance = meter("Writing rows", sum(map(source.count, source.tables)))
         if format_ is Format.SAFETENSORS:
-            from ps_tools.formats.tensors.safetensors_writer import write_safetensors
+            write_safetensors(Plan(source, advance), draft)
+        elif format_ is Format.DCP:
+            with needing_torch("writing a distributed checkpoint"):
+                from ps_tools.formats.tensors.dcp_writer import write_dcp
 
-            write_safetensors(source, draft, advance)
+            write_dcp(Plan(source, advance), draft, prefix and prefix.rstrip(".") + ".")
         elif folder or len(source.tables) == 1:
             from ps_tools.formats.columns.parquet_writer import (
                 write_parquet,  # PyArrow loads slowly

@@ -1,5 +1,6 @@
 """What a file from another program leaves unsaid, and the user or the server says."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -9,6 +10,9 @@ import numpy as np
 from ps_core.arrays import EMBEDDING_DTYPES, Array, DType
 from ps_core.errors import ConflictError, InvalidInputError
 from ps_core.schema import TableSchema
+
+SAYS_ID = re.compile(r"(?i:(?:^|[\W_])ids?)\s*$|[a-z]I[dD]s?\s*$")
+"""Finds names such as item_id and movieId."""
 
 
 @dataclass(frozen=True)
@@ -21,11 +25,14 @@ class Hints:
     """Patterns for the keys of matrices that are not embedding tables."""
     name: str | None = None
     id_column: str | None = None
+    key_column: str | None = None
     values_column: str | None = None
     dtype: DType | None = None
     row_numbers: bool = False
     ids_file: Path | None = None
     snapshot: str | None = None
+    prefix: str | None = None
+    encoding: str | None = None
 
     def allow_only(self, format_: str, *options: str) -> None:
         """Refuse any other option, which would be ignored."""

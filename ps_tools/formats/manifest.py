@@ -29,6 +29,8 @@ class Manifest:
     progress: Progress = field(default_factory=Progress)
     checksums: dict[str, str] = field(default_factory=dict)
     """By tensor, for safetensors, which has none of its own."""
+    key_column: str | None = None
+    """For Parquet, the column of the rows' text keys."""
 
     def encode(self) -> str:
         messages = (wire.encode_progress(self.progress), *map(wire.encode_schema, self.schemas))
@@ -36,7 +38,8 @@ class Manifest:
             json_format.MessageToDict(each, preserving_proto_field_name=True) for each in messages
         )
         fields = {"progress": progress, "tables": tables, "checksums": self.checksums}
-        return json.dumps({"format": FORMAT, **fields})
+        keys = {"key_column": self.key_column} if self.key_column else {}
+        return json.dumps({"format": FORMAT, **fields, **keys})
 
     @staticmethod
     def decode(text: str | bytes, path: Path) -> "Manifest":
@@ -51,6 +54,7 @@ class Manifest:
                     [wire.decode_schema(schema) for schema in schemas],
                     wire.decode_progress(progress),
                     dict(fields["checksums"]),
+                    str(fields.get("key_column", "")) or None,
                 )
         except (ValueError, KeyError, TypeError, RecursionError, json_format.ParseError) as error:
             raise InvalidInputError(

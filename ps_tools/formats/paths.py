@@ -9,18 +9,22 @@ from ps_client.backup.archive import holds_backups
 from ps_client.backup.source import BackupSource
 from ps_client.backup.stores import local_path
 from ps_client.sources.source import Source
-from ps_core import names
+from ps_core import key_tables, names
 from ps_core.errors import InvalidInputError, NotFoundError
 from ps_tools.formats.hints import Hints
-from ps_tools.formats.kinds import Format, format_in, unknown_format
+from ps_tools.formats.kinds import Format, format_in, needing_torch, unknown_format
 from ps_tools.formats.npy import list_npy
 from ps_tools.formats.source import FileSource, Listing, TableRows
-from ps_tools.formats.tensors import safetensors_reader as checkpoint
-from ps_tools.formats.tensors.reader import list_safetensors
+from ps_tools.formats.tensors.archive import Archive
+from ps_tools.formats.tensors.dcp_reader import metadata_files, open_dcp
+from ps_tools.formats.tensors.npz import open_npz
+from ps_tools.formats.tensors.reader import list_tensors
+from ps_tools.formats.tensors.safetensors_reader import open_files, open_index
 
 logger = logging.getLogger(__name__)
 
 _INDEX = ".safetensors.index.json"
+_DELTA_LOG = "_delta_log"
 _SHOWN = 3
 
 
@@ -45,7 +49,8 @@ def open_path(
         tables[name] = read
     if not tables:
         raise InvalidInputError(f"{url!r} holds no tables")
-    chosen = dict.fromkeys(_resolve(name, tables, url) for name in wanted) or tables
+    named = {_resolve(name, tables, url) for name in wanted}
+    chosen = [name for name in tables if not named or {name, key_tables.owner_of(name)} & named]
     return FileSource.of(url, [tables[name]() for name in chosen], listing.progress)
 
 
@@ -66,20 +71,45 @@ def _list_file(path: Path, hints: Hints) -> Listing:
         raise InvalidInputError(
             f"{str(path)!r} is not a plain file, and import reads twice; save it to one"
         )
+    if path.suffix in (".distcp", ".metadata") or path.name == ".metadata":
+        raise InvalidInputError(f"{str(path)!r} is a piece of a checkpoint; give its folder")
     if path.suffix.lower() == ".json":
-        return list_safetensors(checkpoint.open_index(path), hints)
+        return list_tensors(open_index(path), hints, "safetensors")
     match format_in(path):
         case Format.SAFETENSORS:
-            return list_safetensors(checkpoint.open_files([path], path), hints)
+            return list_tensors(open_files([path], path), hints, "safetensors")
         case Format.PARQUET:
             return _list_parquet([path], path, hints)
         case "npy":
             return list_npy(path, hints)
-    raise unknown_format(path)
+        case "zip":
+            return _list_archive(path, hints)
+    from ps_tools.formats.columns.text import list_text  # PyArrow loads slowly
+
+    return list_text(path, hints)
+
+
+def _list_archive(path: Path, hints: Hints) -> Listing:
+    with Archive(path).opened() as archive:
+        members = archive.namelist()
+    if any(name.endswith("/data.pkl") for name in members):
+        with needing_torch("reading what torch.save wrote"):
+            from ps_tools.formats.tensors.torch_reader import open_saved
+
+        return list_tensors(open_saved(path), hints, "torch.save")
+    if all(name.endswith(".npy") for name in members):
+        return list_tensors(open_npz(path), hints, ".npz")
+    raise unknown_format(path, cure="unpack it, and import what it holds")
 
 
 def _list_folder(folder: Path, hints: Hints) -> Listing:
-    """A model's weights, or else the parts of Parquet tables."""
+    """A distributed checkpoint, a Delta Lake table, a model's weights, or Parquet parts."""
+    if metadata_files(folder):
+        return list_tensors(open_dcp(folder), hints, "checkpoint")
+    if (folder / _DELTA_LOG).is_dir():
+        from ps_tools.formats.columns.delta import list_delta  # PyArrow loads slowly
+
+        return list_delta(folder, hints)
     found = list(_files_under(folder))
     top = [path for path in found if path.parent == folder]
     indexes = [path for path in top if path.name.lower().endswith(_INDEX)]
@@ -91,9 +121,14 @@ def _list_folder(folder: Path, hints: Hints) -> Listing:
             f"{str(folder)!r} has several indexes, {_some(indexes, folder)}; give the path of one"
         )
     if indexes:
-        listing = list_safetensors(checkpoint.open_index(indexes[0]), hints)
+        listing = list_tensors(open_index(indexes[0]), hints, "safetensors")
     elif folder / "model.safetensors" in weights or (weights and not parts):
-        listing = list_safetensors(checkpoint.open_files(weights, folder), hints)
+        listing = list_tensors(open_files(weights, folder), hints, "safetensors")
+    elif any(folder.glob("*.distcp")):
+        raise InvalidInputError(
+            f"{str(folder)!r} has no .metadata, which a checkpoint gets when its save ends; give "
+            "one that was saved in full, and copy it with its hidden files"
+        )
     elif parts:
         listing = _list_parquet(parts, folder, hints)
     else:
@@ -104,17 +139,20 @@ def _list_folder(folder: Path, hints: Hints) -> Listing:
     data = {path for path in found if path.suffix.lower() in (".safetensors", ".parquet", ".npy")}
     if left := sorted(data.difference(listing.files)):
         logger.warning("left out %s; to import such a file, give its path", _some(left, folder))
-    if (folder / "_delta_log").is_dir():
-        logger.warning(
-            "this is a Delta Lake table, whose folder also keeps rows that were deleted or "
-            "replaced; unless it has none, write it out as plain Parquet and import that"
-        )
     return listing
 
 
 def _list_parquet(parts: list[Path], path: Path, hints: Hints) -> Listing:
-    from ps_tools.formats.columns.reader import list_parquet  # PyArrow loads slowly
+    from ps_tools.formats.columns.parquet_reader import list_parquet  # PyArrow loads slowly
 
+    table = path.resolve().parent
+    while "=" in table.name:
+        table = table.parent
+    if (table / _DELTA_LOG).is_dir() and (path.is_file() or "=" in path.resolve().name):
+        raise InvalidInputError(
+            f"{str(path)!r} is a piece of a Delta Lake table, and may hold rows that were "
+            f"deleted; give {str(table)!r}"
+        )
     return list_parquet(parts, path, hints)
 
 

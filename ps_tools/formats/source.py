@@ -9,6 +9,7 @@ from ps_client.sources.source import ALL_IDS, Source, stored_table
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.schema import Columns, Progress, TableSchema
+from ps_tools.formats.ledger import KeyLedger, Keys
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Provenance:
     """None if a row's number is its id."""
     values: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
+    keys: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,13 @@ class TableRows:
     batches: Callable[[], Iterator[RowBatch]]
     """May be called again. It may raise after its last batch, if the rows prove to be wrong."""
     provenance: Provenance = field(default_factory=Provenance)
+    keys: Callable[[], Keys] | None = None
+
+    def key_tables(self) -> list["TableRows"]:
+        """The companion tables of its keys, if it has any. This reads and checks all the keys."""
+        if self.keys is None:
+            return []
+        return [TableRows(*each) for each in KeyLedger(self.schema.name, self.keys()).tables()]
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class FileSource(Source):
 
     @classmethod
     def of(cls, path: str, found: list[TableRows], progress: Progress) -> Self:
+        found = [table for each in found for table in (each, *each.key_tables())]
         tables = {each.schema.name: stored_table(each.schema, progress) for each in found}
         return cls(model=path, tables=tables, found={each.schema.name: each for each in found})
 

@@ -10,10 +10,10 @@ from safetensors.numpy import load_file
 from ps_client import Client, TableSchema, errors
 from ps_client.sources.fleet import FleetSource
 from ps_client.sources.source import Digest
+from ps_tools.formats.columns import parquet_writer
 from ps_tools.formats.export import export_model
 from ps_tools.formats.hints import Hints
 from ps_tools.formats.kinds import Format
-from ps_tools.formats.parquet import writer as parquet_writer
 from ps_tools.formats.paths import open_path
 from tests.support.inspecting import ADAGRAD, ODD_IDS, Inspector, contents, fill, stored
 from tests.support.servers import wait_until

@@ -179,7 +179,7 @@ def test_the_summary_names_the_columns_and_counts_only_the_rows_kept(any_client,
     inspect = Inspector(any_client)
     report = inspect.json("import", tmp_path / "t", "--replace")
     counts = {"read": 12, "rows": 9, "repeated": 3}
-    origin = {"ids": "id", "values": ["emb"], "ignored": ["label"]}
+    origin = {"ids": "id", "values": ["emb"], "ignored": ["label"], "keys": None}
     assert report["tables"] == [{"name": "t", "kind": "embedding", **counts, **origin}]
     assert report["rows"] == len(rows := rows_by_id(any_client, "t")) == 9
     assert [rows[1], rows[4], rows[9]] == MATRIX[[3, 0, 2]].tolist()
@@ -198,9 +198,9 @@ def test_a_repeat_between_two_ascending_parts_is_counted(client, tmp_path):
     ("name", "data", "said"),
     [
         ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git-lfs"),
-        ("pytorch_model.bin", b"PK\3\4", "save_file"),
-        ("vectors.csv", b"id,e0\n1,2\n", "write it as Parquet"),
-        ("vectors.npz", b"PK\3\4", "unpack it"),
+        ("pytorch_model.bin", b"PK\3\4", "cut short"),
+        ("vectors.csv", b"<html>Not found</html>", "begins with b'<html>"),
+        ("vectors.zst", b"\x28\xb5\x2f\xfd", "unpack it"),
         ("t.parquet", b"", "it is empty"),
         ("config.json", b"{}", "not an index"),
     ],

@@ -14,7 +14,7 @@ from ps_client import StateField, TableSchema
 from tests.support.importing import IDS, MATRIX, ROWS, VECTORS, imported, parquet, rows_by_id
 from tests.support.inspecting import ADAGRAD, Inspector, contents, fill, stored
 
-RELEASED = Path(__file__).parents[2] / "fixtures" / "format1" / "exports"
+RELEASED = Path(__file__).parents[1] / "fixtures" / "format1" / "exports"
 SCHEMA = TableSchema("t", 3, num_rows=4, state_key="m.t.weight", state=ADAGRAD, raw_ids=True)
 BARE = replace(SCHEMA, state=(), raw_ids=False)
 

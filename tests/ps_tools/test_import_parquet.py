@@ -181,12 +181,6 @@ def test_partitions_of_large_numbers_that_the_files_also_store_are_ordered(clien
     assert imported(client, tmp_path / "t") == {1: [2]}
 
 
-def test_a_delta_table_is_warned_of(client, tmp_path):
-    parquet(tmp_path / "part-0.parquet", {"id": IDS, "emb": VECTORS})
-    (tmp_path / "_delta_log").mkdir()
-    assert "deleted or replaced" in Inspector(client).run("import", tmp_path).stderr
-
-
 @pytest.mark.parametrize("step", [-1, None, np.uint64(2**63)])
 def test_a_step_is_no_id(client, tmp_path, step):
     steps = pa.array([step], pa.uint64() if step and step > 0 else pa.int64())

@@ -52,7 +52,7 @@ def test_every_form_reads_as_the_clean_file(path, rows, delimiter, form):
         table = [[cell and cell + ".0" for cell in row[:14]] + row[14:] for row in table]
     if "id" in form:
         table = [[str(number), *row] for number, row in enumerate(table)]
-    if form & {"header", "title"}:
+    if "header" in form:
         table.insert(0, ["Id"] * ("id" in form) + HEADER)
     cell = '"{}"' if "quotes" in form else " {} " if "spaces" in form else "{}"
     lines = [delimiter.join(map(cell.format, row)) for row in table]

@@ -1,13 +1,15 @@
 """From Arrow columns, in the types that other programs give them, to exact NumPy arrays."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ps_core import limits
 from ps_core.arrays import MAX_ID, MAX_UNSIGNED_ID, MIN_ID, Array, Ids, as_ids
 from ps_core.errors import InvalidInputError
 
@@ -19,8 +21,8 @@ _LISTS = (
 _TEXTS = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view")
 _SPARSE = 0
 """The `type` of a Spark ML vector that lists only its values other than zero."""
-_MEND = "mend that row or leave it out"
-_NOT_IDS = "name the column of ids with --id-column, or map these to 64-bit integers"
+MEND = "mend that row or leave it out"
+_NOT_IDS = "name the column of ids with --id-column, or one of names with --key-column"
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -66,16 +68,16 @@ class Cells:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, places: Ids) -> "Cells":
+    def take(self, places: Ids) -> Self:
         def some(name: str) -> pa.Array:
             column = self.plain(name)
             is_view = str(column.type) in ("string_view", "binary_view")  # which Arrow cannot take
             return (column.cast(pa.large_binary()) if is_view else column).take(places)
 
         columns = {name: some(name) for name in self.columns}
-        return Cells(columns, self.path, self.rows[places])
+        return replace(self, columns=columns, rows=self.rows[places])
 
-    def without_empty(self, names: Iterable[str]) -> "Cells":
+    def without_empty(self, names: Iterable[str]) -> Self:
         """Less the rows that have nothing in any of those columns, as a spreadsheet leaves them."""
         empty = np.ones(len(self), bool)
         for column in map(self.plain, names):
@@ -108,6 +110,22 @@ class Cells:
             return self._text_ids(name, column)
         raise self._wrong_type(name, _NOT_IDS)
 
+    def keys(self, name: str, *, required: bool) -> list[str]:
+        """With "" for a row that has none. Integers are keys too, as codes of products are."""
+        column = self.plain(name)
+        if not (is_text(column.type) or pa.types.is_integer(column.type)):
+            raise self._wrong_type(name, "store text in it")
+        try:
+            text = column.cast(pa.large_string()).fill_null("")
+        except pa.ArrowInvalid:
+            raise self._wrong_type(name, "store UTF-8 text in it") from None
+        lengths = _to_numpy(pc.binary_length(text))
+        flaw = f"has {{}}, which takes over {limits.KEY_BYTES:,} bytes,"
+        self._refuse(name, lengths > limits.KEY_BYTES, flaw, "shorten that key")
+        self._refuse(name, (lengths == 0) & required, "has nothing", MEND)
+        keys: list[str] = text.to_pylist()
+        return keys
+
     def steps(self, name: str) -> Ids:
         cure = "rename the column if it does not hold training steps"
         if not pa.types.is_integer(self.plain(name).type):
@@ -130,17 +148,17 @@ class Cells:
         if pa.types.is_struct(column.type) and column.type.get_field_index("size") >= 0:
             sparse = pc.equal(column.field("type"), _SPARSE)
             lengths = pc.if_else(sparse, column.field("size").cast(lengths.type), lengths)
-        self._refuse(name, lengths.is_null(), "has nothing", _MEND)
+        self._refuse(name, lengths.is_null(), "has nothing", MEND)
         return _to_numpy(lengths)
 
     def vectors(self, name: str, width: int) -> Array:
         flaw = f"does not have {width} values, as the first row does,"
-        self._refuse(name, self.widths(name) != width, flaw, _MEND)
+        self._refuse(name, self.widths(name) != width, flaw, MEND)
         column = self.plain(name)
         lists = _stored_values(column)
         if (flat := lists.flatten()).null_count:
             rows = pc.list_parent_indices(lists).filter(flat.is_null()).to_numpy()
-            self._refuse(name, np.isin(np.arange(len(lists)), rows), "has a null", _MEND)
+            self._refuse(name, np.isin(np.arange(len(lists)), rows), "has a null", MEND)
         if lists is not column and pc.any(pc.equal(column.field("type"), _SPARSE)).as_py():
             return self._densified(name, _to_numpy(flat), width)
         return _to_numpy(flat).reshape(-1, width)
@@ -154,12 +172,12 @@ class Cells:
         sparse = _to_numpy(pc.equal(column.field("type"), _SPARSE).fill_null(False))
         counts = _to_numpy(pc.list_value_length(column.field("values")).fill_null(0))
         listed = _to_numpy(pc.list_value_length(indices).fill_null(0))
-        self._refuse(name, sparse & (listed != counts), flaw, _MEND)
+        self._refuse(name, sparse & (listed != counts), flaw, MEND)
         rows = np.repeat(np.arange(len(column)), counts)
         places = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
         places[sparse[rows]] = _to_numpy(indices.filter(sparse).flatten().fill_null(-1))
         strays = rows[(places < 0) | (places >= width)]
-        self._refuse(name, np.isin(np.arange(len(column)), strays), flaw, _MEND)
+        self._refuse(name, np.isin(np.arange(len(column)), strays), flaw, MEND)
         dense = np.zeros((len(column), width), values.dtype)
         dense[rows, places] = values
         return dense
@@ -195,7 +213,7 @@ class Cells:
         )
         return values.astype(np.int64)
 
-    def _filled(self, name: str, cure: str = _MEND) -> pa.Array:
+    def _filled(self, name: str, cure: str = MEND) -> pa.Array:
         column = self.plain(name)
         if column.null_count:
             self._refuse(name, column.is_null(), "has nothing", cure)
@@ -207,10 +225,11 @@ class Cells:
             cell = self.plain(name)[rows[0]]
             if is_text(cell.type):
                 cell = repr(cell.as_buffer().to_pybytes()[:60].decode(errors="replace"))
-            raise InvalidInputError(
-                f"row {self.rows[rows[0]]} of {str(self.path)!r}, counted from 0, "
-                f"{flaw.format(cell)} in column {name!r}; {cure}"
-            )
+            place = self.place_of(rows[0])
+            raise InvalidInputError(f"{place} {flaw.format(cell)} in column {name!r}; {cure}")
+
+    def place_of(self, row: int) -> str:
+        return f"row {self.rows[row]} of {str(self.path)!r}, counted from 0,"
 
     def _wrong_type(self, name: str, cure: str) -> InvalidInputError:
         kind = self.columns[name].type

@@ -1,4 +1,4 @@
-"""Which columns of a Parquet table hold its ids and its values. Where in doubt, the user says."""
+"""Which columns of a table hold its ids, its keys and its values. Where in doubt, the user says."""
 
 import fnmatch
 import re
@@ -18,11 +18,10 @@ from ps_tools.formats.columns.cells import (
     is_text,
     spells_integers,
 )
-from ps_tools.formats.columns.parquet_reader import UNNAMED_INDEX, Header, TableFile
-from ps_tools.formats.hints import Hints
+from ps_tools.formats.columns.table_file import UNNAMED_INDEX, Header, TableFile
+from ps_tools.formats.hints import SAYS_ID, Hints
 
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)", re.DOTALL)
-_SAYS_ID = re.compile(r"(?i:(?:^|[\W_])ids?)\s*$|[a-z]I[dD]s?\s*$")
 _SAMPLE_ROWS = 256
 _SHOWN = 20
 
@@ -31,10 +30,11 @@ def values_columns(part: TableFile, header: Header, hints: Hints) -> list[str]:
     """One column of vectors, or a column of numbers for each dimension."""
     types, asked = header.types, hints.values_column
     keys = [*header.index, *_named(hints.id_column or ID, types)]
+    keys += _named(hints.key_column, types) if hints.key_column else []
     vectors = [name for name in types if element_type(types[name]) is not None]
     scalars = [name for name in types if name not in (*vectors, *keys)]
     # One stray cell makes a column text. It stays in its run, to be refused and not passed over.
-    runs = [run for run in _runs(scalars) if any(is_number(types[name]) for name in run)]
+    runs = [run for run in runs_of(scalars) if any(is_number(types[name]) for name in run)]
     in_runs = set(chain.from_iterable(runs))
     numbers = [name for name in scalars if is_number(types[name]) or name in in_runs]
     if asked is not None:
@@ -61,12 +61,27 @@ def values_columns(part: TableFile, header: Header, hints: Hints) -> list[str]:
     return choice
 
 
+def key_column(part: TableFile, header: Header, asked: str) -> str:
+    if len(found := _named(asked, header.types)) != 1:
+        raise InvalidInputError(
+            f"{str(part.path)!r} has no column {asked!r}; give --key-column one of "
+            + _listed(header, header.shown)
+        )
+    return found[0]
+
+
+def may_have_ids(header: Header, taken: Collection[str]) -> bool:
+    """Beside keys, only a column that is named like an id is taken for one."""
+    return any(SAYS_ID.search(name) for name in header.types if name not in taken)
+
+
 def id_column(
     parts: list[TableFile], header: Header, asked: str | None, taken: Collection[str]
 ) -> str | None:
     """None if the rows have only their numbers. `header` is that of the first part."""
     part = parts[0]
-    if len(found := _named(ID if asked is None else asked, header.types)) == 1:
+    free = [name for name in header.types if asked or name not in taken]
+    if len(found := _named(ID if asked is None else asked, free)) == 1:
         return found[0]
     if asked is not None:
         raise _ask_for_ids(part, header, taken, f"has no column {asked!r}")
@@ -87,7 +102,7 @@ def id_column(
 def _only_candidate(part: TableFile, header: Header, names: list[str]) -> str | None:
     """The ids, if no other column could be: a label repeats, and a count has a word beside it."""
     types = header.types
-    called_ids = [name for name in names if _SAYS_ID.search(name)]
+    called_ids = [name for name in names if SAYS_ID.search(name)]
     index = [name for name in header.index if not name.startswith("__index_level_")]
     declared = index[0] if len(header.index) == len(index) == 1 else None
     if called_ids and declared not in called_ids:
@@ -132,10 +147,10 @@ def _named(wanted: str, names: Collection[str]) -> list[str]:
 def _matching(pattern: str, names: Iterable[str]) -> list[str]:
     """In the order of their numbers if they make one run, and else in the file's."""
     found = [name for name in names if fnmatch.fnmatchcase(name, pattern.strip())]
-    return next((run for run in _runs(found) if len(run) == len(found)), found)
+    return next((run for run in runs_of(found) if len(run) == len(found)), found)
 
 
-def _runs(names: Iterable[str]) -> list[list[str]]:
+def runs_of(names: Iterable[str]) -> list[list[str]]:
     """Names that differ only in a number, such as e0, e1, ..., in the order of that number."""
     runs = defaultdict(list)
     for name in names:
@@ -166,9 +181,9 @@ def _ask_for_ids(
 ) -> InvalidInputError:
     others = [name for name in header.shown if name not in values]
     return InvalidInputError(
-        f"{str(part.path)!r} {cause}; name it with --id-column, or pass --row-numbers if the rows "
-        f"of a single file are ids 0, 1, 2 and so on. Beside the values it has "
-        + (_listed(header, others) or "no column")
+        f"{str(part.path)!r} {cause}; name it with --id-column, or one of names with "
+        "--key-column, or pass --row-numbers if the rows of a single file are ids 0, 1, 2 and so "
+        "on. Beside the values it has " + (_listed(header, others) or "no column")
     )
 
 

@@ -4,9 +4,9 @@ Those are the keys of its Hive partition, which are in its path, and a pandas in
 integers, which is in its metadata.
 """
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,61 +17,38 @@ import pyarrow.parquet as pq
 from pyarrow.fs import LocalFileSystem
 
 from ps_core import limits
-from ps_core.arrays import NO_IDS
 from ps_core.errors import InvalidInputError
 from ps_tools.formats import manifest
 from ps_tools.formats.columns.cells import Cells, plain_type
+from ps_tools.formats.columns.reader import list_tables
+from ps_tools.formats.columns.table_file import UNNAMED_INDEX, Header, TableFile
+from ps_tools.formats.hints import Hints
+from ps_tools.formats.source import Listing
 
-UNNAMED_INDEX = "__index_level_0__"
 _BUFFER_BYTES = 8 * limits.MIB
 """Shared among a file's columns. With buffers, not even a row group has to fit in memory."""
-_HEAD_ROWS = 64
 
 
-@dataclass(frozen=True)
-class Header:
-    types: dict[str, pa.DataType]
-    index: list[str]
-    """The columns that were a pandas index."""
-    ranges: dict[str, range]
-    """Those of them that are not stored."""
-
-    @property
-    def shown(self) -> list[str]:
-        """The columns that a user would say it has."""
-        return [n for n in self.types if not (n == UNNAMED_INDEX and self.numbers_rows(n))]
-
-    def numbers_rows(self, name: str) -> bool:
-        """Whether that is an index of 0, 1, 2 and so on, as pandas gives to every frame."""
-        return name in self.ranges and self.ranges[name] == range(len(self.ranges[name]))
+def list_parquet(paths: list[Path], root: Path, hints: Hints) -> Listing:
+    name = re.sub(r"(?i)\.parquet$", "", root.resolve().name)
+    return list_tables(_in_order(paths, root), root, name, hints, "Parquet")
 
 
-class TableFile:
-    """Holds little, since a table may have many thousands."""
+class ParquetFile(TableFile):
+    partition: dict[str, pa.Scalar]
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.partition: dict[str, pa.Scalar] = {}
+        super().__init__(path)
+        self.partition = {}
         with self._opened() as file:
-            self.count: int = file.metadata.num_rows
-            self.manifest: bytes | None = (file.schema_arrow.metadata or {}).get(
-                manifest.KEY.encode()
-            )
+            self.count = file.metadata.num_rows
+            self.manifest = (file.schema_arrow.metadata or {}).get(manifest.KEY.encode())
 
     def header(self) -> Header:
         with self._opened() as file:
             return self._header(file.schema_arrow)
 
-    def head(self, names: Collection[str], count: int) -> Cells:
-        """Its first rows that have something in those columns."""
-        for cells in self.read(names, max(count, _HEAD_ROWS)):
-            if filled := cells.without_empty(names):
-                return filled.take(np.arange(min(count, len(filled))))
-        types = self.header().types
-        return Cells({name: pa.nulls(0, types[name]) for name in names}, self.path, NO_IDS)
-
     def read(self, names: Collection[str], most: int) -> Iterator[Cells]:
-        """In batches of at most so many rows."""
         if not self.count:
             return
         with self._opened(len(names)) as file:
@@ -134,9 +111,9 @@ class TableFile:
                 ) from None
 
 
-def open_files(paths: list[Path], root: Path) -> list[TableFile]:
+def _in_order(paths: list[Path], root: Path) -> list[ParquetFile]:
     """The files in the order of their Hive partitions' values, so that day=10 follows day=9."""
-    files = [TableFile(path) for path in paths]
+    files = [ParquetFile(path) for path in paths]
     folders = [path.relative_to(root).parent for path in paths]
     if stray := next((name for f in folders for name in f.parts if "=" not in name), None):
         raise InvalidInputError(

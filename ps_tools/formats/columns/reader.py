@@ -1,9 +1,8 @@
-"""The tables in Parquet files."""
+"""The tables in files of columns, of any format."""
 
 import logging
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -12,46 +11,58 @@ import numpy as np
 import pyarrow as pa
 
 from ps_client.backup.arrow import RAW_ID, STATE, STEP
-from ps_core import limits
+from ps_core import key_tables, limits
 from ps_core.arrays import BFLOAT16, Array, DType, Ids
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
 from ps_core.schema import Progress, StateField, TableSchema
 from ps_tools.formats.columns.cells import Cells, element_type, is_number
-from ps_tools.formats.columns.choice import id_column, values_columns
-from ps_tools.formats.columns.parquet_reader import Header, TableFile, open_files
+from ps_tools.formats.columns.choice import id_column, key_column, may_have_ids, values_columns
+from ps_tools.formats.columns.table_file import Header, TableFile
 from ps_tools.formats.hints import Hints, converted
+from ps_tools.formats.ledger import repeated_id
 from ps_tools.formats.manifest import Manifest, warn_if_changed, with_room_for
 from ps_tools.formats.source import Listing, Provenance, TableRows
 
 logger = logging.getLogger(__name__)
 
+_KEY_BYTES = 128
+"""About what an id and its key take, while they are read without their row."""
 
-def list_parquet(paths: list[Path], root: Path, hints: Hints) -> Listing:
-    """Files with the same metadata are parts of one table. With none, it is named after `root`."""
-    ids_option = "id_column" if hints.id_column else "row_numbers"
-    hints.allow_only("Parquet", "name", "dtype", "values_column", ids_option)
+
+def list_tables(
+    files: Sequence[TableFile], root: Path, default_name: str, hints: Hints, format_: str
+) -> Listing:
+    """Files with the same metadata are parts of one table. With none, it has the default name."""
+    hints.allow_only(
+        format_, "name", "dtype", "id_column", "key_column", "values_column", "row_numbers"
+    )
     groups = defaultdict(list)
-    for part in open_files(paths, root):
+    for part in files:
         groups[part.manifest].append(part)
-    found: list[tuple[str, list[TableFile], TableSchema | None, int]] = []
+    found: list[tuple[str, list[TableFile], TableSchema | None, int, Hints]] = []
     progresses = []
     for text, parts in groups.items():
         if text is None:
-            found.append((re.sub(r"(?i)\.parquet$", "", root.resolve().name), parts, None, 0))
+            found.append((default_name, parts, None, 0, hints))
             continue
         about = Manifest.decode(text, parts[0].path)
         progresses.append(about.progress)
-        found += [(each.name, parts, each, about.progress.step or 0) for each in about.schemas]
+        keyed = hints
+        if not hints.key_column and about.key_column in parts[0].header().types:
+            keyed = replace(hints, key_column=about.key_column)
+        found += [
+            (each.name, parts, each, about.progress.step or 0, keyed) for each in about.schemas
+        ]
     if hints.name and len(found) > 1:
         raise InvalidInputError(
             f"--name is for one table, and {str(root)!r} holds several; give the path of one file"
         )
     tables = [
-        (hints.name or name, partial(_table, hints.name or name, parts, claim, step, hints))
-        for name, parts, claim, step in found
+        (hints.name or name, partial(_table, hints.name or name, parts, claim, step, its_hints))
+        for name, parts, claim, step, its_hints in found
     ]
-    return Listing(paths, list(tables), Progress.of_tables(progresses))
+    return Listing([file.path for file in files], list(tables), Progress.of_tables(progresses))
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,13 @@ class _Source:
     header: Header
     ids: str | None
     values: _Field
+    keys: str | None
+    hashed: bool
+    """Whether a row's id is the hash of its key. Without a column of ids, it is else its number."""
+
+    @property
+    def numbered(self) -> bool:
+        return self.ids is None and not self.hashed
 
     @property
     def dim(self) -> int:
@@ -89,14 +107,26 @@ class _Source:
     def cells(self, names: list[str], row_bytes: int) -> Iterator[Cells]:
         """Less the empty rows, unless ids are row numbers: it is unclear if those take one."""
         most = max(limits.BATCH_BYTES // row_bytes, 1)
-        telling = [name for name in names if name == self.ids or name in self.values.names]
+        telling = [name for name in names if name in (self.ids, self.keys, *self.values.names)]
         for part in self.parts:
             for cells in part.read(names, most):
-                if kept := cells if self.ids is None else cells.without_empty(telling or names):
+                if kept := cells if self.numbered else cells.without_empty(telling or names):
                     yield kept
 
     def ids_in(self, cells: Cells) -> Ids:
+        if self.keys is not None and self.hashed:
+            return key_tables.hashes(key_tables.encode(cells.keys(self.keys, required=True)))
         return cells.rows if self.ids is None else cells.ids(self.ids)
+
+    def id_batches(self) -> Iterator[Ids]:
+        column = self.ids or self.keys or self.values.names[0]  # Any will do to number the rows.
+        return map(self.ids_in, self.cells([column], _KEY_BYTES))
+
+    def key_batches(self, column: str) -> Iterator[tuple[Ids, list[str]]]:
+        for cells in self.cells([*filter(None, [self.ids]), column], _KEY_BYTES):
+            keys = cells.keys(column, required=False)
+            has_key = np.fromiter(map(bool, keys), bool, len(keys))
+            yield self.ids_in(cells)[has_key], list(filter(None, keys))
 
     def dtype_of(self, field: _Field, claimed: DType | None = None) -> DType:
         """Parquet lacks bfloat16, so only a look at all rows bears out a claim of that."""
@@ -113,20 +143,27 @@ def _table(
     source, count = _source(parts, claim, hints), sum(part.count for part in parts)
     if claim is None:
         dtype = hints.embedding_dtype(source.dtype_of(source.values), str(source.values))
-        num_rows = count if source.ids is None else None
+        num_rows = count if source.numbered else None
         schema = hints.fitted(TableSchema(name, source.dim, dtype, num_rows))
     else:
         schema = _as_found(claim, source, count, hints)
         if name != schema.name:
             schema = replace(schema, name=name, state_key="")
-    used = [*filter(None, [source.ids]), *source.values.names]
+    used = [*filter(None, [source.ids, source.keys]), *source.values.names]
     has_steps = STEP not in used and pa.types.is_integer(source.header.types.get(STEP, pa.null()))
     used += [STEP] * has_steps + [RAW_ID] * schema.raw_ids + [STATE + f.name for f in schema.state]
     ignored = tuple(column for column in source.header.shown if column not in used)
-    provenance = Provenance(source.ids, tuple(source.values.names), ignored)
+    ids = "(hashes of the keys)" if source.hashed else source.ids
+    provenance = Provenance(ids, tuple(source.values.names), ignored, source.keys)
+    if not source.first.ordered and (twice := repeated_id(source.id_batches())) is not None:
+        raise InvalidInputError(
+            f"{str(source.first.path)!r} has several rows with id {twice}, and no order that says "
+            "which is the last; delete all but one of them"
+        )
     warn = cache(logger.warning)  # once, though the rows are read twice
     batches = partial(_batches, source, schema, used, None if has_steps else step, hints, warn)
-    return TableRows(schema, count, batches, provenance)
+    keys = partial(source.key_batches, source.keys) if source.keys else None
+    return TableRows(schema, count, batches, provenance, keys)
 
 
 def _source(parts: list[TableFile], claim: TableSchema | None, hints: Hints) -> _Source:
@@ -134,6 +171,10 @@ def _source(parts: list[TableFile], claim: TableSchema | None, hints: Hints) -> 
     if not filled and claim is None:
         raise InvalidInputError(
             f"{str(parts[0].path)!r} has no rows, so its width is unknown; check what wrote it"
+        )
+    if hints.row_numbers and not parts[0].ordered:
+        raise InvalidInputError(
+            f"the rows of {str(parts[0].path)!r} have no order, and so no numbers; pass --id-column"
         )
     if hints.row_numbers and len(filled) > 1:
         raise InvalidInputError(
@@ -153,7 +194,7 @@ def _source(parts: list[TableFile], claim: TableSchema | None, hints: Hints) -> 
         width = _width_of(first, names[0], claim.dim if claim else 0)
         if not width:
             raise InvalidInputError(
-                f"row {first.head(names, 1).rows[0]} of {str(first.path)!r} has no values in "
+                f"{first.head(names, 1).place_of(0)} has no values in "
                 f"column {names[0]!r}; mend that row or leave it out"
             )
     else:
@@ -163,15 +204,18 @@ def _source(parts: list[TableFile], claim: TableSchema | None, hints: Hints) -> 
                     f"{str(part.path)!r} has {len(others)} values in {_Field(others, None)}, "
                     f"unlike {str(first.path)!r}; give all parts the same columns"
                 )
-    ids = None
-    if not hints.row_numbers:
-        taken = [*names, RAW_ID] if claim and claim.raw_ids else names
+    ids, keys = None, key_column(first, header, hints.key_column) if hints.key_column else None
+    taken = [*names, *[RAW_ID] * bool(claim and claim.raw_ids), *filter(None, [keys])]
+    hashed = bool(keys) and not (
+        hints.row_numbers or hints.id_column or may_have_ids(header, taken)
+    )
+    if not (hints.row_numbers or hashed):
         ids = id_column(filled or parts, header, hints.id_column, taken)
     if ids in names:
         raise InvalidInputError(
             f"column {ids!r} would hold both ids and values; change --id-column or --values-column"
         )
-    return _Source(parts, first, header, ids, _Field(names, width))
+    return _Source(parts, first, header, ids, _Field(names, width), keys, hashed)
 
 
 def _width_of(part: TableFile, name: str, if_empty: int) -> int:
@@ -196,9 +240,7 @@ def _as_found(claim: TableSchema, source: _Source, count: int, hints: Hints) -> 
         state=state,
         raw_ids=claim.raw_ids and RAW_ID in source.header.types and source.ids != RAW_ID,
     )
-    column = source.ids or source.values.names[0]  # any will do to number the rows
-    ids = map(source.ids_in, source.cells([column], schema.row_bytes))
-    schema = with_room_for(schema, ids, count)
+    schema = with_room_for(schema, source.id_batches(), count)
     warn_if_changed(claim, schema)
     return schema
 

@@ -1,5 +1,6 @@
-"""A model as one safetensors file: its `state_dict`, and further tensors where that is not enough.
+"""Files of named tensors: safetensors, `torch.save`, `torch.distributed.checkpoint` and `.npz`.
 
-The library can only write tensors that are whole in memory, and reads by mapping the file. So it
-checks the header, and the bytes are moved here, a batch at a time.
+Each format only says where the bytes of its tensors lie, as a `Checkpoint`. One reader then makes
+tables of any checkpoint, a batch at a time. The libraries of these formats check the headers, but
+would hold a whole tensor in memory.
 """

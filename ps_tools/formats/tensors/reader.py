@@ -1,8 +1,7 @@
-"""The tables in safetensors files."""
+"""The tables in a checkpoint of any format."""
 
 import fnmatch
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
@@ -16,26 +15,33 @@ from ps_core.schema import Progress, TableSchema
 from ps_tools.formats.hints import Hints, converted
 from ps_tools.formats.manifest import warn_if_changed, with_room_for
 from ps_tools.formats.source import Listing, Provenance, TableRows
+from ps_tools.formats.tensors.checkpoint import Checkpoint, StoredTensor
 from ps_tools.formats.tensors.layout import (
-    DTYPES,
+    CODES,
     IDS,
+    KEYS,
     RAW_IDS,
     STATE,
     STEPS,
     VALUES,
     Tensor,
-    TensorCursor,
     key_of,
     tensors_of,
 )
-from ps_tools.formats.tensors.safetensors_reader import Checkpoint, StoredTensor
+from ps_tools.formats.tensors.row_names import with_row_names
 
 _Entries = dict[str, StoredTensor]
 """A table's tensors, by what follows its key in theirs."""
 
 
-def list_safetensors(checkpoint: Checkpoint, hints: Hints) -> Listing:
-    hints.allow_only("safetensors", "dense", "dtype")
+def list_tensors(checkpoint: Checkpoint, hints: Hints, format_: str) -> Listing:
+    # A safetensors file gives ids as `KEY:ids`. In the others, any array may hold them.
+    is_loose = format_ in (".npz", "torch.save")
+    options = ["name", "id_column", "key_column", "row_numbers"] * is_loose
+    hints.allow_only(format_, "dense", "dtype", "prefix", *options)
+    checkpoint = checkpoint.model(hints.prefix)
+    if is_loose:
+        checkpoint = _renamed(with_row_names(checkpoint, hints), hints.name)
     for pattern in hints.dense:
         if not any(fnmatch.fnmatchcase(key, pattern) for key in checkpoint.entries):
             raise InvalidInputError(
@@ -58,7 +64,7 @@ def list_safetensors(checkpoint: Checkpoint, hints: Hints) -> Listing:
         if key not in left:
             continue
         entries = _take(left, key)
-        if entries[VALUES].code in DTYPES:
+        if entries[VALUES].dtype in CODES:
             schema = _guess(key, entries, checkpoint, hints)
             tables.append((schema.name, partial(_table, key, entries, schema, 0)))
         else:
@@ -67,8 +73,22 @@ def list_safetensors(checkpoint: Checkpoint, hints: Hints) -> Listing:
     return Listing(checkpoint.files, tables, progress)
 
 
+def _renamed(checkpoint: Checkpoint, name: str | None) -> Checkpoint:
+    if name is None:
+        return checkpoint
+    keys = [key for key in checkpoint.entries if not key.endswith((IDS, STEPS, KEYS))]
+    if len(keys) != 1:
+        raise InvalidInputError(
+            f"--name is for one table, and {str(checkpoint.path)!r} holds {len(keys)}; leave it out"
+        )
+    entries = {name + key.removeprefix(keys[0]): e for key, e in checkpoint.entries.items()}
+    return replace(checkpoint, entries=entries)
+
+
 def _take(left: dict[str, StoredTensor], key: str, claim: TableSchema | None = None) -> _Entries:
     suffixes = [VALUES, IDS, STEPS]
+    if key + KEYS in left and left[key + KEYS].dtype.kind in "SU":
+        suffixes.append(KEYS)
     if claim:
         suffixes += [RAW_IDS] * claim.raw_ids + [STATE + field.name for field in claim.state]
     return {suffix: left.pop(key + suffix) for suffix in suffixes if key + suffix in left}
@@ -77,7 +97,9 @@ def _take(left: dict[str, StoredTensor], key: str, claim: TableSchema | None = N
 def _refuse_type(entry: StoredTensor) -> TableRows:
     raise InvalidInputError(
         f"tensor {entry.key!r} of {str(entry.path)!r} is {entry.code}; convert it to one of "
-        f"{', '.join(DTYPES)}, or name the tables to import without it"
+        f"{', '.join(map(str, CODES))}, or name the tables to import without it"
+        + ", or pass it as --key-column"
+        * (entry.dtype.kind in "SU")
     )
 
 
@@ -87,7 +109,7 @@ def _guess(key: str, entries: _Entries, checkpoint: Checkpoint, hints: Hints) ->
     known = hints.existing.get(name) or hints.existing.get(key)
     if known and key_of(known) == key and _fits(known, entries):
         dtype = hints.dtype if known.kind == "embedding" else None
-        if known.dtype == (dtype or entries[VALUES].tensor.dtype):
+        if known.dtype == (dtype or entries[VALUES].dtype):
             return replace(known, state=(), raw_ids=False)
     dense = name + ".bias" in checkpoint.entries
     dense |= any(fnmatch.fnmatchcase(key, pattern) for pattern in hints.dense)
@@ -95,14 +117,14 @@ def _guess(key: str, entries: _Entries, checkpoint: Checkpoint, hints: Hints) ->
 
 
 def _fits(schema: TableSchema, entries: _Entries) -> bool:
-    shape = entries[VALUES].tensor.shape
+    shape = entries[VALUES].shape
     if schema.num_rows is None or IDS in entries:
         return shape[1:] == (schema.dim,)
     return shape == ((schema.num_rows, schema.dim) if schema.shape is None else schema.shape)
 
 
 def _from_shape(key: str, entries: _Entries, hints: Hints, *, dense: bool) -> TableSchema:
-    dtype, shape = entries[VALUES].tensor.dtype, entries[VALUES].tensor.shape
+    dtype, shape = entries[VALUES].dtype, entries[VALUES].shape
     is_matrix = len(shape) == 2 and 0 < shape[1] <= limits.DIM and dtype in FLOAT_DTYPES
     # A float64 matrix is a parameter, unless it has ids or is to be converted.
     if is_matrix and not dense and (dtype in EMBEDDING_DTYPES or hints.dtype or IDS in entries):
@@ -116,7 +138,7 @@ def _from_shape(key: str, entries: _Entries, hints: Hints, *, dense: bool) -> Ta
 def _exported(
     key: str, entries: _Entries, schema: TableSchema, step: int, hints: Hints
 ) -> TableRows:
-    if VALUES not in entries or entries[VALUES].tensor.dtype != schema.dtype:
+    if VALUES not in entries or entries[VALUES].dtype != schema.dtype:
         raise CorruptionError(
             f"tensor {key!r} is missing, or not of the type that was exported; export it again"
         )
@@ -128,23 +150,23 @@ def _exported(
 def _edited(key: str, entries: _Entries, claim: TableSchema, step: int, hints: Hints) -> TableRows:
     """An export's table, less what its tensors do not bear out."""
     values = entries[VALUES]
-    if values.code not in DTYPES:
+    if values.dtype not in CODES:
         return _refuse_type(values)
     schema = replace(claim, state=(), raw_ids=False)
     if not _fits(claim, entries):
         found = _from_shape(key, entries, hints, dense=claim.kind != "embedding")
         kind = found.kind if claim.kind == "embedding" else claim.kind
         schema = replace(found, name=claim.name, kind=kind, allow_non_finite=claim.allow_non_finite)
-    dtype = values.tensor.dtype
+    dtype = values.dtype
     if schema.kind == "embedding":
         dtype = hints.embedding_dtype(dtype, f"tensor {key!r}")
     count = _count(entries, schema)
     shapes = {STATE + field.name: field.shape(count, schema.dim) for field in claim.state}
     shapes |= {STEPS: (count,), RAW_IDS: (count,)}
-    stale = [s for s in entries if s in shapes and entries[s].tensor.shape != shapes[s]]
+    stale = [s for s in entries if s in shapes and entries[s].shape != shapes[s]]
     entries = {suffix: entry for suffix, entry in entries.items() if suffix not in stale}
     state = tuple(
-        replace(field, dtype=entries[STATE + field.name].tensor.dtype)
+        replace(field, dtype=entries[STATE + field.name].dtype)
         for field in claim.state
         if STATE + field.name in entries
     )
@@ -162,13 +184,22 @@ def _edited(key: str, entries: _Entries, claim: TableSchema, step: int, hints: H
 def _table(key: str, entries: _Entries, schema: TableSchema, step: int) -> TableRows:
     """`step` is that of every row, unless a tensor has them."""
     _check(key, entries, schema)
-    provenance = Provenance(key + IDS if IDS in entries else None, (entries[VALUES].key,))
+    ids, keys = entries.get(IDS), entries.get(KEYS)
+    provenance = Provenance(
+        ids.key if ids else None, (entries[VALUES].key,), keys=keys.key if keys else None
+    )
     batches = partial(_batches, entries, schema, step)
-    return TableRows(schema, _count(entries, schema), batches, provenance)
+    return TableRows(
+        schema,
+        _count(entries, schema),
+        batches,
+        provenance,
+        partial(_keys, keys, ids) if keys else None,
+    )
 
 
 def _count(entries: _Entries, schema: TableSchema) -> int:
-    shape = entries[VALUES].tensor.shape
+    shape = entries[VALUES].shape
     return (
         shape[0] if shape and (IDS in entries or schema.num_rows is None) else schema.num_rows or 0
     )
@@ -178,52 +209,57 @@ def _check(key: str, entries: _Entries, schema: TableSchema) -> None:
     plan = tensors_of(schema, _count(entries, schema), ids=IDS in entries, steps=STEPS in entries)
     for suffix, wanted in plan.items():
         found = entries.get(suffix)
-        if found is None or not _serves_as(found.tensor, wanted, suffix):
-            actual = f"{found.code} of shape {found.tensor.shape}" if found else "missing"
+        if found is None or not _serves_as(found, wanted, suffix):
+            actual = f"{found.code} of shape {found.shape}" if found else "missing"
             raise InvalidInputError(
                 f"tensor {key + suffix!r} of {str(entries[VALUES].path)!r} should be "
                 f"{wanted.dtype} of shape {wanted.shape}, but is {actual}; save it so"
             )
 
 
-def _serves_as(found: Tensor, wanted: Tensor, suffix: str) -> bool:
+def _serves_as(found: StoredTensor, wanted: Tensor, suffix: str) -> bool:
     if suffix in (IDS, STEPS, RAW_IDS):
         return found.shape == wanted.shape and found.dtype.kind in "iu"
     return found.shape == wanted.shape and (suffix == VALUES or found.dtype == wanted.dtype)
 
 
 def _id_batches(entry: StoredTensor) -> Iterator[Ids]:
-    (count,), most = entry.tensor.shape, limits.BATCH_BYTES // 8
-    with entry.path.open("rb") as file:
-        cursor = TensorCursor(file, entry.data_start, entry.tensor)
-        for first in range(0, count, most):
-            yield as_ids(cursor.read(min(most, count - first)))
+    (count,), most = entry.shape, limits.BATCH_BYTES // 8
+    reader = entry.reader()
+    for first in range(0, count, most):
+        yield as_ids(reader.read(min(most, count - first)))
+
+
+def _keys(keys: StoredTensor, ids: StoredTensor | None) -> Iterator[tuple[Ids, list[str]]]:
+    (count,), most = keys.shape, max(limits.BATCH_BYTES // (keys.dtype.itemsize + 64), 1)
+    key_reader, id_reader = keys.reader(), ids and ids.reader()
+    for first in range(0, count, most):
+        size = min(most, count - first)
+        texts = key_reader.read(size)
+        if texts.dtype.kind == "S":
+            texts = np.char.decode(texts, "utf-8", "surrogateescape")
+        numbers = as_ids(id_reader.read(size)) if id_reader else np.arange(size) + first
+        yield numbers[texts != ""], texts[texts != ""].tolist()
 
 
 def _batches(entries: _Entries, schema: TableSchema, step: int) -> Iterator[RowBatch]:
     count, most = _count(entries, schema), max(limits.BATCH_BYTES // schema.row_bytes, 1)
     where = f"tensor {entries[VALUES].key!r}"
-    with ExitStack() as files:
-        cursors = {
-            suffix: TensorCursor(
-                files.enter_context(entry.path.open("rb")), entry.data_start, entry.tensor
-            )
-            for suffix, entry in entries.items()
-        }
-        for first in range(0, count, most):
-            size = min(most, count - first)
-            yield RowBatch(
-                as_ids(cursors[IDS].read(size)) if IDS in cursors else np.arange(size) + first,
-                converted(cursors[VALUES].read(size, schema.dim), schema.dtype, where),
-                as_steps(cursors[STEPS].read(size)) if STEPS in cursors else np.full(size, step),
-                {
-                    field.name: cursors[STATE + field.name].read(*field.shape(size, schema.dim))
-                    for field in schema.state
-                },
-                as_ids(cursors[RAW_IDS].read(size)) if schema.raw_ids else None,
-            )
+    readers = {suffix: entry.reader() for suffix, entry in entries.items()}
+    for first in range(0, count, most):
+        size = min(most, count - first)
+        yield RowBatch(
+            as_ids(readers[IDS].read(size)) if IDS in readers else np.arange(size) + first,
+            converted(readers[VALUES].read(size, schema.dim), schema.dtype, where),
+            as_steps(readers[STEPS].read(size)) if STEPS in readers else np.full(size, step),
+            {
+                field.name: readers[STATE + field.name].read(*field.shape(size, schema.dim))
+                for field in schema.state
+            },
+            as_ids(readers[RAW_IDS].read(size)) if schema.raw_ids else None,
+        )
     for suffix, entry in entries.items():
-        if entry.checksum not in (None, cursors[suffix].hash.hexdigest()):
+        if entry.checksum not in (None, readers[suffix].hash.hexdigest()):
             raise CorruptionError(
                 f"tensor {entry.key!r} of {str(entry.path)!r} fails its checksum; export it again "
                 "or, if you changed its bytes, load it and save it with the safetensors library"

@@ -1,51 +1,28 @@
-"""A `state_dict` in one safetensors file or in several: where each of its tensors is."""
+"""The tensors in one safetensors file or in several. The library checks each header."""
 
 import json
-from dataclasses import dataclass, field
+import math
+import operator
+import re
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 import safetensors
 
-from ps_core.errors import InvalidInputError, NotFoundError
+from ps_core.errors import InvalidInputError
 from ps_tools.formats import manifest
 from ps_tools.formats.kinds import format_in, unknown_format
 from ps_tools.formats.manifest import Manifest
-from ps_tools.formats.tensors.layout import DTYPES, LENGTH, METADATA, Tensor
+from ps_tools.formats.tensors.blocks import Block
+from ps_tools.formats.tensors.checkpoint import Checkpoint, Export, StoredTensor, file_beside
+from ps_tools.formats.tensors.layout import LENGTH, METADATA, READABLE
 
-_READABLE = DTYPES | {f"U{bits}": np.dtype(f"uint{bits}") for bits in (16, 32, 64)}
-"""No table has these further types, but ids may."""
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    key: str
-    """Under which it is stored. A tied weight has other keys too."""
-    code: str
-    """Its type, as the format names it."""
-    tensor: Tensor
-    path: Path
-    data_start: int
-    checksum: str | None
-
-
-@dataclass(frozen=True)
-class Export:
-    """Our metadata, as some file has it."""
-
-    about: Manifest
-    intact: bool
-    """We wrote that very file. If not, another program saved it again, perhaps with changes."""
-
-
-@dataclass
-class Checkpoint:
-    path: Path
-    """As the user gave it."""
-    files: list[Path]
-    entries: dict[str, StoredTensor] = field(default_factory=dict)
-    exports: list[Export] = field(default_factory=list)
+_SHARDING = "DCP_SHARDING_INFO"
+"""The metadata in which torch.distributed.checkpoint says where in its tensor each block lies."""
+_RANKS_FILE = re.compile(r"shard-[0-9]+-model-[0-9]+-of-[0-9]+\.safetensors")
 
 
 def open_index(path: Path) -> Checkpoint:
@@ -60,17 +37,8 @@ def open_index(path: Path) -> Checkpoint:
             f"{str(path)!r} is not an index of safetensors files ({cause}); mend it, or give the "
             "path of a folder with the shards and no index"
         ) from None
-    for place in set(places.values()):
-        if place.is_absolute() or ".." in place.parts:
-            raise InvalidInputError(
-                f"{str(path)!r} names {str(place)!r}, which is outside its folder; put the shards "
-                "beside it"
-            )
-        if not (path.parent / place).is_file():
-            raise NotFoundError(
-                f"{str(path)!r} names the shard {str(place)!r}, which is missing; fetch it"
-            )
-    owners = {key: path.parent / place for key, place in places.items()}
+    files = {place: file_beside(path, str(place)) for place in set(places.values())}
+    owners = {key: files[place] for key, place in places.items()}
     checkpoint = _open(sorted(set(owners.values())), path, owners, metadata)
     if lost := sorted(owners.keys() - checkpoint.entries.keys()):
         raise InvalidInputError(
@@ -81,6 +49,10 @@ def open_index(path: Path) -> Checkpoint:
 
 
 def open_files(files: list[Path], path: Path) -> Checkpoint:
+    if _RANKS_FILE.fullmatch(path.name):
+        raise InvalidInputError(
+            f"{str(path)!r} holds only one rank's share of a checkpoint; give its folder"
+        )
     return _open(files, path, {}, {})
 
 
@@ -89,21 +61,16 @@ def _open(
 ) -> Checkpoint:
     """`owners` says from which file to take a key."""
     checkpoint = Checkpoint(path, files)
-    entries = checkpoint.entries
+    pieces = defaultdict(list)
     for file in files:
         found, more, export = _read_header(file)
         metadata = metadata | more
         if export and export not in checkpoint.exports:
             checkpoint.exports.append(export)
         for entry in found:
-            if (
-                owners.get(entry.key, file) == file
-                and entries.setdefault(entry.key, entry) != entry
-            ):
-                raise InvalidInputError(
-                    f"{str(entries[entry.key].path)!r} and {str(file)!r} both hold tensor "
-                    f"{entry.key!r}; give the path of one"
-                )
+            if owners.get(entry.key, file) == file:
+                pieces[entry.key].append((entry, _SHARDING in more))
+    entries = {key: _joined(found, path) for key, found in pieces.items()}
     # `save_model` stores a tied weight once, and notes each of its other keys as metadata.
     ties = {
         alias: entries[key]
@@ -114,9 +81,38 @@ def _open(
     return checkpoint
 
 
+def _joined(pieces: list[tuple[StoredTensor, bool]], path: Path) -> StoredTensor:
+    """Each piece comes with whether it is a block. The tensor ends where its last block does."""
+    first, forms = pieces[0][0], {(entry.code, len(entry.shape)) for entry, _ in pieces}
+    if not all(is_block for _, is_block in pieces) or len(forms) > 1:
+        if len(pieces) == 1:
+            return first
+        raise InvalidInputError(
+            f"{str(first.path)!r} and {str(pieces[-1][0].path)!r} both hold tensor "
+            f"{first.key!r}; give the path of one"
+        )
+    blocks = [block for entry, _ in pieces for block in entry.blocks()]
+    filled = [block for block in blocks if math.prod(block.shape)] or blocks
+    ends = [map(operator.add, block.corner, block.shape) for block in filled]
+    shape = tuple(map(max, zip(*ends, strict=True)))
+    return replace(first, shape=shape, path=path, blocks=blocks.copy)
+
+
+def _corner(sharding: Any, key: str, rank: int, path: Path) -> tuple[int, ...]:
+    try:
+        saved = [0] * rank if sharding is None else sharding[key]["saved_offsets"]
+        if len(saved) == rank and all(0 <= operator.index(number) < 2**62 for number in saved):
+            return tuple(saved)
+    except (LookupError, TypeError):
+        pass
+    raise InvalidInputError(
+        f"{str(path)!r} does not say where its share of tensor {key!r} belongs; save it again"
+    )
+
+
 def _read_header(path: Path) -> tuple[list[StoredTensor], dict[str, str], Export | None]:
-    if path.is_file() and format_in(path) is None:
-        raise unknown_format(path)
+    if path.is_file() and format_in(path) != "safetensors":
+        raise unknown_format(path, "safetensors")
     try:
         with safetensors.safe_open(path, "numpy") as checked:
             metadata = checked.metadata() or {}
@@ -134,13 +130,18 @@ def _read_header(path: Path) -> tuple[list[StoredTensor], dict[str, str], Export
         intact = text.rstrip() == json.dumps(header).encode()
         export = Export(Manifest.decode(metadata[manifest.KEY], path), intact)
     checksums = export.about.checksums if export and export.intact else {}
+    try:
+        sharding = json.loads(metadata.get(_SHARDING, "null"))
+    except ValueError:
+        sharding = {}
     entries = []
     for key, each in header.items():
         if key != METADATA:
-            dtype = _READABLE.get(each["dtype"], np.dtype(np.void))
-            tensor = Tensor(dtype, tuple(each["shape"]), each["data_offsets"][0])
-            start = LENGTH.size + length
+            dtype, shape = READABLE.get(each["dtype"], np.dtype(np.void)), tuple(each["shape"])
+            start = LENGTH.size + length + each["data_offsets"][0]
+            block = Block(path, start, dtype, _corner(sharding, key, len(shape), path), shape)
+            blocks = [block].copy
             entries.append(
-                StoredTensor(key, each["dtype"], tensor, path, start, checksums.get(key))
+                StoredTensor(key, each["dtype"], dtype, shape, path, blocks, checksums.get(key))
             )
     return entries, metadata, export
