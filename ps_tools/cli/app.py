@@ -13,6 +13,7 @@ from ps_tools.cli import (
     ranking,
     report,
     rows,
+    secrets,
     snapshots,
     status,
     tables,
@@ -72,3 +73,13 @@ app.add_typer(snapshot_app, name="snapshot", rich_help_panel="Go back")
 snapshot_app.command("create")(command(snapshots.create))
 snapshot_app.command("list")(command(snapshots.list_snapshots))
 snapshot_app.command("delete")(command(snapshots.delete))
+
+secrets_app = typer.Typer(
+    help="Make and renew a fleet's certificates and tokens.",
+    callback=take_shared_options,
+    no_args_is_help=True,
+)
+app.add_typer(secrets_app, name="secrets", rich_help_panel="Operate")
+secrets_app.command("create")(command(secrets.create))
+secrets_app.command("renew")(command(secrets.renew))
+secrets_app.command("rotate")(command(secrets.rotate))
