@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import grpc
 
-from ps_client.credentials import Credentials, channel_credentials
+from ps_client.credentials import Bearer, Credentials, channel_credentials
 from ps_core import errors, framing, limits, wire
 from ps_core.backoff import backoff
 from ps_core.errors import InvalidInputError, PSError, UnavailableError
@@ -49,6 +49,13 @@ _BY_STATUS: dict[grpc.StatusCode, type[PSError]] = {
     grpc.StatusCode.RESOURCE_EXHAUSTED: errors.ExhaustedError,
 }
 
+_FROM_PROXIES = (
+    grpc.StatusCode.UNIMPLEMENTED,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.UNAUTHENTICATED,
+)
+"""What gRPC makes of HTTP's 404, 403 and 401. A shard's own refusals carry our trailer."""
+
 _RENEWAL_SECONDS = 1.0
 
 _grpc_process: int | None = None
@@ -86,7 +93,11 @@ class _Channel:
         options = list(_CHANNEL_OPTIONS)
         if credentials.server_name:
             options.append(("grpc.ssl_target_name_override", credentials.server_name))
-        if tls := channel_credentials(credentials):
+        try:
+            tls = channel_credentials(credentials)
+        except InvalidInputError as error:  # `Client` has read the files, so they are in rotation
+            raise UnavailableError(str(error)) from None
+        if tls:
             self.grpc = grpc.secure_channel(address, tls, options)
         else:
             self.grpc = grpc.insecure_channel(address, options)
@@ -111,9 +122,8 @@ class Endpoint:
         self.address = address
         self._credentials = credentials
         self._shard = shard
-        self.metadata: tuple[tuple[str, str], ...] = ((wire.SHARD_KEY, shard),) if shard else ()
-        if credentials.token:
-            self.metadata += (("authorization", f"Bearer {credentials.token}"),)
+        self._place = ((wire.SHARD_KEY, shard),) if shard else ()
+        self._bearer = Bearer(credentials, address)
         self._lock = threading.Lock()  # guards the rest, and each channel's `calls` and `failed`
         self._channel = _Channel(address, credentials)
         self._replaced: set[_Channel] = set()
@@ -125,6 +135,11 @@ class Endpoint:
         return self._channel.stub
 
     @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """For one call. The next call's may hold a newer token."""
+        return self._place + self._bearer.metadata
+
+    @property
     def name(self) -> str:
         if self._shard in (None, "0/1"):
             return f"ps-server at {self.address}"
@@ -132,16 +147,13 @@ class Endpoint:
 
     def reconnected(self) -> "Endpoint":
         """The same server by a new connection, which the caller must close."""
-        try:
-            return Endpoint(self.address, self._credentials, self._shard)
-        except InvalidInputError as error:  # certificates are read afresh, and may be in rotation
-            raise UnavailableError(str(error)) from None
+        return Endpoint(self.address, self._credentials, self._shard)
 
     def attempt(self, method: str, request: Any, timeout: float) -> Any:
         _check_not_forked()
         channel, failed = self._borrow(), False
         try:
-            return getattr(channel.stub, method)(request, timeout=timeout, metadata=self.metadata)
+            answer = getattr(channel.stub, method)(request, timeout=timeout, metadata=self.metadata)
         except grpc.RpcError as failure:
             error = self.translate(failure)
             failed = isinstance(error, UnavailableError)
@@ -151,16 +163,15 @@ class Endpoint:
             raise
         finally:
             self._give_back(channel, failed)
+        self._bearer.note_accepted()
+        return answer
 
     def _borrow(self) -> _Channel:
         with self._lock:
             self._check_open()
             old = self._channel
             if old.failed and time.monotonic() - old.opened_at >= _RENEWAL_SECONDS:
-                try:
-                    self._channel = _Channel(self.address, self._credentials)
-                except InvalidInputError as error:  # as in `reconnected`
-                    raise UnavailableError(str(error)) from None
+                self._channel = _Channel(self.address, self._credentials)
                 if old.calls:
                     self._replaced.add(old)
                 else:
@@ -202,8 +213,16 @@ class Endpoint:
         details = " ".join(str(error.details()).split())
         if not isinstance(kind, type) or not issubclass(kind, PSError):
             kind = PSError
-        if not sent and error.code() == grpc.StatusCode.UNIMPLEMENTED:
-            return PSError(f"{self.name} lacks this call; upgrade every shard before its clients")
+        if not sent and error.code() in _FROM_PROXIES:  # as while a mesh updates its routes
+            return UnavailableError(
+                f"cannot reach {self.name} ({error.code().name}: {details}); if that lasts, check "
+                "the routes and rules of any proxy between, and upgrade shards before clients"
+            )
+        if kind is errors.UnauthenticatedError and self._bearer.may_be_in_rotation:
+            return UnavailableError(
+                f"{self.name} no longer accepts the token in {self._credentials.token_file}; "
+                "update that file or the server's tokens"
+            )
         if not sent and kind is UnavailableError:
             return kind(
                 f"cannot reach {self.name} ({details.rpartition('last error: ')[2]}); "

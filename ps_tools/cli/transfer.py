@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ps_client import Credentials
-from ps_client.credentials import read_token
 from ps_client.sources.fleet import FleetSource, open_fleet
 from ps_client.sources.loader import copy_model
 from ps_client.sources.source import Source
@@ -195,7 +194,7 @@ def copy(
     """Copy tables to another fleet or model, and check the copy by digest."""
     credentials = Credentials.from_env()
     if to_token_file:
-        credentials = replace(credentials, token=read_token(to_token_file))
+        credentials = replace(credentials, token=None, token_file=to_token_file)
     if to_tls_ca:
         credentials = replace(credentials, ca=to_tls_ca, server_name=None)
     if to_tls_cert or to_tls_key:

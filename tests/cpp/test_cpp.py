@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,11 +12,14 @@ import grpc
 import numpy as np
 import pytest
 
-from ps_client import Client, TableSchema
+from ps_client import Client, Credentials, TableSchema
 from ps_core.v1 import service_pb2 as rpc
+from ps_tools import secrets as secret_files
 from tests.support.certificates import Secrets
 from tests.support.deployments import ROOT, run, tool
+from tests.support.gateway import Gateway
 from tests.support.raw import raw_stub
+from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -344,3 +348,47 @@ def test_tls_tokens_and_bad_settings(connect, start_server, tmp_path):
     ]:
         with pytest.raises(CppError, match=message):
             connect(server.address, 0.5 if message == unreachable else 60, **good | changes)
+
+
+def test_a_token_goes_beyond_loopback_in_the_clear_only_if_told_to(connect, client):
+    rows = fill(client, schemas=POOLABLE[:1])["tables.user"]
+    settings = {"PS_TOKEN": "t" * 16, "PS_MODEL": client.model}
+    seemingly_remote = f"ipv4:{client.address}"  # a spelling of gRPC's for the same loopback port
+    with pytest.raises(CppError, match=r"INVALID.*without TLS.*PS_INSECURE=1"):
+        connect(seemingly_remote, **settings)
+    for address, insecure in ((seemingly_remote, 1), (client.address, 0)):
+        got = connect(address, PS_INSECURE=insecure, **settings).read("get", {"user": IDS})
+        assert np.array_equal(got["user"]["values"], rows)
+
+
+@pytest.mark.parametrize("status", [403, 404])
+def test_a_read_outlasts_a_proxys_refusals(connect, shared_server, client, status):
+    rows = fill(client, schemas=POOLABLE[:1])["tables.user"]
+    with Gateway(shared_server.port) as gateway, ThreadPoolExecutor() as pool:
+        cpp = connect(gateway.address, PS_MODEL=client.model)
+        gateway.refuse({":status": status})
+        waiting = pool.submit(cpp.read, "get", {"user": IDS})
+        wait_until(lambda: waiting.done() or gateway.refusals > 1)
+        gateway.admit()
+        assert np.array_equal(waiting.result()["user"]["values"], rows)
+
+
+def test_a_read_outlasts_new_tokens_and_certificates(connect, start_server, tmp_path):
+    for name in ("server", "new"):
+        secret_files.create(tmp_path / name, [], 1)
+    served, own = tmp_path / "server", shutil.copytree(tmp_path / "server", tmp_path / "client")
+    files = {"tls-cert": "tls.crt", "tls-key": "tls.key", "token-file": "tokens"}
+    server = start_server(*(f"--{flag}={served / name}" for flag, name in files.items()))
+    credentials = Credentials(token_file=own / "write.token", ca=own / "ca.crt")
+    with Client(server.address, credentials=credentials) as python:
+        rows = fill(python, schemas=POOLABLE[:1])["tables.user"]
+    cpp = connect(server.address, PS_TOKEN_FILE=own / "read.token", PS_TLS_CA=own / "ca.crt")
+    cpp.read("get", {"user": IDS})
+    shutil.copytree(tmp_path / "new", served, dirs_exist_ok=True)
+    wait_until(lambda: "reloaded the tokens" in server.log_path.read_text())
+    with pytest.raises(CppError, match=r"transient.*no longer accepts the token"):
+        cpp.read("get", {"user": IDS}, timeout=2)
+    server.stop()  # so that the client must check the new certificate
+    server.start()
+    shutil.copytree(tmp_path / "new", own, dirs_exist_ok=True)
+    assert np.array_equal(cpp.read("get", {"user": IDS})["user"]["values"], rows)

@@ -24,14 +24,13 @@ namespace rpc = raw_embedding_streaming::v1;
 constexpr char kService[] = "/raw_embedding_streaming.v1.TrainingParameterServerService/";
 
 std::shared_ptr<grpc::ChannelCredentials> Credentials(const Options& options) {
-  if (!options.tls && options.ca.empty() && options.cert.empty()) {
-    return grpc::InsecureChannelCredentials();
-  }
+  if (!UsesTls(options)) return grpc::InsecureChannelCredentials();
   const auto pem = [](const std::string& path) { return path.empty() ? "" : ReadFile(path); };
   return grpc::SslCredentials({pem(options.ca), pem(options.key), pem(options.cert)});
 }
 
 std::shared_ptr<grpc::Channel> Connect(const std::string& address, const Options& options) {
+  CheckTokenIsSafe(options, address);
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(65 << 20);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -73,15 +72,44 @@ auto Retrying(Deadline deadline, Attempt attempt) {
 
 }  // namespace
 
+// The token of a client, which follows its file. Thread-safe.
+class Token {
+ public:
+  explicit Token(const Options& options) : options_(options), text_(ReadToken(options)) {}
+
+  bool in_file() const { return options_.token.empty() && !options_.token_file.empty(); }
+
+  std::string Current() {
+    const std::lock_guard lock(mutex_);
+    if (in_file() && Clock::now() - read_at_ >= 1s) {
+      read_at_ = Clock::now();
+      try {
+        if (std::string text = ReadToken(options_); !text.empty()) text_ = std::move(text);
+      } catch (const Error&) {
+        // The file may be missing or empty in a rotation, and the last token stays meanwhile.
+      }
+    }
+    return text_;
+  }
+
+ private:
+  const Options& options_;
+  std::mutex mutex_;  // guards the rest
+  std::string text_;
+  Clock::time_point read_at_ = Clock::now();
+};
+
 // One server, by its address. Thread-safe.
 class Endpoint {
  public:
   // `shard` is "INDEX/COUNT", which any other shard refuses, or empty.
-  Endpoint(std::string name, std::string address, std::string shard, const Options& options)
+  Endpoint(std::string name, std::string address, std::string shard, const Options& options,
+           Token& token)
       : name_(std::move(name)),
         address_(std::move(address)),
         shard_(std::move(shard)),
         options_(options),
+        token_(token),
         channel_(Connect(address_, options)) {}
 
   // One that has failed is replaced, because gRPC would look its name up again only after half a
@@ -105,7 +133,9 @@ class Endpoint {
     context.set_deadline(std::chrono::time_point_cast<system_clock::duration>(
         system_clock::now() + (deadline - Clock::now())));
     if (!shard_.empty()) context.AddMetadata("ps-shard", shard_);
-    if (!options_.token.empty()) context.AddMetadata("authorization", "Bearer " + options_.token);
+    if (const std::string token = token_.Current(); !token.empty()) {
+      context.AddMetadata("authorization", "Bearer " + token);
+    }
   }
 
   Error Translate(const grpc::Status& status, const grpc::ClientContext& context) const {
@@ -114,8 +144,12 @@ class Endpoint {
       switch (code) {
         case grpc::DEADLINE_EXCEEDED:
           return {code, name_ + " did not answer in time; check it, or raise the timeout"};
-        case grpc::UNIMPLEMENTED:
-          return {code, name_ + " lacks this call; if it is of an older release, upgrade it"};
+        case grpc::UNIMPLEMENTED:  // these three are what gRPC makes of HTTP's 404, 403 and 401
+        case grpc::PERMISSION_DENIED:
+        case grpc::UNAUTHENTICATED:
+          return {grpc::UNAVAILABLE, "cannot reach " + name_ + " (" + status.error_message() +
+                                         "); if that lasts, check the routes and rules of any "
+                                         "proxy between, and upgrade shards before clients"};
         case grpc::UNAVAILABLE:
         case grpc::CANCELLED:
         case grpc::INTERNAL:
@@ -127,12 +161,18 @@ class Endpoint {
           break;
       }
     }
+    // The fleet was found with a token from this file, so one side of a rotation is ahead.
+    if (code == grpc::UNAUTHENTICATED && token_.in_file() && !shard_.empty()) {
+      return {grpc::UNAVAILABLE, name_ + " no longer accepts the token in " + options_.token_file +
+                                     "; update that file or the server's tokens"};
+    }
     return {code, name_ + ": " + status.error_message()};
   }
 
  private:
   const std::string name_, address_, shard_;
   const Options& options_;
+  Token& token_;
   std::mutex mutex_;  // guards the rest
   std::shared_ptr<grpc::Channel> channel_;
   Clock::time_point opened_at_ = Clock::now();
@@ -179,11 +219,12 @@ void Attempt(const Endpoints& endpoints, const std::string& method, std::vector<
 }
 
 // The answer of the first of the addresses that can be reached.
-rpc::DescribeFleetResponse Describe(const Options& options) {
+rpc::DescribeFleetResponse Describe(const Options& options, Token& token) {
   const std::vector<std::string> addresses = SplitAddresses(options.address);
   Endpoints seeds;
   for (const std::string& address : addresses) {
-    seeds.push_back(std::make_unique<Endpoint>("ps-server at " + address, address, "", options));
+    seeds.push_back(
+        std::make_unique<Endpoint>("ps-server at " + address, address, "", options, token));
   }
   const Deadline deadline = After(options.timeout);
   return Retrying(deadline, [&] {
@@ -213,9 +254,10 @@ Deadline After(std::chrono::milliseconds timeout) {
   return Clock::now() + std::clamp<std::chrono::milliseconds>(timeout, 0ms, 24h * 365);
 }
 
-Fleet::Fleet(const Options& options) : options_(options) {
+Fleet::Fleet(const Options& options)
+    : options_(options), token_(std::make_unique<Token>(options_)) {
   CheckCredentials(options_);
-  const rpc::DescribeFleetResponse described = Describe(options_);
+  const rpc::DescribeFleetResponse described = Describe(options_, *token_);
   uint64_t buckets = 0;
   for (const rpc::Shard& shard : described.shards()) buckets += shard.buckets();
   if (buckets != 1 << kBucketBits) {
@@ -227,7 +269,7 @@ Fleet::Fleet(const Options& options) : options_(options) {
     const std::string name = count == "1" ? "ps-server" : "shard " + index;
     shard_by_bucket_.insert(shard_by_bucket_.end(), shard.buckets(), static_cast<uint16_t>(size()));
     shards_.push_back(std::make_unique<Endpoint>(name + " at " + shard.address(), shard.address(),
-                                                 index + "/" + count, options_));
+                                                 index + "/" + count, options_, *token_));
   }
 }
 

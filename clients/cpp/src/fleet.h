@@ -18,6 +18,7 @@ using Deadline = std::chrono::steady_clock::time_point;
 Deadline After(std::chrono::milliseconds timeout);
 
 class Endpoint;
+class Token;
 
 // The shards that one answer to DescribeFleet named. Thread-safe.
 class Fleet {
@@ -48,6 +49,7 @@ class Fleet {
   static constexpr int kBucketBits = 14;
 
   const Options options_;
+  const std::unique_ptr<Token> token_;
   std::vector<std::unique_ptr<Endpoint>> shards_;
   std::vector<uint16_t> shard_by_bucket_;
 };

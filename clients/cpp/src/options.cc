@@ -1,6 +1,9 @@
 // Options from the environment, and their checks.
 #include "options.h"
 
+#include <arpa/inet.h>
+#include <strings.h>
+
 #include <algorithm>
 #include <cctype>
 #include <cerrno>
@@ -35,6 +38,17 @@ bool IsAddress(const std::string& text) {
          std::stoi(port) > 0 && std::stoi(port) < 65536;
 }
 
+// Judges HOST:PORT by its spelling alone, since what a name resolves to may change.
+bool IsLoopback(const std::string& address) {
+  std::string host = address.substr(0, address.rfind(':'));
+  if (host.size() > 2 && host.front() == '[') host = host.substr(1, host.size() - 2);
+  in_addr v4;
+  in6_addr v6;
+  if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == 127;
+  if (inet_pton(AF_INET6, host.c_str(), &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
+  return strcasecmp(host.c_str(), "localhost") == 0;
+}
+
 std::string Env(const char* name, const std::string& otherwise = "") {
   const char* value = std::getenv(name);
   return value && *value ? value : otherwise;
@@ -58,11 +72,9 @@ Options Options::FromEnv() {
   Options options;
   options.address = Env("PS_ADDRESS", "127.0.0.1:" + Env("LOCAL_RES_PORT", "50051"));
   options.model = Env("PS_MODEL", options.model);
-  std::string token = Env("PS_TOKEN");
-  if (const std::string path = Env("PS_TOKEN_FILE"); token.empty() && !path.empty()) {
-    token = ReadFile(path);
-  }
-  options.token = Trimmed(token);
+  options.token = Trimmed(Env("PS_TOKEN"));
+  options.token_file = Env("PS_TOKEN_FILE");
+  options.insecure = EnvFlag("PS_INSECURE");
   options.tls = EnvFlag("PS_TLS");
   options.ca = Env("PS_TLS_CA");
   options.cert = Env("PS_TLS_CERT");
@@ -97,12 +109,31 @@ void CheckCredentials(const Options& options) {
     throw Error(grpc::INVALID_ARGUMENT,
                 "mutual TLS needs both cert and key (PS_TLS_CERT, PS_TLS_KEY)");
   }
+}
+
+bool UsesTls(const Options& options) {
+  return options.tls || !options.ca.empty() || !options.cert.empty();
+}
+
+std::string ReadToken(const Options& options) {
+  const bool in_file = options.token.empty() && !options.token_file.empty();
+  const std::string token = in_file ? Trimmed(ReadFile(options.token_file)) : options.token;
   // gRPC would end the process over metadata that is not printable.
-  if (!IsPrintable(options.token) || options.token.size() > kTokenLength) {
+  if (!IsPrintable(token) || token.size() > kTokenLength) {
     throw Error(grpc::INVALID_ARGUMENT, "a token is one line of at most " +
                                             std::to_string(kTokenLength) +
                                             " printable ASCII characters; check PS_TOKEN(_FILE)");
   }
+  return token;
+}
+
+void CheckTokenIsSafe(const Options& options, const std::string& address) {
+  if (options.token.empty() && options.token_file.empty()) return;
+  if (UsesTls(options) || options.insecure || IsLoopback(address)) return;
+  throw Error(grpc::INVALID_ARGUMENT,
+              "the token is not sent to " + address +
+                  " without TLS; set PS_TLS_CA or PS_TLS=1, or PS_INSECURE=1 if something else, "
+                  "such as a service mesh, encrypts the traffic");
 }
 
 }  // namespace ps_client

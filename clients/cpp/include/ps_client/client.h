@@ -43,11 +43,16 @@ struct Options {
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
 
   std::string token;
+  // Holds the token, if `token` is empty. It is read again at most once a second, and the PEM files
+  // for each new connection, so all may be replaced while the client runs.
+  std::string token_file;
   // TLS is on if this is set or any PEM file is named. Without `ca`, it trusts public roots.
   bool tls = false;
   std::string ca, cert, key;
   // The name to expect in the servers' certificates, if it is not the host in their addresses.
   std::string server_name;
+  // Send the token without TLS even to an address that is not loopback.
+  bool insecure = false;
 };
 
 // These two are numbered as in data.proto.
