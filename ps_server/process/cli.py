@@ -15,7 +15,8 @@ from ps_core.version import VersionOption
 from ps_server.engine.engine import EngineOptions
 from ps_server.process import supervisor
 from ps_server.process.daemon import serve
-from ps_server.process.settings import Settings, is_loopback, load_tls, load_tokens
+from ps_server.process.settings import Settings, is_loopback
+from ps_server.rpc.secrets import Secrets
 from ps_server.state.membership import Membership
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -57,8 +58,13 @@ def run(
     tls_client_ca: Annotated[
         Path | None, Option(help="Demand client certificates signed by this authority.")
     ] = None,
+    tls_peer_ca: Annotated[
+        Path | None,
+        Option(help="The authority of the other shards' certificates, if --tls-cert lacks it."),
+    ] = None,
     token_file: Annotated[
-        Path | None, Option(help="Lines of ROLE:TOKEN. Or set PS_SERVER_TOKENS to the same.")
+        Path | None,
+        Option(help="Lines of ROLE:TOKEN or ROLE(MODEL, ...):TOKEN. Or set PS_SERVER_TOKENS."),
     ] = None,
     insecure: Annotated[
         bool, Option("--insecure", help="Listen beyond loopback without TLS and authentication.")
@@ -98,12 +104,18 @@ def run(
         max_writers=max_writers,
         max_subscribers=max_subscribers,
         max_connections=max_connections,
-        tls=load_tls(tls_cert, tls_key, tls_client_ca),
-        tokens=load_tokens(token_file, os.environ.get("PS_SERVER_TOKENS", "")),
+        secrets=Secrets(
+            cert=tls_cert,
+            key=tls_key,
+            client_ca=tls_client_ca,
+            peer_ca=tls_peer_ca,
+            token_file=token_file,
+            token_text=os.environ.get("PS_SERVER_TOKENS", ""),
+        ),
         metrics_port=metrics_port,
         health_port=health_port,
     )
-    secured = settings.tls and (settings.tokens or tls_client_ca)
+    secured = settings.secrets.tls and (settings.secrets.tokens or tls_client_ca)
     if not (is_loopback(host) or secured or insecure):
         raise InvalidInputError(
             f"--host {host} is not loopback, so it needs TLS (--tls-cert, --tls-key) and "

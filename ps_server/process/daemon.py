@@ -145,6 +145,12 @@ def _stop_signal() -> asyncio.Event:
     return stop
 
 
+async def _reload_secrets(settings: Settings) -> None:
+    hangup = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
+    await settings.secrets.watch(hangup)
+
+
 async def _recover(settings: Settings, directory: DataDirectory, stop: asyncio.Event) -> Engine:
     def recover() -> Engine:
         _tune_process()
@@ -162,13 +168,14 @@ async def _recover(settings: Settings, directory: DataDirectory, stop: asyncio.E
 
 async def _serve(settings: Settings) -> None:
     stop, host, membership = _stop_signal(), settings.host, settings.membership
-    guard = Guard(settings.tokens, settings.max_writers, settings.max_subscribers)
+    reloading = asyncio.create_task(_reload_secrets(settings))
+    guard = Guard(settings.secrets, settings.max_writers, settings.max_subscribers)
     server = _grpc_server(settings.max_connections, guard)
-    port = _bind(server, host, settings.port, "--port", settings.tls)
+    port = _bind(server, host, settings.port, "--port", settings.secrets.server_credentials())
     servers, guards = [server], [guard]
     if settings.health_port is not None:
         # Kubernetes' gRPC probes speak no TLS, so they get a port that serves nothing else.
-        guards.append(Guard(settings.tokens, 0, 0))
+        guards.append(Guard(settings.secrets, 0, 0))
         servers.append(_grpc_server(64, guards[1]))
         _bind(servers[1], host, settings.health_port, "--health-port")
     if settings.metrics_port is not None:
@@ -204,3 +211,4 @@ async def _serve(settings: Settings) -> None:
         await asyncio.gather(*(each.stop(_DRAIN_SECONDS) for each in servers))
         await asyncio.to_thread(shard.close)
         collecting.cancel()
+        reloading.cancel()

@@ -62,7 +62,8 @@ def supervise(settings: Settings, count: int, advertise: str | None) -> int:
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: signals.append(number))
-    shards = []
+    shards: list[subprocess.Popen[bytes]] = []
+    hangups: list[int] = []
     try:
         for index, port in enumerate(ports):
             own = {
@@ -84,9 +85,15 @@ def supervise(settings: Settings, count: int, advertise: str | None) -> int:
                     env={**os.environ, SUPERVISED: "1"},
                 )
             )
+        # Not before: the shards inherit that SIGHUP is ignored, until they can handle it.
+        signal.signal(signal.SIGHUP, lambda number, _: hangups.append(number))
         starting = [shard.stdout for shard in shards if shard.stdout]
         # Any thread may be handed a signal, so this one never waits for long.
         while not signals and all(shard.poll() is None for shard in shards):
+            if hangups:
+                hangups.clear()
+                for shard in shards:
+                    shard.send_signal(signal.SIGHUP)
             for output in select.select(starting, [], [], 0.2)[0]:
                 if output.readline():
                     starting.remove(output)

@@ -1,4 +1,4 @@
-"""What every call passes through: its token's role, its bounds, and how its errors leave.
+"""What every call passes through: its token's rights, its bounds, and how its errors leave.
 
 The token is checked before a byte of the request is taken in. Every method is therefore served as
 if its requests were a stream, which on the wire makes no difference.
@@ -9,7 +9,7 @@ import logging
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -18,8 +18,10 @@ from ps_core import framing, limits, wire
 from ps_core.errors import InvalidInputError, PSError, WrongShardError
 from ps_core.logs import Throttle
 from ps_server.engine.cold import storage_error
+from ps_server.rpc.access import AdmittedCall
 from ps_server.rpc.bounds import Budget, Context, Intake, Seats
-from ps_server.rpc.tokens import Role, Tokens
+from ps_server.rpc.secrets import Secrets
+from ps_server.rpc.tokens import Role
 from ps_server.shard import Shard
 
 logger = logging.getLogger(__name__)
@@ -49,6 +51,9 @@ ROLES = {
     "Rollback": Role.ADMIN,
 }
 """A method that is not listed needs ADMIN. Health checks alone are open to all."""
+MODEL_FREE = {"DescribeFleet", "ListModels", "ServerReflectionInfo"}
+"""Methods whose requests name no model, and that a token for only some models may yet call.
+Their answers name only the models that `access.may_see` lets through."""
 
 CALLS = 4096
 """Of each kind that has no flag of its own."""
@@ -68,10 +73,10 @@ class _Kind:
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, tokens: Tokens | None, max_writers: int, max_subscribers: int) -> None:
+    def __init__(self, secrets: Secrets, max_writers: int, max_subscribers: int) -> None:
         self.shard: Shard
         """Set before the server starts. The port is bound before the data is touched."""
-        self._tokens = tokens
+        self._secrets = secrets
         self._throttle = Throttle(_QUIET_SECONDS)
         self._handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
 
@@ -106,10 +111,10 @@ class Guard(grpc.aio.ServerInterceptor):
 
         async def call(_: object, context: Context) -> Any:
             try:
-                if not path.startswith(_HEALTH):
-                    self._admit(method, context)
+                is_open = path.startswith(_HEALTH)
+                admitted = context if is_open else self._admit(method, handler, context)
                 with kind.seats.taken():
-                    return await _serve(handler, kind.intake, context)
+                    return await _serve(handler, kind.intake, admitted)
             except grpc.aio.AbortError:
                 raise
             except grpc.aio.BaseError:
@@ -126,16 +131,20 @@ class Guard(grpc.aio.ServerInterceptor):
             return grpc.stream_stream_rpc_method_handler(call, None, framing.serialize)
         return grpc.stream_unary_rpc_method_handler(call, None, framing.serialize)
 
-    def _admit(self, method: str, context: Context) -> None:
+    def _admit(self, method: str, handler: Any, context: Context) -> Context:
+        """Returns the context through which the method must read and write."""
         metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-        if self._tokens:
-            self._tokens.authorize(metadata.get("authorization", ""), ROLES.get(method, Role.ADMIN))
+        if self._secrets.tokens:
+            parse = None if method in MODEL_FREE else handler.request_deserializer
+            token, role = metadata.get("authorization", ""), ROLES.get(method, Role.ADMIN)
+            context = cast(Context, AdmittedCall(context, self._secrets, token, role, parse))
         place = self.shard.membership.place
         if metadata.get(wire.SHARD_KEY, place) != place:
             raise WrongShardError(
                 f"this is shard {place}, not {metadata[wire.SHARD_KEY][:16]!r}; "
                 "give all shards the same --fleet, and make a new client if it has changed"
             )
+        return context
 
     def _report(self, method: str, error: PSError, peer: str) -> None:
         """Count each failure, but log one of a kind only now and then, since clients retry."""

@@ -13,6 +13,7 @@ from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.workers import outcome
 from ps_server.feed.live import LiveSubscriber
 from ps_server.feed.snapshot import SnapshotSubscriber
+from ps_server.rpc.access import may_see
 from ps_server.rpc.bounds import Budget, Context
 from ps_server.rpc.lookups import Lookups
 from ps_server.rpc.reads import Reads
@@ -56,8 +57,10 @@ class Service:
             response.shards.add(address=address, buckets=buckets)
         return response
 
-    async def GetStats(self, request: rpc.GetStatsRequest, _: Context) -> rpc.Stats:
-        return await self._workers.listings.run(collect_stats, self._shard, _model(request.model))
+    async def GetStats(self, request: rpc.GetStatsRequest, context: Context) -> rpc.Stats:
+        stats = await self._workers.listings.run(collect_stats, self._shard, _model(request.model))
+        stats.models[:] = list(filter(may_see(context), stats.models))
+        return stats
 
     # Tables
 

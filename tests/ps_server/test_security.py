@@ -4,7 +4,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ps_client import Client, Credentials, errors
 from ps_core.v1 import service_pb2
-from ps_server.process.settings import load_tokens
+from ps_server.rpc import secrets as server_secrets
 from ps_server.rpc.guard import ROLES
 from ps_server.rpc.tokens import Role, Tokens
 from tests.support.certificates import Secrets
@@ -13,6 +13,11 @@ from tests.support.tables import Mirror, put_once, random_rows
 
 METHODS = service_pb2.DESCRIPTOR.services_by_name["TrainingParameterServerService"].methods
 READS = ("Describe", "List", "Get", "Lookup", "Scan", "Digest", "Subscribe")
+LONG = "secret" * 4
+BAD_TOKEN_FILES = [LONG, f"root:{LONG}", "admin:secret", "# none", f"admin(ours):{LONG}"] + [
+    f"read:{LONG}\n{line}"
+    for line in (f"admin():{LONG}", f"admin(a,):{LONG}", f"admin(a:{LONG}", f"admin:{LONG} (a)")
+]
 DENIED = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 
 
@@ -105,13 +110,13 @@ def test_the_longest_names_and_token_fit_in_metadata(shared_server):
 def test_token_files_may_come_from_windows(tmp_path):
     text = "# ours\r\n\r\nREAD: " + "a" * 16 + " ,admin:" + "b" * 16 + "\r\n"
     (tmp_path / "tokens").write_text(text, "utf-8-sig")
-    tokens = load_tokens(tmp_path / "tokens", "")
+    tokens = server_secrets.Secrets(token_file=tmp_path / "tokens").tokens
     tokens.authorize("Bearer " + "b" * 16, Role.ADMIN)
     with pytest.raises(errors.AccessDeniedError):
         tokens.authorize("Bearer " + "a" * 16, Role.WRITE)
 
 
-@pytest.mark.parametrize("text", ["secret" * 4, "root:" + "secret" * 4, "admin:secret", "# none"])
+@pytest.mark.parametrize("text", BAD_TOKEN_FILES)
 def test_a_bad_token_file_is_refused_without_showing_it(text):
     with pytest.raises(errors.InvalidInputError, match="the file") as caught:
         Tokens(text, "the file")

@@ -14,10 +14,11 @@ from ps_client import Credentials
 class Secrets:
     """Writes ca.pem, server.pem and .key, client.pem and .key, and tokens into a folder."""
 
-    def __init__(self, folder, *host_names):
+    def __init__(self, folder, *host_names, loopback=True):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
-        self._names = ["localhost", *host_names]
+        self._hosts = [x509.DNSName(name) for name in ("localhost", *host_names)]
+        self._hosts += [x509.IPAddress(ipaddress.ip_address("127.0.0.1"))] * loopback
         self._authority = ec.generate_private_key(ec.SECP256R1())
         self._issue("ca", self._authority)
         for name in ("server", "client"):
@@ -30,14 +31,13 @@ class Secrets:
             return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
 
         now = datetime.datetime.now(datetime.UTC)
-        hosts = [x509.IPAddress(ipaddress.ip_address("127.0.0.1")), *map(x509.DNSName, self._names)]
         certificate = (
             x509.CertificateBuilder(subject("ca"), subject(name), key.public_key())
             .serial_number(x509.random_serial_number())
             .not_valid_before(now - datetime.timedelta(hours=1))
             .not_valid_after(now + datetime.timedelta(days=1))
             .add_extension(x509.BasicConstraints(ca=name == "ca", path_length=None), critical=True)
-            .add_extension(x509.SubjectAlternativeName(hosts), critical=False)
+            .add_extension(x509.SubjectAlternativeName(self._hosts), critical=False)
             .sign(self._authority, hashes.SHA256())
         )
         pem = serialization.Encoding.PEM
