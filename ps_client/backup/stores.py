@@ -2,15 +2,18 @@
 
 import os
 import re
+import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
+import numpy as np
+
+from ps_core.backoff import backoff
 from ps_core.errors import (
     AccessDeniedError,
     InvalidInputError,
@@ -21,6 +24,16 @@ from ps_core.files import sync_path
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _BUCKET_SCHEMES = ("s3", "gs", "az")
+
+_STATUS = re.compile(r"status code: (\d{3})")
+_PASSING_STATUSES = ("408", "429", "500", "502", "503", "504")
+_PASSING_CODES = re.compile(r"<Code>(RequestTimeout|IncompleteBody|ExpiredToken)</Code>")
+"""Failures that S3 gives the status 400, though the same request may succeed."""
+_OUTAGE_FACTOR = 2
+_FIRST_CONTACT_SECONDS = 10.0
+_LONGEST_PAUSE = 5.0
+
+_Result = TypeVar("_Result")
 
 
 class Entry(NamedTuple):
@@ -36,7 +49,10 @@ class ObjectStore(ABC):
 
     @abstractmethod
     def create(self, key: str, data: memoryview) -> bool:
-        """Write all of it or nothing, durably. False if the key is taken, which then stays."""
+        """Write all of it or nothing, durably.
+
+        True if the key now holds these bytes. False if it holds others, which then stay.
+        """
 
     @abstractmethod
     def read(self, key: str) -> memoryview:
@@ -79,7 +95,9 @@ def local_path(url: str) -> Path | None:
 
 
 def open_store(url: str, patience: float) -> ObjectStore:
-    """A request to a bucket is tried again for `patience` seconds. Nothing is touched yet."""
+    """Nothing is touched yet. A bucket's failed requests are repeated for twice `patience` seconds,
+    so that an outage of `patience` seconds is surely outlasted.
+    """
     path = local_path(url)
     return _Bucket(url, patience) if path is None else _Folder(path)
 
@@ -100,7 +118,8 @@ class _Folder(ObjectStore):
                 sync_path(draft)
                 os.link(draft, path)  # which, unlike a rename, fails if the name is taken
             except FileExistsError:
-                return False
+                if not _equal(memoryview(path.read_bytes()), data):
+                    return False
             finally:
                 draft.unlink(missing_ok=True)
             sync_path(path.parent)
@@ -141,6 +160,11 @@ class _Folder(ObjectStore):
             ) from None
 
 
+def _equal(stored: memoryview, data: memoryview) -> bool:
+    """Byte for byte, whichever item type each view has."""
+    return np.array_equal(np.frombuffer(stored, np.uint8), np.frombuffer(data, np.uint8))
+
+
 def _make_folder(path: Path) -> None:
     if not path.exists():
         _make_folder(path.parent)
@@ -149,42 +173,78 @@ def _make_folder(path: Path) -> None:
 
 
 class _Bucket(ObjectStore):
+    """It repeats requests itself, since obstore repeats few failures of a create-only put."""
+
     def __init__(self, url: str, patience: float) -> None:
         from obstore.store import from_url  # a folder does without it
 
         scheme, _, rest = url.partition("://")
         self.url = f"{scheme.lower()}://{rest.rstrip('/')}"
+        self._patience = patience
+        self._has_answered = False
         with self._translated("open", ""):
-            retries = {"retry_timeout": timedelta(seconds=patience)}
-            self._store = from_url(self.url, retry_config=retries)  # type: ignore[call-overload]
+            self._store = from_url(self.url, retry_config={"max_retries": 0})
 
     def create(self, key: str, data: memoryview) -> bool:
         from obstore.exceptions import AlreadyExistsError
 
-        with self._translated("write", key):
-            try:
+        def put() -> bool:
+            with suppress(AlreadyExistsError):
                 self._store.put(key, data, mode="create", use_multipart=False)
-            except AlreadyExistsError:
-                return False
-        return True
+                return True
+            # obstore says the same of a taken key (412), which an earlier attempt of ours may have
+            # taken, and of a put that met another one in flight (409) and stored nothing.
+            try:
+                return _equal(memoryview(self._store.get(key).bytes()), data)
+            except FileNotFoundError:
+                raise OSError("the store reported a conflict, and holds no such object") from None
+
+        return self._retrying("write", key, put)
 
     def read(self, key: str) -> memoryview:
-        with self._translated("read", key):
-            return memoryview(self._store.get(key).bytes())
+        return self._retrying("read", key, lambda: memoryview(self._store.get(key).bytes()))
 
     def entries(self, folder: str) -> dict[str, Entry]:
-        with self._translated("list", folder):
+        def listed() -> dict[str, Entry]:
             return {
                 each["path"]: Entry(each["size"], each["last_modified"].timestamp())
                 for page in self._store.list(folder)
                 for each in page
             }
 
+        return self._retrying("list", folder, listed)
+
     def delete(self, keys: Sequence[str]) -> None:
         # Azure and GCS refuse a key that is absent. Then another backup is deleting them too.
         if keys:
-            with suppress(NotFoundError), self._translated("delete", keys[0]):
-                self._store.delete(list(keys))
+            with suppress(NotFoundError):
+                self._retrying("delete", keys[0], lambda: self._store.delete(list(keys)))
+
+    def _retrying(self, verb: str, key: str, request: Callable[[], _Result]) -> _Result:
+        """Time counts from the first failure, so that a request which stalled uses none of it."""
+        pauses, failed_at = backoff(0.05, min(self._patience / 10, _LONGEST_PAUSE)), None
+        while True:
+            try:
+                with self._translated(verb, key):
+                    result = request()
+            except UnavailableError as error:
+                failed_at = failed_at or time.monotonic()
+                if time.monotonic() - failed_at >= self._seconds_to_retry(str(error)):
+                    raise
+                time.sleep(next(pauses))
+            else:
+                self._has_answered = True
+                return result
+
+    def _seconds_to_retry(self, failure: str) -> float:
+        """obstore gives the HTTP status only in the text of its error."""
+        if status := _STATUS.search(failure):
+            self._has_answered = True
+            if status[1] not in _PASSING_STATUSES and not _PASSING_CODES.search(failure):
+                return 0
+        if self._has_answered:
+            return _OUTAGE_FACTOR * self._patience
+        return min(self._patience, _FIRST_CONTACT_SECONDS)  # the endpoint may well be mistyped
 
     @contextmanager
     def _translated(self, verb: str, key: str) -> Iterator[None]:
