@@ -1,5 +1,5 @@
 # One ps-server with Prometheus and Grafana, published on this machine's loopback only.
-#   deploy/make-secrets.sh deploy/secrets ps-server
+#   ps-inspect secrets create deploy/secrets ps-server
 #   docker compose -f deploy/compose.yaml up --build
 name: raw-embedding-streaming
 

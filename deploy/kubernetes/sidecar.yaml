@@ -1,5 +1,5 @@
 # A one-pod training job with its own server. Needs Kubernetes 1.29 or newer, and the secret
-# `ps-credentials`, whose certificate names ps-sidecar.NAMESPACE.svc. See docs/operations.md.
+# `ps-credentials`, whose certificate names ps-sidecar.NAMESPACE.svc. See docs/deploying.md.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -18,8 +18,9 @@ spec:
   selector:
     app.kubernetes.io/name: ps-trainer
   ports:
-    - { name: grpc, port: 50051 }
-    - { name: metrics, port: 9464 }
+    # A service mesh would read a port that is called grpc as plain HTTP/2, and break its TLS.
+    - { name: tls, port: 50051, appProtocol: tls }
+    - { name: http-metrics, port: 9464, appProtocol: http }
 ---
 apiVersion: batch/v1
 kind: Job
@@ -65,9 +66,9 @@ spec:
             - --token-file=/etc/ps-server/tokens
             - --log-json
           ports:
-            - { name: grpc, containerPort: 50051 }
-            - { name: health, containerPort: 50052 }
-            - { name: metrics, containerPort: 9464 }
+            - { name: tls, containerPort: 50051 }
+            - { name: grpc-health, containerPort: 50052 }
+            - { name: http-metrics, containerPort: 9464 }
           startupProbe:
             grpc: { port: 50052 }
             periodSeconds: 2

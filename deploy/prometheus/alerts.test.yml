@@ -132,6 +132,44 @@ tests:
             exp_annotations:
               summary: "Model m is being trained, and has no recent snapshot to resume from."
 
+  # As shards see it: a job that never had a good snapshot, one that had, and one that fails at times.
+  - interval: 1m
+    input_series:
+      - { series: 'ps_server_snapshot_failures_total{instance="a",model="never"}', values: "0+1x120" }
+      - { series: 'ps_server_snapshot_failures_total{instance="a",model="once"}', values: "0+1x120" }
+      - { series: 'ps_server_snapshot_age_seconds{instance="a",model="once"}', values: "0+60x120" }
+      - { series: 'ps_server_snapshot_failures_total{instance="a",model="flaky"}', values: "0+1x120" }
+      - { series: 'ps_server_snapshot_age_seconds{instance="a",model="flaky"}', values: "300x120" }
+      - { series: 'ps_server_snapshot_failures_total{instance="a",model="takes-none"}', values: "0x120" }
+    alert_rule_test:
+      - { alertname: PsSnapshotsFailing, eval_time: 15m }
+      - alertname: PsSnapshotsFailing
+        eval_time: 30m
+        exp_alerts:
+          - &never
+            exp_labels: { severity: critical, model: never }
+            exp_annotations: { summary: "Every recent snapshot of never has failed." }
+      - alertname: PsSnapshotsFailing
+        eval_time: 80m
+        exp_alerts: &never_and_once
+          - *never
+          - exp_labels: { severity: critical, model: once }
+            exp_annotations: { summary: "Every recent snapshot of once has failed." }
+
+  # As trainers see it.
+  - interval: 1m
+    input_series:
+      - { series: 'ps_trainer_snapshot_failures_total{model="never",rank="0"}', values: "0+1x120" }
+      - { series: 'ps_trainer_snapshots_total{model="never",rank="0"}', values: "0x120" }
+      - { series: 'ps_trainer_snapshot_failures_total{model="once",rank="0"}', values: "0+1x120" }
+      - { series: 'ps_trainer_snapshots_total{model="once",rank="0"}', values: "0 1x119" }
+      - { series: 'ps_trainer_snapshot_failures_total{model="flaky",rank="0"}', values: "0+1x120" }
+      - { series: 'ps_trainer_snapshots_total{model="flaky",rank="0"}', values: "0+1x120" }
+    alert_rule_test:
+      - { alertname: PsSnapshotsFailing, eval_time: 10m }
+      - { alertname: PsSnapshotsFailing, eval_time: 30m, exp_alerts: [*never] }
+      - { alertname: PsSnapshotsFailing, eval_time: 80m, exp_alerts: *never_and_once }
+
   - interval: 1m
     input_series:
       - { series: 'ps_server_writer_idle_seconds{instance="a",model="m"}', values: "0+60x10" }

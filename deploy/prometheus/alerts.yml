@@ -1,4 +1,4 @@
-# docs/operations.md says what to do about each. alerts.test.yml has their unit tests.
+# docs/monitoring.md says what to do about each. alerts.test.yml has their unit tests.
 groups:
   - name: ps-server
     rules:
@@ -78,6 +78,21 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Model {{ $labels.model }} is being trained, and has no recent snapshot to resume from."
+
+      # Shards see most failures, and trainers the rest. Neither half needs an earlier good snapshot.
+      - alert: PsSnapshotsFailing
+        expr: >-
+          max by (model) (
+            (increase(ps_server_snapshot_failures_total[1h]) > 0
+              unless ps_server_snapshot_age_seconds < 3600)
+            or
+            (increase(ps_trainer_snapshot_failures_total[1h]) > 0
+              unless increase(ps_trainer_snapshots_total[1h]) > 0)
+          )
+        for: 15m
+        labels: { severity: critical }
+        annotations:
+          summary: "Every recent snapshot of {{ $labels.model }} has failed."
 
       - alert: PsWriterSilent
         expr: max by (model) (ps_server_writer_idle_seconds) > 300

@@ -119,6 +119,7 @@ class ShardCollector(Collector):
         for name, count in list(self._shard.errors.items()):
             errors.add_metric([name], count)
         yield errors
+        yield _snapshot_failures(stats.models, self._shard.cuts.failures)
         yield from _table_metrics(stats)
         yield from _model_metrics(stats)
         yield _snapshot_ages(self._shard.snapshots.of_model(None))
@@ -130,6 +131,14 @@ def _snapshot_ages(snapshots: list[rpc.Snapshot]) -> Metric:
     newest = {each.model: each.time for each in snapshots if each.progress.settled}
     for model, taken in newest.items():
         family.add_metric([model], time.time() - taken)
+    return family
+
+
+def _snapshot_failures(models: Iterable[str], failures: Counter[str]) -> Metric:
+    text = "Snapshots that the model's trainers began, and that could not be taken."
+    family = CounterMetricFamily("ps_server_snapshot_failures", text, labels=["model"])
+    for model in models:
+        family.add_metric([model], failures[model])
     return family
 
 

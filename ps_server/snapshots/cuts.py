@@ -62,6 +62,8 @@ class Cuts:
         self, live: View, leases: Leases, snapshots: Snapshots, sweeper: Sweeper, pool: Pool
     ) -> None:
         self.counters: Counter[str] = Counter()
+        self.failures: Counter[str] = Counter()
+        """Failed cuts, by model."""
         self._live = live
         self._leases = leases
         self._snapshots = snapshots
@@ -101,6 +103,7 @@ class Cuts:
         except (PSError, OSError) as error:
             cause = error if isinstance(error, PSError) else storage_error(error)
             self.counters["cuts_failed"] += 1
+            self.failures[cut.model] += 1
             logger.warning("no snapshot of %r at step %d: %s", cut.model, cut.step, cause)
             return rpc.Ack(cut_failure=str(cause))
 

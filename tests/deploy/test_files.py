@@ -9,37 +9,9 @@ import tomllib
 import pytest
 import yaml
 
-from tests.support.deployments import DEPLOY, ROOT, dockerfile, documents, run, tool
+from tests.support.deployments import CHART, DEPLOY, ROOT, run, tool
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-WORKLOADS = [("fleet.yaml", "StatefulSet"), ("sidecar.yaml", "Job"), ("backup.yaml", "Deployment")]
-
-
-@pytest.mark.slow
-def test_the_manifests_fit_the_kubernetes_schema():
-    manifests = sorted((DEPLOY / "kubernetes").glob("*.yaml"))
-    said = run(tool("kubernetes-validate"), "--strict", *manifests)
-    assert said.count(" passed ") == sum(len(documents(path.name)) for path in manifests), said
-
-
-@pytest.mark.parametrize(("name", "kind"), WORKLOADS)
-def test_pods_are_confined_and_hear_nothing_of_services(name, kind):
-    objects = documents(name)
-    template = objects[kind]["spec"]["template"]
-    pod = template["spec"]
-    assert pod["enableServiceLinks"] is False and pod["securityContext"]["runAsNonRoot"]
-    assert dockerfile()["USER"] == ["{runAsUser}:{runAsGroup}".format(**pod["securityContext"])]
-    assert objects["Service"]["metadata"]["name"] != "ps-server"
-    assert objects["Service"]["spec"]["selector"].items() <= template["metadata"]["labels"].items()
-    volumes = {volume["name"] for volume in pod["volumes"]}
-    volumes |= {
-        c["metadata"]["name"] for c in objects[kind]["spec"].get("volumeClaimTemplates", ())
-    }
-    for container in pod["containers"] + pod.get("initContainers", []):
-        assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
-        assert {mount["name"] for mount in container["volumeMounts"]} <= volumes
-        if container["image"].startswith(PROJECT["project"]["name"]):  # for NUMBA_CACHE_DIR
-            assert "/tmp" in {mount["mountPath"] for mount in container["volumeMounts"]}
 
 
 def test_every_file_names_the_image_of_this_version():
@@ -47,6 +19,8 @@ def test_every_file_names_the_image_of_this_version():
     for path in files:
         tags = re.findall(r"raw-embedding-streaming:(\S+)", path.read_text())
         assert set(tags) == {PROJECT["project"]["version"]}, path
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == PROJECT["project"]["version"]
 
 
 def test_the_build_context_has_all_that_the_wheel_needs_and_no_secret():
@@ -90,7 +64,7 @@ def test_every_alert_fires_in_its_unit_test_and_is_explained():
         c for test in yaml.safe_load(tests.read_text())["tests"] for c in test["alert_rule_test"]
     ]
     assert {check["alertname"] for check in checks if check.get("exp_alerts")} == alerts
-    assert set(re.findall(r"`(Ps[A-Z]\w+)`", (ROOT / "docs/operations.md").read_text())) == alerts
+    assert set(re.findall(r"`(Ps[A-Z]\w+)`", (ROOT / "docs/monitoring.md").read_text())) == alerts
 
 
 @pytest.mark.slow
@@ -113,17 +87,3 @@ def test_systemd_accepts_the_unit_and_finds_it_confined(tmp_path):
     unit.write_text(text.replace("/opt/ps-server/bin/ps-server", tool("ps-server")))
     assert unit.name not in run(analyze, "verify", unit)
     assert "OK" in run(analyze, "security", "--offline=true", "--threshold=15", unit)
-
-
-@pytest.mark.slow
-def test_secrets_are_private_and_never_replaced(tmp_path):
-    tool("openssl")
-    script, folder = DEPLOY / "make-secrets.sh", tmp_path / "secrets"
-    assert subprocess.run([script, folder, "a,b"], capture_output=True).returncode == 2
-    run(script, folder, "10.1.2.3", "*.example.org")
-    tokens = (folder / "tokens").read_text()
-    assert subprocess.run([script, folder], capture_output=True).returncode == 2
-    assert (folder / "tokens").read_text() == tokens
-    assert not any(path.stat().st_mode & 0o077 for path in (folder, folder / "ca.key"))
-    names = run("openssl", "x509", "-in", folder / "tls.crt", "-noout", "-ext", "subjectAltName")
-    assert "IP Address:10.1.2.3, DNS:*.example.org" in names

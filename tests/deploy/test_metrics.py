@@ -21,6 +21,7 @@ from ps_core import limits
 from ps_server.process.cli import app as server_app
 from tests.support.backups import start_backup
 from tests.support.deployments import DEPLOY, ROOT
+from tests.support.raw import RawWriter, raw_stub
 from tests.support.servers import ServerProcess, free_port, wait_until
 from tests.support.valkey import FollowerProcess, Node
 
@@ -100,6 +101,18 @@ def test_every_metric_and_label_in_the_dashboard_and_alerts_exists(exposed):
             assert used <= exposed[metric] | ADDED_BY_PROMETHEUS, query
 
 
+def test_failed_snapshots_are_counted_by_model_from_zero(start_server):
+    server = start_server("--metrics-port", port := free_port())
+    with raw_stub(server.address) as stub:
+        writers = {model: RawWriter(stub, model) for model in ("good", "bad")}
+        writers["bad"].write(cut={"step": 1, "failure": "too much is unsent"})
+        text = scrape(port)
+        for writer in writers.values():
+            writer.leave()
+    assert 'ps_server_snapshot_failures_total{model="good"} 0.0' in text
+    assert 'ps_server_snapshot_failures_total{model="bad"} 1.0' in text
+
+
 def test_the_alerts_name_real_errors():
     patterns = re.findall(r'error=~?"(.*?)"', (DEPLOY / "prometheus" / "alerts.yml").read_text())
     named = {name for pattern in patterns for name in pattern.split("|")}
@@ -118,7 +131,8 @@ def test_the_docs_list_exactly_the_metrics_that_exist(exposed):
 def test_the_docs_list_every_server_option_and_limit():
     page = (ROOT / "docs" / "operations.md").read_text()
     for option in typer.main.get_command(server_app).params:
-        assert f"| `{option.opts[0]}` | `PS_SERVER_{option.name.upper()}` |" in page
+        variable = f" `PS_SERVER_{option.name.upper()}` " if option.allow_from_autoenv else " "
+        assert f"| `{option.opts[0]}` |{variable}|" in page
     section = page.partition("\n## Limits")[2].partition("\n## ")[0]
     for name, value in vars(limits).items():
         if name.isupper() and name not in ("MIB", "BATCH_BYTES", "UNANNOUNCED_BYTES"):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from urllib.request import ProxyHandler, build_opener
@@ -12,14 +13,14 @@ import yaml
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ps_client import Client, Credentials, errors
+from ps_tools import secrets as secret_files
 from tests.support.deployments import (
     DEPLOY,
     Machine,
     dockerfile,
     documents,
     image_environment,
-    run,
-    tool,
+    rendered,
 )
 from tests.support.inspecting import contents, fill, stored
 from tests.support.servers import start_all
@@ -27,15 +28,13 @@ from tests.support.servers import start_all
 
 @pytest.fixture(scope="module")
 def secrets(tmp_path_factory):
-    tool("openssl")
     folder = tmp_path_factory.mktemp("deploy") / "secrets"
-    run(DEPLOY / "make-secrets.sh", folder, "*.ps-shards.recsys.svc")
+    secret_files.create(folder, ["*.ps-shards.recsys.svc"], days=1)
     return folder
 
 
 def credentials(secrets, role, **options):
-    token = (secrets / f"{role}.token").read_text().strip()
-    return Credentials(token=token, ca=secrets / "ca.crt", **options)
+    return Credentials(token_file=secrets / f"{role}.token", ca=secrets / "ca.crt", **options)
 
 
 def check_stores_rows(server, secrets, **options):
@@ -77,19 +76,16 @@ def check_pod(machine, template, container, server):
 
 
 @pytest.mark.slow
-def test_the_stateful_set_makes_a_fleet(tmp_path, secrets, started):
-    objects = documents("fleet.yaml")
-    name, spec = objects["StatefulSet"]["metadata"]["name"], objects["StatefulSet"]["spec"]
-    assert spec["serviceName"] == objects["Service"]["metadata"]["name"]
+def test_the_charts_stateful_set_makes_a_fleet(tmp_path, secrets, started):
+    objects, name = rendered(shards={"count": 2, "capacities": [1, 2.5]}), "ps-shard"
+    spec = objects["StatefulSet", name]["spec"]
+    assert ("Service", spec["serviceName"]) in objects
     pod = spec["template"]["spec"]
     (container,) = pod["containers"]
     hosts = [f"{name}-{i}.{spec['serviceName']}.recsys.svc" for i in range(spec["replicas"])]
     machines = {host: Machine(tmp_path / host) for host in hosts}
     for index, machine in enumerate(machines.values()):
-        fields = {
-            "metadata.namespace": "recsys",
-            "metadata.labels['apps.kubernetes.io/pod-index']": str(index),
-        }
+        fields = {"metadata.labels['apps.kubernetes.io/pod-index']": str(index)}
         text = "\n".join(container["args"])
         for variable in container["env"]:
             value = fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
@@ -149,10 +145,15 @@ def test_the_compose_service_is_healthy_and_scraped_where_prometheus_looks(
 @pytest.mark.slow
 def test_the_systemd_unit_serves(tmp_path, secrets, started):
     text, machine = (DEPLOY / "systemd" / "ps-server.service").read_text(), Machine(tmp_path)
-    for specifier, folder in {"%S": "/var/lib", "%C": "/var/cache", "%d": "/run/keys"}.items():
+    for specifier, folder in {"%S": "/var/lib", "%C": "/var/cache", "%t": "/run"}.items():
         text = text.replace(specifier, folder)
-    for name, file in re.findall(r"^LoadCredential=(.+):/etc/ps-server/(.+)", text, re.MULTILINE):
-        machine.place(f"/run/keys/{name}", secrets.parent / file)
+    copying = re.search(r"^ExecStartPre=\+(.*)", text, re.MULTILINE)[1]
+    assert f"ExecReload=+{copying}\n" in text
+    shutil.copytree(secrets, machine.path("/etc/ps-server/secrets"))
+    runtime = re.search(r"^RuntimeDirectory=(.*)", text, re.MULTILINE)[1]
+    machine.path(f"/run/{runtime}").mkdir(parents=True)
+    program, *words = copying.split()
+    subprocess.run([program, *(machine.rebound("", word) for word in words)], check=True)
     variables = dict(re.findall(r"^Environment=(\w+)=(.*)", text, re.MULTILINE))
     _, *arguments = re.search(r"^ExecStart=(.*)", text, re.MULTILINE)[1].split()
     started.append(machine.server(arguments, variables))

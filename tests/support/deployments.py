@@ -1,5 +1,6 @@
 """The files of deploy/, the tools that check them, and servers started as they say."""
 
+import json
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from tests.support.servers import ServerProcess, free_port
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
+CHART = DEPLOY / "helm" / "ps-fleet"
 
 
 def tool(name):
@@ -36,6 +38,17 @@ def documents(name):
     """The objects of a Kubernetes manifest, by kind."""
     text = (DEPLOY / "kubernetes" / name).read_text()
     return {document["kind"]: document for document in yaml.safe_load_all(text)}
+
+
+def helm_values(values):
+    return [f"--set-json={name}={json.dumps(value)}" for name, value in values.items()]
+
+
+def rendered(**values):
+    """The objects of the chart's release `ps` in the namespace `recsys`, by kind and name."""
+    command = [tool("helm"), "template", "ps", CHART, "-n", "recsys", *helm_values(values)]
+    objects = yaml.safe_load_all(subprocess.check_output(command))
+    return {(each["kind"], each["metadata"]["name"]): each for each in objects if each}
 
 
 def dockerfile():
