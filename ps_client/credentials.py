@@ -129,8 +129,8 @@ class _TokenFile:
 
     def refresh(self) -> None:
         self._read_at = time.monotonic()
-        if self.path.is_file():  # a pipe, as from `<(command)`, can be read only once
-            with contextlib.suppress(InvalidInputError):
+        with contextlib.suppress(InvalidInputError, OSError):
+            if self.path.is_file():  # a pipe, as from `<(command)`, can be read only once
                 self._token = self._load() or self._token
 
 

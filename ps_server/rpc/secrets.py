@@ -62,11 +62,11 @@ class _Files:
 
         Contents are compared and times are not, since Kubernetes swaps a symbolic link further up.
         """
-        if any(path.is_fifo() for path in self._paths.values()):
-            return self._seen  # a pipe, as from `<(command)`, can be read only once
         try:
+            if any(path.is_fifo() for path in self._paths.values()):
+                return self._seen  # a pipe, as from `<(command)`, can be read only once
             return self.read()
-        except InvalidInputError as error:
+        except (InvalidInputError, OSError) as error:
             return str(error)
 
     async def reload(self, *, asked: bool) -> None:
