@@ -71,6 +71,7 @@ def test_swapped_secrets_replace_the_old_ones_without_a_signal(start_server, tmp
     assert server.stop() == 0
 
 
+@pytest.mark.slow
 def test_half_written_files_leave_the_old_secrets_in_force(start_server, tmp_path):
     old, new = make(tmp_path / "old"), make(tmp_path / "new")
     server = start_server(*flags(live := shutil.copytree(old, tmp_path / "live")))
@@ -111,6 +112,7 @@ def test_a_removed_token_loses_its_open_subscription(start_server, tmp_path):
                 pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "tls"), [("server", True), ("client", True), ("server", False)])
 def test_a_writer_and_a_follower_outlive_new_secrets(start_server, tmp_path, first, tls):
     old, new = make(tmp_path / "old"), make(tmp_path / "new")
@@ -135,6 +137,7 @@ def test_a_writer_and_a_follower_outlive_new_secrets(start_server, tmp_path, fir
         assert len(client.tables()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [0, 100])
 def test_a_half_written_client_key_is_a_passing_failure(start_server, tmp_path, length):
     folder = make(tmp_path / "secrets")
