@@ -10,7 +10,8 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import grpc
@@ -76,7 +77,7 @@ class Subscription:
         self._decoded: deque[tuple[Event, bytes | None]] = deque()
         self._decoded_shard = 0
         self._positions: dict[int, rpc.Position] = {}
-        threading.Thread(target=self._start, name="ps-subscribe", daemon=True).start()
+        self._spawn(self._start, "ps-subscribe")
 
     def __enter__(self) -> Self:
         return self
@@ -179,10 +180,21 @@ class Subscription:
             self._cursors = [max(self._cursors, default=b"")] * len(fleet.shards)
         self.placement = fleet.placement
         for index, shard in enumerate(fleet.shards):
-            arguments = (index, shard, self._cursors[index])
-            threading.Thread(
-                target=self._follow, args=arguments, name=f"ps-subscribe-{index}", daemon=True
-            ).start()
+            follow = partial(self._follow, index, shard, self._cursors[index])
+            self._spawn(follow, f"ps-subscribe-{index}")
+
+    def _spawn(self, work: Callable[[], None], name: str) -> None:
+        """If the thread meets an unforeseen error, the reader gets it instead of waiting on."""
+
+        def run() -> None:
+            try:
+                work()
+            except Exception as cause:
+                error = PSError(f"the subscription failed: {cause!r}")
+                error.__cause__ = cause
+                self._may_retry(error, 0)
+
+        threading.Thread(target=run, name=name, daemon=True).start()
 
     def _follow(self, index: int, shard: Endpoint, cursor: bytes) -> None:
         request = rpc.SubscribeRequest()

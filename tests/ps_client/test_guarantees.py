@@ -405,7 +405,7 @@ def test_loud_a_source_that_fails_once_never_lets_a_flush_pass(client):
 
     def fail(ids):
         del source.read
-        raise errors.UnavailableError("for a moment")
+        raise OSError("for a moment")
 
     with pytest.raises(errors.PSError, match="for a moment"), client.writer() as writer:
         writer.track(source, full_send=False)

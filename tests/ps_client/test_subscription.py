@@ -181,3 +181,11 @@ def test_a_bad_cursor_is_an_error(client):
     with client.subscribe(cursor="1.AAAA") as subscription:
         with pytest.raises(errors.InvalidInputError, match="cursor"):
             next(subscription)
+
+
+@pytest.mark.parametrize("method", ["_start", "_follow"])
+def test_a_failure_on_one_of_its_threads_is_raised_to_the_reader(client, monkeypatch, method):
+    monkeypatch.setattr(f"ps_client.subscription.Subscription.{method}", lambda *_: 1 / 0)
+    with client.subscribe() as subscription:
+        with pytest.raises(errors.PSError, match="ZeroDivisionError"):
+            subscription.poll(60)
