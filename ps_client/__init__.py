@@ -4,7 +4,7 @@ Beside `client` are `subscription`, and what all calls stand on: `connection` an
 
     lookup/      lookups and scans: split by shard on the way out, put in order on the way back
     writer/      `Writer`, with a queue and a link for each shard
-    snapshots/   snapshots and labels across the fleet
+    snapshots/   a model's history across the fleet: snapshots, labels, retention and leases
     sources/     one reader for any copy of a model, and one loader of that into a fleet
     backup/      snapshots in a bucket or a folder
 """
@@ -15,8 +15,8 @@ from ps_client.client import Client
 from ps_client.credentials import Credentials
 from ps_client.lookup.results import Lookup, Pooled
 from ps_client.row_source import RowSource
-from ps_client.snapshots.labels import LabelInfo
-from ps_client.snapshots.operations import SnapshotInfo
+from ps_client.snapshots.history import LabelInfo, SnapshotInfo
+from ps_client.snapshots.models import ModelInfo
 from ps_client.subscription import Subscription
 from ps_client.writer.writer import Writer, WriterStats
 from ps_core.batch import RowBatch
@@ -30,6 +30,7 @@ __all__ = [
     "IdRange",
     "LabelInfo",
     "Lookup",
+    "ModelInfo",
     "Placement",
     "Pooled",
     "Progress",

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -13,9 +14,11 @@ from ps_client.credentials import Credentials, channel_credentials
 from ps_client.lookup.lookups import Lookups
 from ps_client.lookup.results import Lookup, Pooled
 from ps_client.lookup.tables import TableReader, decode_tables
-from ps_client.snapshots import labels, operations
-from ps_client.snapshots.labels import LabelInfo
-from ps_client.snapshots.operations import SnapshotInfo
+from ps_client.snapshots import labels, models, operations
+from ps_client.snapshots.history import History, LabelInfo, SnapshotInfo
+from ps_client.snapshots.leases import leased
+from ps_client.snapshots.models import ModelInfo
+from ps_client.snapshots.watermarks import compare_watermarks
 from ps_client.stats import ShardStats, ask_for_stats
 from ps_client.subscription import Subscription
 from ps_client.writer.state import Bounds
@@ -79,6 +82,10 @@ class Client:
             subscription.close()
         self._connection.close()
 
+    def models(self) -> list[ModelInfo]:
+        """Every model of the fleet that the token may see, in order of name."""
+        return models.list_models(self._connection)
+
     # Tables
 
     def create_table(
@@ -95,6 +102,7 @@ class Client:
         """
         schema = wire.encode_schema(TableSchema(name, dim, dtype, num_rows, **options))
         request = rpc.CreateTableRequest(model=self.model, schema=schema)
+        compare_watermarks(self._connection)  # or a shard that lost it would pass for empty
         table = wire.decode_table(*self._connection.ask_all("CreateTable", request))
         self._schemas[name] = table.schema
         return table
@@ -196,7 +204,13 @@ class Client:
         """All rows from id `first` to `last`, inclusive and ascending, in bounded batches."""
         scope = IdRange(*id_bounds(first, last))
         selection = self._selection(table, columns, state, self._snapshot_name(snapshot, label))
-        return self._reader.scan(selection, scope.first, scope.last)
+
+        def batches() -> Iterator[RowBatch]:
+            name = selection.snapshot
+            with leased(self._connection, name) if name else nullcontext():
+                yield from self._reader.scan(selection, scope.first, scope.last)
+
+        return batches()
 
     def count(
         self,
@@ -310,16 +324,18 @@ class Client:
 
     def create_snapshot(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
         """Keep all that the servers have acknowledged. Refused while a table is loading."""
-        return operations.create_snapshot(
-            self._connection, names.check_name(name, "snapshot"), timeout
-        )
+        return operations.create(self._connection, names.check_name(name, "snapshot"), timeout)
 
     def snapshots(self) -> list[SnapshotInfo]:
-        """Oldest first."""
-        return operations.list_snapshots(self._connection)
+        """Oldest first, abandoned ones included."""
+        return list(History.of(self._connection).snapshots.values())
+
+    def tag(self, snapshot: str, tags: Mapping[str, Any]) -> SnapshotInfo:
+        """Add tags to a snapshot, or to that of a label. A value of None removes its tag."""
+        return operations.tag(self._connection, names.check_name(snapshot, "snapshot"), tags)
 
     def delete_snapshot(self, name: str) -> None:
-        operations.delete_snapshot(self._connection, names.check_name(name, "snapshot"))
+        operations.delete(self._connection, names.check_name(name, "snapshot"))
 
     def rollback(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
         """Replace the model with a snapshot and fence its runs. If cut short, call it again."""
@@ -327,13 +343,15 @@ class Client:
 
     # Labels
 
-    def promote(self, snapshot: str, label: str = "production") -> LabelInfo:
+    def promote(self, snapshot: str, label: str = "production", *, message: str = "") -> LabelInfo:
         """Point a label at a snapshot, newer or older, or at that of another label."""
-        return labels.promote(self._connection, names.check_name(snapshot, "snapshot"), label)
+        return labels.promote(
+            self._connection, names.check_name(snapshot, "snapshot"), label, message
+        )
 
     def labels(self) -> dict[str, LabelInfo]:
         """By name, with "latest" if there is a snapshot that is at one step and complete."""
-        return labels.list_labels(self._connection)
+        return History.of(self._connection).labels
 
     def remove_label(self, label: str) -> None:
         """Its followers keep the snapshot that they have, and wait for the label to come back."""

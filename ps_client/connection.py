@@ -166,6 +166,13 @@ class Endpoint:
         self._bearer.note_accepted()
         return answer
 
+    def describe_fleet(self, timeout: float) -> Any:
+        """One attempt, which refuses a server of an older release."""
+        answer = self.attempt("DescribeFleet", rpc.DescribeFleetRequest(), timeout)
+        if answer.protocol < wire.PROTOCOL:
+            raise older_release(self.name)
+        return answer
+
     def _borrow(self) -> _Channel:
         with self._lock:
             self._check_open()
@@ -240,6 +247,13 @@ class Endpoint:
             channel.grpc.close()
 
 
+def older_release(server: str) -> PSError:
+    return PSError(
+        f"{server} is of an older release than this client; upgrade every shard first, and then "
+        "the clients"
+    )
+
+
 def retrying(attempt: Callable[[float], _Result], timeout: float) -> _Result:
     """Call `attempt` with the time left, until the server is there or the time is up."""
     deadline, pauses = time.monotonic() + timeout, backoff()
@@ -262,20 +276,13 @@ class FleetEndpoints:
         for left, seed in enumerate(seeds, 1 - len(seeds)):
             endpoint = Endpoint(seed, credentials)
             try:
-                answer = endpoint.attempt(
-                    "DescribeFleet", rpc.DescribeFleetRequest(), timeout / len(seeds)
-                )
+                answer = endpoint.describe_fleet(timeout / len(seeds))
                 break
             except UnavailableError:
                 if not left:
                     raise
             finally:
                 endpoint.close()
-        if answer.protocol < wire.PROTOCOL:
-            raise PSError(
-                f"the ps-server at {seed} is of an older release than this client; upgrade every "
-                "shard first, and then the clients"
-            )
         count = len(answer.shards)
         self.placement = Placement(tuple(shard.buckets for shard in answer.shards))
         self.highest_epoch: int = answer.highest_epoch

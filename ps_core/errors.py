@@ -1,5 +1,6 @@
 """Every error that the project raises on purpose, with the gRPC status that carries it."""
 
+from collections.abc import Collection
 from typing import ClassVar
 
 
@@ -53,7 +54,7 @@ class FencedError(PSError):
 
 
 class NotReadyError(PSError):
-    """The model is loading, still changing, or in the middle of a rollback."""
+    """The model is loading, still changing or being rolled back, or a shard has lost history."""
 
     status = "ABORTED"
     transient = True
@@ -109,3 +110,13 @@ class NonFiniteError(PSError):
         super().__init__(message)
         self.ids = ids or {}
         """By table, the first ids that were refused."""
+
+
+def lost_history(model: str, shard: str, tables: Collection[str]) -> NotReadyError:
+    """The error for a shard whose disk was wiped or put back from a copy."""
+    return NotReadyError(
+        f"{shard} has lost history of model {model!r}, in {len(tables)} tables such as "
+        f"{min(tables)!r}: its data is gone, or older than the other shards'. A running trainer "
+        "refills it. Without one, use `ps-inspect recover` with a backup, or `rollback` to a "
+        "snapshot that it still has, or `accept-loss` to go on with the rows that are there"
+    )

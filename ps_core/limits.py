@@ -22,6 +22,10 @@ WORLD_SIZE = 16_384
 SNAPSHOTS = 1024
 LABELS = 64
 """Of one model."""
+TAGS = 32
+"""Of one snapshot."""
+NOTE_BYTES = 1024
+"""Of a tag's value as JSON, and of a promotion's message."""
 TOKEN_LENGTH = 4096
 """A token travels as metadata, which gRPC begins to reject at 8 KiB in all."""
 

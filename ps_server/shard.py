@@ -14,6 +14,8 @@ from ps_server.maintenance.sweep import Sweeper
 from ps_server.snapshots.cuts import Cuts
 from ps_server.snapshots.store import Snapshots
 from ps_server.state import garbage_collection
+from ps_server.state.catalog import Catalog
+from ps_server.state.commit import Commit
 from ps_server.state.leases import Leases
 from ps_server.state.membership import Membership
 
@@ -27,6 +29,8 @@ class Shard:
     def __init__(self, engine: Engine, membership: Membership, lease_seconds: float) -> None:
         self.engine = engine
         self.membership = membership
+        self.first_record = engine.live.catalog.position + 1
+        """Of this start of the server. Whatever history it has lost, it lost before that."""
         self.leases = Leases(lease_seconds)
         self.workers = Workers()
         self.counters: Counter[str] = Counter()
@@ -34,19 +38,20 @@ class Shard:
         self.errors: Counter[str] = Counter()
         """Failed calls and chores, by the name of the error."""
         self.stopping = asyncio.Event()
-        self.snapshots_changed = asyncio.Event()
-        """Set, and then replaced, when a snapshot or a label has changed."""
-
-        loop = asyncio.get_running_loop()
-        self.snapshots = Snapshots(
-            engine, lease_seconds, lambda: loop.call_soon_threadsafe(self._announce_snapshots)
-        )
+        self.peers_asked = asyncio.Event()
+        """Set once the peers have had the chance to show that it has lost history."""
+        self.peer_started = asyncio.Event()
+        self.history_changed = asyncio.Event()
+        """Set, and then replaced, when some model's snapshots, labels or losses have changed."""
+        self._loop, self._history_differs = asyncio.get_running_loop(), False
+        self.snapshots = Snapshots(engine, lease_seconds)
         self.sweeper = Sweeper(engine)
         self.reclaimer = Reclaimer(engine)
         self.cuts = Cuts(
             engine.live, self.leases, self.snapshots, self.sweeper, self.workers.snapshots
         )
-        self.tailer = engine.committer.observer = Tailer(engine.log, self.workers.tailing)
+        self.tailer = Tailer(engine.log, self.workers.tailing)
+        engine.committer.observer = self
         self.feed = Feed(engine, self.snapshots, self.tailer, self.workers.scans, self.stopping)
         self.subscribers: set[Subscriber] = set()
 
@@ -62,9 +67,21 @@ class Shard:
             self.sweeper.work,
         )
 
-    def _announce_snapshots(self) -> None:
-        self.snapshots_changed.set()
-        self.snapshots_changed = asyncio.Event()
+    def logged(self, before: Catalog, after: Catalog, commit: Commit, models: set[str]) -> None:
+        """The committer calls this and `published` for each commit."""
+        self.tailer.logged(before, after, commit, models)
+        self._history_differs = not all(
+            before.model(name).has_same_history(after.model(name)) for name in models
+        )
+
+    def published(self, models: set[str]) -> None:
+        self.tailer.published(models)
+        if self._history_differs:
+            self._loop.call_soon_threadsafe(self._announce_history)
+
+    def _announce_history(self) -> None:
+        self.history_changed.set()
+        self.history_changed = asyncio.Event()
 
     def _tidy(self) -> None:
         """In small steps, between which other jobs get their turn."""
@@ -87,7 +104,7 @@ class Shard:
     def stop(self) -> None:
         """Have streams end, and wake whatever waits."""
         self.stopping.set()
-        self._announce_snapshots()
+        self._announce_history()
         self.tailer.wake_all()
         self._chores.stop()
         self.engine.stop()

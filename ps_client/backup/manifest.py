@@ -11,7 +11,7 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from ps_client.slices import Slices
-from ps_client.snapshots.operations import SnapshotInfo
+from ps_client.snapshots.history import SnapshotInfo
 from ps_core import wire
 from ps_core.errors import CorruptionError, InvalidInputError
 from ps_core.schema import Progress, TableSchema

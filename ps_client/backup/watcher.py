@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from ps_client.backup.manifest import Backup
 from ps_client.backup.writer import Job, back_up
-from ps_client.snapshots.labels import LabelWatch
+from ps_client.snapshots.label_watch import LabelWatch
 from ps_client.sources.source import Meter
 from ps_core.backoff import backoff
 from ps_core.errors import PSError

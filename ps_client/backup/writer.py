@@ -14,7 +14,7 @@ from ps_client.backup.manifest import Backup, DataFile, SavedTable
 from ps_client.client import Client
 from ps_client.merge import merge
 from ps_client.snapshots import labels
-from ps_client.snapshots.operations import SnapshotInfo
+from ps_client.snapshots.history import LATEST, History, SnapshotInfo
 from ps_client.sources.fleet import FleetSource, open_fleet
 from ps_client.sources.source import Meter, UnknownChangesError, metered
 from ps_core.batch import RowBatch
@@ -33,7 +33,7 @@ _TABLES_AHEAD = 3
 class Job:
     client: Client
     archive: Archive
-    label: str = labels.LATEST
+    label: str = LATEST
     snapshot: str | None = None
     """In place of the label's."""
     retention: Retention = Retention()  # noqa: RUF009 - it is frozen
@@ -70,7 +70,7 @@ def _attempt(job: Job, newest: int, meter: Meter) -> Backup | None:
     if job.snapshot is None:
         snapshot = labels.resolve(connection, job.label)
     else:
-        snapshot = labels.SnapshotListing.of(connection).complete(job.snapshot)
+        snapshot = History.of(connection).complete(job.snapshot)
     with open_fleet(job.client, snapshot.name) as source:
         return _write(job, _describe(source, snapshot, newest + 1), source, last, meter)
 

@@ -14,6 +14,7 @@ from ps_client.lookup.query import Query
 from ps_client.lookup.results import Lookup, Pooled
 from ps_client.lookup.tables import table_changed
 from ps_client.snapshots import labels
+from ps_client.snapshots.history import LATEST
 from ps_core import limits, names, wire
 from ps_core.arrays import NO_IDS
 from ps_core.errors import InvalidInputError, NotFoundError
@@ -182,7 +183,7 @@ def _agreed(label: str, heads: tuple[bytes, ...]) -> str:
     parts = [rpc.LookupResponse.FromString(head).snapshot for head in heads]
     marks = {(part.name, part.token) for part in parts}
     steps = {(part.progress.epoch, part.progress.step) for part in parts}
-    if len(marks) > 1 or (label == labels.LATEST and len(steps) > 1):
+    if len(marks) > 1 or (label == LATEST and len(steps) > 1):
         raise NotFoundError(f"the shards do not agree on label {label!r}")
     return parts[0].name
 

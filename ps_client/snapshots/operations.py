@@ -1,111 +1,81 @@
-"""Snapshots and rollbacks across a fleet, whose shards each keep their own part."""
+"""Taking, tagging, deleting and rolling back to snapshots, of which each shard keeps a part."""
 
 import contextlib
 import time
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
 
-from ps_client.connection import Connection
-from ps_core import wire
+from ps_client.connection import Connection, Endpoint
+from ps_client.snapshots import retention
+from ps_client.snapshots.history import History, SnapshotInfo, merge
+from ps_client.snapshots.watermarks import compare_watermarks
+from ps_core import tags
 from ps_core.errors import ConflictError, NotFoundError, NotReadyError, PSError
-from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
 
-
-@dataclass(frozen=True)
-class SnapshotInfo:
-    name: str
-    time: float
-    """Seconds since 1970."""
-    progress: Progress
-    """`progress.settled` says whether it is at one step of all ranks."""
-    tables: int
-    complete: bool
-    """Every shard has its part."""
-    expires: bool = False
-    """It is a cut that was given no name, so `keep` may delete it."""
-
-    @property
-    def whole(self) -> bool:
-        """It is complete, and at one step."""
-        return self.complete and self.progress.settled
+_Phase = rpc.DeleteSnapshotRequest.Phase
 
 
-def merge(parts: list[rpc.Snapshot], shards: int) -> SnapshotInfo:
-    complete = len(parts) == shards and len({part.token for part in parts}) == 1
-    progress = Progress.of_shards(wire.decode_progress(part.progress) for part in parts)
-    first = parts[0]
-    return SnapshotInfo(first.name, first.time, progress, first.tables, complete, first.expires)
-
-
-def ask_for_lists(connection: Connection) -> list[rpc.ListSnapshotsResponse]:
-    return connection.ask_all("ListSnapshots", rpc.ListSnapshotsRequest(model=connection.model))
-
-
-def list_snapshots(connection: Connection) -> list[SnapshotInfo]:
-    return merge_all(ask_for_lists(connection))
-
-
-def find_complete(model: str, snapshots: Sequence[SnapshotInfo], name: str) -> SnapshotInfo:
-    found = find(model, snapshots, name)
-    if not found.complete:
-        raise NotFoundError(f"snapshot {name!r} is missing on some shards; use another")
-    return found
-
-
-def find(model: str, snapshots: Sequence[SnapshotInfo], name: str) -> SnapshotInfo:
-    for snapshot in snapshots:
-        if snapshot.name == name:
-            return snapshot
-    known = ", ".join(repr(snapshot.name) for snapshot in snapshots[-5:]) or "none"
-    raise NotFoundError(f"model {model!r} has no snapshot {name!r}; it has {known}")
-
-
-def merge_all(answers: Sequence[rpc.ListSnapshotsResponse]) -> list[SnapshotInfo]:
-    """Oldest first."""
-    by_name: dict[str, list[rpc.Snapshot]] = {}
-    for answer in answers:
-        for part in answer.snapshots:
-            by_name.setdefault(part.name, []).append(part)
-    merged = (merge(parts, len(answers)) for parts in by_name.values())
-    return sorted(merged, key=lambda snapshot: snapshot.time)
-
-
-def create_snapshot(connection: Connection, name: str, patience: float) -> SnapshotInfo:
-    if any(snapshot.name == name for snapshot in list_snapshots(connection)):
+def create(connection: Connection, name: str, patience: float) -> SnapshotInfo:
+    if name in History.of(connection).snapshots:
         raise ConflictError(f"snapshot {name!r} exists; delete it or use a new name")
     request = rpc.CreateSnapshotRequest(model=connection.model, name=name, token=uuid.uuid4().hex)
     try:
         parts = connection.ask_all("CreateSnapshot", request, patience)
-    except NotReadyError:
+    except (NotReadyError, NotFoundError):
         # Leave no part behind. If that fails too, the listing shows the snapshot as incomplete.
         with contextlib.suppress(PSError):
-            delete_snapshot(connection, name)
+            delete(connection, name)
         raise
+    compare_watermarks(connection)
     return merge(parts, len(parts))
 
 
-def delete_snapshot(connection: Connection, name: str) -> None:
-    request = rpc.DeleteSnapshotRequest(model=connection.model, name=name)
-    connection.remove_from_all("DeleteSnapshot", request)
+def tag(connection: Connection, name: str, values: Mapping[str, Any]) -> SnapshotInfo:
+    encoded, history = tags.encode(values), History.of(connection)
+    snapshot = history.named(name)
+    known = [
+        tag.version for part in history.parts[snapshot.name].values() for tag in part.tags.values()
+    ]
+    version = max(known, default=0) + 1
+    request = rpc.TagSnapshotRequest(
+        model=connection.model,
+        name=snapshot.name,
+        tags={key: rpc.Tag(json=text, version=version) for key, text in encoded.items()},
+    )
+    parts = connection.ask_all("TagSnapshot", request)
+    return replace(snapshot, tags=merge(parts, len(parts)).tags)
+
+
+def delete(connection: Connection, name: str) -> None:
+    def ask(shard: Endpoint, request: rpc.DeleteSnapshotRequest) -> str:
+        try:
+            shard.call("DeleteSnapshot", request, connection.timeout)
+        except NotFoundError as error:  # as on a shard that missed it
+            missing.append(error)
+        return ""
+
+    missing: list[PSError] = []
+    _remove(connection, name, ask)
+    if len(missing) == 2 * len(connection.fleet.shards):
+        raise missing[0]
 
 
 def expire(connection: Connection, keep: int) -> None:
-    """Delete snapshots that have no name, but the newest `keep` whole ones and those in use."""
-    # The newest of all stays even if it is not whole, as its other parts may be on their way.
-    expiring = [each for each in list_snapshots(connection) if each.expires]
-    kept = [each for each in expiring if each.whole][-keep:]
-    for snapshot in expiring[:-1]:
-        if snapshot not in kept:
-            request = rpc.DeleteSnapshotRequest(model=connection.model, name=snapshot.name)
-            for shard in connection.fleet.shards:
-                if shard.call("ExpireSnapshot", request, connection.timeout).kept:
-                    break
+    """Delete the snapshots that retention does not spare, unless they are being read."""
+
+    def ask(shard: Endpoint, request: rpc.DeleteSnapshotRequest) -> str:
+        return str(shard.call("ExpireSnapshot", request, connection.timeout).kept)
+
+    for snapshot in retention.expired(History.of(connection), keep):
+        _remove(connection, snapshot.name, ask)
 
 
 def roll_back(connection: Connection, name: str, patience: float) -> SnapshotInfo:
-    snapshot = find_complete(connection.model, list_snapshots(connection), name)
+    compare_watermarks(connection)  # or a loss that the rollback mends could be noticed after it
+    snapshot = History.of(connection).complete(name)
     shards = connection.ask_all("DescribeFleet", rpc.DescribeFleetRequest())
     epoch = max(time.time_ns() // 1000, *(shard.highest_epoch + 1 for shard in shards))
     phases = (
@@ -116,4 +86,25 @@ def roll_back(connection: Connection, name: str, patience: float) -> SnapshotInf
             model=connection.model, snapshot=name, phase=phase, epoch=epoch
         )
         connection.ask_all("Rollback", request, patience)
-    return snapshot
+    compare_watermarks(connection)
+    return replace(snapshot, abandoned=False)
+
+
+def _remove(
+    connection: Connection, name: str, ask: Callable[[Endpoint, rpc.DeleteSnapshotRequest], str]
+) -> None:
+    """Delete on every shard or on none. `ask` raises, or says why a shard keeps the snapshot."""
+
+    def in_phase(phase: _Phase) -> list[str]:
+        request = rpc.DeleteSnapshotRequest(model=connection.model, name=name, phase=phase)
+        return connection.fleet.each(lambda shard: ask(shard, request), connection.fleet.shards)
+
+    agreed = False
+    try:
+        agreed = not any(in_phase(_Phase.PHASE_ASK))
+    finally:
+        if not agreed:
+            with contextlib.suppress(PSError):  # a shard that does not hear of it gives up waiting
+                in_phase(_Phase.PHASE_CANCEL)
+    if agreed:
+        in_phase(_Phase.PHASE_DELETE)

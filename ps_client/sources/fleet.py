@@ -12,15 +12,16 @@ from ps_client.client import Client
 from ps_client.connection import Endpoint
 from ps_client.lookup.tables import decode_tables
 from ps_client.merge import merge
+from ps_client.snapshots import history
 from ps_client.snapshots.leases import leased
 from ps_client.sources.source import ALL_IDS, Digest, Meter, Source, UnknownChangesError
 from ps_client.subscription import join_cursor, split_cursor
-from ps_core import limits
+from ps_core import limits, wire
 from ps_core.arrays import MAX_ID, MIN_ID, Ids
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.errors import ConflictError, NotFoundError, NotReadyError
-from ps_core.schema import Columns
+from ps_core.schema import Columns, Progress
 from ps_core.v1 import service_pb2 as rpc
 
 
@@ -34,7 +35,13 @@ def open_fleet(
     """
     name = snapshot_name(client, snapshot, label)
     if name is None:
-        yield FleetSource.of(client)
+        live = FleetSource.of(client)
+        if (
+            any(t.loading for t in live.tables.values())
+            and (known := history.history_of(client)).lost
+        ):
+            raise known.loss()
+        yield live
         return
     with leased(client._connection, name):
         yield FleetSource.of(client, name)
@@ -59,6 +66,10 @@ class FleetSource(Source):
         request = rpc.ListTablesRequest(model=client.model, snapshot=snapshot)
         answers = client._connection.ask_all("ListTables", request)
         tables = decode_tables(answers)
+        edited = frozenset(name for answer in answers for name in answer.edits)
+        overall = Progress.of_shards(wire.decode_progress(each.progress) for each in answers)
+        if edited and overall.settled:  # an import has a step of its own, which is not the model's
+            tables = [t if t.leftover else replace(t, progress=overall) for t in tables]
         starts = {
             name: tuple({start for each in answers for start in each.slices[name].starts})
             for name in {name for each in answers for name in each.slices}
@@ -69,8 +80,12 @@ class FleetSource(Source):
             address=client.address,
             tables={table.name: table for table in tables},
             snapshot=snapshot,
+            info=history.merge([each.snapshot for each in answers], len(answers))
+            if snapshot
+            else None,
             cursor=join_cursor([each.cursor for each in answers]) if snapshot else None,
             slice_starts=starts,
+            edited=edited,
         )
 
     def __str__(self) -> str:

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from ps_client.slices import Slices
+from ps_client.snapshots.history import SnapshotInfo
 from ps_core import names
 from ps_core.arrays import Ids, is_among
 from ps_core.batch import RowBatch
@@ -54,10 +55,14 @@ class Source(ABC):
     """Of the fleet, if the model is read from one."""
     tables: Mapping[str, TableInfo]
     snapshot: str | None = None
+    info: SnapshotInfo | None = None
+    """What is known of that snapshot. Only `History` can tell whether it has been abandoned."""
     cursor: str | None = None
     """The position of this version in its fleet's logs, for `changes` and for subscriptions."""
     slice_starts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """For tables that were written in column slices, where the second and later slices begin."""
+    edited: frozenset[str] = frozenset()
+    """Tables that were changed from outside, after their trainer had last written them."""
     with_state: bool = True
 
     @abstractmethod

@@ -18,6 +18,8 @@ from ps_core import limits
 from ps_core.errors import PSError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
 
+_CONNECT_SECONDS = 10.0
+
 OnAck = Callable[[rpc.Ack], None]
 
 
@@ -59,6 +61,8 @@ class WriteCall:
         endpoint = self.endpoint
         error: PSError = UnavailableError(f"{endpoint.name} ended the stream")
         try:
+            # In a fleet that is half upgraded, an older shard would ignore much of the Hello.
+            endpoint.describe_fleet(_CONNECT_SECONDS)
             for ack in endpoint.write(iter(self._requests.get, None)):
                 with self._lock:
                     self.heard_at, self.waiting = time.monotonic(), ack.waiting

@@ -3,9 +3,13 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from ps_client.snapshots.operations import SnapshotInfo
+from ps_client.snapshots.history import SnapshotInfo
+from ps_client.writer.cut import Cut
 from ps_client.writer.writer import Writer
 from ps_core.errors import PSError
+from ps_core.v1 import service_pb2 as rpc
+
+_CUT_SECONDS = 900.0
 
 
 class TrainerControls:
@@ -19,6 +23,17 @@ class TrainerControls:
         """Run `look` in the background when the fleet has answered, before any table is claimed."""
         self._state.before_claims = look
 
+    def set_origin(self, origin: rpc.Origin, keep: int | None) -> None:
+        """Say where the run's rows have come from. The shards hear of it with the next claim.
+
+        A cut that is under way ends first, since its rows are of the history that is being left.
+        """
+        if cutter := self._writer._cutter:
+            cutter.join(_CUT_SECONDS)
+        with self._state.lock:
+            origin.number = self._state.origin.number + 1 if self._state.origin else 1
+            self._state.origin, self._state.first_keep = origin, keep
+
     def settle_only_if(self, at_rest: Callable[[int], bool]) -> None:
         """Report a flushed step as settled only while `at_rest(step)` is true.
 
@@ -30,4 +45,4 @@ class TrainerControls:
         """Fail the snapshot of `step` at once, on this rank and on the ranks that wait for it."""
         with self._state.lock:
             cutter = self._writer._start_cutter()
-        return cutter.take(step, name, None, why)
+        return cutter.take(Cut(step, name), None, why)

@@ -12,6 +12,10 @@ class Cut:
 
     step: int
     name: str | None
+    tags: dict[str, str] = field(default_factory=dict)
+    """Values in JSON."""
+    repeats: int = 0
+    """As in service.proto. It sets two snapshots of one step apart."""
     snapshots: dict[int, rpc.Snapshot] = field(default_factory=dict)
     """What each shard has taken, by the shard's index."""
     error: PSError | None = None
@@ -20,4 +24,7 @@ class Cut:
         self.error = self.error or error
 
     def marker(self) -> rpc.Cut:
-        return rpc.Cut(name=self.name, step=self.step, failure=str(self.error or "")[:1000])
+        failure = str(self.error or "")[:1000]
+        return rpc.Cut(
+            name=self.name, step=self.step, failure=failure, repeats=self.repeats, tags=self.tags
+        )

@@ -14,12 +14,11 @@ from copy import copy
 
 import numpy as np
 
-from ps_client.connection import Connection
 from ps_client.exits import uninterrupted
-from ps_client.snapshots import operations
-from ps_client.snapshots.operations import SnapshotInfo
+from ps_client.snapshots.history import SnapshotInfo, merge
 from ps_client.writer.cut import Cut
 from ps_client.writer.cut_rows import CutRows
+from ps_client.writer.historian import Historian
 from ps_client.writer.reads import Read, read_all, split
 from ps_client.writer.sender import Sender
 from ps_client.writer.state import WriterState, unforeseen
@@ -38,18 +37,20 @@ _OUTAGE_SECONDS = 60.0
 
 
 class Cutter:
-    def __init__(self, state: WriterState, sender: Sender, connection: Connection) -> None:
+    def __init__(self, state: WriterState, sender: Sender, historian: Historian) -> None:
         self._state = state
         self._sender = sender
-        self._connection = connection
+        self._historian = historian
+        self._last = Cut(-1, None)
         self._current: Cut | None = None  # the writer's lock guards it
         self._warnings = Throttle()
         self._thread: threading.Thread | None = None
 
     def take(
-        self, step: int, name: str | None, keep: int | None, refusal: PSError | None = None
+        self, cut: Cut, keep: int | None, refusal: PSError | None = None
     ) -> "Future[SnapshotInfo]":
-        cut, future = Cut(step, name), Future[SnapshotInfo]()
+        future = Future[SnapshotInfo]()
+        cut.repeats, self._last = self._last.repeats + (cut.step <= self._last.step), cut
         future.set_running_or_notify_cancel()  # other ranks count on it, so it cannot be cancelled
         try:
             if refusal:
@@ -138,11 +139,11 @@ class Cutter:
             self._await_shards(cut)
             if not cut.error:
                 shards = sorted(cut.snapshots)
-                snapshot = operations.merge([cut.snapshots[i] for i in shards], len(shards))
+                snapshot = merge([cut.snapshots[i] for i in shards], len(shards))
         except Exception as error:  # the future must end, whatever happens here
             cut.fail(unforeseen(error))
-        if keep is not None and not state.stopped:
-            self._expire(keep)
+        if not state.stopped:
+            self._historian.after_cut(keep)
         with state.lock:
             self._current = None
             state.snapshots += not cut.error
@@ -167,17 +168,6 @@ class Cutter:
                     return
             if not answered():
                 cut.fail(state.fatal or PSError("the writer closed before the shards had taken it"))
-
-    def _expire(self, keep: int) -> None:
-        try:
-            with self._connection.another() as connection:
-                operations.expire(connection, keep)
-        except Exception as failure:
-            error = failure if isinstance(failure, PSError) else PSError(repr(failure))
-            logger.warning("old snapshots could not be deleted: %s", error)
-            with self._state.lock:
-                self._state.errors += 1
-                self._state.last_error = error
 
     def _fail(self, future: "Future[SnapshotInfo]", cut: Cut) -> None:
         assert cut.error

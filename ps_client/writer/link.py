@@ -66,6 +66,7 @@ class Link:
         self._sequence = 0
         self._numbered_at = time.monotonic()
         self._said_goodbye = False
+        self._origin_taken = 0
 
         # What the shard has said.
         self._acknowledged = 0
@@ -181,6 +182,10 @@ class Link:
         self.claiming, queue.unannounced = self.claiming or bool(queue.unannounced), {}
         hello = request.hello
         hello.protocol = wire.PROTOCOL
+        if state.origin:
+            hello.origin.CopyFrom(state.origin)
+            if state.origin.number == self._origin_taken:
+                hello.origin.repeated, hello.origin.preserve = True, False
         hello.epoch, hello.acknowledged = state.epoch, self._acknowledged
         for table in tables:
             hello.claims.add(
@@ -190,7 +195,7 @@ class Link:
                 held=table.granted,
                 repair=table in queue.repaired,
             )
-        call.send(request, partial(self._on_hello_ack, tables))
+        call.send(request, partial(self._on_hello_ack, tables, hello.origin.number))
         self._wait(call, lambda: not call.expects_answer)
 
     def _heal(self, lost: rpc.Ack) -> None:
@@ -201,7 +206,8 @@ class Link:
         if gone := sorted(self._batcher.handed_over):
             state.last_error = state.loss = DataLostError(
                 f"{name} has lost acknowledged rows of {', '.join(map(repr, gone[:5]))}, "
-                "and this writer kept no copy; write them again with a new writer"
+                "and this writer kept no copy; write those tables again with a new writer and "
+                "declare(replace=True)"
             )
             logger.error("%s", state.loss)
         self._acknowledged = self._delivered_flush = self.completed_flush = 0
@@ -306,12 +312,12 @@ class Link:
 
     # Acknowledgements
 
-    def _on_hello_ack(self, tables: list[HeldTable], ack: rpc.Ack) -> None:
+    def _on_hello_ack(self, tables: list[HeldTable], origin: int, ack: rpc.Ack) -> None:
         if ack.lost:
             self._lost = ack
             return
         for table in tables:
-            table.granted = True
+            table.granted, self._origin_taken = True, origin
         if not self._state.joined:  # the other shards must get the epoch that has won here
             self._state.epoch, self._state.joined = ack.progress.epoch or self._state.epoch, True
         self.connected, self.error, self.claiming = True, None, False

@@ -20,6 +20,7 @@ from ps_core.errors import BacklogFullError, NotReadyError, PSError
 from ps_core.logs import Throttle
 from ps_core.placement import Placement
 from ps_core.units import format_size
+from ps_core.v1 import service_pb2 as rpc
 
 logger = logging.getLogger(__package__)
 
@@ -47,6 +48,10 @@ class WriterState:
 
         # Set by callers.
         self.before_claims: Callable[[], None] = lambda: None
+        self.origin: rpc.Origin | None = None
+        """Where a trainer's rows came from, for its Hellos."""
+        self.first_keep: int | None = None
+        """If set, retention runs once with this `keep` when the run has joined."""
         self.at_rest: Callable[[int], bool] = lambda step: True
         """Whether the sources are still as they were when this step was flushed."""
         self.tables: dict[str, HeldTable] = {}

@@ -15,8 +15,10 @@ from ps_client.connection import Connection, wait_limit
 from ps_client.credentials import env_flag
 from ps_client.exits import at_exit, is_failing
 from ps_client.row_source import RowSource
-from ps_client.snapshots.operations import SnapshotInfo
+from ps_client.snapshots.history import SnapshotInfo
+from ps_client.writer.cut import Cut
 from ps_client.writer.cutter import Cutter
+from ps_client.writer.historian import Historian
 from ps_client.writer.intake import as_rows, with_defaults
 from ps_client.writer.sender import Sender
 from ps_client.writer.state import Bounds, WriterState
@@ -27,6 +29,7 @@ from ps_core.arrays import MAX_ID, Ids, as_array, as_ids, as_steps
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.schema import Columns, TableSchema
+from ps_core.tags import encode as encode_tags
 from ps_core.v1 import service_pb2 as rpc
 
 __all__ = ["Writer", "WriterStats"]
@@ -85,6 +88,7 @@ class Writer:
         self._sources: dict[int, Lane] = {}
         self._step: int | None = None
         self._sender: Sender | None = None
+        self._historian: Historian | None = None
         self._cutter: Cutter | None = None
         self._cancel_exit: Callable[[], None] = lambda: None
         self._closed = False
@@ -237,28 +241,32 @@ class Writer:
                 self._shared.request_round()
 
     def cut(
-        self, step: int, name: str | None = None, keep: int | None = None
+        self,
+        step: int,
+        name: str | None = None,
+        keep: int | None = None,
+        tags: Mapping[str, Any] | None = None,
     ) -> "Future[SnapshotInfo]":
         """Join this rank to a snapshot at `step`, without waiting for the rows to be sent.
 
         Every change up to `step` must have been put or marked, and the sources must be at rest
         until this returns: it copies their unsent rows, to the disk if need be, once any repair has
-        ended. All ranks give the same arguments. Of the snapshots that have no `name`, the newest
-        `keep` stay.
+        ended. All ranks give the same step and name. With `keep`, retention follows, and spares so
+        many of the snapshots that have no `name`.
         """
         step = self._checked_step(step)
         if name is not None:
             names.check_name(name, "snapshot")
         if keep is not None and not (hasattr(keep, "__index__") and keep >= 1):
             raise InvalidInputError(f"keep at least 1 snapshot, or None for all, not {keep!r}")
-        shared = self._shared
+        shared, cut = self._shared, Cut(step, name, encode_tags(tags))
         with shared.lock:
             if not shared.fatal:  # which the future tells
                 self._check_open()
             self._step = step
             shared.set_step(step)
             cutter = self._start_cutter()
-        return cutter.take(step, name, None if self._identity.rank else keep)
+        return cutter.take(cut, keep)
 
     def flush(self, timeout: float | None = 60, *, settle: bool = True) -> None:
         """Return once the servers have acknowledged all changes so far, or raise the reason.
@@ -281,6 +289,8 @@ class Writer:
                 self._flush(timeout, settle, last=True)
                 if self._cutter:
                     self._cutter.join(max(wait_limit(timeout) or 60, _RELEASE_SECONDS))
+            if self._historian:
+                self._historian.at_close()
         finally:
             self._cancel_exit()
             with shared.lock:
@@ -392,11 +402,16 @@ class Writer:
     def _start(self) -> Sender:
         if self._sender is None:
             self._sender = Sender(self._shared, self._connection, self._identity)
+            self._historian = Historian(
+                self._shared, self._sender, self._connection, self._identity.rank
+            )
             self._cancel_exit = at_exit(lambda: self._close_and_log(_EXIT_SECONDS))
         return self._sender
 
     def _start_cutter(self) -> Cutter:
-        self._cutter = self._cutter or Cutter(self._shared, self._start(), self._connection)
+        sender = self._start()
+        assert self._historian
+        self._cutter = self._cutter or Cutter(self._shared, sender, self._historian)
         return self._cutter
 
     def _check_open(self) -> None:

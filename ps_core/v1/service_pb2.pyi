@@ -53,6 +53,95 @@ class DescribeFleetResponse(_message.Message):
     protocol: int
     def __init__(self, shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., index: _Optional[int] = ..., highest_epoch: _Optional[int] = ..., protocol: _Optional[int] = ...) -> None: ...
 
+class ListModelsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListModelsResponse(_message.Message):
+    __slots__ = ("models",)
+    class Model(_message.Message):
+        __slots__ = ("name", "progress", "tables", "snapshots", "labels", "active_at", "row_bytes", "snapshot_bytes", "lost_tables")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        PROGRESS_FIELD_NUMBER: _ClassVar[int]
+        TABLES_FIELD_NUMBER: _ClassVar[int]
+        SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+        LABELS_FIELD_NUMBER: _ClassVar[int]
+        ACTIVE_AT_FIELD_NUMBER: _ClassVar[int]
+        ROW_BYTES_FIELD_NUMBER: _ClassVar[int]
+        SNAPSHOT_BYTES_FIELD_NUMBER: _ClassVar[int]
+        LOST_TABLES_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        progress: _data_pb2.Progress
+        tables: int
+        snapshots: _containers.RepeatedScalarFieldContainer[str]
+        labels: _containers.RepeatedCompositeFieldContainer[Label]
+        active_at: float
+        row_bytes: int
+        snapshot_bytes: int
+        lost_tables: int
+        def __init__(self, name: _Optional[str] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., tables: _Optional[int] = ..., snapshots: _Optional[_Iterable[str]] = ..., labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., active_at: _Optional[float] = ..., row_bytes: _Optional[int] = ..., snapshot_bytes: _Optional[int] = ..., lost_tables: _Optional[int] = ...) -> None: ...
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.RepeatedCompositeFieldContainer[ListModelsResponse.Model]
+    def __init__(self, models: _Optional[_Iterable[_Union[ListModelsResponse.Model, _Mapping]]] = ...) -> None: ...
+
+class ModelRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class ModelResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Watermark(_message.Message):
+    __slots__ = ("shard", "incarnation", "position")
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    shard: int
+    incarnation: int
+    position: int
+    def __init__(self, shard: _Optional[int] = ..., incarnation: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
+
+class ModelWatermarks(_message.Message):
+    __slots__ = ("model", "own", "of_peers", "tables", "head")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    OWN_FIELD_NUMBER: _ClassVar[int]
+    OF_PEERS_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    own: Watermark
+    of_peers: _containers.RepeatedCompositeFieldContainer[Watermark]
+    tables: _containers.RepeatedScalarFieldContainer[str]
+    head: Head
+    def __init__(self, model: _Optional[str] = ..., own: _Optional[_Union[Watermark, _Mapping]] = ..., of_peers: _Optional[_Iterable[_Union[Watermark, _Mapping]]] = ..., tables: _Optional[_Iterable[str]] = ..., head: _Optional[_Union[Head, _Mapping]] = ...) -> None: ...
+
+class ListWatermarksRequest(_message.Message):
+    __slots__ = ("model", "all_models")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ALL_MODELS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    all_models: bool
+    def __init__(self, model: _Optional[str] = ..., all_models: bool = ...) -> None: ...
+
+class ListWatermarksResponse(_message.Message):
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.RepeatedCompositeFieldContainer[ModelWatermarks]
+    def __init__(self, models: _Optional[_Iterable[_Union[ModelWatermarks, _Mapping]]] = ...) -> None: ...
+
+class WitnessRequest(_message.Message):
+    __slots__ = ("reports",)
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
+    reports: _containers.RepeatedCompositeFieldContainer[ModelWatermarks]
+    def __init__(self, reports: _Optional[_Iterable[_Union[ModelWatermarks, _Mapping]]] = ...) -> None: ...
+
+class WitnessResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class CreateTableRequest(_message.Message):
     __slots__ = ("model", "schema")
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -62,15 +151,17 @@ class CreateTableRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ...) -> None: ...
 
 class ListTablesRequest(_message.Message):
-    __slots__ = ("model", "snapshot")
+    __slots__ = ("model", "snapshot", "edits_since")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    EDITS_SINCE_FIELD_NUMBER: _ClassVar[int]
     model: str
     snapshot: str
-    def __init__(self, model: _Optional[str] = ..., snapshot: _Optional[str] = ...) -> None: ...
+    edits_since: str
+    def __init__(self, model: _Optional[str] = ..., snapshot: _Optional[str] = ..., edits_since: _Optional[str] = ...) -> None: ...
 
 class ListTablesResponse(_message.Message):
-    __slots__ = ("tables", "cursor", "slices")
+    __slots__ = ("tables", "cursor", "slices", "progress", "edits", "lost_tables", "snapshot")
     class SlicesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -78,13 +169,38 @@ class ListTablesResponse(_message.Message):
         key: str
         value: Slices
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Slices, _Mapping]] = ...) -> None: ...
+    class EditsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Edit
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Edit, _Mapping]] = ...) -> None: ...
     TABLES_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     SLICES_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    EDITS_FIELD_NUMBER: _ClassVar[int]
+    LOST_TABLES_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[_data_pb2.Table]
     cursor: bytes
     slices: _containers.MessageMap[str, Slices]
-    def __init__(self, tables: _Optional[_Iterable[_Union[_data_pb2.Table, _Mapping]]] = ..., cursor: _Optional[bytes] = ..., slices: _Optional[_Mapping[str, Slices]] = ...) -> None: ...
+    progress: _data_pb2.Progress
+    edits: _containers.MessageMap[str, Edit]
+    lost_tables: _containers.RepeatedScalarFieldContainer[str]
+    snapshot: Snapshot
+    def __init__(self, tables: _Optional[_Iterable[_Union[_data_pb2.Table, _Mapping]]] = ..., cursor: _Optional[bytes] = ..., slices: _Optional[_Mapping[str, Slices]] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., edits: _Optional[_Mapping[str, Edit]] = ..., lost_tables: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ...) -> None: ...
+
+class Edit(_message.Message):
+    __slots__ = ("cursor", "whole_table", "unfinished")
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_TABLE_FIELD_NUMBER: _ClassVar[int]
+    UNFINISHED_FIELD_NUMBER: _ClassVar[int]
+    cursor: bytes
+    whole_table: bool
+    unfinished: bool
+    def __init__(self, cursor: _Optional[bytes] = ..., whole_table: bool = ..., unfinished: bool = ...) -> None: ...
 
 class Slices(_message.Message):
     __slots__ = ("starts",)
@@ -105,7 +221,7 @@ class DropTableResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("model", "run", "writer", "rank", "world_size", "epoch", "takeover", "acknowledged", "claims", "protocol", "whole_model")
+    __slots__ = ("model", "run", "writer", "rank", "world_size", "epoch", "takeover", "acknowledged", "claims", "protocol", "whole_model", "origin")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
     WRITER_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +233,7 @@ class Hello(_message.Message):
     CLAIMS_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     WHOLE_MODEL_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     model: str
     run: str
     writer: str
@@ -128,7 +245,24 @@ class Hello(_message.Message):
     claims: _containers.RepeatedCompositeFieldContainer[Claim]
     protocol: int
     whole_model: bool
-    def __init__(self, model: _Optional[str] = ..., run: _Optional[str] = ..., writer: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., takeover: bool = ..., acknowledged: _Optional[int] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., protocol: _Optional[int] = ..., whole_model: bool = ...) -> None: ...
+    origin: Origin
+    def __init__(self, model: _Optional[str] = ..., run: _Optional[str] = ..., writer: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., epoch: _Optional[int] = ..., takeover: bool = ..., acknowledged: _Optional[int] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., protocol: _Optional[int] = ..., whole_model: bool = ..., origin: _Optional[_Union[Origin, _Mapping]] = ...) -> None: ...
+
+class Origin(_message.Message):
+    __slots__ = ("number", "afresh", "snapshot", "preserve", "keeps_edits", "repeated")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    AFRESH_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    PRESERVE_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_EDITS_FIELD_NUMBER: _ClassVar[int]
+    REPEATED_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    afresh: bool
+    snapshot: Snapshot
+    preserve: bool
+    keeps_edits: bool
+    repeated: bool
+    def __init__(self, number: _Optional[int] = ..., afresh: bool = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., preserve: bool = ..., keeps_edits: bool = ..., repeated: bool = ...) -> None: ...
 
 class Claim(_message.Message):
     __slots__ = ("schema", "declare", "load", "held", "repair")
@@ -175,14 +309,25 @@ class Batch(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., step: _Optional[int] = ..., flushed: bool = ..., close: bool = ..., cut: _Optional[_Union[Cut, _Mapping]] = ...) -> None: ...
 
 class Cut(_message.Message):
-    __slots__ = ("name", "failure", "step")
+    __slots__ = ("name", "failure", "step", "repeats", "tags")
+    class TagsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    REPEATS_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
     name: str
     failure: str
     step: int
-    def __init__(self, name: _Optional[str] = ..., failure: _Optional[str] = ..., step: _Optional[int] = ...) -> None: ...
+    repeats: int
+    tags: _containers.ScalarMap[str, str]
+    def __init__(self, name: _Optional[str] = ..., failure: _Optional[str] = ..., step: _Optional[int] = ..., repeats: _Optional[int] = ..., tags: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
     __slots__ = ("hello", "batch", "next_bytes")
@@ -516,7 +661,14 @@ class CreateSnapshotRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("model", "name", "token", "time", "progress", "tables", "expires")
+    __slots__ = ("model", "name", "token", "time", "progress", "tables", "expires", "parent", "parent_name", "lineage", "order", "tags", "preserved", "damage", "bytes")
+    class TagsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tag
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tag, _Mapping]] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
@@ -524,6 +676,14 @@ class Snapshot(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     EXPIRES_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    PARENT_NAME_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    PRESERVED_FIELD_NUMBER: _ClassVar[int]
+    DAMAGE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
     model: str
     name: str
     token: str
@@ -531,37 +691,92 @@ class Snapshot(_message.Message):
     progress: _data_pb2.Progress
     tables: int
     expires: bool
-    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., token: _Optional[str] = ..., time: _Optional[float] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., tables: _Optional[int] = ..., expires: bool = ...) -> None: ...
+    parent: str
+    parent_name: str
+    lineage: str
+    order: int
+    tags: _containers.MessageMap[str, Tag]
+    preserved: bool
+    damage: str
+    bytes: int
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., token: _Optional[str] = ..., time: _Optional[float] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., tables: _Optional[int] = ..., expires: bool = ..., parent: _Optional[str] = ..., parent_name: _Optional[str] = ..., lineage: _Optional[str] = ..., order: _Optional[int] = ..., tags: _Optional[_Mapping[str, Tag]] = ..., preserved: bool = ..., damage: _Optional[str] = ..., bytes: _Optional[int] = ...) -> None: ...
+
+class Tag(_message.Message):
+    __slots__ = ("json", "version")
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    json: str
+    version: int
+    def __init__(self, json: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+
+class Head(_message.Message):
+    __slots__ = ("snapshot", "lineage", "order")
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    snapshot: str
+    lineage: str
+    order: int
+    def __init__(self, snapshot: _Optional[str] = ..., lineage: _Optional[str] = ..., order: _Optional[int] = ...) -> None: ...
+
+class TagSnapshotRequest(_message.Message):
+    __slots__ = ("model", "name", "tags")
+    class TagsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tag
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tag, _Mapping]] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    name: str
+    tags: _containers.MessageMap[str, Tag]
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., tags: _Optional[_Mapping[str, Tag]] = ...) -> None: ...
 
 class ListSnapshotsRequest(_message.Message):
-    __slots__ = ("model", "unless_version")
+    __slots__ = ("model", "unless_version", "with_sizes")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     UNLESS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    WITH_SIZES_FIELD_NUMBER: _ClassVar[int]
     model: str
     unless_version: int
-    def __init__(self, model: _Optional[str] = ..., unless_version: _Optional[int] = ...) -> None: ...
+    with_sizes: bool
+    def __init__(self, model: _Optional[str] = ..., unless_version: _Optional[int] = ..., with_sizes: bool = ...) -> None: ...
 
 class ListSnapshotsResponse(_message.Message):
-    __slots__ = ("snapshots", "labels", "version")
+    __slots__ = ("snapshots", "labels", "version", "head", "lost_tables")
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    LOST_TABLES_FIELD_NUMBER: _ClassVar[int]
     snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
     labels: _containers.RepeatedCompositeFieldContainer[Label]
     version: int
-    def __init__(self, snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., version: _Optional[int] = ...) -> None: ...
+    head: Head
+    lost_tables: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., version: _Optional[int] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., lost_tables: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Label(_message.Message):
     __slots__ = ("name", "history")
     class Promotion(_message.Message):
-        __slots__ = ("snapshot", "version", "time")
+        __slots__ = ("snapshot", "version", "time", "author", "message", "reverts")
         SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
         VERSION_FIELD_NUMBER: _ClassVar[int]
         TIME_FIELD_NUMBER: _ClassVar[int]
+        AUTHOR_FIELD_NUMBER: _ClassVar[int]
+        MESSAGE_FIELD_NUMBER: _ClassVar[int]
+        REVERTS_FIELD_NUMBER: _ClassVar[int]
         snapshot: str
         version: int
         time: float
-        def __init__(self, snapshot: _Optional[str] = ..., version: _Optional[int] = ..., time: _Optional[float] = ...) -> None: ...
+        author: str
+        message: str
+        reverts: bool
+        def __init__(self, snapshot: _Optional[str] = ..., version: _Optional[int] = ..., time: _Optional[float] = ..., author: _Optional[str] = ..., message: _Optional[str] = ..., reverts: bool = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     name: str
@@ -569,16 +784,22 @@ class Label(_message.Message):
     def __init__(self, name: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Label.Promotion, _Mapping]]] = ...) -> None: ...
 
 class PromoteRequest(_message.Message):
-    __slots__ = ("model", "label", "snapshot", "version")
+    __slots__ = ("model", "label", "snapshot", "version", "author", "message", "reverts")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    AUTHOR_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    REVERTS_FIELD_NUMBER: _ClassVar[int]
     model: str
     label: str
     snapshot: str
     version: int
-    def __init__(self, model: _Optional[str] = ..., label: _Optional[str] = ..., snapshot: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+    author: str
+    message: str
+    reverts: bool
+    def __init__(self, model: _Optional[str] = ..., label: _Optional[str] = ..., snapshot: _Optional[str] = ..., version: _Optional[int] = ..., author: _Optional[str] = ..., message: _Optional[str] = ..., reverts: bool = ...) -> None: ...
 
 class ExpireSnapshotResponse(_message.Message):
     __slots__ = ("kept",)
@@ -601,12 +822,24 @@ class LeaseSnapshotResponse(_message.Message):
     def __init__(self, seconds: _Optional[float] = ...) -> None: ...
 
 class DeleteSnapshotRequest(_message.Message):
-    __slots__ = ("model", "name")
+    __slots__ = ("model", "name", "phase")
+    class Phase(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        PHASE_WHOLE: _ClassVar[DeleteSnapshotRequest.Phase]
+        PHASE_ASK: _ClassVar[DeleteSnapshotRequest.Phase]
+        PHASE_DELETE: _ClassVar[DeleteSnapshotRequest.Phase]
+        PHASE_CANCEL: _ClassVar[DeleteSnapshotRequest.Phase]
+    PHASE_WHOLE: DeleteSnapshotRequest.Phase
+    PHASE_ASK: DeleteSnapshotRequest.Phase
+    PHASE_DELETE: DeleteSnapshotRequest.Phase
+    PHASE_CANCEL: DeleteSnapshotRequest.Phase
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
     model: str
     name: str
-    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    phase: DeleteSnapshotRequest.Phase
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., phase: _Optional[_Union[DeleteSnapshotRequest.Phase, str]] = ...) -> None: ...
 
 class DeleteSnapshotResponse(_message.Message):
     __slots__ = ()

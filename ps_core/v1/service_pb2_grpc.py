@@ -40,6 +40,31 @@ class TrainingParameterServerServiceStub(object):
                 request_serializer=ps__core_dot_v1_dot_service__pb2.DescribeFleetRequest.SerializeToString,
                 response_deserializer=ps__core_dot_v1_dot_service__pb2.DescribeFleetResponse.FromString,
                 _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/ListModels',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
+        self.ListWatermarks = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/ListWatermarks',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.ListWatermarksRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.ListWatermarksResponse.FromString,
+                _registered_method=True)
+        self.Witness = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/Witness',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.WitnessRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.WitnessResponse.FromString,
+                _registered_method=True)
+        self.AcceptLoss = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/AcceptLoss',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.ModelRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.ModelResponse.FromString,
+                _registered_method=True)
+        self.Retire = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/Retire',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.ModelRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.ModelResponse.FromString,
+                _registered_method=True)
         self.CreateTable = channel.unary_unary(
                 '/raw_embedding_streaming.v1.TrainingParameterServerService/CreateTable',
                 request_serializer=ps__core_dot_v1_dot_service__pb2.CreateTableRequest.SerializeToString,
@@ -115,6 +140,11 @@ class TrainingParameterServerServiceStub(object):
                 request_serializer=ps__core_dot_v1_dot_service__pb2.LeaseSnapshotRequest.SerializeToString,
                 response_deserializer=ps__core_dot_v1_dot_service__pb2.LeaseSnapshotResponse.FromString,
                 _registered_method=True)
+        self.TagSnapshot = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/TagSnapshot',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.TagSnapshotRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.Snapshot.FromString,
+                _registered_method=True)
         self.DeleteSnapshot = channel.unary_unary(
                 '/raw_embedding_streaming.v1.TrainingParameterServerService/DeleteSnapshot',
                 request_serializer=ps__core_dot_v1_dot_service__pb2.DeleteSnapshotRequest.SerializeToString,
@@ -147,6 +177,41 @@ class TrainingParameterServerServiceServicer(object):
 
     def DescribeFleet(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListWatermarks(self, request, context):
+        """How far this shard has come in each model, and how far it has heard that its peers have.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Witness(self, request, context):
+        """Shows a shard what the others answered to ListWatermarks. It remembers how far they have come,
+        and learns whether it has itself lost history. See Watermark.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AcceptLoss(self, request, context):
+        """Lets a shard that has lost history serve whatever rows it has.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Retire(self, request, context):
+        """Removes a model with its snapshots and labels, and fences its runs.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -253,6 +318,12 @@ class TrainingParameterServerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TagSnapshot(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteSnapshot(self, request, context):
         """A snapshot that has a label is ALREADY_EXISTS.
         """
@@ -261,17 +332,16 @@ class TrainingParameterServerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ExpireSnapshot(self, request, context):
-        """Deletes a snapshot unless it was given a name, has a label, or is being read: a
-        subscription is open on it, or its rows were read within the lease. It needs only the write role.
-        Go through the shards in order, and stop at the first that keeps it.
+        """Deletes a snapshot unless it was given a name, is the newest, is one of the last three targets of
+        a label, or is leased: a subscription is open on it, or it was read or leased a short while ago.
+        It needs only the write role.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Promote(self, request, context):
-        """Points a label at a snapshot. Call shard 0 first: that decides a race with
-        ExpireSnapshot, and from then on the promotion holds even if it reaches no other shard.
+        """Points a label at a snapshot. Once any shard has it, the promotion holds.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -296,6 +366,31 @@ def add_TrainingParameterServerServiceServicer_to_server(servicer, server):
                     servicer.DescribeFleet,
                     request_deserializer=ps__core_dot_v1_dot_service__pb2.DescribeFleetRequest.FromString,
                     response_serializer=ps__core_dot_v1_dot_service__pb2.DescribeFleetResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.ListModelsRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'ListWatermarks': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListWatermarks,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.ListWatermarksRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.ListWatermarksResponse.SerializeToString,
+            ),
+            'Witness': grpc.unary_unary_rpc_method_handler(
+                    servicer.Witness,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.WitnessRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.WitnessResponse.SerializeToString,
+            ),
+            'AcceptLoss': grpc.unary_unary_rpc_method_handler(
+                    servicer.AcceptLoss,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.ModelRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.ModelResponse.SerializeToString,
+            ),
+            'Retire': grpc.unary_unary_rpc_method_handler(
+                    servicer.Retire,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.ModelRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.ModelResponse.SerializeToString,
             ),
             'CreateTable': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateTable,
@@ -372,6 +467,11 @@ def add_TrainingParameterServerServiceServicer_to_server(servicer, server):
                     request_deserializer=ps__core_dot_v1_dot_service__pb2.LeaseSnapshotRequest.FromString,
                     response_serializer=ps__core_dot_v1_dot_service__pb2.LeaseSnapshotResponse.SerializeToString,
             ),
+            'TagSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.TagSnapshot,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.TagSnapshotRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.Snapshot.SerializeToString,
+            ),
             'DeleteSnapshot': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteSnapshot,
                     request_deserializer=ps__core_dot_v1_dot_service__pb2.DeleteSnapshotRequest.FromString,
@@ -425,6 +525,141 @@ class TrainingParameterServerService(object):
             '/raw_embedding_streaming.v1.TrainingParameterServerService/DescribeFleet',
             ps__core_dot_v1_dot_service__pb2.DescribeFleetRequest.SerializeToString,
             ps__core_dot_v1_dot_service__pb2.DescribeFleetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/ListModels',
+            ps__core_dot_v1_dot_service__pb2.ListModelsRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListWatermarks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/ListWatermarks',
+            ps__core_dot_v1_dot_service__pb2.ListWatermarksRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.ListWatermarksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Witness(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/Witness',
+            ps__core_dot_v1_dot_service__pb2.WitnessRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.WitnessResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AcceptLoss(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/AcceptLoss',
+            ps__core_dot_v1_dot_service__pb2.ModelRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.ModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Retire(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/Retire',
+            ps__core_dot_v1_dot_service__pb2.ModelRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.ModelResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -830,6 +1065,33 @@ class TrainingParameterServerService(object):
             '/raw_embedding_streaming.v1.TrainingParameterServerService/LeaseSnapshot',
             ps__core_dot_v1_dot_service__pb2.LeaseSnapshotRequest.SerializeToString,
             ps__core_dot_v1_dot_service__pb2.LeaseSnapshotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TagSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/TagSnapshot',
+            ps__core_dot_v1_dot_service__pb2.TagSnapshotRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.Snapshot.FromString,
             options,
             channel_credentials,
             insecure,

@@ -53,6 +53,7 @@ class LiveSubscriber(Subscriber):
     async def _begin(self, catalog: Catalog) -> None:
         model = catalog.model(self.request.model)
         model.check_whole()
+        model.check_not_lost(self.request.tables or None)
         await self._scope.check(model)
         reason = self._resume()
         self._after, self._reached = self.position, (catalog, time.monotonic())
@@ -72,6 +73,7 @@ class LiveSubscriber(Subscriber):
         page = await self._read_page(live) if self._copies else None
         catalog = page[2].catalog if page else live.catalog
         model = catalog.model(self.request.model)
+        model.check_not_lost(self.request.tables or None)
         try:
             await self._send_log(catalog, model)
         except (TrimmedError, CorruptionError) as error:

@@ -31,6 +31,7 @@ from ps_server.rpc.guard import CALLS, Guard
 from ps_server.rpc.lookups import load_loops
 from ps_server.rpc.service import Service
 from ps_server.rpc.stats import ShardCollector
+from ps_server.rpc.witnesses import ask_peers
 from ps_server.shard import Shard
 
 logger = logging.getLogger(__name__)
@@ -201,12 +202,15 @@ async def _serve(settings: Settings) -> None:
             its_guard.shard = shard
             health_pb2_grpc.add_HealthServicer_to_server(checks, each)
             await each.start()
+        asking = asyncio.create_task(ask_peers(shard, settings.secrets))
         logger.info("store %s is at log record %d", directory.identity, engine.log.head)
         print(f"listening on {host_port(host, port)}", flush=True)
 
         await stop.wait()
         logger.info("draining")
         await checks.enter_graceful_shutdown()
+        asking.cancel()
+        shard.peers_asked.set()
         shard.stop()
         await asyncio.gather(*(each.stop(_DRAIN_SECONDS) for each in servers))
         await asyncio.to_thread(shard.close)

@@ -37,6 +37,8 @@ ROLES = {
     "Subscribe": Role.READ,
     "ListSnapshots": Role.READ,
     "LeaseSnapshot": Role.READ,
+    "ListModels": Role.READ,
+    "ListWatermarks": Role.READ,
     "GetStats": Role.READ,
     "ServerReflectionInfo": Role.READ,
     "CreateTable": Role.WRITE,
@@ -45,6 +47,10 @@ ROLES = {
     "DeleteEmbeddings": Role.WRITE,
     "CreateSnapshot": Role.WRITE,
     "ExpireSnapshot": Role.WRITE,
+    "TagSnapshot": Role.WRITE,
+    "Witness": Role.WRITE,
+    "AcceptLoss": Role.ADMIN,
+    "Retire": Role.ADMIN,
     "Promote": Role.ADMIN,
     "DropTable": Role.ADMIN,
     "DeleteSnapshot": Role.ADMIN,
@@ -114,6 +120,8 @@ class Guard(grpc.aio.ServerInterceptor):
                 is_open = path.startswith(_HEALTH)
                 admitted = context if is_open else self._admit(method, handler, context)
                 with kind.seats.taken():
+                    if not (is_open or method == "ListWatermarks"):
+                        await self.shard.peers_asked.wait()
                     return await _serve(handler, kind.intake, admitted)
             except grpc.aio.AbortError:
                 raise

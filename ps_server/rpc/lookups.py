@@ -5,7 +5,6 @@ going to a thread and back would take longer than the work. Any other goes on in
 """
 
 import asyncio
-import functools
 import operator
 from collections.abc import Sequence
 from itertools import accumulate
@@ -127,14 +126,22 @@ class Lookups:
         shard, workers = self._shard, self._shard.workers.lookups
         snapshot, tail = None, b""
         if name := self._snapshot_name(request):
-            snapshot = shard.snapshots.if_open(request.model, name) or await workers.run(
-                shard.snapshots.open, request.model, name
+            with shard.snapshots.reading(request.model, name) as about:  # a view outlives its files
+                snapshot = shard.snapshots.if_open(request.model, name) or await workers.run(
+                    shard.snapshots.open, request.model, name
+                )
+            brief = rpc.Snapshot(
+                model=about.model,
+                name=name,
+                token=about.token,
+                time=about.time,
+                progress=about.progress,
             )
-            if (kept := shard.snapshots.find(request.model, name)) is None:
-                raise UnavailableError(f"snapshot {name!r} went during the read; try again")
-            tail = _Response(snapshot=kept).SerializeToString()
+            tail = _Response(snapshot=brief).SerializeToString()
         model = (snapshot or self._live).catalog.model(request.model)
         model.check_whole()
+        if not snapshot and model.entry.loss.tables:
+            model.check_not_lost(request.tables)
         tables = await self._tables(model, request.tables[:], snapshot)
 
         encoding, ids = wire.decode_encoding(request.encoding), wire.decode_ids(request.ids)
@@ -179,7 +186,8 @@ class Lookups:
         if request.snapshot:
             raise InvalidInputError("give a snapshot or a label, not both")
         if names.check_name(request.label, "label") == "latest":
-            found = self._latest(request.model, self._shard.snapshots_changed)
+            newest = self._shard.snapshots.latest(request.model)
+            found = newest.name if newest else ""
         else:
             label = self._live.catalog.model(request.model).labels.get(request.label)
             found = label.history[-1].snapshot if label else ""
@@ -189,11 +197,6 @@ class Lookups:
                 "step for 'latest', or promote one for any other"
             )
         return found
-
-    @functools.lru_cache(64)  # noqa: B019 - this lasts as long as the process
-    def _latest(self, model: str, _until: asyncio.Event) -> str:
-        settled = [s.name for s in self._shard.snapshots.of_model(model) if s.progress.settled]
-        return settled[-1] if settled else ""
 
     async def _tables(
         self, model: Model, wanted: list[str], snapshot: SnapshotView | None

@@ -1,8 +1,8 @@
 """The read calls: get, scan, digest and changed ids, of the live model or of a snapshot."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -20,6 +20,7 @@ from ps_server.engine.view import View
 from ps_server.feed.cursors import Cursor, any_scope
 from ps_server.rpc.bounds import Budget, Context
 from ps_server.shard import Shard
+from ps_server.state import outside_edits
 from ps_server.state.entries import StoredTable
 from ps_server.state.records import Records
 
@@ -73,9 +74,10 @@ class Reads:
         workers, selection = self._shard.workers, request.selection
         model = self._live.catalog.model(selection.model)
         if not selection.snapshot and selection.table in model.tables:
-            reading = self._select(selection)
+            reading = self._select(selection, even_if_lost=not request.ids)
         else:
-            reading = await workers.lookups.run(self._select, selection)
+            with self._leasing(selection):
+                reading = await workers.lookups.run(self._select, selection)
         asked = wire.decode_ids(request.ids)
         if len(asked) > (most := reading.rows_in(limits.MESSAGE_BYTES // 2)):
             name = reading.table.name
@@ -86,8 +88,9 @@ class Reads:
     async def paged(
         self, read: Callable[[_Request], bytes], request: _Request, context: Context
     ) -> bytes:
-        await self._pages.hold(limits.BATCH_BYTES, context)
-        return await self._shard.workers.scans.run(read, request)
+        with self._leasing(getattr(request, "selection", rpc.Selection())):
+            await self._pages.hold(limits.BATCH_BYTES, context)
+            return await self._shard.workers.scans.run(read, request)
 
     def list_tables(self, request: rpc.ListTablesRequest) -> bytes:
         view: View = self._live
@@ -95,12 +98,28 @@ class Reads:
             view = self._shard.snapshots.open(request.model, request.snapshot, for_rows=False)
         model = view.catalog.model(request.model)
         model.check_whole()
-        response = rpc.ListTablesResponse(tables=map(model.describe, model.ordered_tables()))
+        response = rpc.ListTablesResponse(
+            tables=map(model.describe, model.ordered_tables()),
+            progress=wire.encode_progress(model.overall_progress()),
+            lost_tables=sorted(model.lost),
+        )
+        since = None
+        if request.edits_since:
+            base = self._shard.snapshots.open(request.model, request.edits_since, for_rows=False)
+            since = base.catalog.position
+        for table, edit, unfinished in outside_edits.pending(model, since):
+            before = replace(view.catalog, position=edit.position - 1)
+            cursor = Cursor.of_snapshot(request.model, before).encode()
+            found = rpc.Edit(cursor=cursor, whole_table=edit.whole_table, unfinished=unfinished)
+            response.edits[table.name].CopyFrom(found)
         for table in model.tables.values():
             if len(boundaries := table.rows.layout.boundaries) > 2:
                 response.slices[table.name].starts.extend(boundaries[1:-1].tolist())
         if request.snapshot:
             response.cursor = Cursor.of_snapshot(request.model, view.catalog).encode()
+            response.snapshot.CopyFrom(
+                self._shard.snapshots.describe(request.model, request.snapshot)
+            )
         return response.SerializeToString()
 
     def scan(self, request: rpc.ScanRequest) -> bytes:
@@ -120,7 +139,9 @@ class Reads:
         if not len(starts) or (starts[1:] <= starts[:-1]).any():
             raise InvalidInputError("a digest needs one or more starts, in ascending order")
         scope = IdRange(modulus=request.modulus or 1, remainder=request.remainder)
-        with _unreplaced(self._select(request.selection)) as reading:
+        # A trainer compares digests in order to refill a table.
+        selected = self._select(request.selection, even_if_lost=not request.only_counts)
+        with _unreplaced(selected) as reading:
             limit = min(reading.rows_in(_DIGEST_BYTES), 1 << 16)
             batch, following = reading.page(int(starts[0]), request.last, limit)
         if scope.modulus > 1:
@@ -166,11 +187,18 @@ class Reads:
         ids = ids[scope.holds(ids)]
         return rpc.ListChangesResponse(ids=ids.tobytes(), next=following).SerializeToString()
 
-    def _select(self, selection: rpc.Selection) -> _Reading:
+    def _leasing(self, selection: rpc.Selection) -> AbstractContextManager[object]:
+        if not selection.snapshot:
+            return nullcontext()
+        return self._shard.snapshots.reading(selection.model, selection.snapshot)
+
+    def _select(self, selection: rpc.Selection, *, even_if_lost: bool = False) -> _Reading:
         view: View = self._live
         if selection.snapshot:
             view = self._shard.snapshots.open(selection.model, selection.snapshot)
         model = view.catalog.model(selection.model)
+        if not (selection.snapshot or even_if_lost):
+            model.check_not_lost([selection.table])
         table = model.find(selection.table)
         asked = (selection.columns.start, selection.columns.stop)
         columns = table.schema.check_columns(asked if selection.HasField("columns") else None)

@@ -1,11 +1,6 @@
 """The gRPC methods. Each hands its request to one part of the shard; `guard` wraps them all."""
 
-import asyncio
-import contextlib
-import functools
-
 import numpy as np
-import xxhash
 
 from ps_core import limits, names, wire
 from ps_core.v1 import data_pb2
@@ -15,17 +10,18 @@ from ps_server.feed.live import LiveSubscriber
 from ps_server.feed.snapshot import SnapshotSubscriber
 from ps_server.rpc.access import may_see
 from ps_server.rpc.bounds import Budget, Context
+from ps_server.rpc.listings import Listings
 from ps_server.rpc.lookups import Lookups
 from ps_server.rpc.reads import Reads
 from ps_server.rpc.stats import collect_stats
+from ps_server.rpc.witnesses import witness
 from ps_server.rpc.write_stream import WriteStream
 from ps_server.rpc.writes import Writes
 from ps_server.shard import Shard
 from ps_server.snapshots.rollback import roll_back
-from ps_server.state import tables
+from ps_server.state import losses, tables
 
 _WRITE_BYTES = 96 * limits.MIB
-_POLL_SECONDS = 5.0
 
 
 def _model(name: str) -> str:
@@ -41,6 +37,7 @@ class Service:
         self._workers = shard.workers
         self._reads = Reads(shard)
         self._lookups = Lookups(shard, self._reads.lookups)
+        self._listings = Listings(shard)
         self._writes = Writes(shard)
         self._write_budget = Budget(_WRITE_BYTES)
 
@@ -56,6 +53,37 @@ class Service:
         ):
             response.shards.add(address=address, buckets=buckets)
         return response
+
+    async def ListModels(
+        self, _: rpc.ListModelsRequest, context: Context
+    ) -> rpc.ListModelsResponse:
+        visible = filter(may_see(context), sorted(self._committer.catalog.models))
+        return await self._workers.listings.run(self._listings.models, list(visible))
+
+    async def ListWatermarks(
+        self, request: rpc.ListWatermarksRequest, context: Context
+    ) -> rpc.ListWatermarksResponse:
+        catalog, index = self._committer.catalog, self._shard.membership.index
+        if request.all_models:
+            self._shard.peer_started.set()
+        wanted = catalog.models if request.all_models else [_model(request.model)]
+        reports = (losses.report(catalog, name, index) for name in filter(may_see(context), wanted))
+        return rpc.ListWatermarksResponse(models=filter(None, reports))
+
+    async def Witness(self, request: rpc.WitnessRequest, _: Context) -> rpc.WitnessResponse:
+        for report in request.reports:
+            report.model = _model(report.model)
+        await witness(self._shard, request.reports)
+        return rpc.WitnessResponse()
+
+    async def AcceptLoss(self, request: rpc.ModelRequest, _: Context) -> rpc.ModelResponse:
+        await outcome(self._committer.apply(lambda now: losses.accept(now, _model(request.model))))
+        return rpc.ModelResponse()
+
+    async def Retire(self, request: rpc.ModelRequest, _: Context) -> rpc.ModelResponse:
+        # On the thread that takes snapshots, so that none is under way.
+        await self._workers.snapshots.run(self._shard.snapshots.retire, _model(request.model))
+        return rpc.ModelResponse()
 
     async def GetStats(self, request: rpc.GetStatsRequest, context: Context) -> rpc.Stats:
         stats = await self._workers.listings.run(collect_stats, self._shard, _model(request.model))
@@ -75,7 +103,8 @@ class Service:
 
     async def DropTable(self, request: rpc.DropTableRequest, _: Context) -> rpc.DropTableResponse:
         model = _model(request.model)
-        await self._reads.exact_table(model, request.table)
+        if request.table not in self._committer.catalog.model(model).lost:
+            await self._reads.exact_table(model, request.table)
         await outcome(self._committer.apply(lambda now: tables.drop(now, model, request.table)))
         return rpc.DropTableResponse()
 
@@ -149,31 +178,17 @@ class Service:
     async def ListSnapshots(
         self, request: rpc.ListSnapshotsRequest, _: Context
     ) -> rpc.ListSnapshotsResponse:
-        model, shard = _model(request.model), self._shard
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_POLL_SECONDS):
-                while not shard.stopping.is_set():
-                    listing = self._listing(model, changed := shard.snapshots_changed)
-                    if listing.version != request.unless_version:
-                        return listing
-                    await changed.wait()
-        return self._listing(model, shard.snapshots_changed)
+        request.model = _model(request.model)
+        return await self._listings.snapshots(request)
 
-    @functools.lru_cache(64)  # noqa: B019 - the service lasts as long as the process
-    def _listing(self, model: str, _until: asyncio.Event) -> rpc.ListSnapshotsResponse:
-        labels = self._committer.catalog.model(model).labels
-        listing = rpc.ListSnapshotsResponse(
-            snapshots=self._shard.snapshots.of_model(model),
-            labels=(labels[name] for name in sorted(labels)),
-        )
-        listing.version = xxhash.xxh3_64_intdigest(listing.SerializeToString()) or 1
-        return listing
+    async def TagSnapshot(self, request: rpc.TagSnapshotRequest, _: Context) -> rpc.Snapshot:
+        request.model = _model(request.model)
+        return await self._workers.labels.run(self._shard.snapshots.tag, request)
 
     async def LeaseSnapshot(
         self, request: rpc.LeaseSnapshotRequest, _: Context
     ) -> rpc.LeaseSnapshotResponse:
-        with self._shard.snapshots.reading(_model(request.model), request.name):
-            self._shard.snapshots.if_open(_model(request.model), request.name)
+        self._shard.snapshots.lease(_model(request.model), request.name)
         return rpc.LeaseSnapshotResponse(seconds=self._shard.leases.seconds)
 
     async def Promote(self, request: rpc.PromoteRequest, _: Context) -> rpc.Label:
@@ -184,14 +199,16 @@ class Service:
         self, request: rpc.DeleteSnapshotRequest, _: Context
     ) -> rpc.DeleteSnapshotResponse:
         delete = self._shard.snapshots.delete
-        await self._workers.labels.run(delete, _model(request.model), request.name)
+        await self._workers.labels.run(delete, _model(request.model), request.name, request.phase)
         return rpc.DeleteSnapshotResponse()
 
     async def ExpireSnapshot(
         self, request: rpc.DeleteSnapshotRequest, _: Context
     ) -> rpc.ExpireSnapshotResponse:
         expire = self._shard.snapshots.expire
-        kept = await self._workers.labels.run(expire, _model(request.model), request.name)
+        kept = await self._workers.labels.run(
+            expire, _model(request.model), request.name, request.phase
+        )
         return rpc.ExpireSnapshotResponse(kept=kept)
 
     async def Rollback(self, request: rpc.RollbackRequest, _: Context) -> rpc.RollbackResponse:

@@ -122,16 +122,25 @@ class ShardCollector(Collector):
         yield _snapshot_failures(stats.models, self._shard.cuts.failures)
         yield from _table_metrics(stats)
         yield from _model_metrics(stats)
-        yield _snapshot_ages(self._shard.snapshots.of_model(None))
+        yield from _history_metrics(self._shard)
 
 
-def _snapshot_ages(snapshots: list[rpc.Snapshot]) -> Metric:
-    text = "The age of the newest snapshot that is at one step."
-    family = GaugeMetricFamily("ps_server_snapshot_age_seconds", text, labels=["model"])
-    newest = {each.model: each.time for each in snapshots if each.progress.settled}
-    for model, taken in newest.items():
-        family.add_metric([model], time.time() - taken)
-    return family
+def _history_metrics(shard: Shard) -> Iterator[Metric]:
+    def gauge(name: str, text: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"ps_server_{name}", text, labels=["model"])
+
+    ages = gauge("snapshot_age_seconds", "The age of the newest snapshot that is at one step.")
+    lost = gauge(
+        "lost_tables", "Tables whose history this shard has lost, until they are refilled."
+    )
+    damaged = gauge("damaged_snapshots", "Snapshots that are known to be damaged.")
+    for name, model in shard.engine.live.catalog.models.items():
+        if newest := shard.snapshots.latest(name):
+            ages.add_metric([name], time.time() - newest.time)
+        if model.tables or model.snapshots or model.lost:
+            lost.add_metric([name], len(model.lost))
+            damaged.add_metric([name], sum(bool(s.damage) for s in shard.snapshots.of_model(name)))
+    yield from (ages, lost, damaged)
 
 
 def _snapshot_failures(models: Iterable[str], failures: Counter[str]) -> Metric:

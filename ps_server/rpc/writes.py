@@ -5,12 +5,13 @@ import logging
 import uuid
 
 from ps_core import wire
+from ps_core.errors import UnavailableError
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.committer import Transaction
 from ps_server.engine.pacer import Pacer
 from ps_server.engine.workers import outcome
 from ps_server.shard import Shard
-from ps_server.state import batches, garbage_collection, loads, runs
+from ps_server.state import batches, garbage_collection, history, loads, losses, runs
 from ps_server.state.batches import CheckedChange
 from ps_server.state.catalog import Catalog
 
@@ -27,7 +28,22 @@ class Writes:
     async def greet(self, hello: rpc.Hello) -> rpc.Ack:
         with self._leases.attending(hello.writer):  # it keeps what it holds while it waits for more
             await self._pacer.wait()
+            if hello.origin.preserve:
+                await self._preserve(hello)
             return await outcome(self._committer.submit(functools.partial(self._greet, hello)))
+
+    async def _preserve(self, hello: rpc.Hello) -> None:
+        """Take a snapshot of the model, if this Hello is about to begin overwriting it."""
+
+        def needed(transaction: Transaction) -> rpc.Snapshot | None:
+            catalog = transaction.catalog
+            if runs.has_lost(catalog, hello) or not (wanted := history.to_preserve(catalog, hello)):
+                return None
+            runs.join(catalog, self._leases, hello)  # which raises while another run is in the way
+            return wanted
+
+        if wanted := await outcome(self._committer.submit(needed)):
+            await self._shard.workers.snapshots.run(self._shard.snapshots.create, wanted)
 
     async def write(self, writer: str, batch: rpc.Batch) -> rpc.Ack:
         with self._leases.attending(writer):
@@ -57,6 +73,8 @@ class Writes:
 
     def _acknowledge(self, catalog: Catalog, writer_id: str) -> rpc.Ack:
         writer = runs.admitted(catalog, writer_id)
+        if losses.must_refill(catalog, writer):
+            raise UnavailableError("this shard has found that it lost history; say Hello again")
         sweeping = self._shard.sweeper.is_sweeping((writer.model, writer.run))
         ack = rpc.Ack(sequence=writer.sequence, sweeping=sweeping, protocol=wire.PROTOCOL)
         if run := catalog.run(writer.model, writer.run):
@@ -70,6 +88,8 @@ class Writes:
         if runs.has_lost(catalog, hello):
             logger.warning("batches acknowledged to run %r are not in this store", hello.run)
             self._shard.counters["losses_reported"] += 1
+            claimed = [claim.schema.name for claim in hello.claims]
+            transaction.commit(losses.note(catalog, hello.model, claimed, self._shard.first_record))
             repairable = loads.repairable(catalog, hello)
             return rpc.Ack(lost=True, protocol=wire.PROTOCOL, repairable=repairable)
         if known := hello.writer in catalog.writers:

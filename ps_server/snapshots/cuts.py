@@ -6,13 +6,12 @@ come. Nothing is stored: after a restart the ranks repeat their markers, which h
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import time
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
-from ps_core import wire
+from ps_core import limits, wire
 from ps_core.errors import NotReadyError, PSError, UnavailableError
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
@@ -21,6 +20,7 @@ from ps_server.engine.view import View
 from ps_server.engine.workers import Pool
 from ps_server.maintenance.sweep import Sweeper
 from ps_server.snapshots.store import Snapshots
+from ps_server.state import history
 from ps_server.state.entries import Run
 from ps_server.state.leases import Leases
 from ps_server.v1 import store_pb2 as pb
@@ -42,6 +42,9 @@ class _Cut:
     """As the ranks gave it, so perhaps empty."""
     markers: dict[int, int] = field(default_factory=dict)
     """By rank, the marker's sequence number."""
+    repeats: int = 0
+    tags: dict[int, dict[str, str]] = field(default_factory=dict)
+    """By rank."""
     failure: str = ""
     news: asyncio.Event = field(default_factory=asyncio.Event)
     result: asyncio.Task[rpc.Ack] = field(init=False)
@@ -49,11 +52,16 @@ class _Cut:
     @property
     def snapshot(self) -> rpc.Snapshot:
         """What every shard works out alike."""
+        again = f"-{self.repeats + 1}" if self.repeats else ""
+        tags = {
+            k: v for rank in sorted(self.tags, reverse=True) for k, v in self.tags[rank].items()
+        }
         return rpc.Snapshot(
             model=self.model,
-            name=self.name or f"step-{self.step}-{self.run[:64]}",
-            token=hashlib.sha256(f"{self.run}\0{self.step}".encode()).hexdigest()[:32],
+            name=self.name or f"step-{self.step}-{self.run[:64]}{again}",
+            token=history.identity(self.run, f"{self.step}{again}"),
             expires=not self.name,
+            tags={key: rpc.Tag(json=tags[key]) for key in list(tags)[-limits.TAGS :]},
         )
 
 
@@ -83,6 +91,7 @@ class Cuts:
             for old in ended[:-_REMEMBERED]:
                 del self._cuts[old]
         cut.markers[writer.rank] = batch.sequence
+        cut.repeats, cut.tags[writer.rank] = max(cut.repeats, marker.repeats), dict(marker.tags)
         if marker.failure:
             cut.failure = f"rank {writer.rank} could not take part: {marker.failure[:500]!r}"
         elif marker.name != cut.name:
@@ -95,6 +104,7 @@ class Cuts:
         try:
             if not self._snapshots.find(wanted.model, wanted.name):
                 run = await self._gather(cut)
+                wanted = cut.snapshot  # with what the other ranks have said since
                 progress = Progress(cut.run, run.entry.epoch, cut.step, settled=True)
                 wanted.progress.CopyFrom(wire.encode_progress(progress))
             return rpc.Ack(snapshot=await self._pool.run(self._snapshots.create, wanted))

@@ -1,7 +1,5 @@
-"""Named snapshots: RocksDB checkpoints, which share their files with the live store."""
+"""`Snapshots`: taking, leasing, labelling and deleting the snapshots of this shard."""
 
-import functools
-import hashlib
 import shutil
 import threading
 import time
@@ -9,198 +7,279 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
-from google.protobuf import json_format
-
-from ps_core import limits, names, wire
+from ps_core import limits, wire
 from ps_core.errors import (
     ConflictError,
     CorruptionError,
     InvalidInputError,
     NotFoundError,
     NotReadyError,
+    UnavailableError,
 )
 from ps_core.files import rename_durably
-from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.engine import Engine
+from ps_server.engine.snapshot_files import DiskUsage
 from ps_server.engine.view import SnapshotView
-from ps_server.state import labels
+from ps_server.snapshots import folders
+from ps_server.state import history, labels, rollback
+from ps_server.state.catalog import Catalog
+from ps_server.state.commit import Commit
 from ps_server.state.entries import Model, StoredTable, edited
 
-_MANIFEST = "snapshot.json"
-
-
-@dataclass(eq=False)
-class _Kept:
-    folder: Path
-    manifest: rpc.Snapshot | None
-    """None if it is damaged."""
-    read_at: float
-
-    @property
-    def description(self) -> rpc.Snapshot:
-        if self.manifest is None:
-            raise CorruptionError(
-                f"{str(self.folder / _MANIFEST)!r} is damaged; delete that snapshot, or restore or "
-                "remove its folder and restart the server"
-            )
-        return self.manifest
+_Phase = rpc.DeleteSnapshotRequest.Phase
+_DOOMED_SECONDS = 30.0
+"""How long a shard that has agreed to a deletion waits to hear the outcome."""
 
 
 class Snapshots:
-    """A snapshot is made in the scratch folder and renamed, so it is whole or absent.
+    """The catalog lists them, and each has a folder, which is made in scratch and renamed.
 
-    `create` runs on one thread, and `promote`, `delete` and `expire` on one other. Any thread may
-    call the rest, and of those only `open` waits for the disk.
+    `create` and `retire` run on one thread, and `promote`, `tag`, `delete` and `expire` on one
+    other. Any thread may call the rest, of which only `open` and `disk_usage` wait for the disk.
     """
 
-    def __init__(self, engine: Engine, grace: float, on_change: Callable[[], object]) -> None:
-        """A snapshot does not expire for `grace` seconds after it was read."""
+    def __init__(self, engine: Engine, lease_seconds: float) -> None:
         self._engine = engine
-        self._grace = grace
-        self._on_change = on_change
         self._files = engine.snapshot_files
-        self._lock = threading.Lock()  # guards the next two; never held across I/O
-        # Whoever was reading before a restart gets the time to come back.
-        self._kept = {
-            path.parent: _Kept(path.parent, _read_manifest(path), time.monotonic())
-            for path in engine.directory.snapshots.glob(f"*/{_MANIFEST}")
-        }
+        self._lease_seconds = lease_seconds
+        self._damage = folders.reconcile(engine)
+        self._latest: dict[str, tuple[Model, int, rpc.Snapshot]] = {}
+        self._removing = threading.Lock()  # one at a time, or two might remove the same folder
+        self._lock = threading.Lock()  # guards the rest, and is never held across I/O
         self._readers: Counter[Path] = Counter()
+        # Whoever was reading before a restart gets the time to come back.
+        self._read_at = dict.fromkeys(engine.directory.snapshots.glob("*/"), time.monotonic())
+        self._doomed_at: dict[Path, float] = {}
 
-    def of_model(self, model: str | None) -> list[rpc.Snapshot]:
-        """Oldest first. Of all models, those that are damaged are left out."""
-        with self._lock:
-            kept = [each for each in self._kept.values() if each.manifest or model is not None]
-        found = (each.description for each in kept if model in (None, each.description.model))
-        return sorted(found, key=lambda snapshot: snapshot.time)
+    @property
+    def damaged(self) -> int:
+        return len(self._damage)
+
+    def of_model(self, model: str) -> list[rpc.Snapshot]:
+        """Oldest first."""
+        found = history.in_order(self._model(model))
+        by_token = {snapshot.token: snapshot for snapshot in found}
+        return [self._described(snapshot, by_token.get(snapshot.parent)) for snapshot in found]
+
+    def describe(self, model: str, name: str) -> rpc.Snapshot:
+        snapshot = history.find(current := self._model(model), name)
+        parents = (each for each in current.snapshots.values() if each.token == snapshot.parent)
+        return self._described(snapshot, next(parents, None))
 
     def find(self, model: str, name: str) -> rpc.Snapshot | None:
-        kept = self._kept.get(self._folder(model, name))
-        return kept.description if kept else None
+        return self._model(model).snapshots.get(name)
+
+    def latest(self, name: str) -> rpc.Snapshot | None:
+        """The newest settled snapshot that the live model came from, as far as this shard knows."""
+        model, damaged = self._model(name), self.damaged
+        if (
+            (known := self._latest.get(name))
+            and known[0].has_same_history(model)
+            and known[1] == damaged
+        ):
+            return known[2]
+        for snapshot in history.ancestry(model):
+            if snapshot.progress.settled and self._folder(name, snapshot.name) not in self._damage:
+                self._latest[name] = model, damaged, snapshot
+                return snapshot
+        self._latest.pop(name, None)
+        return None
+
+    def disk_usage(self, model: str) -> tuple[DiskUsage, dict[str, int]]:
+        """The model's, and the size of each of its snapshots."""
+        paths = {name: self._folder(model, name) for name in self._model(model).snapshots}
+        usage = self._files.disk_usage(model, paths.values())
+        return usage, {name: usage.each.get(folder, 0) for name, folder in paths.items()}
+
+    # Reading
 
     def open(self, model: str, name: str, *, for_rows: bool = True) -> SnapshotView:
-        folder = self._folder(model, name)
-        with self._lock:
-            if for_rows and (kept := self._kept.get(folder)):
-                kept.read_at = time.monotonic()
-        return self._files.open(self._existing(model, name).folder, name)
+        folder = self._readable(model, name, renew=for_rows)
+        try:
+            return self._files.open(folder, name)
+        except CorruptionError as error:
+            self._damage[folder] = str(error)
+            raise
 
     def if_open(self, model: str, name: str) -> SnapshotView | None:
         """What `open` would give, if that takes no waiting."""
-        folder = self._folder(model, name)
-        with self._lock:
-            if kept := self._kept.get(folder):
-                kept.read_at = time.monotonic()
-        return self._files.if_open(folder) if kept else None
+        return self._files.if_open(self._readable(model, name, renew=True))
+
+    def lease(self, model: str, name: str) -> None:
+        self._check_not_doomed(self._readable(model, name, renew=True), name)
 
     @contextmanager
     def reading(self, model: str, name: str) -> Iterator[rpc.Snapshot]:
-        """Keeps it from expiring."""
-        folder = self._folder(model, name)
+        """A lease that lasts until the block ends."""
+        folder, snapshot = self._readable(model, name), history.find(self._model(model), name)
         with self._lock:
             self._readers[folder] += 1
         try:
-            yield self._existing(model, name).description
+            yield snapshot
         finally:
             with self._lock:
-                self._readers -= Counter([folder])
+                self._readers[folder] -= 1
+                if not self._readers[folder]:
+                    del self._readers[folder]
+
+    # Changing
 
     def create(self, wanted: rpc.Snapshot) -> rpc.Snapshot:
         """If `wanted` has a progress, it is a cut, and its run must stand just there."""
         folder = self._folder(wanted.model, wanted.name)
         if existing := self.find(wanted.model, wanted.name):
-            if wanted.token and existing.token == wanted.token:
-                return existing
-            raise ConflictError(f"snapshot {wanted.name!r} exists; delete it or use a new name")
-        if len(self._kept) >= limits.SNAPSHOTS:
-            raise InvalidInputError(f"a server keeps {limits.SNAPSHOTS} snapshots; delete some")
-        _current_tables(self._engine.live.catalog.model(wanted.model))
-        draft = self._engine.directory.scratch / uuid.uuid4().hex
-        try:
-            draft.mkdir()
-            model = self._files.write(wanted.model, draft).model(wanted.model)
-            snapshot = _describe(model, wanted)
-            (draft / _MANIFEST).write_text(json_format.MessageToJson(snapshot) + "\n")
-            rename_durably(draft, folder)
-            with self._lock:
-                self._kept[folder] = _Kept(folder, snapshot, -self._grace)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-            self._on_change()
-        return snapshot
+            if not (wanted.token and existing.token == wanted.token):
+                raise ConflictError(f"snapshot {wanted.name!r} exists; delete it or use a new name")
+        else:
+            self._write(wanted, folder)
+        return self.describe(wanted.model, wanted.name)
 
     def promote(self, request: rpc.PromoteRequest) -> rpc.Label:
         if request.snapshot:
-            self._existing(request.model, request.snapshot)
-        catalog = self._engine.committer.apply(lambda now: labels.promote(now, request)).result()
-        self._on_change()
-        self._engine.log.sync_all()  # a power cut must not bring back a model that was withdrawn
+            self._check_not_doomed(
+                self._readable(request.model, request.snapshot), request.snapshot
+            )
+        catalog = self._commit(lambda now: labels.promote(now, request))
         return catalog.model(request.model).labels[request.label]
 
-    def delete(self, model: str, name: str) -> None:
-        kept, current = self._existing(model, name), self._engine.live.catalog.model(model)
-        if current.entry.rolling_back == name:
-            raise NotReadyError(f"a rollback to {name!r} is unfinished; run it again first")
-        if found := labels.labels_on(current, name):
-            raise ConflictError(
-                f"snapshot {name!r} has the label {found[0]!r}; move or remove the label first"
-            )
-        self._remove(kept, unless_read=False)
+    def tag(self, request: rpc.TagSnapshotRequest) -> rpc.Snapshot:
+        catalog = self._commit(lambda now: history.tag(now, request))
+        return catalog.model(request.model).snapshots[request.name]
 
-    def expire(self, model: str, name: str) -> str:
-        """Delete it if nothing speaks against that, or say what does."""
-        kept = self._kept.get(self._folder(model, name))
-        current = self._engine.live.catalog.model(model)
-        if kept is None:
+    def delete(self, model: str, name: str, phase: _Phase) -> None:
+        """Unlike `expire`, this takes no notice of leases."""
+        current = self._model(model)
+        if self._folder(model, name) not in self._damage:
+            history.find(current, name)
+        if phase != _Phase.PHASE_CANCEL:
+            if current.entry.rolling_back == name:
+                raise NotReadyError(f"a rollback to {name!r} is unfinished; run it again first")
+            if found := labels.labels_on(current, name):
+                raise ConflictError(
+                    f"snapshot {name!r} has the label {found[0]!r}; move or remove the label first"
+                )
+        self._take_phase(model, name, phase)
+
+    def expire(self, model: str, name: str, phase: _Phase) -> str:
+        """Delete it, or agree to, if nothing speaks against that. Otherwise say what does."""
+        current, folder = self._model(model), self._folder(model, name)
+        if (snapshot := current.snapshots.get(name)) is None:
             return ""
-        if not kept.description.expires:
-            return "it was given a name"
-        if found := labels.labels_on(current, name):
-            return f"it has the label {found[0]!r}"
-        if current.entry.rolling_back == name:
-            return "a rollback to it is unfinished"
-        return "" if self._remove(kept, unless_read=True) else "it is being read"
-
-    def _remove(self, kept: _Kept, *, unless_read: bool) -> bool:
+        if phase != _Phase.PHASE_CANCEL:
+            if not snapshot.expires:
+                return "it was given a name"
+            if found := labels.labels_lately_on(current, name):
+                return f"it is a recent target of the label {found[0]!r}"
+            if current.entry.rolling_back == name:
+                return "a rollback to it is unfinished"
+            if (newest := self.latest(model)) and newest.name == name:
+                return "it is the newest"
         with self._lock:
-            read = kept.folder in self._readers or time.monotonic() - kept.read_at < self._grace
-            if read and unless_read:
-                return False
-            del self._kept[kept.folder]
-        self._on_change()
-        self._files.remove(kept.folder)
-        return True
+            idle = time.monotonic() - self._read_at.get(folder, -self._lease_seconds)
+            leased = folder in self._readers or idle < self._lease_seconds
+            # Once all shards have agreed it must go on all, though a read has begun meanwhile.
+            if leased and phase in (_Phase.PHASE_WHOLE, _Phase.PHASE_ASK):
+                return "it is being read"
+            self._doomed_at[folder] = time.monotonic()
+        self._take_phase(model, name, phase)
+        return ""
 
-    @functools.lru_cache(limits.SNAPSHOTS)  # noqa: B019 - this lasts as long as the process
+    def retire(self, model: str) -> None:
+        self._commit(lambda now: rollback.retire(now, model))
+        for name in self._model(model).snapshots:
+            self._remove(model, name)
+        self._latest.pop(model, None)
+
+    def _write(self, wanted: rpc.Snapshot, folder: Path) -> None:
+        if folder.exists():
+            raise ConflictError(f"a damaged snapshot has the name {wanted.name!r}; delete it first")
+        if (
+            sum(len(m.snapshots) for m in self._engine.live.catalog.models.values())
+            >= limits.SNAPSHOTS
+        ):
+            raise InvalidInputError(f"a server keeps {limits.SNAPSHOTS} snapshots; delete some")
+        _current_tables(self._model(wanted.model), wanted)
+        draft = self._engine.directory.scratch / uuid.uuid4().hex
+        try:
+            draft.mkdir()
+            snapshot = _describe(self._files.write(wanted.model, draft).model(wanted.model), wanted)
+            folders.write_manifest(draft, snapshot)
+            rename_durably(draft, folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        try:
+            self._commit(lambda now: history.record(now, snapshot))
+        finally:
+            if not self.find(wanted.model, wanted.name):  # as when the disk is full
+                self._files.remove(folder)
+
+    def _take_phase(self, model: str, name: str, phase: _Phase) -> None:
+        folder = self._folder(model, name)
+        if phase == _Phase.PHASE_ASK:
+            self._doomed_at[folder] = time.monotonic()
+        elif phase == _Phase.PHASE_CANCEL:
+            self._doomed_at.pop(folder, None)
+        else:
+            self._remove(model, name)
+
+    def _remove(self, model: str, name: str) -> None:
+        folder = self._folder(model, name)
+        with self._removing:
+            if folder.exists():
+                self._files.remove(folder)
+            self._engine.committer.apply(lambda now: history.forget(now, model, name)).result()
+        with self._lock:
+            for notes in (self._read_at, self._doomed_at, self._damage):
+                notes.pop(folder, None)
+
+    def _commit(self, plan: Callable[[Catalog], Commit]) -> Catalog:
+        catalog = self._engine.committer.apply(plan).result()
+        self._engine.log.sync_all()  # a power cut must not bring back a model that was withdrawn
+        return catalog
+
+    def _model(self, name: str) -> Model:
+        return self._engine.live.catalog.model(name)
+
     def _folder(self, model: str, name: str) -> Path:
-        # A hash, so that nothing a client sends becomes part of a path.
-        key = f"{model}\0{names.check_name(name, 'snapshot')}"
-        return self._engine.directory.snapshots / hashlib.sha256(key.encode()).hexdigest()[:32]
+        return folders.folder_of(self._engine.directory.snapshots, model, name)
 
-    def _existing(self, model: str, name: str) -> _Kept:
-        kept = self._kept.get(self._folder(model, name))
-        if kept is None:
-            known = ", ".join(repr(snapshot.name) for snapshot in self.of_model(model)[-5:])
-            is_label = name == "latest" or name in self._engine.live.catalog.model(model).labels
-            raise NotFoundError(
-                f"model {model!r} has no snapshot {name!r}; it has {known or 'none'}"
-                + ". That name is a label's, so give it as the label" * is_label
+    def _readable(self, model: str, name: str, *, renew: bool = False) -> Path:
+        folder = self._folder(model, name)
+        if why := self._damage.get(folder):
+            raise CorruptionError(
+                f"snapshot {name!r} cannot be read, since {why}; use another, and delete this one"
             )
-        return kept
+        history.find(self._model(model), name)
+        if renew:
+            with self._lock:
+                self._read_at[folder] = time.monotonic()
+        return folder
+
+    def _check_not_doomed(self, folder: Path, name: str) -> None:
+        if time.monotonic() - self._doomed_at.get(folder, -_DOOMED_SECONDS) < _DOOMED_SECONDS:
+            raise UnavailableError(f"snapshot {name!r} may be about to be deleted; try again")
+
+    def _described(self, snapshot: rpc.Snapshot, parent: rpc.Snapshot | None) -> rpc.Snapshot:
+        return edited(
+            snapshot,
+            parent_name=parent.name if parent and parent.lineage == snapshot.lineage else "",
+            damage=self._damage.get(self._folder(snapshot.model, snapshot.name), ""),
+        )
 
 
-def _current_tables(model: Model) -> list[StoredTable]:
+def _current_tables(model: Model, wanted: rpc.Snapshot) -> list[StoredTable]:
     """All but the leftovers. Raises unless they are fit for a snapshot."""
     model.check_whole()
+    model.check_not_lost()
     if not model.tables:
         raise NotFoundError(
             f"model {model.entry.name!r} has no tables to snapshot; check the model name"
         )
-    for table in model.loading.values():
+    # What is about to be overwritten is better kept half sent than not at all.
+    for table in () if wanted.preserved else model.loading.values():
         if not table.entry.leftover:
             raise NotReadyError(f"table {table.name!r} is loading; wait until its trainer flushes")
     return [table for table in model.tables.values() if not table.entry.leftover]
@@ -208,11 +287,13 @@ def _current_tables(model: Model) -> list[StoredTable]:
 
 def _describe(model: Model, wanted: rpc.Snapshot) -> rpc.Snapshot:
     """`model` is the snapshot's own, in which a load may have begun since it was asked for."""
+    tables, overall = _current_tables(model, wanted), model.overall_progress()
     snapshot = edited(wanted, time=time.time(), tables=len(model.tables))
-    parts = {model.progress(table): table for table in _current_tables(model)}
     if not wanted.HasField("progress"):
-        snapshot.progress.CopyFrom(wire.encode_progress(Progress.of_tables(parts)))
-        return snapshot
+        snapshot.progress.CopyFrom(wire.encode_progress(overall))
+        snapshot.progress.settled &= not any(table.entry.loading for table in tables)
+        return history.placed(model, snapshot, overall.epoch)
+    parts = {model.progress(table): table for table in tables}
     if wire.decode_progress(wanted.progress) not in parts:
         raise NotReadyError("the run lost its tables, or a rank has rows with NaN or infinity")
     for progress, table in parts.items():
@@ -221,11 +302,4 @@ def _describe(model: Model, wanted: rpc.Snapshot) -> rpc.Snapshot:
                 f"table {table.name!r} is of run {progress.run!r}, which is not at one step; "
                 "flush that run, or give it a model name of its own"
             )
-    return snapshot
-
-
-def _read_manifest(path: Path) -> rpc.Snapshot | None:
-    try:
-        return json_format.Parse(path.read_bytes(), rpc.Snapshot(), ignore_unknown_fields=True)
-    except (json_format.ParseError, ValueError):
-        return None
+    return history.placed(model, snapshot, wanted.progress.epoch)

@@ -1,11 +1,12 @@
 """A writer's batch: checking it, and turning it into one commit."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ps_core import limits, names, wire
+from ps_core import limits, names, tags, wire
 from ps_core.arrays import NO_IDS, Ids, finite_rows
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
@@ -54,6 +55,7 @@ def check(
         raise InvalidInputError(f"a step cannot be negative, but this is {step}")
     if batch.cut.name:
         names.check_name(batch.cut.name, "snapshot")
+    tags.check(batch.cut.tags)
     checked, size = [], 0
     for change in batch.changes:
         schema = find(change.table)
@@ -109,7 +111,9 @@ def store(
     # A row that was refused is a difference from the trainer, so the model is not settled.
     flushed = batch.flushed or (writer.flushed and not checked and not batch.HasField("step"))
     flushed &= not any(len(item.refused) for item in checked)
-    entry = edited(writer, sequence=batch.sequence, flushed=flushed, closed=batch.close)
+    entry = edited(
+        writer, sequence=batch.sequence, flushed=flushed, closed=batch.close, time=time.time()
+    )
     if batch.HasField("step"):
         entry.step = batch.step
     commit.stored.writers.append(entry)

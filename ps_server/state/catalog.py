@@ -78,6 +78,7 @@ class Catalog:
             claims=(claim for claims in self.claims.values() for claim in claims.values()),
             epochs=self.incarnations,
             dropped=self.dropped.values(),
+            snapshots=(each for model in models for each in model.snapshots.values()),
             labels=(
                 pb.Label(model=model.entry.name, label=label)
                 for model in models
@@ -159,6 +160,9 @@ class _Draft:
         for label in entries.labels:
             model = self.model(label.model)
             self.put(replace(model, labels=model.labels.remove(label.label.name)))
+        for snapshot in entries.snapshots:
+            model = self.model(snapshot.model)
+            self.put(replace(model, snapshots=model.snapshots.remove(snapshot.name)))
         for writer in entries.writers:
             self.writers = self.writers.remove(writer.id)
         for entry in entries.models:
@@ -186,6 +190,9 @@ class _Draft:
         for label in map(edited, entries.labels):
             model = self.model(label.model)
             self.put(replace(model, labels=model.labels.insert(label.label.name, label.label)))
+        for snapshot in map(edited, entries.snapshots):
+            model = self.model(snapshot.model)
+            self.put(replace(model, snapshots=model.snapshots.insert(snapshot.name, snapshot)))
         if entries.epochs:
             incarnations = (*self.incarnations, *map(edited, entries.epochs))
             self.incarnations = tuple(sorted(incarnations, key=lambda each: each.start))

@@ -7,7 +7,7 @@ has two ranks or thousands.
 from __future__ import annotations  # as Map takes no parameters at run time
 
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +17,7 @@ from google.protobuf.message import Message
 from rpds import HashTrieMap as Map
 
 from ps_core import names, wire
-from ps_core.errors import NotReadyError
+from ps_core.errors import NotReadyError, lost_history
 from ps_core.schema import Progress, TableSchema
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
@@ -150,6 +150,8 @@ class Model:
     """By run, how many tables it owns."""
     runs: Map[str, Run] = field(default_factory=Map)
     labels: Map[str, rpc.Label] = field(default_factory=Map)
+    snapshots: Map[str, rpc.Snapshot] = field(default_factory=Map)
+    """By name. Their files are no part of the catalog."""
     changed: int = 0
     """The last log record that changed its rows or its tables."""
 
@@ -159,6 +161,35 @@ class Model:
                 f"model {self.entry.name!r} is in the middle of a rollback to {snapshot!r}; if "
                 "that was cut short, run the same rollback again to complete it"
             )
+
+    @cached_property
+    def lost(self) -> frozenset[str]:
+        """The tables whose live rows this shard has lost, and has yet to be sent again."""
+        loss = self.entry.loss
+        found = ((name, self.tables.get(name)) for name in loss.tables)
+        return frozenset(
+            name
+            for name, table in found
+            if table is None or not (table.entry.filled >= loss.since or table.entry.leftover)
+        )
+
+    def has_same_history(self, other: Model) -> bool:
+        """True if a listing of its snapshots and labels would be the same."""
+        same = self.snapshots is other.snapshots and self.labels is other.labels
+        entries = self.entry is other.entry or self.entry.head == other.entry.head
+        return same and entries and self.lost == other.lost
+
+    def check_not_lost(self, wanted: Collection[str] | None = None) -> None:
+        """Raise if a table is lost. `wanted` limits that to some names or suffixes."""
+        lost = self.lost
+        if lost and wanted is not None:
+            exact = {name for name in wanted if name in self.tables or name in lost}
+            short = set(wanted) - exact
+            lost = frozenset(
+                n for n in lost if n in exact or any(names.matches(n, s) for s in short)
+            )
+        if lost:
+            raise lost_history(self.entry.name, "this shard", lost)
 
     def find(self, name: str, *, exact: bool = False) -> StoredTable:
         self.check_whole()
@@ -173,11 +204,26 @@ class Model:
             return self.runs[table.entry.run].progress
         return wire.decode_progress(table.entry.progress)
 
+    def overall_progress(self) -> Progress:
+        """Of all tables but the leftovers. An edit that has finished leaves the step as it was."""
+        current = [table for table in self.tables.values() if not table.entry.leftover]
+        plain = Progress.of_tables(map(self.progress, current))
+        edited = [table for table in current if table.entry.HasField("trained")]
+        if plain.settled or not edited or not all(self.progress(t).settled for t in edited):
+            return plain
+        trained = Progress.of_tables(
+            wire.decode_progress(t.entry.trained)
+            if t.entry.HasField("trained")
+            else self.progress(t)
+            for t in current
+        )
+        return trained if trained.settled else plain
+
     def describe(self, table: StoredTable) -> data_pb2.Table:
         return data_pb2.Table(
             schema=table.entry.schema,
             id=table.id,
-            loading=table.entry.loading,
+            loading=table.entry.loading or table.name in self.lost,
             progress=wire.encode_progress(self.progress(table)),
             leftover=table.entry.leftover,
         )

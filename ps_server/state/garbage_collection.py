@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from ps_core import wire
+from ps_server.state import losses
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
 from ps_server.state.entries import Model, Run, edited
@@ -39,6 +40,7 @@ def tidy(catalog: Catalog, leases: Leases) -> Commit:
         _disown(catalog)
         or retire(catalog, list(islice(_gone(catalog, leases), _PER_COMMIT)))
         or _end_runs(catalog)
+        or losses.forget_refilled(catalog)
         or _forget(catalog)
         or _forget_models(catalog)
     )
@@ -101,7 +103,8 @@ def _forget_models(catalog: Catalog) -> Commit:
     empty = {
         name: model.entry
         for name, model in catalog.models.items()
-        if not (model.tables or model.runs or model.labels or model.entry.rolling_back)
+        if not (model.tables or model.runs or model.labels or model.snapshots)
+        and not (model.entry.rolling_back or model.lost)
     }
     for table in catalog.dropped.values() if empty else ():
         empty.pop(table.model, None)

@@ -4,6 +4,7 @@ import time
 
 from ps_core import limits, names
 from ps_core.errors import InvalidInputError
+from ps_core.releases import recent_targets
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.state import epochs
 from ps_server.state.catalog import Catalog
@@ -18,10 +19,22 @@ def labels_on(model: Model, snapshot: str) -> list[str]:
     return sorted(label.name for label in labels if label.history[-1].snapshot == snapshot)
 
 
+def labels_lately_on(model: Model, snapshot: str) -> list[str]:
+    return sorted(
+        label.name
+        for label in model.labels.values()
+        if snapshot in recent_targets([each.snapshot for each in label.history])
+    )
+
+
 def promote(catalog: Catalog, request: rpc.PromoteRequest) -> Commit:
     if names.check_name(request.label, "label") == "latest":
         raise InvalidInputError("the label 'latest' moves by itself; promote to another")
     epochs.check(request.version, "a label's version")
+    if max(len(request.author.encode()), len(request.message.encode())) > limits.NOTE_BYTES:
+        raise InvalidInputError(
+            f"a promotion's message may take {limits.NOTE_BYTES} bytes; shorten it"
+        )
     commit, labels = Commit(), catalog.model(request.model).labels
     history = list(labels.get(request.label, rpc.Label()).history)
     if request.label not in labels and len(labels) >= limits.LABELS:
@@ -33,7 +46,14 @@ def promote(catalog: Catalog, request: rpc.PromoteRequest) -> Commit:
     version = request.version or max(epochs.now(), history[-1].version + 1 if history else 0)
     if not any((each.version, each.snapshot) == (version, request.snapshot) for each in history):
         history.append(
-            rpc.Label.Promotion(snapshot=request.snapshot, version=version, time=time.time())
+            rpc.Label.Promotion(
+                snapshot=request.snapshot,
+                version=version,
+                time=time.time(),
+                author=request.author,
+                message=request.message,
+                reverts=request.reverts,
+            )
         )
         history.sort(key=lambda each: (each.version, each.snapshot))
         label = rpc.Label(name=request.label, history=history[-_HISTORY:])

@@ -40,7 +40,10 @@ def end(catalog: Catalog, tables: Iterable[StoredTable]) -> Commit:
         counts = _counts(catalog, table)
         stale = table.entry.stale and counts.loads - counts.partial < counts.total
         loaded = table.entry.loaded or catalog.position + 1
-        commit.stored.tables.append(edited(table.entry, loading=False, stale=stale, loaded=loaded))
+        filled = max(table.entry.filled, min(each.began for each in _claims_on(catalog, table)))
+        commit.stored.tables.append(
+            edited(table.entry, loading=False, stale=stale, loaded=loaded, filled=filled)
+        )
     return commit
 
 

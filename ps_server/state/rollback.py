@@ -1,4 +1,4 @@
-"""The log record of a rollback, which swaps a model's tables and fences its runs.
+"""The log records that swap or remove all of a model's tables, and fence its runs.
 
 Runs and writers are never taken from the snapshot: fences and sequence numbers only move forward.
 """
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ps_core import wire
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.state import runs
+from ps_server.state import history, runs
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
 from ps_server.state.entries import Model, StoredTable, edited
@@ -30,13 +30,34 @@ def swap(
 ) -> Commit:
     """`copies` are the tables of the snapshot's model, by the ids to which their rows have gone."""
     commit, position = lock(catalog, request), catalog.position + 1
-    epoch = commit.stored.models[0].epoch
+    model, overall = commit.stored.models[0], old.overall_progress()
+    epoch = model.epoch
+    history.rewind(model, history.find(catalog.model(request.model), request.snapshot), epoch)
+    del model.loss.tables[:]
     commit.removed.tables.extend(t.entry for t in catalog.model(request.model).tables.values())
     for table_id, table in copies.items():
         entry = edited(table.entry, id=table_id, run="", epoch=epoch, stale=True, restored=True)
         entry.created, entry.loaded, entry.redeclared = position, position, 0
-        if (progress := old.progress(table)).epoch:
+        entry.filled = position
+        entry.ClearField("edits")
+        entry.ClearField("trained")
+        progress = overall if overall.settled and not entry.leftover else old.progress(table)
+        if progress.epoch:
             progress = replace(progress, run=f"snapshot:{request.snapshot}", epoch=epoch)
             entry.progress.CopyFrom(wire.encode_progress(progress))
         commit.stored.tables.append(entry)
+    return commit
+
+
+def retire(catalog: Catalog, name: str) -> Commit:
+    """Remove all of a model but its snapshots, whose files must go first."""
+    commit, model = Commit(), catalog.model(name)
+    if name not in catalog.models:
+        return commit
+    for run in model.runs.values():
+        runs.fence(commit, run, "the model was retired")
+    commit.removed.tables.extend(table.entry for table in model.tables.values())
+    for label in model.labels.values():
+        commit.removed.labels.add(model=name, label=label)
+    commit.stored.models.add(name=name)
     return commit

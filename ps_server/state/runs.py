@@ -5,7 +5,7 @@ import logging
 from ps_core import limits, names, wire
 from ps_core.errors import FencedError, InvalidInputError, NotFoundError, TableBusyError
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.state import epochs, tables
+from ps_server.state import epochs, history, losses, outside_edits, tables
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
 from ps_server.state.entries import Run, StoredTable, edited
@@ -37,9 +37,11 @@ def admitted(catalog: Catalog, writer_id: str) -> pb.Writer:
 
 
 def has_lost(catalog: Catalog, hello: rpc.Hello) -> bool:
-    """Whether batches that were acknowledged to this writer are not in this history."""
+    """Whether batches that were acknowledged to this writer may be missing from this history."""
     check_unfenced(catalog.run(hello.model, hello.run))
     known = catalog.writers.get(hello.writer)
+    if known and hello.acknowledged and losses.must_refill(catalog, known):
+        return True
     return (known.sequence if known else 0) < hello.acknowledged
 
 
@@ -62,12 +64,14 @@ def join(catalog: Catalog, leases: Leases, hello: rpc.Hello) -> Commit:
     if len({claim.schema.name for claim in hello.claims}) < len(hello.claims):
         raise InvalidInputError("a Hello claims one table twice")
     commit = _Joining(catalog, leases, hello).plan()
-    if not known:
-        commit.stored.writers.add(
-            id=hello.writer, model=hello.model, run=hello.run, rank=hello.rank
-        )
-    elif commit.stored.claims:
-        commit.stored.writers.append(edited(known, flushed=False))
+    entry = edited(
+        known or pb.Writer(id=hello.writer, model=hello.model, run=hello.run, rank=hello.rank)
+    )
+    entry.flushed &= not commit.stored.claims
+    if not known or (not hello.acknowledged and catalog.model(hello.model).lost):
+        entry.joined = catalog.position + 1
+    if entry != known:
+        commit.stored.writers.append(entry)
     return commit
 
 
@@ -86,6 +90,7 @@ class _Joining:
 
     def plan(self) -> Commit:
         hello, model, run, commit = self._hello, self._model, self._run, self._commit
+        entry = edited(model.entry)
         if model.entry.locked and hello.claims:
             from_before = run.epoch < model.entry.epoch and any(c.held for c in hello.claims)
             if not hello.takeover or from_before:
@@ -93,7 +98,7 @@ class _Joining:
                     f"model {hello.model!r} was rolled back; to write to it again, start a new run "
                     "with takeover=True or PS_TAKEOVER=1"
                 )
-            commit.stored.models.append(edited(model.entry, locked=False))
+            entry.locked = False
         for claim in hello.claims:
             self._claim(claim)
         for table in self._taken.values():
@@ -102,6 +107,10 @@ class _Joining:
                 fence(commit, model.runs[table.entry.run], reason)
         if hello.whole_model and self._taken:
             self._mark_leftovers()
+        entry.trained |= outside_edits.is_trainer(hello)
+        history.begin(entry, run, hello, takes_tables=history.takes_tables(model, hello))
+        if entry != model.entry:
+            commit.stored.models.append(entry)
         if run.name not in model.runs or run != model.runs[run.name].entry:
             commit.stored.runs.append(run)
         return commit
@@ -146,6 +155,8 @@ class _Joining:
             tables.check_same_rows(table, schema)
             declared = schema if wanted.declare else table.schema
             entry = tables.redeclared(catalog, table, declared)
+        if claim is None or wanted.load > claim.load:
+            outside_edits.note(catalog, self._model, self._hello, wanted, table, entry)
         if entry.run != run.name:
             entry.run, entry.epoch, entry.leftover = run.name, run.epoch, False
             entry.first_stamp, entry.stale = entry.last_stamp + 1, entry.written
@@ -164,6 +175,7 @@ class _Joining:
             table=table.id,
             load=wanted.load,
             loading=loads,
+            began=self._catalog.position + 1 if loads else 0,
             repair=loads and wanted.repair,
         )
         if loads:

@@ -91,8 +91,16 @@ def _merged(table: StoredTable, schema: TableSchema) -> TableSchema:
     return replace(have, num_rows=schema.num_rows, shape=schema.shape)
 
 
-def drop(catalog: Catalog, model: str, name: str) -> Commit:
-    return Commit(removed=pb.Entries(tables=[catalog.model(model).find(name, exact=True).entry]))
+def drop(catalog: Catalog, name: str, table: str) -> Commit:
+    """A table that was lost is no longer missed, whether or not this shard has any of it."""
+    commit, model = Commit(), catalog.model(name)
+    if table in model.entry.loss.tables:
+        entry = edited(model.entry)
+        entry.loss.tables.remove(table)
+        commit.stored.models.append(entry)
+    if table in model.tables or not commit:
+        commit.removed.tables.append(model.find(table, exact=True).entry)
+    return commit
 
 
 def _conflict(table: StoredTable, have: str, want: str) -> ConflictError:

@@ -18,7 +18,7 @@ class Layout(_message.Message):
     def __init__(self, boundaries: _Optional[_Iterable[int]] = ..., state: _Optional[_Iterable[_Union[_data_pb2.StateField, _Mapping]]] = ..., raw_ids: bool = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("id", "model", "schema", "layouts", "created", "restored", "run", "epoch", "progress", "last_stamp", "first_stamp", "written", "stale", "loading", "loaded", "redeclared", "leftover", "repairing")
+    __slots__ = ("id", "model", "schema", "layouts", "created", "restored", "run", "epoch", "progress", "last_stamp", "first_stamp", "written", "stale", "loading", "loaded", "redeclared", "leftover", "repairing", "filled", "edits", "trained")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,9 @@ class Table(_message.Message):
     REDECLARED_FIELD_NUMBER: _ClassVar[int]
     LEFTOVER_FIELD_NUMBER: _ClassVar[int]
     REPAIRING_FIELD_NUMBER: _ClassVar[int]
+    FILLED_FIELD_NUMBER: _ClassVar[int]
+    EDITS_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_FIELD_NUMBER: _ClassVar[int]
     id: int
     model: str
     schema: _data_pb2.Schema
@@ -55,7 +58,18 @@ class Table(_message.Message):
     redeclared: int
     leftover: bool
     repairing: bool
-    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., created: _Optional[int] = ..., restored: bool = ..., run: _Optional[str] = ..., epoch: _Optional[int] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., last_stamp: _Optional[int] = ..., first_stamp: _Optional[int] = ..., written: bool = ..., stale: bool = ..., loading: bool = ..., loaded: _Optional[int] = ..., redeclared: _Optional[int] = ..., leftover: bool = ..., repairing: bool = ...) -> None: ...
+    filled: int
+    edits: _containers.RepeatedCompositeFieldContainer[Edit]
+    trained: _data_pb2.Progress
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., created: _Optional[int] = ..., restored: bool = ..., run: _Optional[str] = ..., epoch: _Optional[int] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., last_stamp: _Optional[int] = ..., first_stamp: _Optional[int] = ..., written: bool = ..., stale: bool = ..., loading: bool = ..., loaded: _Optional[int] = ..., redeclared: _Optional[int] = ..., leftover: bool = ..., repairing: bool = ..., filled: _Optional[int] = ..., edits: _Optional[_Iterable[_Union[Edit, _Mapping]]] = ..., trained: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ...) -> None: ...
+
+class Edit(_message.Message):
+    __slots__ = ("position", "whole_table")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_TABLE_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    whole_table: bool
+    def __init__(self, position: _Optional[int] = ..., whole_table: bool = ...) -> None: ...
 
 class DroppedTable(_message.Message):
     __slots__ = ("id", "model", "name", "created", "dropped", "freed")
@@ -74,18 +88,38 @@ class DroppedTable(_message.Message):
     def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., name: _Optional[str] = ..., created: _Optional[int] = ..., dropped: _Optional[int] = ..., freed: bool = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "locked", "rolling_back", "epoch", "known_from")
+    __slots__ = ("name", "locked", "rolling_back", "epoch", "known_from", "head", "snapshot_noted", "of_peers", "loss", "trained")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LOCKED_FIELD_NUMBER: _ClassVar[int]
     ROLLING_BACK_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     KNOWN_FROM_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_NOTED_FIELD_NUMBER: _ClassVar[int]
+    OF_PEERS_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_FIELD_NUMBER: _ClassVar[int]
     name: str
     locked: bool
     rolling_back: str
     epoch: int
     known_from: int
-    def __init__(self, name: _Optional[str] = ..., locked: bool = ..., rolling_back: _Optional[str] = ..., epoch: _Optional[int] = ..., known_from: _Optional[int] = ...) -> None: ...
+    head: _service_pb2.Head
+    snapshot_noted: int
+    of_peers: _containers.RepeatedCompositeFieldContainer[_service_pb2.Watermark]
+    loss: Loss
+    trained: bool
+    def __init__(self, name: _Optional[str] = ..., locked: bool = ..., rolling_back: _Optional[str] = ..., epoch: _Optional[int] = ..., known_from: _Optional[int] = ..., head: _Optional[_Union[_service_pb2.Head, _Mapping]] = ..., snapshot_noted: _Optional[int] = ..., of_peers: _Optional[_Iterable[_Union[_service_pb2.Watermark, _Mapping]]] = ..., loss: _Optional[_Union[Loss, _Mapping]] = ..., trained: bool = ...) -> None: ...
+
+class Loss(_message.Message):
+    __slots__ = ("tables", "since", "incarnations")
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    INCARNATIONS_FIELD_NUMBER: _ClassVar[int]
+    tables: _containers.RepeatedScalarFieldContainer[str]
+    since: int
+    incarnations: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tables: _Optional[_Iterable[str]] = ..., since: _Optional[int] = ..., incarnations: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Label(_message.Message):
     __slots__ = ("model", "label")
@@ -96,23 +130,25 @@ class Label(_message.Message):
     def __init__(self, model: _Optional[str] = ..., label: _Optional[_Union[_service_pb2.Label, _Mapping]] = ...) -> None: ...
 
 class Run(_message.Message):
-    __slots__ = ("model", "name", "epoch", "world_size", "fenced", "ended")
+    __slots__ = ("model", "name", "epoch", "world_size", "fenced", "ended", "origin")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     FENCED_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     model: str
     name: str
     epoch: int
     world_size: int
     fenced: str
     ended: int
-    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., epoch: _Optional[int] = ..., world_size: _Optional[int] = ..., fenced: _Optional[str] = ..., ended: _Optional[int] = ...) -> None: ...
+    origin: int
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., epoch: _Optional[int] = ..., world_size: _Optional[int] = ..., fenced: _Optional[str] = ..., ended: _Optional[int] = ..., origin: _Optional[int] = ...) -> None: ...
 
 class Writer(_message.Message):
-    __slots__ = ("id", "model", "run", "rank", "sequence", "step", "flushed", "closed", "retired", "retired_at")
+    __slots__ = ("id", "model", "run", "rank", "sequence", "step", "flushed", "closed", "retired", "retired_at", "joined", "time")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +159,8 @@ class Writer(_message.Message):
     CLOSED_FIELD_NUMBER: _ClassVar[int]
     RETIRED_FIELD_NUMBER: _ClassVar[int]
     RETIRED_AT_FIELD_NUMBER: _ClassVar[int]
+    JOINED_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
     id: str
     model: str
     run: str
@@ -133,10 +171,12 @@ class Writer(_message.Message):
     closed: bool
     retired: bool
     retired_at: int
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., flushed: bool = ..., closed: bool = ..., retired: bool = ..., retired_at: _Optional[int] = ...) -> None: ...
+    joined: int
+    time: float
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., flushed: bool = ..., closed: bool = ..., retired: bool = ..., retired_at: _Optional[int] = ..., joined: _Optional[int] = ..., time: _Optional[float] = ...) -> None: ...
 
 class Claim(_message.Message):
-    __slots__ = ("writer", "name", "table", "stamp", "load", "loading", "repair", "partial")
+    __slots__ = ("writer", "name", "table", "stamp", "load", "loading", "repair", "partial", "began")
     WRITER_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -145,6 +185,7 @@ class Claim(_message.Message):
     LOADING_FIELD_NUMBER: _ClassVar[int]
     REPAIR_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    BEGAN_FIELD_NUMBER: _ClassVar[int]
     writer: str
     name: str
     table: int
@@ -153,7 +194,8 @@ class Claim(_message.Message):
     loading: bool
     repair: bool
     partial: bool
-    def __init__(self, writer: _Optional[str] = ..., name: _Optional[str] = ..., table: _Optional[int] = ..., stamp: _Optional[int] = ..., load: _Optional[int] = ..., loading: bool = ..., repair: bool = ..., partial: bool = ...) -> None: ...
+    began: int
+    def __init__(self, writer: _Optional[str] = ..., name: _Optional[str] = ..., table: _Optional[int] = ..., stamp: _Optional[int] = ..., load: _Optional[int] = ..., loading: bool = ..., repair: bool = ..., partial: bool = ..., began: _Optional[int] = ...) -> None: ...
 
 class LogEpoch(_message.Message):
     __slots__ = ("id", "start")
@@ -164,7 +206,7 @@ class LogEpoch(_message.Message):
     def __init__(self, id: _Optional[int] = ..., start: _Optional[int] = ...) -> None: ...
 
 class Entries(_message.Message):
-    __slots__ = ("models", "tables", "runs", "writers", "claims", "epochs", "dropped", "labels")
+    __slots__ = ("models", "tables", "runs", "writers", "claims", "epochs", "dropped", "labels", "snapshots")
     MODELS_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     RUNS_FIELD_NUMBER: _ClassVar[int]
@@ -173,6 +215,7 @@ class Entries(_message.Message):
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedCompositeFieldContainer[Model]
     tables: _containers.RepeatedCompositeFieldContainer[Table]
     runs: _containers.RepeatedCompositeFieldContainer[Run]
@@ -181,7 +224,8 @@ class Entries(_message.Message):
     epochs: _containers.RepeatedCompositeFieldContainer[LogEpoch]
     dropped: _containers.RepeatedCompositeFieldContainer[DroppedTable]
     labels: _containers.RepeatedCompositeFieldContainer[Label]
-    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., runs: _Optional[_Iterable[_Union[Run, _Mapping]]] = ..., writers: _Optional[_Iterable[_Union[Writer, _Mapping]]] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., epochs: _Optional[_Iterable[_Union[LogEpoch, _Mapping]]] = ..., dropped: _Optional[_Iterable[_Union[DroppedTable, _Mapping]]] = ..., labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ...) -> None: ...
+    snapshots: _containers.RepeatedCompositeFieldContainer[_service_pb2.Snapshot]
+    def __init__(self, models: _Optional[_Iterable[_Union[Model, _Mapping]]] = ..., tables: _Optional[_Iterable[_Union[Table, _Mapping]]] = ..., runs: _Optional[_Iterable[_Union[Run, _Mapping]]] = ..., writers: _Optional[_Iterable[_Union[Writer, _Mapping]]] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., epochs: _Optional[_Iterable[_Union[LogEpoch, _Mapping]]] = ..., dropped: _Optional[_Iterable[_Union[DroppedTable, _Mapping]]] = ..., labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., snapshots: _Optional[_Iterable[_Union[_service_pb2.Snapshot, _Mapping]]] = ...) -> None: ...
 
 class Commit(_message.Message):
     __slots__ = ("removed", "stored", "blocks")

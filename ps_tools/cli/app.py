@@ -10,6 +10,7 @@ from ps_tools.cli import (
     describe,
     history,
     labels,
+    models,
     ranking,
     report,
     rows,
@@ -39,6 +40,7 @@ snapshot_app = typer.Typer(
 )
 
 _look = partial(app.command, rich_help_panel="Look")
+_look("models")(command(models.list_models))
 _look("tables")(command(tables.list_tables))
 # What looks like an unknown option, such as -5, is an id.
 _look_at_id = partial(_look, context_settings={"ignore_unknown_options": True})
@@ -57,9 +59,11 @@ _move("export")(command(transfer.export))
 _move("import")(command(transfer.import_))
 _move("copy")(command(transfer.copy))
 _move("drop")(command(tables.drop))
+_move("retire")(command(models.retire))
 
 _release = partial(app.command, rich_help_panel="Release")
 _release("promote")(command(labels.promote))
+_release("tag")(command(snapshots.tag))
 _release("report")(command(report.report))
 _release("labels")(command(labels.list_labels))
 _release("unlabel")(command(labels.unlabel))
@@ -67,6 +71,7 @@ _release("unlabel")(command(labels.unlabel))
 _keep = partial(app.command, rich_help_panel="Go back")
 _keep("diff")(command(snapshots.diff))
 _keep("rollback")(command(snapshots.rollback))
+_keep("accept-loss")(command(models.accept_loss))
 _keep("backup")(command(backups.backup))
 _keep("backups")(command(backups.list_backups))
 app.add_typer(snapshot_app, name="snapshot", rich_help_panel="Go back")

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from ps_client import Client
 from ps_client.backup.archive import Archive, Retention
 from ps_client.backup.manifest import Backup
-from ps_client.snapshots.labels import LATEST
+from ps_client.snapshots.history import LATEST
 from ps_core.errors import CorruptionError, InvalidInputError
 from ps_core.metrics import serve_metrics
 from ps_core.units import format_size

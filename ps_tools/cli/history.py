@@ -12,7 +12,6 @@ from ps_core.errors import NotFoundError
 from ps_tools.analysis.summaries import Row, gaps, norms
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Label, Snapshot
-from ps_tools.cli.labels import labels_of
 from ps_tools.cli.meter import metering
 from ps_tools.cli.rows import (
     Full,
@@ -84,7 +83,7 @@ def _entry(states: States, state: SnapshotInfo | None, table: str, ids: Ids, raw
     entry: Row = {
         "snapshot": name_of(state),
         "time": state and state.time,
-        "labels": labels_of(states.listing, state.name) if state else [],
+        "labels": states.listing.labels_on(state.name) if state else [],
     }
     if (tables := _tables(states, state)) is None:
         return {**entry, "status": "incomplete"}

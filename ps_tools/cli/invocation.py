@@ -14,7 +14,7 @@ import typer
 from typer import Argument, Option
 
 from ps_client import Client, Credentials
-from ps_core.errors import PSError
+from ps_core.errors import InvalidInputError, PSError
 from ps_tools.cli import output
 
 Snapshot = Annotated[
@@ -26,7 +26,7 @@ Label = Annotated[
 Tables = Annotated[
     list[str] | None, Argument(metavar="TABLE", help="By default, all.", show_default=False)
 ]
-Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask. Only a terminal is ever asked.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]
 
 _PANEL = "Before or after any command"
 _QUICK_SECONDS = 4.0
@@ -111,9 +111,12 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def confirm(question: str, yes: bool) -> None:
+def confirm(question: str, yes: bool, *, always: bool = False) -> None:
+    """A script is not asked, unless the step is so final that it must `always` be confirmed."""
     if not yes and sys.stdin.isatty():
         typer.confirm(output.printable(question), abort=True, err=True)
+    elif not yes and always:
+        raise InvalidInputError(f"{question} There is no terminal to ask; pass --yes to go ahead")
 
 
 class _Warnings(logging.Handler):

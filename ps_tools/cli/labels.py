@@ -7,7 +7,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from ps_client import Client, LabelInfo
-from ps_client.snapshots.labels import LATEST, SnapshotListing, listing_of
+from ps_client.snapshots.history import LATEST, History, history_of
+from ps_client.snapshots.labels import promote_previous
+from ps_core.errors import InvalidInputError
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Yes, confirm
 
@@ -17,13 +19,20 @@ _SHOWN_PROMOTIONS = 5
 def promote(
     invocation: Invocation,
     snapshot: Annotated[
-        str, Argument(metavar="SNAPSHOT", help="A snapshot, or a label such as latest.")
-    ],
+        str | None, Argument(metavar="SNAPSHOT", help="A snapshot, or a label such as latest.")
+    ] = None,
     label: Annotated[str, Option("--label", metavar="LABEL", help="What to move.")] = "production",
+    previous: Annotated[bool, Option("--previous", help="Go back one release.")] = False,
+    message: Annotated[str, Option("--message", "-m", help="Why, for the label's history.")] = "",
 ) -> None:
     """Point a label at a snapshot, newer or older. Its followers switch to that."""
+    if previous == (snapshot is not None):
+        raise InvalidInputError("give either a snapshot to promote, or --previous")
     client = invocation.connect_for_long()
-    moved = client.promote(snapshot, label)
+    if snapshot is None:
+        moved = promote_previous(client, label, message)
+    else:
+        moved = client.promote(snapshot, label, message=message)
     if invocation.json:
         output.show_json(asdict(moved))
         return
@@ -56,7 +65,7 @@ def list_labels(
 ) -> None:
     """Show each label's history, and which follower serves which snapshot."""
     client = invocation.connect()
-    listing = listing_of(client)
+    listing = history_of(client)
     labels = list(listing.labels.values()) if label is None else [listing.label(label)]
     followers = _followers(client)
     if invocation.json:
@@ -64,7 +73,8 @@ def list_labels(
         return
     if labels:
         rows = (row for each in labels for row in _history(listing, each, whole=label is not None))
-        output.show(output.grid(["label", "snapshot", ">step", "since (UTC)", "status"], rows))
+        headings = ["label", "snapshot", ">step", "since (UTC)", "status", "by", "message"]
+        output.show(output.grid(headings, rows))
     else:
         output.say(f"Model {client.model!r} has no labels, and no snapshot that is at one step.")
     if followers:
@@ -73,11 +83,7 @@ def list_labels(
         output.show(output.grid(headings, (_follower_cells(listing, each) for each in followers)))
 
 
-def labels_of(listing: SnapshotListing, snapshot: str) -> list[str]:
-    return [name for name, label in listing.labels.items() if label.snapshot == snapshot]
-
-
-def _history(listing: SnapshotListing, label: LabelInfo, *, whole: bool) -> list[list[object]]:
+def _history(listing: History, label: LabelInfo, *, whole: bool) -> list[list[object]]:
     """Newest first."""
     count = len(label.history) if whole else 1 if label.name == LATEST else _SHOWN_PROMOTIONS
     rows: list[list[object]] = []
@@ -90,7 +96,13 @@ def _history(listing: SnapshotListing, label: LabelInfo, *, whole: bool) -> list
         else:
             status = "earlier" if found else "earlier, and deleted"
         step = found.progress.step if found else None
-        rows.append([label.name, promotion.snapshot, step, output.utc(promotion.time), status])
+        about = [
+            output.utc(promotion.time),
+            status,
+            promotion.author or None,
+            promotion.message or None,
+        ]
+        rows.append([label.name, promotion.snapshot, step, *about])
     return rows
 
 
@@ -110,8 +122,8 @@ def _followers(client: Client) -> list[dict[str, Any]]:
     ]
 
 
-def _follower_cells(listing: SnapshotListing, follower: dict[str, Any]) -> list[object]:
+def _follower_cells(listing: History, follower: dict[str, Any]) -> list[object]:
     if (snapshot := follower["snapshot"]) is None:
         return [follower["name"], None, None, "live" if follower["arrived"] else "copying"]
-    labels = ", ".join(labels_of(listing, snapshot)) or None
+    labels = ", ".join(listing.labels_on(snapshot)) or None
     return [follower["name"], snapshot, labels, "serving" if follower["arrived"] else "fetching"]

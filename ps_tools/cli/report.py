@@ -7,14 +7,13 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from ps_client import SnapshotInfo
-from ps_client.snapshots.labels import LATEST
+from ps_client.snapshots.history import LATEST
 from ps_core.errors import InvalidInputError, NotFoundError
 from ps_tools.analysis.concerns import Concern
 from ps_tools.analysis.difference import paired_tables
 from ps_tools.analysis.review import TableReview, review
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation
-from ps_tools.cli.labels import labels_of
 from ps_tools.cli.meter import metering
 from ps_tools.cli.states import Since, States, name_of
 from ps_tools.formats.export import drafting
@@ -130,7 +129,7 @@ def _about_snapshots(
 def _side(states: States, state: SnapshotInfo | None) -> dict[str, Any]:
     return {
         "snapshot": name_of(state),
-        "labels": labels_of(states.listing, state.name) if state else [],
+        "labels": states.listing.labels_on(state.name) if state else [],
         "time": state and state.time,
         "progress": asdict(state.progress if state else states.client.progress()),
     }

@@ -1,18 +1,22 @@
-"""`snapshot create|list|delete`, `diff` and `rollback`. Each says if a state is at one step."""
+"""`snapshot create|list|delete`, `tag`, `diff` and `rollback`."""
 
+import json
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated
 
 import numpy as np
 from typer import Argument, Option
 
-from ps_client import Client, SnapshotInfo
-from ps_client.snapshots.labels import LATEST, listing_of
-from ps_client.snapshots.operations import find
+from ps_client import SnapshotInfo
+from ps_client.snapshots.history import History, history_of
+from ps_core.errors import InvalidInputError
+from ps_core.tags import TagValue
+from ps_core.units import format_size
 from ps_tools.analysis.difference import TableDifference, differences
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Yes, confirm
-from ps_tools.cli.labels import labels_of
 from ps_tools.cli.meter import metering
 from ps_tools.cli.states import States, name_of
 
@@ -30,38 +34,81 @@ def create(invocation: Invocation, name: _Name) -> None:
 def list_snapshots(invocation: Invocation) -> None:
     """List the model's snapshots, oldest first."""
     client = invocation.connect()
-    listing = listing_of(client)
-    snapshots = [(each, labels_of(listing, each.name)) for each in listing.snapshots.values()]
+    history = history_of(client, with_sizes=True)
+    snapshots = history.snapshots.values()
     if invocation.json:
-        output.show_json_array({**asdict(each), "labels": labels} for each, labels in snapshots)
+        output.show_json_array(
+            {**asdict(each), "labels": history.labels_on(each.name), "bytes": history.size(each)}
+            for each in snapshots
+        )
     elif snapshots:
-        headings = ["snapshot", "taken (UTC)", ">tables", "run", ">step", "at one step"]
-        if any(each.expires or set(labels) - {LATEST} for each, labels in snapshots):
-            headings += ["expires", "labels"]
-        rows = (_cells(each, labels)[: len(headings)] for each, labels in snapshots)
-        output.show(output.grid(headings, rows))
+        headings = ["snapshot", "taken (UTC)", ">tables", ">step", ">size", "parent", "state"]
+        rows = (_cells(history, each) for each in snapshots)
+        output.show(output.grid([*headings, "expires", "labels", "tags"], rows))
     else:
         output.say(f"Model {client.model!r} has no snapshots.")
+    if history.lost:
+        output.warn(str(history.loss()))
 
 
-def _cells(snapshot: SnapshotInfo, labels: list[str]) -> list[object]:
-    settled = "yes" if snapshot.progress.settled else "no"
+def _cells(history: History, snapshot: SnapshotInfo) -> list[object]:
+    states = {
+        "damaged": snapshot.damage,
+        "some shards lack it": not snapshot.complete and not snapshot.damage,
+        "not at one step": not snapshot.progress.settled,
+        "abandoned": snapshot.abandoned,
+        "replaced lineage": snapshot.lineage != history.lineage,
+    }
     return [
         snapshot.name,
         output.utc(snapshot.time),
         snapshot.tables,
-        snapshot.progress.run or None,
         snapshot.progress.step,
-        settled if snapshot.complete else "no: some shards lack it",
+        format_size(history.size(snapshot)),
+        snapshot.parent,
+        ", ".join(state for state, holds in states.items() if holds) or "whole",
         "yes" if snapshot.expires else "no",
-        ", ".join(labels) or None,
+        ", ".join(history.labels_on(snapshot.name)) or None,
+        _in_words(snapshot.tags) or None,
     ]
+
+
+def tag(
+    invocation: Invocation,
+    name: Annotated[str, Argument(metavar="SNAPSHOT", help="A snapshot or a label.")],
+    pairs: Annotated[
+        list[str], Argument(metavar="KEY=VALUE...", help="KEY= without a value removes that tag.")
+    ],
+) -> None:
+    """Add tags to a snapshot, such as auc=0.81."""
+    snapshot = invocation.connect_for_long().tag(name, dict(map(_parse_tag, pairs)))
+    if invocation.json:
+        output.show_json(asdict(snapshot))
+    else:
+        output.say(
+            f"Snapshot {snapshot.name!r} has the tags: {_in_words(snapshot.tags) or 'none'}."
+        )
+
+
+def _parse_tag(pair: str) -> tuple[str, TagValue | None]:
+    """A value that reads as a number or a bool in JSON is one, unless it is in double quotes."""
+    key, equals, text = pair.partition("=")
+    if not equals:
+        raise InvalidInputError(f"{pair!r} is not KEY=VALUE; write it like auc=0.81")
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), TagValue):
+            return key, value
+    return key, text or None
+
+
+def _in_words(tags: Mapping[str, TagValue]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in tags.items())
 
 
 def delete(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
     """Delete a snapshot, and free the disk space that only it uses."""
     client = invocation.connect_for_long()
-    snapshot = _find(client, name)
+    snapshot = history_of(client).find(name)
     confirm(f"Delete snapshot {name!r} of model {client.model!r}?", yes)
     client.delete_snapshot(name)
     _report(invocation, snapshot, f"Deleted snapshot {name!r}. It was")
@@ -70,7 +117,7 @@ def delete(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
 def rollback(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
     """Replace the model with a snapshot and fence its trainers. If cut short, run it again."""
     client = invocation.connect_for_long()
-    target = listing_of(client).named(name)
+    target = history_of(client).named(name)
     name, step = target.name, output.step_phrase(target.progress)
     confirm(f"Replace model {client.model!r} with snapshot {name!r}, which is {step}?", yes)
     snapshot = client.rollback(name)
@@ -145,10 +192,6 @@ def _furthest_movers(tables: list[TableDifference]) -> list[list[object]]:
         [table, row["id"], *(output.number(row[key]) for key in ("drift", "norm_before", "norm"))]
         for table, row in movers[:_SHOWN_MOVERS]
     ]
-
-
-def _find(client: Client, name: str) -> SnapshotInfo:
-    return find(client.model, client.snapshots(), name)
 
 
 def _report(invocation: Invocation, snapshot: SnapshotInfo, opening: str) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from ps_client import Client, SnapshotInfo, TableInfo
-from ps_client.snapshots.labels import listing_of
+from ps_client.snapshots.history import history_of
 from ps_client.sources.fleet import FleetSource, open_fleet, snapshot_name
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation
@@ -26,13 +26,13 @@ class States:
 
     def __init__(self, invocation: Invocation) -> None:
         self.client: Client = invocation.connect_for_long()
-        self.listing = listing_of(self.client)
+        self.listing = history_of(self.client)
         self._cleanup = invocation.cleanup
 
     def chosen(self, snapshot: str | None, label: str | None) -> SnapshotInfo | None:
         """What `--snapshot` or `--label` names. None is the live model."""
         if label is not None and snapshot is None:
-            return self.listing.complete(self.listing.label(label).snapshot)
+            return self.listing.labelled(label)
         name = snapshot_name(self.client, snapshot, label)
         return None if name is None else self.listing.complete(name)
 
@@ -46,9 +46,11 @@ class States:
         return earlier[-1] if earlier else None
 
     def up_to(self, state: SnapshotInfo | None) -> list[SnapshotInfo]:
-        """Oldest first."""
-        snapshots = list(self.listing.snapshots.values())
-        return snapshots if state is None else snapshots[: snapshots.index(state) + 1]
+        """The snapshots from which it, or the live model, has come. Oldest first."""
+        history = self.listing
+        if state is None:
+            return [each for each in history.snapshots.values() if not each.abandoned]
+        return [each for each in history.snapshots.values() if history.descends_from(state, each)]
 
     def open(self, state: SnapshotInfo | None, *, optimizer_state: bool = False) -> FleetSource:
         """Until the command ends, a trainer's `keep_snapshots` does not delete it."""

@@ -4,7 +4,8 @@ import time
 from abc import ABC, abstractmethod
 
 from ps_client import Client, SnapshotInfo
-from ps_client.snapshots.labels import LATEST, LabelWatch
+from ps_client.snapshots.history import LATEST
+from ps_client.snapshots.label_watch import LabelWatch
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.names import check_name
 

@@ -153,6 +153,12 @@ BUGS = {
         _forget_changed_ids,
         "follower_outstays_log",
     ),
+    "Preserved": (
+        "shard",
+        "ps_server.state.history:to_preserve",
+        lambda *_: None,
+        "overwrite_model",
+    ),
 }
 
 

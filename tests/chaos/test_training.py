@@ -5,9 +5,9 @@ from tests.chaos import harness
 pytestmark = [pytest.mark.slow, pytest.mark.torchrec]
 
 SHORT_RUNS = {
-    "fused": ["terminate_job", "move_label", "kill_shard"],
-    "ssd": ["interrupt_idle_job", "kill_and_resume", "wipe_shard"],
-    "fsdp2": ["interrupt_job", "terminate_idle_job", "snapshot_in_outage"],
+    "fused": ["terminate_job", "move_label", "kill_shard", "overwrite_model"],
+    "ssd": ["interrupt_idle_job", "kill_and_resume", "wipe_shard", "roll_back_and_resume"],
+    "fsdp2": ["interrupt_job", "terminate_idle_job", "snapshot_in_outage", "lose_shard_while_down"],
 }
 
 

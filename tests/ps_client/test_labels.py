@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ps_client import Client, errors, events
-from ps_client.snapshots.labels import LabelWatch
+from ps_client.snapshots.label_watch import LabelWatch
 from ps_core.v1 import service_pb2 as rpc
 from tests.support.inspecting import Inspector
 from tests.support.raw import raw_stub
@@ -94,7 +94,7 @@ def test_latest_passes_over_a_snapshot_that_some_shard_lacks(shared_fleet, model
         with raw_stub(shared_fleet[1].address) as stub:
             stub.DeleteSnapshot(rpc.DeleteSnapshotRequest(model=model_name, name="new"))
         assert client.labels()["latest"].snapshot == "old"
-        with pytest.raises(errors.NotFoundError, match="missing on some shards"):
+        with pytest.raises(errors.NotFoundError, match="missing on shard 1"):
             client.promote("new")
 
 

@@ -12,7 +12,7 @@ from tests.support.servers import ServerProcess, free_port
 from tests.support.tables import Mirror, put_once, random_rows
 
 METHODS = service_pb2.DESCRIPTOR.services_by_name["TrainingParameterServerService"].methods
-READS = ("Describe", "List", "Get", "Lookup", "Scan", "Digest", "Subscribe")
+READS = ("Lease", "Describe", "List", "Get", "Lookup", "Scan", "Digest", "Subscribe")
 LONG = "secret" * 4
 BAD_TOKEN_FILES = [LONG, f"root:{LONG}", "admin:secret", "# none", f"admin(ours):{LONG}"] + [
     f"read:{LONG}\n{line}"

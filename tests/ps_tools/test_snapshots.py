@@ -41,7 +41,7 @@ def test_each_command_says_when_a_snapshot_is_not_at_one_step(client):
         writer.advance(3)
         wait_until(lambda: client.progress().step == 3)
         assert "not at one step" in inspect.text("snapshot", "create", "mid")
-    assert inspect.text("snapshot", "list").split()[-1] == "no"
+    assert "not at one step" in inspect.text("snapshot", "list")
     for arguments in (["diff"], ["rollback"], ["snapshot", "delete"]):
         assert "not at one step" in inspect.text(*arguments, "mid")
 

@@ -22,7 +22,7 @@ def index_of(layout, cumulative=False):
 
 @quick
 @given(tables, st.booleans(), st.data())
-def test_indices_map_as_a_listing_of_all_rows_says(layout, cumulative, data):
+def test_indices_map_as_a_history_of_all_rows_says(layout, cumulative, data):
     listing = [(f"t{t}", at + row) for t, (size, at) in enumerate(layout) for row in range(size)]
     indices = data.draw(st.lists(st.integers(-1, len(listing) - 1), max_size=40))
     found = {}

@@ -79,8 +79,12 @@ def make_plan(
     bundles: Iterable[Collection[str]],
     stored: Collection[TableInfo],
     request: Request,
+    edited: Collection[str] = (),
 ) -> Plan:
-    """The tables of a bundle make sense only together. Raises unless something can be loaded."""
+    """The tables of a bundle make sense only together. Raises unless something can be loaded.
+
+    Tables that were `edited` from outside, as by an import, may lack their optimizer state.
+    """
     request.naming.check(mine.values(), stored)
     pairs = _pair(mine.values(), stored, request)
     plan, missing, different = Plan(), [], []
@@ -97,7 +101,9 @@ def make_plan(
                 "may be missing or old; wait for it, or restore a snapshot"
             )
         else:
-            different += _compare(plan, schema, table, request.needs_state)
+            different += _compare(
+                plan, schema, table, request.needs_state and table.name not in edited
+            )
     for bundle in bundles:
         different += _keep_together(plan, bundle)
     _follow_owners(plan, mine)

@@ -113,7 +113,9 @@ def load(
         if not (schemas := _all_schemas(inventory)):
             raise InvalidInputError(f"this {type(model).__name__} has nothing to restore")
         stored = source.tables.values()
-        plan = ranks.together(lambda: make_plan(schemas, inventory.bundles, stored, request))
+        plan = ranks.together(
+            lambda: make_plan(schemas, inventory.bundles, stored, request, source.edited)
+        )
         before = _progress(plan.sources.values(), ranks)
         if not before.settled and not accept_unsettled:
             raise NotReadyError(
@@ -140,7 +142,10 @@ def load(
         ranks.together(lambda: _load(model, source, inventory, loads, step, show))
         if not accept_unsettled:
             ranks.together(lambda: _check_unchanged(source, plan))
-    attachment.note_restored(model, source, step)
+        # Before the streams send their rows again, which tells the shards where these came from.
+        same_names = all(mine == stored for mine, stored in result.loaded.items())
+        all_of_it = same_names and not (plan.left or plan.partial)
+        attachment.note_restored(model, source, step, all_of_it=all_of_it)
     if ranks.rank == 0:
         level = logging.INFO if plan.is_as_asked else logging.WARNING
         _log.log(level, "restored from %s: %s", source, result.report)

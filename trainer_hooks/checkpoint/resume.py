@@ -11,13 +11,14 @@ import torch
 from torch import nn
 
 from ps_client import Client
+from ps_client.sources.edited import EditedSource
 from ps_client.sources.source import Source
 from ps_core.errors import ConflictError
 from trainer_hooks.base.options import Stateful, StreamOptions, with_defaults
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.checkpoint.name_map import Naming
 from trainer_hooks.checkpoint.plan import Request
-from trainer_hooks.checkpoint.restore import load, open_agreed
+from trainer_hooks.checkpoint.restore import load
 from trainer_hooks.checkpoint.start import FIRST_RUN, Start, find_start
 from trainer_hooks.model import attachment, discovery
 from trainer_hooks.model.settings import Settings, ssd_modules_of
@@ -34,12 +35,14 @@ def resume(
     *,
     optimizers: Sequence[torch.optim.Optimizer] = (),
     stateful: Mapping[str, Stateful] | None = None,
+    must_exist: bool = False,
     **options: Any,
 ) -> Stream:
     """Load the newest whole step of this model and all that goes with it, and then `attach`.
 
-    `stream.step` says where to go on, and is 0 if the server has nothing. It raises if the server
-    cannot be reached, or has the model but no whole step of it. Call it once the model, the
+    `stream.step` says where to go on, and is 0 if no shard has a trace of the model, which
+    `must_exist` forbids. It raises if the server cannot be reached, or has the model but no whole
+    step of it. Call it once the model, the
     optimizers and the `stateful` objects are built. For a sharded or DDP model it is a collective.
     """
     discovery.check_model(model)
@@ -60,17 +63,21 @@ def resume(
         chosen.address, chosen.model_name, credentials=chosen.credentials, timeout=chosen.timeout
     )
     with client, ExitStack() as cleanup:
-        found = ranks.together(lambda: None if ranks.rank else find_start(client))
+        found = ranks.together(
+            lambda: None if ranks.rank else find_start(client, must_exist=must_exist)
+        )
         fields = ranks.gather(found and asdict(found))[0]
         point = Start(**fields) if fields else None
         if point:
-            source = open_agreed(client, point.snapshot, None, ranks, cleanup)
+            source = ranks.together(lambda: point.open(client, cleanup))
             origin = _load(model, chosen, source, ranks, point)
         else:
             origin = _begin(model, chosen)
     stream = attachment.open_stream(model, chosen, origin)
-    if chosen.snapshot_every and not (point and point.snapshot):
-        try:  # or a kill before the first snapshot would leave nothing to go on from
+    # A kill before the first snapshot must leave this very step to go on from.
+    is_stored = point is not None and bool(point.snapshot or point.world_size)
+    if origin.keeps_edits or (chosen.snapshot_every and not is_stored):
+        try:
             stream._snapshot_patiently()
         except BaseException:
             stream._close_and_log()
@@ -79,7 +86,6 @@ def resume(
 
 
 def _begin(model: nn.Module, options: StreamOptions) -> Origin:
-    _log.info("the server has no step of this model, so training starts at step 0")
     for _, bags in ssd_modules_of(model):
         bags._reset_if_crashed()  # as by a run that died before its first snapshot
     return Origin(run_prefix=FIRST_RUN if options.snapshot_every else "")
@@ -122,7 +128,7 @@ def _load(
         model,
         source,
         request,
-        StreamOptions(optimizers=options.optimizers, dense=options.dense),
+        StreamOptions(optimizer_state=True, optimizers=options.optimizers, dense=options.dense),
         ranks,
     )
     ranks.together(apply)
@@ -140,5 +146,10 @@ def _load(
         )
     _log.info("resuming model %r from %s", source.model, point)
     origin = attachment.take_origin(model, options)
-    # Under other ranks, state that belongs to a row's slices may have been averaged.
-    return replace(origin, snapshot=point.snapshot if same_ranks else None)
+    return replace(
+        origin,
+        # Under other ranks, state that belongs to a row's slices may have been averaged.
+        snapshot=point.snapshot if same_ranks else None,
+        preserve=point.snapshot is None,
+        keeps_edits=isinstance(source, EditedSource),
+    )

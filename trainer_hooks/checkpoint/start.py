@@ -2,12 +2,16 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 from ps_client import Client
-from ps_client.sources.fleet import FleetSource
-from ps_core.errors import NotReadyError
-from ps_core.schema import Progress
+from ps_client.snapshots.history import History
+from ps_client.snapshots.models import checked_history
+from ps_client.sources.edited import with_edits
+from ps_client.sources.fleet import FleetSource, open_fleet
+from ps_client.sources.source import Source
+from ps_core.errors import NotFoundError, NotReadyError
 from trainer_hooks.stream.trainer_state import SavedState
 
 _log = logging.getLogger(__name__)
@@ -30,38 +34,94 @@ class Start:
         where = "the live model" if self.snapshot is None else f"snapshot {self.snapshot!r}"
         return f"step {self.step} of {where}"
 
-
-def _whole_steps(client: Client, live: Progress) -> Iterator[tuple[str | None, Progress]]:
-    """Newest first."""
-    snapshots = [each for each in reversed(client.snapshots()) if each.whole]
-    # A snapshot of the same step is better, since what has changed after it is known.
-    if live.settled and not (snapshots and snapshots[0].progress == live):
-        yield None, live
-    yield from ((each.name, each.progress) for each in snapshots)
+    def open(self, client: Client, cleanup: ExitStack) -> Source:
+        """Its rows, with whatever has been imported, copied or deleted from outside since."""
+        source = cleanup.enter_context(open_fleet(client, self.snapshot))
+        return with_edits(source) if self.snapshot else source
 
 
-def find_start(client: Client) -> Start | None:
-    live_tables = [table for table in client.tables() if not table.leftover]
-    live = Progress.of_tables(table.progress for table in live_tables)
-    if any(table.loading for table in live_tables):
-        live = replace(live, settled=False)
+def find_start(client: Client, *, must_exist: bool) -> Start | None:
+    """None if no shard has a trace of a trained model. Raises if one has, but no finished step."""
+    history, live = checked_history(client), FleetSource.of(client)
+    _check_nothing_newer_is_lost(client, history)
     newest = None
-    for snapshot, progress in _whole_steps(client, live):
-        step = progress.step or 0
-        newest = newest or Start(snapshot, step, None)
-        if not SavedState.is_kept(source := FleetSource.of(client, snapshot)):
+    for source in _finished_steps(client, history, live):
+        step = source.progress.step or 0
+        newest = newest or Start(source.snapshot, step, None)
+        if not SavedState.is_kept(source):
             break  # a run that never meant to resume, which no older snapshot stands in for
         # A step that has the ranks' state beats a later one that lacks it.
         if saved := SavedState.find(source, step):
-            return Start(snapshot, step, saved.world_size)
-    if newest or not live_tables:
-        return newest
-    if live.run.startswith(FIRST_RUN) and not live.step:
-        _log.warning("the last run of model %r died before its first step", client.model)
-        return None
-    raise NotReadyError(
-        f"model {client.model!r} on {client.address} has no whole step to resume from: its last "
-        f"run stopped in mid-stream at step {live.step}, and left no whole snapshot. To go on from "
-        "rows of mixed steps, use restore(accept_unsettled=True) and attach(); to start afresh, "
-        "give another model_name or drop its tables"
+            newest = Start(source.snapshot, step, saved.world_size)
+            break
+    if newest:
+        _warn_of_unusable(history, newest)
+    elif _has_trace(client, history):
+        raise _nothing_to_resume(live, history)
+    elif must_exist:
+        raise NotFoundError(f"{live} does not exist; check the address and the model name")
+    else:
+        _log.warning("no shard has a trace of %s, so training starts at step 0", live)
+    return newest
+
+
+def _finished_steps(client: Client, history: History, live: FleetSource) -> Iterator[FleetSource]:
+    """Of the current lineage, newest first."""
+    snapshots = [each for each in reversed(history.whole()) if each.lineage == history.lineage]
+    complete = not any(table.loading and not table.leftover for table in live.tables.values())
+    # A snapshot of the same step is better, since what has changed after it is known.
+    is_saved = snapshots and snapshots[0].progress == live.progress and not live.edited
+    if live.progress.settled and complete and not history.lost and not is_saved:
+        yield live
+    yield from (FleetSource.of(client, each.name) for each in snapshots)
+
+
+def _check_nothing_newer_is_lost(client: Client, history: History) -> None:
+    """A shard that lost only the rows after the newest snapshot, as in a power cut, is refilled."""
+    newest = history.newest()
+    if history.lost:
+        others = next(model for model in client.models() if model.name == client.model).progress
+        if not newest or newest.lineage != history.lineage:
+            raise history.loss()
+        if others.settled and others.step != newest.progress.step:
+            raise history.loss()
+
+
+def _has_trace(client: Client, history: History) -> bool:
+    """A first run that died before it had a snapshot of step 0 has left nothing trained."""
+    parts = [part.progress for of_shards in history.parts.values() for part in of_shards.values()]
+    runs = [(part.run, part.step) for part in parts] + [
+        (table["run"], table["step"]) for shard in client.stats() for table in shard["tables"]
+    ]
+    return bool(history.promotions) or any(
+        step or not run.startswith(FIRST_RUN) for run, step in runs
     )
+
+
+def _nothing_to_resume(live: FleetSource, history: History) -> NotReadyError:
+    if replaced := history.whole()[-1:]:
+        return NotReadyError(
+            f"{live} was overwritten by run {history.lineage!r}, which started afresh and left no "
+            f"finished step. To go back to the model before that, `ps-inspect rollback "
+            f"{replaced[0].name}`; to start afresh, give another model_name"
+        )
+    return NotReadyError(
+        f"{live} has no whole step to resume from: its last run stopped in mid-stream at step "
+        f"{live.progress.step}, and left no snapshot that is whole on every shard. To go on from "
+        "rows of mixed steps, use restore(accept_unsettled=True) and attach(); to start afresh, "
+        "give another model_name or `ps-inspect retire` this one"
+    )
+
+
+def _warn_of_unusable(history: History, start: Start) -> None:
+    chosen = history.snapshots.get(start.snapshot or "")
+    for each in history.snapshots.values() if chosen else ():
+        if (
+            chosen
+            and history.order(each) > history.order(chosen)
+            and not (each.abandoned or each.complete)
+        ):
+            why = each.damage or "some shards lack it"
+            _log.warning(
+                "snapshot %r is newer than %s, but cannot be used: %s", each.name, start, why
+            )

@@ -79,9 +79,10 @@ def open_stream(model: nn.Module, options: StreamOptions, origin: Origin) -> Str
     return stream
 
 
-def note_restored(model: nn.Module, source: Source, step: int) -> None:
+def note_restored(model: nn.Module, source: Source, step: int, *, all_of_it: bool) -> None:
     """The model's next stream counts on from `step`, and sends only what `source` lacks."""
-    origin = Origin(step, {name: table.schema for name, table in source.tables.items()})
+    schemas = {name: table.schema for name, table in source.tables.items()}
+    origin = Origin(step, schemas, continues=all_of_it, base=source.info)
     _restored[discovery.unwrap(model)] = (source.address, source.model), origin
     found = attachment_of(model)
     stream = found.stream if found and found.model is discovery.unwrap(model) else None
@@ -90,6 +91,8 @@ def note_restored(model: nn.Module, source: Source, step: int) -> None:
         if not stream.started:  # or else its steps go on as they are, until `set_step`
             stream._origin = origin
             stream._jump_to(step)
+        elif origin.continues and origin.base:
+            stream._rewind(origin.base)
 
 
 def take_origin(model: nn.Module, options: StreamOptions) -> Origin:

@@ -4,9 +4,10 @@ import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from ps_client import Client, Writer
+from ps_client import Client, SnapshotInfo, Writer
 from ps_core.errors import PSError
 from ps_core.schema import TableSchema
+from ps_core.v1 import service_pb2 as rpc
 from trainer_hooks.base.part import TRAINER_STATE, Part, before_full_send
 from trainer_hooks.stream.verify import same_shape
 
@@ -21,6 +22,22 @@ class Origin:
     snapshot: str | None = None
     """The model equals this snapshot, so the server knows which of its rows differ."""
     run_prefix: str = ""
+    continues: bool = False
+    """All of the model was restored from the one that it streams to, so the lineage goes on."""
+    base: SnapshotInfo | None = None
+    """The snapshot from which it was, or None for the live model."""
+    preserve: bool = True
+    """The shards keep a snapshot of the live model before this run changes it."""
+    keeps_edits: bool = False
+
+    def message(self, *, full_send: bool) -> rpc.Origin:
+        """For the shards. A run without a full send only adds to the lineage that is there."""
+        origin = rpc.Origin(preserve=self.preserve, keeps_edits=self.keeps_edits)
+        if self.continues and self.base:
+            origin.snapshot.token, origin.snapshot.lineage = self.base.id, self.base.lineage
+        elif full_send and not self.continues:
+            origin.afresh = True
+        return origin
 
     def begin(self, writer: Writer, part: Part, *, full_send: bool, reloaded: bool) -> None:
         """Have the writer track a part. `reloaded`: it has been overwritten since `attach`."""
@@ -44,11 +61,12 @@ def warn_of_overwriting(client: Client, run: str, names: Collection[str]) -> Non
     if others:
         _log.warning(
             "this run is about to overwrite %d tables of model %r, such as %r, which run %s had "
-            "brought to step %d; to go on from there use resume() or restore(), and to keep both "
-            "give another model_name",
+            "brought to step %d. The snapshot %r keeps that for a while; to go on from it use "
+            "resume() or restore(), and to keep both models give another model_name",
             len(others),
             client.model,
             others[0].name,
             others[0].progress.run,
             others[0].progress.step,
+            f"before-{run[:64]}",
         )

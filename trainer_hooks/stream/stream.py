@@ -3,12 +3,13 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from ps_client import Client, RowSource, SnapshotInfo, Writer, exits
 from ps_client.writer.controls import TrainerControls
@@ -19,6 +20,7 @@ from ps_core.errors import (
     PSError,
 )
 from ps_core.names import check_name
+from ps_core.tags import encode as encode_tags
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.options import StreamOptions, is_seconds
 from trainer_hooks.base.part import Binding, Part
@@ -190,15 +192,19 @@ class Stream:
         self._ranks.together(create)
         return self.step
 
-    def async_snapshot(self, name: str | None = None) -> "Future[SnapshotInfo]":
+    def async_snapshot(
+        self, name: str | None = None, tags: Mapping[str, Any] | None = None
+    ) -> "Future[SnapshotInfo]":
         """Save this step on the server while training goes on. It never waits for the network.
 
         Every rank must call it at the same step, but it is no collective. It copies this rank's
         unsent rows and its `stateful` objects. Any failure is in the future, logged and counted.
         Without a `name`, the snapshot is deleted once `keep_snapshots` newer ones are whole.
+        `tags` are numbers, texts or flags to keep with it, such as the loss.
         """
         if name is not None:
             check_name(name, "snapshot")
+        encode_tags(tags)  # which refuses what cannot be stored
         self._check_open()
         self._start()
         try:
@@ -217,7 +223,7 @@ class Stream:
         except Exception as error:  # the other ranks must hear of it, and training must not
             failure = error if isinstance(error, PSError) else PSError(repr(error))
             return self._controls.decline_cut(self.step, name, failure)
-        return self._writer.cut(self.step, name, self._options.keep_snapshots)
+        return self._writer.cut(self.step, name, self._options.keep_snapshots, tags)
 
     def stats(self) -> StreamStats:
         return collect_stats(self.model_name, self._ranks.rank, self.step, self._loop, self._writer)
@@ -249,6 +255,17 @@ class Stream:
             raise InvalidInputError("tables can join a stream only before its first update")
         self._loop.tables.extend(tables)
         self._loop.dense.extend(dense)
+
+    def _announce_origin(self) -> None:
+        message = self._origin.message(full_send=self._options.full_send)
+        self._controls.set_origin(message, self._options.keep_snapshots)
+
+    def _rewind(self, snapshot: SnapshotInfo) -> None:
+        """The running model has been restored from one of its own snapshots."""
+        self._origin = replace(
+            self._origin, continues=True, base=snapshot, preserve=False, keeps_edits=False
+        )
+        self._announce_origin()
 
     def _jump_to(self, step: int) -> None:
         """The model is another step's now, as after a load."""
@@ -323,6 +340,7 @@ class Stream:
             if names and not self._origin.tables:
                 warn = partial(warn_of_overwriting, self._client, self.run, set(names))
                 self._controls.before_claims(warn)
+            self._announce_origin()
             for part in self._parts:
                 full_send = self._options.full_send or part is self._state
                 self._origin.begin(

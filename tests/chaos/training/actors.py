@@ -92,6 +92,19 @@ class Rank:
         return asdict(self._stream.stats())
 
 
+class Attempt:
+    """A rank that is expected to be refused."""
+
+    def __init__(self, kind, folder, rank, address):
+        self._arguments = kind, folder, rank, address, True, True
+
+    def refusal(self):
+        try:
+            return f"it went on from step {Rank(*self._arguments).stats()['step']}"
+        except errors.PSError as error:
+            return str(error)
+
+
 class Replica:
     """An int8 model that follows live or, with a label, predicts without pause."""
 
@@ -126,4 +139,4 @@ class Replica:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    fork_on_request(twin=Twin, rank=Rank, replica=Replica)
+    fork_on_request(twin=Twin, rank=Rank, attempt=Attempt, replica=Replica)

@@ -59,7 +59,7 @@ class TrainingCheckers(Judge):
         def objection():
             try:
                 return _differences(self._cluster.read(), expected)
-            except errors.NotFoundError as error:  # a wiped shard has yet to hear of a table
+            except (errors.NotFoundError, errors.NotReadyError) as error:  # as on a wiped shard
                 return str(error)
 
         self._eventually(promise, objection)
@@ -124,6 +124,44 @@ class TrainingCheckers(Judge):
         wrong = f"it went on from step {step}; it had a snapshot at {newest} and died in {reached}"
         self._require("Resumable", not newest <= step <= reached and wrong)
         self.on_course("Resumable")
+
+    def promotes(self, client):
+        """Makes the newest snapshot a release, and gives it."""
+        self._eventually("Preserved", lambda: "latest" not in client.labels() and "no snapshot")
+        name = client.promote("latest").snapshot
+        return next(each for each in client.snapshots() if each.name == name)
+
+    def preserves(self, lineage, last_step, releases):
+        """A replaced lineage's last step and its releases are there, with the twin's rows."""
+        with self._cluster.client() as client:
+            whole = [each for each in client.snapshots() if each.whole and each.lineage == lineage]
+        finals = [each for each in whole if each.progress.step == last_step]
+        self._require("Preserved", not finals and f"no snapshot has step {last_step}: {whole}")
+        for snapshot in (finals[-1], *releases):
+            self._require("Preserved", snapshot not in whole and f"{snapshot.name} has gone")
+            self.holds(snapshot.name, snapshot.progress.step)
+
+    def goes_on_from(self, step):
+        """`latest` is at that step, and a job that is killed and resumed is too."""
+        cluster = self._cluster
+        cluster.launch(resume=True, takeover=True)
+        with cluster.client() as client:
+            latest = client.tables(label="latest")[0].progress.step
+        wrong = f"latest is at step {latest} and the job at {cluster.step}, not at {step}"
+        self._require("Preserved", {latest, cluster.step} != {step} and wrong)
+        self.on_course("Preserved")
+
+    def names_lost_shard(self, index):
+        """Neither a reader nor `resume` takes it for an empty one."""
+        cluster, said = self._cluster, f"shard {index}"
+        try:
+            outcome = f"{len(cluster.read())} rows"
+        except errors.NotReadyError as error:
+            outcome = str(error)
+        self._require("Preserved", said not in outcome and f"a read gave {outcome}")
+        for refusal in cluster.refusals_to_resume():
+            named = f"{said} has lost history" in refusal
+            self._require("Preserved", not named and f"resume gave {refusal!r}")
 
     def switches(self, replica, snapshot, state):
         def objection():

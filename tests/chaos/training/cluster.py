@@ -40,6 +40,14 @@ class TrainingCluster(Fleet):
         stats = ask_all(self.ranks, "stats")[0]
         self.run, self.step = stats["run"], stats["step"]
 
+    def refusals_to_resume(self):
+        """What each rank of a job says that tries to resume, and goes no further."""
+        job, ranks = self._job, self._start_ranks("attempt", self.address)
+        refusals, self._job = ask_all(ranks, "refusal"), job
+        for rank in ranks:
+            rank.kill()
+        return refusals
+
     def kill_ranks(self):
         for rank in self.ranks:
             rank.kill()

@@ -187,6 +187,50 @@ class TrainingFaults:
 
         self._move_label(disturb)
 
+    # The model's history
+
+    def overwrite_model(self):
+        """A second job under the same name takes enough snapshots to expire all of the first's."""
+        cluster, releases = self._cluster, []
+        with cluster.client() as client:
+            for _ in range(2):
+                cluster.train(25)
+                self._check.flush()
+                releases.append(self._check.promotes(client))
+            cluster.train(3 + (cluster.step % 20 == 17))  # so that no snapshot of its own has it
+            self._check.flush()
+            last_step, lineage = cluster.step, client.snapshots()[-1].lineage
+            self._start_afresh()
+            for _ in range(4):
+                cluster.train(20)
+                self._check.flush()
+            self._check.preserves(lineage, last_step, releases)
+            client.remove_label("production")
+
+    def roll_back_and_resume(self):
+        """What was abandoned stays so, through a resume, a kill and another resume."""
+        cluster = self._cluster
+        step = self._snapshot("good")
+        self._snapshot("diverged")
+        cluster.kill_ranks()
+        with cluster.client() as client:
+            client.rollback("good")
+        for _ in range(2):
+            self._check.goes_on_from(step)
+            self._check.flush()
+        self._delete("good", "diverged")
+
+    def lose_shard_while_down(self):
+        cluster, shard = self._cluster, self._rng.choice(self._cluster.shards)
+        self._snapshot("last resort")
+        cluster.kill_ranks()
+        shard.wipe()
+        shard.start()
+        self._check.names_lost_shard(cluster.shards.index(shard))
+        self._start_afresh()
+        self._check.flush()
+        self._delete("last resort")
+
     # The fleet and the replica, under a job that trains on
 
     def _outage(self, begin, end):

@@ -1,0 +1,72 @@
+"""`models`, `retire` and `accept-loss`: commands about whole models."""
+
+from dataclasses import asdict
+
+from ps_client import ModelInfo
+from ps_client.snapshots import models
+from ps_core.errors import NotFoundError
+from ps_core.units import format_size
+from ps_tools.cli import output
+from ps_tools.cli.invocation import Invocation, Yes, confirm
+
+
+def list_models(invocation: Invocation) -> None:
+    """List every model, with its step, its labels and the disk that it takes."""
+    found = invocation.connect().models()
+    if invocation.json:
+        output.show_json_array(map(asdict, found))
+    elif found:
+        headings = ["model", ">step", ">tables", ">snapshots", "labels", "last active (UTC)"]
+        output.show(
+            output.grid([*headings, ">rows on disk", ">snapshots on disk"], map(_cells, found))
+        )
+    else:
+        output.say("The fleet has no models.")
+    for model in found:
+        for shard in model.lost_shards:
+            output.warn(f"shard {shard} has lost history of model {model.name!r}")
+
+
+def _cells(model: ModelInfo) -> list[object]:
+    return [
+        model.name,
+        model.progress.step,
+        model.tables,
+        model.snapshots,
+        ", ".join(f"{label}={snapshot}" for label, snapshot in model.labels.items()) or None,
+        output.utc(model.active_at) if model.active_at else None,
+        format_size(model.row_bytes),
+        format_size(model.snapshot_bytes),
+    ]
+
+
+def retire(invocation: Invocation, yes: Yes = False) -> None:
+    """Delete a model with all its snapshots and labels. If cut short, run it again."""
+    client = invocation.connect_for_long()
+    known = {model.name: model for model in client.models()}
+    if (model := known.get(client.model)) is None:
+        raise NotFoundError(f"there is no model {client.model!r}; `ps-inspect models` lists them")
+    counts = (model.tables, "table"), (model.snapshots, "snapshot"), (len(model.labels), "label")
+    contents = "{}, {} and {}".format(*(output.counted(*each) for each in counts))
+    confirm(f"Delete model {model.name!r} for good, with {contents}?", yes, always=True)
+    models.retire(client)
+    if invocation.json:
+        output.show_json(asdict(model))
+    else:
+        output.say(f"Retired model {model.name!r}, with {contents}. Its trainers are fenced.")
+
+
+def accept_loss(invocation: Invocation, yes: Yes = False) -> None:
+    """Have a shard that has lost history serve the rows that it has, missing or old as they are."""
+    client = invocation.connect_for_long()
+    confirm(f"Serve model {client.model!r} without the rows that were lost?", yes, always=True)
+    lost = models.accept_loss(client)
+    if invocation.json:
+        output.show_json({"accepted": [{"shard": at, "tables": each} for at, each in lost.items()]})
+        return
+    for shard, tables in lost.items():
+        output.say(
+            f"Shard {shard} now serves {output.counted(len(tables), 'table')} as it has them."
+        )
+    if not lost:
+        output.say(f"No shard has lost history of model {client.model!r}.")
