@@ -77,6 +77,8 @@ class LabelWatch:
                 pauses = backoff()
             except PSError as error:
                 self._note(index, error, next(pauses))
+            except Exception as cause:  # or `wait` would go on giving the old snapshot
+                self._note(index, PSError(f"watching the label failed: {cause!r}"), 0)
         if self._closed:
             self._connection.close()  # again, in case the fleet was found after `close`
 

@@ -183,7 +183,7 @@ def test_ps_inspect_promotes_and_shows_the_history_and_who_serves_what(any_clien
         ]
         lines = [line.split() for line in inspect.text("labels").splitlines()]
     assert ["replica-1", "old", "-", "serving"] in lines
-    history = [(line[1], line[2], line[-1]) for line in lines if line[:1] == ["production"]]
+    history = [(line[1], line[2], line[-3]) for line in lines if line[:1] == ["production"]]
     assert history == [("new", "2", "current"), ("old", "1", "earlier")]
     assert inspect.json("snapshot", "list")[-1]["labels"] == ["latest", "production"]
     rows = inspect.json("scan", "t", "--label", "production")

@@ -76,7 +76,7 @@ def test_only_a_snapshot_that_nobody_has_named_labelled_or_is_reading_expires(st
         return stub.ExpireSnapshot(rpc.DeleteSnapshotRequest(model=client.model, name=name)).kept
 
     writer = join()
-    for step, name in enumerate(["named", "", "", "", ""]):
+    for step, name in enumerate(["named", "", "", "", "", ""]):
         writer.mark(step, row(0, step), name=name)
         assert writer.ack().snapshot.name
     client.promote("step-1-run")
@@ -86,13 +86,19 @@ def test_only_a_snapshot_that_nobody_has_named_labelled_or_is_reading_expires(st
         assert client.stats()[0]["followers"][0]["snapshot"] == "step-3-run"
         assert [expire(snapshot.name) for snapshot in client.snapshots()] == [
             "it was given a name",
-            "it has the label 'production'",
+            "it is a recent target of the label 'production'",
             "it is being read",
             "it is being read",
             "",
+            "it is the newest",
         ]
     wait_until(lambda: not expire("step-3-run"))
-    assert [each.name for each in client.snapshots()] == ["named", "step-1-run", "step-2-run"]
+    assert [each.name for each in client.snapshots()] == [
+        "named",
+        "step-1-run",
+        "step-2-run",
+        "step-5-run",
+    ]
     with pytest.raises(errors.ConflictError, match="has the label"):
         client.delete_snapshot("step-1-run")
 

@@ -11,6 +11,7 @@ import torch
 import trainer_hooks
 from ps_client import Client
 from ps_client.events import Changes, CopyFinished
+from ps_client.sources.fleet import FleetSource
 from ps_core.errors import (
     CorruptionError,
     FencedError,
@@ -265,14 +266,14 @@ def test_a_restore_that_breaks_off_leaves_no_trusted_table(
 ):
     with open_streaming(client, *TABLES) as first:
         train(first, range(3))
-    scan = Client.scan
+    scan = FleetSource.rows
 
-    def scan_only_a(self, table, **options):
+    def scan_only_a(self, table, *arguments):
         if table != "a":
             raise UnavailableError("the server has gone")
-        return scan(self, table, **options)
+        return scan(self, table, *arguments)
 
-    monkeypatch.setattr(Client, "scan", scan_only_a)
+    monkeypatch.setattr(FleetSource, "rows", scan_only_a)
     with pytest.raises(UnavailableError), open_bags(*TABLES, name="second") as second:
         trainer_hooks.restore(second, client.address, model_name=client.model)
     with pytest.raises(CorruptionError):
