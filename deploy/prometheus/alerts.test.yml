@@ -132,6 +132,19 @@ tests:
             exp_annotations:
               summary: "Model m is being trained, and has no recent snapshot to resume from."
 
+  - interval: 1m
+    input_series:
+      - { series: 'ps_server_lost_tables{instance="a",model="m"}', values: "0x4 3x4 0x5" }
+      - { series: 'ps_server_lost_tables{instance="b",model="m"}', values: "0x15" }
+    alert_rule_test:
+      - { alertname: PsServerHistoryLost, eval_time: 4m }
+      - alertname: PsServerHistoryLost
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, model: m }
+            exp_annotations: { summary: "Shard a has lost history of m, and awaits a refill." }
+      - { alertname: PsServerHistoryLost, eval_time: 11m }
+
   # As shards see it: a job that never had a good snapshot, one that had, and one that fails at times.
   - interval: 1m
     input_series:

@@ -37,6 +37,13 @@ groups:
         annotations:
           summary: "Shard {{ $labels.instance }} lacks batches that it had acknowledged."
 
+      # No waiting: the shard refuses live reads of the model from the first moment.
+      - alert: PsServerHistoryLost
+        expr: ps_server_lost_tables > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "Shard {{ $labels.instance }} has lost history of {{ $labels.model }}, and awaits a refill."
+
       - alert: PsServerRefusingCalls
         expr: >-
           rate(ps_server_errors_total{error=~"ExhaustedError|WrongShardError|UnauthenticatedError|AccessDeniedError|PSError"}[5m])
