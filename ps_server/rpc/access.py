@@ -27,11 +27,14 @@ class AdmittedCall:
         authorization: str,
         role: Role,
         parse: Callable[[bytes], Message] | None,
+        *,
+        is_stream: bool,
     ) -> None:
         """Raises unless the token has `role`. `parse` is None for a call that concerns no model."""
         assert secrets.tokens
         self._context, self._secrets, self._tokens = context, secrets, secrets.tokens
         self._authorization, self._role = authorization, role
+        self._is_stream = is_stream
         self.rights = self._tokens.authorize(authorization, role)
         # Only a limited token pays for a second parsing of its requests.
         self._parse = None if self.rights.covers_all(role) else parse
@@ -61,9 +64,11 @@ class AdmittedCall:
             self._tokens = tokens
 
     def _check_models(self, request: Message) -> None:
-        if not _has_model(request.DESCRIPTOR):
-            raise AccessDeniedError("this call concerns all models, and the token is for only some")
-        for model in models_of(request):
+        models = list(models_of(request))
+        # In a stream, a request such as a batch belongs to the model that an earlier one named.
+        if not models and not (self._is_stream and _has_model(request.DESCRIPTOR)):
+            raise AccessDeniedError("this call names no model, and the token is for only some")
+        for model in models:
             if not self.rights.covers(self._role, names.check_name(model, "model")):
                 raise AccessDeniedError(
                     f"the token does not have the {self._role.name.lower()} role for model "

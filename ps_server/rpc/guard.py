@@ -145,7 +145,10 @@ class Guard(grpc.aio.ServerInterceptor):
         if self._secrets.tokens:
             parse = None if method in MODEL_FREE else handler.request_deserializer
             token, role = metadata.get("authorization", ""), ROLES.get(method, Role.ADMIN)
-            context = cast(Context, AdmittedCall(context, self._secrets, token, role, parse))
+            call = AdmittedCall(
+                context, self._secrets, token, role, parse, is_stream=handler.request_streaming
+            )
+            context = cast(Context, call)
         place = self.shard.membership.place
         if metadata.get(wire.SHARD_KEY, place) != place:
             raise WrongShardError(

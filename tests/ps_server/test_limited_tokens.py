@@ -10,7 +10,7 @@ from ps_server.rpc.access import models_of
 from ps_server.rpc.guard import MODEL_FREE
 from ps_server.rpc.tokens import Role, Tokens
 from tests.support.servers import ServerProcess
-from tests.support.tables import Mirror, put_once, random_rows
+from tests.support.tables import Mirror, contents, put_once, random_rows
 
 METHODS = rpc.DESCRIPTOR.services_by_name["TrainingParameterServerService"].methods
 ROOT, ADS, MIXED = (letter * 16 for letter in "ram")
@@ -49,6 +49,10 @@ def naming(message, model):
     for name in {"hello", "selection"} & set(message.DESCRIPTOR.fields_by_name):
         getattr(message, name).model = model
         return message
+    if "reports" in message.DESCRIPTOR.fields_by_name:
+        message.reports.add(model="ads-1")
+        message.reports.add(model=model)
+        return message
     return None
 
 
@@ -75,6 +79,24 @@ def test_every_call_is_limited_to_the_tokens_models(shared, method):
 
 def test_a_request_without_its_hello_concerns_the_default_model():
     assert list(models_of(rpc.DeleteEmbeddingsRequest(table="t"))) == ["default"]
+
+
+def test_a_request_with_an_empty_list_of_models_is_denied(shared):
+    (witness,) = (method for method in METHODS if method.name == "Witness")
+    assert is_denied(shared, witness, rpc.WitnessRequest())
+
+
+def test_a_team_releases_its_model_on_a_fleet_and_lists_no_other(start_fleet, tmp_path):
+    (tmp_path / "tokens").write_text(TOKENS)
+    shard, _ = start_fleet([1, 1], "--token-file", tmp_path / "tokens")
+    with connect(shard, "search", ROOT) as other, connect(shard, "ads-1", ADS) as team:
+        for client in (other, team):
+            client.create_table("t", dim=4)
+            expected = put_once(client, "t", range(20), random_rows(20))
+            client.create_snapshot("first")
+        team.promote("first", "production")
+        assert contents(team, "t", label="production") == expected
+        assert [model.name for model in team.models()] == ["ads-1"]
 
 
 def test_a_limited_token_writes_and_follows_its_own_model(shared):
