@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
+from typing import NoReturn
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ _watch: "_SignalWatch | None" = None
 _putting_off: Callable[[], bool] = bool
 _allowances: dict[object, float] = {}
 _advanced_at = 0.0
+_postponements: dict[object, float] = {}
 
 
 def at_exit(callback: Callable[[], None]) -> Callable[[], None]:
@@ -102,6 +104,34 @@ def _pending_review(_: object) -> int:
 _PENDING_REVIEW = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_pending_review)
 
 
+def postpone_sigterm(seconds: float) -> Callable[[], None]:
+    """Let the program go on for up to `seconds` after SIGTERM, to reach `end_by_sigterm`.
+
+    The result undoes the call, and a SIGTERM that has come then takes its usual course.
+    """
+    postponement = object()
+    _postponements[postponement] = seconds
+
+    def undo() -> None:
+        _postponements.pop(postponement, None)
+
+    return undo
+
+
+def sigterm_has_come() -> bool:
+    """Whether SIGTERM has come, and is ours to act on."""
+    return _watch is not None and _watch.terminated
+
+
+def end_by_sigterm() -> NoReturn:
+    """Run the exit callbacks, and end the process as SIGTERM does."""
+    if _watch is None or _watch.finishing.acquire(blocking=False):
+        _postponements.clear()
+        _finish()
+    while True:  # another thread is running the callbacks, and will end the process
+        time.sleep(1)
+
+
 def unwind_on_sigterm(seconds: float) -> None:
     """Have SIGTERM raise KeyboardInterrupt, so that a command cleans up as it does on Ctrl-C.
 
@@ -153,8 +183,8 @@ class _SignalWatch:
         self.preempted = False
         """The callbacks run beside a main thread that may still be changing things."""
         self._heard_at = 0.0
-        self._terminated = False
-        self._finishing = threading.Lock()  # taken for good, by the thread that runs the callbacks
+        self.terminated = False
+        self.finishing = threading.Lock()  # taken for good, by the thread that runs the callbacks
         self._heard, self._told = socket.socketpair()
         self._told.setblocking(False)
         if (theirs := signal.set_wakeup_fd(self._told.fileno())) != -1:
@@ -190,19 +220,23 @@ class _SignalWatch:
             if number[0] in _STOPS:
                 self._heard_at = time.monotonic()
             self._heard.recv(1)
-            if number[0] == signal.SIGTERM and (self._terminated or self._is_in_charge()):
+            if number[0] == signal.SIGTERM and (self.terminated or self._is_in_charge()):
                 self._end_in_time()
 
     def _end_in_time(self) -> None:
-        self._terminated = True
+        self.terminated = True
         if self.seconds_to_unwind is not None:
             self._wake_main_thread(self.seconds_to_unwind)
-            time.sleep(self.seconds_to_unwind if self._finishing.locked() else 0)
+            time.sleep(self.seconds_to_unwind if self.finishing.locked() else 0)
             os._exit(128 + signal.SIGINT)
+        heard_at = time.monotonic()
+        while time.monotonic() < heard_at + max(_postponements.copy().values(), default=0):
+            time.sleep(0.02)
+        _postponements.clear()
         allowed = max(_allowances.copy().values(), default=0) + _SPARE_SECONDS
         self._wake_main_thread(_MAIN_THREAD_SECONDS)
         ended = threading.Event()  # never set if the main thread flushes, which ends the process
-        if self._finishing.acquire(blocking=False):
+        if self.finishing.acquire(blocking=False):
             self.preempted = True
             helper = threading.Thread(
                 target=_run_callbacks, args=(ended,), name="ps-last-flush", daemon=True
@@ -220,7 +254,7 @@ class _SignalWatch:
     def _wake_main_thread(self, seconds: float) -> None:
         """The main thread sleeps on if the system has handed the signal to another thread."""
         deadline = time.monotonic() + seconds
-        while not self._finishing.locked() and time.monotonic() < deadline:
+        while not self.finishing.locked() and time.monotonic() < deadline:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
             time.sleep(0.005)
 
@@ -228,23 +262,28 @@ class _SignalWatch:
         if not self._is_in_charge():  # a later handler passes the signal on, but has the say
             return
         self._heard_at = time.monotonic()
-        if not self._terminated:
-            self._terminated = True
+        if not self.terminated:
+            self.terminated = True
             self._told.send(bytes([number]))  # in case the wakeup descriptor is another's
         if self.seconds_to_unwind is not None:
-            if self._finishing.acquire(blocking=False):
+            if self.finishing.acquire(blocking=False):
                 raise KeyboardInterrupt
             return
         if self.preempted:
             self._thread.join()  # which ends the process
         # Our own code may hold what the flush needs. The thread sends the signal again.
-        if not _is_ours(frame) and self._finishing.acquire(blocking=False):
-            try:
-                _run_callbacks()
-            finally:
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
-                os._exit(128 + number)  # a container's first process ignores that
+        if not (_postponements or _is_ours(frame)) and self.finishing.acquire(blocking=False):
+            _finish()
+
+
+def _finish() -> NoReturn:
+    try:
+        _run_callbacks()
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+        os._exit(128 + signal.SIGTERM)  # a container's first process ignores the signal
 
 
 def _is_ours(frame: FrameType | None) -> bool:
@@ -281,6 +320,7 @@ def _unblock_sigterm() -> None:
 def _forget_in_child() -> None:
     global _watch
     _allowances.clear()
+    _postponements.clear()
     if _watch is not None:
         _watch.let_go()
         _watch = None

@@ -4,6 +4,7 @@
 
 Its folders:
 
+    loops/       a place in the data, and what the callbacks in `lightning` and `transformers` share
     checkpoint/  restore and resume, and checkpoints of SSD-backed tables
     model/       finds the tables of a whole model, for attach and install
     stream/      `Stream`: when a rank's changed rows are sent, and when snapshots are taken
@@ -17,13 +18,19 @@ Its folders:
 The names in `__init__.pyi` load on first use, so this package imports neither torch nor TorchRec.
 """
 
+from importlib import import_module
 from typing import Any
 
 import lazy_loader
 
 import ps_core  # noqa: F401 - it sets up gRPC for forking, which must come before gRPC's import
 
+_CALLBACKS = ("lightning", "transformers")
+"""Modules that need their framework, so that `import *` must leave them out."""
+
 _CURES = {
+    "lightning": "pip install lightning",
+    "transformers": "pip install transformers accelerate",
     "torch": "pip install 'raw-embedding-streaming[cpu]', or [cuda]",
     "fbgemm_gpu": "pip install 'raw-embedding-streaming[cpu]', or [cuda]",
     "torchrec": "install it as docs/torchrec.md shows",
@@ -34,7 +41,7 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 def __getattr__(name: str) -> Any:
     try:
-        return _load(name)
+        return import_module(f"{__name__}.{name}") if name in _CALLBACKS else _load(name)
     except ModuleNotFoundError as error:
         if error.name not in _CURES:
             raise

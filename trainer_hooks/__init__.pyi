@@ -10,6 +10,7 @@ from .checkpoint.restore import restore as restore
 from .checkpoint.resume import resume as resume
 from .checkpoint.ssd_tables import load_tables as load_tables
 from .checkpoint.ssd_tables import save_tables as save_tables
+from .loops.batches import Batches as Batches
 from .model.attachment import attach as attach
 from .model.installation import install as install
 from .model.ssd_modules import ssd_modules as ssd_modules

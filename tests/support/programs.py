@@ -3,6 +3,7 @@
 ending = program.run("print(address)", address=server.address)   # .status, .output
 """
 
+import importlib
 import json
 import os
 import subprocess
@@ -23,8 +24,9 @@ class Ending:
 
 
 class Programs:
-    def __init__(self):
-        command = [sys.executable, "-m", __name__]
+    def __init__(self, *modules):
+        """`modules` are imported ahead too."""
+        command = [sys.executable, "-m", __name__, *modules]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._parent = subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes)
 
@@ -50,6 +52,8 @@ def _serve():
 
     import trainer_hooks.model.attachment  # noqa: F401
 
+    for name in sys.argv[1:]:
+        importlib.import_module(name)
     for line in sys.stdin:
         code, variables, output = json.loads(line)
         if child := os.fork():

@@ -154,8 +154,8 @@ def test_only_the_newest_snapshots_without_a_name_are_kept(to, client):
         job.fit(0, 1)
         stream.async_snapshot("named").result(60)
         job.fit(1, 8, stream)
-        # A snapshot stays for a while after it has been read, and none of these was.
-        assert steps_of(client) == [1, 6, 8]
+    # A snapshot stays for a while after it has been read, and none of these was.
+    assert steps_of(client) == [1, 6, 8]
 
 
 def test_resuming_sends_only_what_the_dead_run_changed_and_followers_do_not_copy_again(to, client):
@@ -289,8 +289,8 @@ def test_what_does_not_fit_the_snapshot_is_refused_before_the_model_is_touched(t
     before = copy_of(job.model.state_dict())
     with pytest.raises(errors.ConflictError, match="no state for 'more'"):
         job.resume(**to, stateful={"more": Batches()})
-    job.optimizers.pop()
-    with pytest.raises(errors.ConflictError, match="had 2 optimizers"):
+    job.optimizers.append(torch.optim.SGD(job.model.parameters()))
+    with pytest.raises(errors.ConflictError, match="lacked the SGD"):
         job.resume(**to)
     assert_same_bits(job.model.state_dict(), before)
 
@@ -303,18 +303,6 @@ def test_a_model_that_was_not_saved_for_resuming_comes_back_with_a_warning(to):
     with pytest.warns(UserWarning, match="learning rates"), job.resume(**to, stateful={}) as stream:
         assert stream.step == 2
         assert_same_bits(job.model.state_dict(), state)
-
-
-def test_the_schedule_learns_which_schedulers_follow_a_step(to, client, caplog):
-    job = Job()
-    by_epoch = torch.optim.lr_scheduler.StepLR(job.optimizers[0], 1)
-    with job.resume(**to, snapshot_every=2, stateful={"epochs": by_epoch}) as stream:
-        job.fit(0, 4, stream)
-        assert steps_of(client) == [0, 2, 4] and "came after" not in caplog.text
-        by_epoch.step()
-        assert "stateful['epochs'].step() came after" in caplog.text
-        assert "step" not in by_epoch.state_dict()
-    assert "step" not in vars(type(by_epoch))
 
 
 def test_state_comes_back_in_its_own_types():
@@ -331,7 +319,7 @@ def test_state_comes_back_in_its_own_types():
         torch.zeros(0),
         torch.ones(4)[::2],
     ]
-    got = state_codec.decode(state_codec.encode({"a": plain, "b": arrays, "c": tensors}))
+    got = state_codec.decode(*state_codec.encode({"a": plain, "b": arrays, "c": tensors}))
     assert repr(got["a"]) == repr(plain)
     for found, value in zip(got["b"] + got["c"], arrays + tensors, strict=True):
         assert (found.dtype, found.shape, found.tolist()) == (
@@ -341,7 +329,7 @@ def test_state_comes_back_in_its_own_types():
         )
 
 
-@pytest.mark.parametrize("value", [print, np.array([None]), torch.eye(2).to_sparse(), "itself"])
+@pytest.mark.parametrize("value", [print, np.array([None]), torch.eye(2, device="meta"), "itself"])
 def test_what_needs_pickle_is_refused_by_its_path(to, value):
     batches, inner = Batches(), [0]
     inner.append(inner if isinstance(value, str) else value)

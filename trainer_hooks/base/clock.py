@@ -29,7 +29,7 @@ class StepClock:
 
     def __init__(self, *, counting: bool = True) -> None:
         self.step = 0
-        """Backward passes that have ended, counted on from the last `set_step`."""
+        """The step whose values the rows have. Each backward pass is one, unless `is_explicit`."""
         self.activity = 0
         """Rises whenever rows may have changed, and at each flush."""
         self.flushes = 0
@@ -40,6 +40,7 @@ class StepClock:
         self.turnstile = Turnstile()
         self.open_step = OpenStep()
         self._counting = counting
+        self._ended: int | None = None  # the last step that the loop itself has ended
         self._pass: _Pass | None = None
         self._beginning = threading.RLock()  # autograd has a thread for each device
         self._awaited: set[Hashable] = set()  # whose passes are yet to come in this step
@@ -56,6 +57,8 @@ class StepClock:
 
         Once training has `paused`, a gradient that no known optimizer applies holds nothing up.
         """
+        if self._ended is not None:
+            return self._ended
         step, state = self.step, self.open_step
         surely = paused and state.knows_optimizers
         # In a pass, the gradients that wait are already those of the next step.
@@ -68,7 +71,30 @@ class StepClock:
 
     def set_step(self, step: int) -> None:
         self.step = check_step(step)
+        self._ended = None if self._ended is None else self.step
         self.open_step.declare_ended()
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether the loop says where its steps end. A step may then have any number of passes."""
+        return self._ended is not None
+
+    @property
+    def has_open_step(self) -> bool:
+        """Whether such a loop has made a backward pass since it last ended a step."""
+        return self._ended is not None and self.step > self._ended
+
+    def become_explicit(self, *, ended: int | None = None) -> None:
+        """`ended` is the last finished step, if the passes since then belong to the next."""
+        if self._ended is None:
+            self.step = self._ended = self.step if ended is None else ended
+
+    def end_step(self, *, vouched: bool = True) -> None:
+        assert self._ended is not None
+        self.step = self._ended = check_step(self._ended + 1)
+        self.activity += 1
+        if vouched:
+            self.open_step.loop_ended_step()
 
     def backward(self, *, hold: bool = True) -> None:
         """Call from an autograd hook. However many call, the pass counts as one step when it ends.
@@ -122,7 +148,8 @@ class StepClock:
             ended.suspend()
             return
         self.open_step.pass_ended(failed=failed)
-        self._pass, self.step = None, self.step + self._counting
+        step = self.step + self._counting if self._ended is None else self._ended + 1
+        self._pass, self.step = None, step
         self.release(ended)
         self.after_update()
 

@@ -27,6 +27,7 @@ class OpenStep:
         self._waiting: dict[int, torch.Tensor] = {}  # parameters with a gradient to apply
         self._optimized: set[int] = set()  # parameters that an optimizer is known to step
         self._told = self._vouched = False
+        self._ended_by_loop = False  # so any gradients that wait belong to a later step
         self._first_stepped_at: int | None = None  # the pass after which an optimizer first ran
         self._buffers: list[tuple[dict[str, torch.Tensor | None], str]] = []
         self._versions: list[int] = []
@@ -58,7 +59,7 @@ class OpenStep:
 
     def pass_ended(self, *, failed: bool) -> None:
         self.passes += 1
-        self._broke_off, self._vouched = failed, False
+        self._broke_off, self._vouched, self._ended_by_loop = failed, False, False
         self.moved_on()
         self.in_pass = False
 
@@ -81,6 +82,11 @@ class OpenStep:
         self._waiting, self._broke_off = {}, False
         self.moved_on()
 
+    def loop_ended_step(self) -> None:
+        """Gradients that still await an optimizer are saved with the trainer's state."""
+        self._broke_off, self._vouched, self._ended_by_loop = False, False, True
+        self.moved_on()
+
     def vouched_for(self) -> None:
         """The user has flushed here, so an exit with no more training is no worse."""
         self._vouched = True
@@ -93,10 +99,20 @@ class OpenStep:
 
     def awaits_optimizer(self, *, surely: bool) -> bool:
         """Whether a gradient is neither applied nor dropped. `surely`: by a known optimizer."""
-        return any(
-            parameter.grad is not None and (not surely or key in self._optimized)
+        return bool(self.awaiting_optimizer(surely=surely))
+
+    def awaiting_optimizer(self, *, surely: bool) -> list[torch.Tensor]:
+        """The parameters that have such a gradient."""
+        return [
+            parameter
             for key, parameter in self._waiting.copy().items()
-        )
+            if parameter.grad is not None and (not surely or key in self._optimized)
+        ]
+
+    @property
+    def has_created_rows(self) -> bool:
+        """Whether a forward pass may have done so since the last update."""
+        return self._looked_up
 
     @property
     def knows_optimizers(self) -> bool:
@@ -105,12 +121,13 @@ class OpenStep:
 
     @property
     def is_unfinished(self) -> bool:
-        """Beyond doubt."""
-        return self.in_pass or self._broke_off or self.awaits_optimizer(surely=True)
+        """True if a backward pass is running or has failed, or if gradients await an optimizer."""
+        waits = not self._ended_by_loop and self.awaits_optimizer(surely=True)
+        return self.in_pass or self._broke_off or waits
 
     @property
     def is_between_steps(self) -> bool:
-        """Beyond doubt, as a snapshot that nobody has asked for must be."""
+        """True only if no gradient is left, not even one that no known optimizer would apply."""
         return not (self.in_pass or self._broke_off or self.awaits_optimizer(surely=False))
 
     @property

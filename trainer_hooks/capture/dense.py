@@ -153,7 +153,7 @@ def add_tensor(inventory: Inventory, module: nn.Module, name: str, key: str, kin
     check_plain(tensor, key, "attach with dense=False to stream the tables alone")
     share = inventory.share_of(tensor, key)
     _add(inventory, _schema(inventory, key, tensor, kind=kind, state_key=key), share, get)
-    found = inventory.optimizers.find(tensor)
+    found = inventory.optimizers.find(tensor, key, by_row=False)
     if not found or (share.replica and inventory.binding.watch):
         return
     optimized, _ = found
@@ -195,13 +195,8 @@ def _add_sharded_state(inventory: Inventory, optimized: Optimized, key: str, sha
     for name, value in optimized.probe(probed).items():
         if not isinstance(value, torch.Tensor) or not value.dim():
             numbers[name] = value
-        elif value.shape == probed:
-            add(name, value.dtype)
         else:
-            raise InvalidInputError(
-                f"the optimizer's {name!r} does not have the shape of {key!r}, so no rank's share "
-                "of it is known; leave it out of `optimizers`"
-            )
+            add(name, value.dtype)
     add_optimizer_state(inventory, optimized, key, numbers, replica=inventory.replicated)
 
 
@@ -212,11 +207,6 @@ def add_optimizer_state(
 
     def add(name: str, value: Any) -> None:
         is_tensor = isinstance(value, torch.Tensor)
-        if not is_tensor and not isinstance(value, int | float):
-            raise InvalidInputError(
-                f"the optimizer keeps a {type(value).__name__} as {name!r} of {key!r}, and only "
-                "tensors and numbers can be streamed; leave it out of `optimizers`"
-            )
         sample = _as_tensor(value, torch.float64 if isinstance(value, float) else None)
         zero, shape = sample.new_zeros(()), tuple(sample.shape)
 

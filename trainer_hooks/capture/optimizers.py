@@ -16,9 +16,13 @@ from torch.optim.optimizer import (
 )
 
 from ps_core.errors import InvalidInputError
+from trainer_hooks.base.generators import get_generators, set_generators
 from trainer_hooks.base.part import Binding
 from trainer_hooks.base.turnstile import while_running
 from trainer_hooks.capture.dtensor import is_dtensor, local
+
+PROBE_SHAPE = (3, 5)
+_CURE = "use resume(), which saves any state, or leave it out of `optimizers`"
 
 
 def watch_steps(binding: Binding, listeners: list[Callable[[Optimizer], None]]) -> None:
@@ -43,7 +47,6 @@ def watch_steps(binding: Binding, listeners: list[Callable[[Optimizer], None]]) 
             clock.release(id(optimizer))
             clock.optimizer_stepped(optimizer)
 
-    clock.open_step.expect(binding.options.optimizers)
     binding.cleanup.callback(register_optimizer_step_pre_hook(before).remove)
     binding.cleanup.callback(register_optimizer_step_post_hook(after).remove)
 
@@ -64,6 +67,7 @@ class Optimized:
     group: dict[str, Any]
     parameter: torch.Tensor
     _names: set[str] = field(default_factory=set)  # of its state, once probed
+    _lasting: set[str] = field(default_factory=set)  # those that exist before any gradient
 
     def probe(self, shape: Iterable[int]) -> dict[str, Any]:
         """The state that a parameter of this shape has after a step.
@@ -77,18 +81,43 @@ class Optimized:
         dummy.requires_grad_()
         gradient = torch.ones_like(dummy)
         dummy.grad = gradient.to_sparse(1) if issubclass(kind, torch.optim.SparseAdam) else gradient
+        generators = get_generators()  # from which an optimizer that adds noise draws
         try:
             twin = kind([dummy], **{key: settings[key] for key in settings if key in accepted})
             twin.param_groups[0].update(settings)
+            self._lasting.update(twin.state.get(dummy, ()))
             twin.step()
         except Exception as error:
             raise InvalidInputError(
                 f"cannot tell which state {kind.__name__} keeps, since a trial step failed with "
-                f"{error!r}; leave it out of `optimizers`"
+                f"{error!r}; {_CURE}"
             ) from error
+        finally:
+            set_generators(generators)
         state = {name: value for name, value in twin.state[dummy].items() if value is not None}
         self._names.update(state)
         return state
+
+    def fitting_state(self, key: str, *, by_row: bool) -> set[str]:
+        """The names of its state. Raises unless tables can hold all of it.
+
+        `by_row`: the parameter is an embedding table, whose rows carry their own state.
+        """
+        shape = (*PROBE_SHAPE, *[2] * self.parameter.dim())[: self.parameter.dim()]
+        state = self.probe(shape)
+        for name, value in state.items():
+            if not isinstance(value, torch.Tensor | int | float):
+                why = f"is a {type(value).__name__}, and only tensors and numbers can be streamed"
+            elif not isinstance(value, torch.Tensor) or value.shape in ((), shape):
+                continue
+            elif by_row and value.numel() not in (1, shape[0]):
+                why = "does not belong to single rows, so it cannot travel with them"
+            elif is_dtensor(self.parameter) and not by_row:
+                why = "has another shape than the parameter, so no rank's share of it is known"
+            else:
+                continue
+            raise InvalidInputError(f"the optimizer's {name!r} of {key!r} {why}; {_CURE}")
+        return set(state)
 
     def get(self, name: str) -> Any:
         """This rank's share, or None if the optimizer has not made it yet."""
@@ -99,17 +128,23 @@ class Optimized:
         if is_dtensor(self.parameter) and isinstance(value, torch.Tensor) and value.dim():
             whole = self.optimizer.state[self.parameter].get(name)
             if whole is None or local(whole).data_ptr() != value.data_ptr():
-                whole = torch.zeros_like(self.parameter, dtype=value.dtype)
-                local(whole).copy_(value)
+                whole = like_parameter(self.parameter, value)
             value = whole
         self.optimizer.state[self.parameter][name] = value
+
+    def keep_expected(self) -> None:
+        """`resume` enters the state that the saved run had as None. Call this before restoring."""
+        state = self.optimizer.state.get(self.parameter, {})
+        self._lasting.update(name for name in state if state[name] is None)
 
     def complete(self) -> None:
         """A rank that had no row to restore has the count of steps, and needs zeros beside it."""
         state = self.optimizer.state.get(self.parameter)
-        if state and not self._names <= state.keys():
+        if state and all(value is None for value in state.values()):  # as of an imported table
+            del self.optimizer.state[self.parameter]
+        elif state and any(state.get(name) is None for name in self._names):
             for name, value in self.probe(local(self.parameter).shape).items():
-                if name not in state:
+                if state.get(name) is None:
                     self.set(name, torch.zeros_like(value) if torch.is_tensor(value) else 0)
 
     def forget_if_blank(self) -> None:
@@ -120,34 +155,56 @@ class Optimized:
             for value in values
             if value is not None
         )
-        if blank and not isinstance(self.optimizer, torch.optim.Adagrad):  # which makes it once
+        if blank and not self._lasting:
             self.optimizer.state.pop(self.parameter, None)
+
+
+def like_parameter(parameter: torch.Tensor, value: Any) -> Any:
+    """Makes this rank's share of a gradient or of state a `DTensor`, if the parameter is one."""
+    if not (
+        is_dtensor(parameter) and torch.is_tensor(value) and value.shape == local(parameter).shape
+    ):
+        return value
+    whole = torch.zeros_like(parameter, dtype=value.dtype)
+    local(whole).copy_(value)
+    return whole
 
 
 class OptimizerIndex:
     """Finds the parameter in which a tensor lies. TorchRec's tables are views into larger ones."""
 
-    def __init__(self, optimizers: Iterable[Optimizer]) -> None:
+    def __init__(self, optimizers: Iterable[Optimizer], *, lenient: bool = False) -> None:
+        """`lenient`: state that fits no table is saved elsewhere, and is no reason to raise."""
+        self._lenient = lenient
         self._by_storage: dict[int, list[Optimized]] = {}
         self.unmatched: set[Optimizer] = set()
         """Those that have parameters, of which `find` has not yet met any."""
+        self.in_tables: dict[Optimizer, dict[int, set[str]]] = {}
+        """The state that some rank streams, by optimizer and the `id` of the parameter."""
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     if parameter.numel():
                         self.unmatched.add(optimizer)
                         entry = Optimized(optimizer, group, parameter)
+                        entry.keep_expected()
                         self._by_storage.setdefault(_storage(parameter), []).append(entry)
 
-    def find(self, tensor: torch.Tensor) -> tuple[Optimized, int] | None:
-        """The parameter, and how many of its values come before `tensor`."""
+    def find(self, tensor: torch.Tensor, key: str, *, by_row: bool) -> tuple[Optimized, int] | None:
+        """The parameter whose state travels with `tensor`, and how many values come before it."""
         for entry in self._by_storage.get(_storage(tensor), ()) if self._by_storage else ():
-            if entry.parameter is tensor:
+            parameter, offset = entry.parameter, 0
+            if parameter is not tensor:
+                offset = int(tensor.storage_offset() - parameter.storage_offset())
+            if 0 <= offset <= parameter.numel() - tensor.numel():
                 self.unmatched.discard(entry.optimizer)
-                return entry, 0
-            offset = int(tensor.storage_offset() - entry.parameter.storage_offset())
-            if 0 <= offset <= entry.parameter.numel() - tensor.numel():
-                self.unmatched.discard(entry.optimizer)
+                try:
+                    names = entry.fitting_state(key, by_row=by_row)
+                except InvalidInputError:
+                    if self._lenient:
+                        continue
+                    raise
+                self.in_tables.setdefault(entry.optimizer, {})[id(parameter)] = names
                 return entry, offset
         return None
 

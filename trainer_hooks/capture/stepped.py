@@ -13,10 +13,8 @@ from trainer_hooks.base.part import Region
 from trainer_hooks.capture.dense import add_optimizer_state, check_plain
 from trainer_hooks.capture.dtensor import is_dtensor, local
 from trainer_hooks.capture.inventory import Inventory, Target
-from trainer_hooks.capture.optimizers import Optimized
+from trainer_hooks.capture.optimizers import PROBE_SHAPE, Optimized
 from trainer_hooks.capture.tensor_part import ScannedPart, TensorPart, Tensors
-
-_PROBE_SHAPE = (3, 5)
 
 
 class _SparsePart(ScannedPart):
@@ -86,10 +84,10 @@ def add_table(
 ) -> TensorPart | None:
     """Add a table with the state that a given optimizer keeps for its rows."""
     binding, region, held = inventory.binding, target.region, local(weight())
+    found = inventory.optimizers.find(weight(), target.name, by_row=True)
     if target.replica and binding.watch:
         return None
-    found = inventory.optimizers.find(weight())
-    state = _RowState(*found, target, held.shape) if found else None
+    state = _RowState(*found, held.shape) if found else None
     schema = inventory.schema(target, held.dtype, state.fields if state else ())
     raw_ids = inventory.raw_ids.get(target.name)
 
@@ -112,26 +110,19 @@ def add_table(
 class _RowState:
     """A table's share of the state of the parameter in which it lies."""
 
-    def __init__(
-        self, optimized: Optimized, offset: int, target: Target, shape: torch.Size
-    ) -> None:
+    def __init__(self, optimized: Optimized, offset: int, shape: torch.Size) -> None:
         self.optimized = optimized
         self.fields: list[StateField] = []
         self.scalars: dict[str, object] = {}
         self._offset, (self._count, self._dim) = offset, shape
         self._samples: dict[str, torch.Tensor] = {}
-        probed = _PROBE_SHAPE[: optimized.parameter.dim()]
+        probed = PROBE_SHAPE[: optimized.parameter.dim()]
         for name, value in optimized.probe(probed).items():
             if not isinstance(value, torch.Tensor) or value.numel() == 1:
                 self.scalars[name] = value
-            elif value.shape == probed or value.numel() == probed[0]:
+            else:
                 self.fields.append(StateField(name, as_dtype(value.dtype), value.shape != probed))
                 self._samples[name] = value
-            else:
-                raise InvalidInputError(
-                    f"the optimizer's {name!r} does not belong to single rows of "
-                    f"{target.name!r}, so it cannot travel with them; leave it out of `optimizers`"
-                )
 
     def fetch(self, writing: bool) -> dict[str, torch.Tensor]:
         return {field.name: self._fetch(field, writing) for field in self.fields}

@@ -128,7 +128,7 @@ def load(
             for part in inventory.parts
             if (name := part.schema.name) in plan.sources
         ]
-        gaps = ranks.together(lambda: _check_rows(source, inventory, plan, loads, request.strict))
+        gaps = ranks.patiently(lambda: _check_rows(source, inventory, plan, loads, request.strict))
         for name in dict.fromkeys(name for theirs in ranks.gather(gaps) for name in theirs):
             plan.note(name, "the server lacks some of its rows")
         result = plan.result(before.step or 0, stored)
@@ -139,7 +139,7 @@ def load(
             held.enter_context(stream._clock.changing())
         step, show = int(result), progress and ranks.rank == 0
         inventory.restored.update(plan.sources)
-        ranks.together(lambda: _load(model, source, inventory, loads, step, show))
+        ranks.patiently(lambda: _load(model, source, inventory, loads, step, show))
         if not accept_unsettled:
             ranks.together(lambda: _check_unchanged(source, plan))
         # Before the streams send their rows again, which tells the shards where these came from.

@@ -13,18 +13,20 @@ from torch import nn
 from ps_client import Client
 from ps_client.sources.edited import EditedSource
 from ps_client.sources.source import Source
-from ps_core.errors import ConflictError
-from trainer_hooks.base.options import Stateful, StreamOptions, with_defaults
+from ps_core.errors import ConflictError, NotReadyError
+from trainer_hooks.base.options import Stateful, StreamOptions, installed, with_defaults
 from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.checkpoint.job_loader import JobLoader
 from trainer_hooks.checkpoint.name_map import Naming
 from trainer_hooks.checkpoint.plan import Request
 from trainer_hooks.checkpoint.restore import load
+from trainer_hooks.checkpoint.saved_state import SavedState
 from trainer_hooks.checkpoint.start import FIRST_RUN, Start, find_start
 from trainer_hooks.model import attachment, discovery
-from trainer_hooks.model.settings import Settings, ssd_modules_of
+from trainer_hooks.model.fused_state import ssd_modules_of
+from trainer_hooks.model.job_state import JobState
 from trainer_hooks.stream.origin import Origin
 from trainer_hooks.stream.stream import Stream
-from trainer_hooks.stream.trainer_state import SavedState, stateful_key
 
 _log = logging.getLogger(__name__)
 
@@ -40,13 +42,17 @@ def resume(
 ) -> Stream:
     """Load the newest whole step of this model and all that goes with it, and then `attach`.
 
-    `stream.step` says where to go on, and is 0 if no shard has a trace of the model, which
-    `must_exist` forbids. It raises if the server cannot be reached, or has the model but no whole
-    step of it. Call it once the model, the
-    optimizers and the `stateful` objects are built. For a sharded or DDP model it is a collective.
+    Train with `for step in stream.steps(total)`. That starts at 0 if no shard has a trace of the
+    model, which `must_exist` forbids. It raises if the server cannot be reached, or has the model
+    but no whole step of it. Call it once the model, its optimizers and the `stateful` objects are
+    built; optimizers and schedulers that are not passed in are found. For a sharded or DDP model it
+    is a collective.
+
+    Training raises once the stream can no longer save, unless `stop_on_error` is False.
     """
     discovery.check_model(model)
     given = {"address": address, "optimizers": optimizers, "stateful": stateful}
+    options = {"stop_on_error": installed.get("stop_on_error", True)} | options
     chosen = with_defaults(**options, **{name: value for name, value in given.items() if value})
     chosen = replace(
         chosen,
@@ -59,6 +65,7 @@ def resume(
             "forward pass, and build SSD-backed tables without enable_raw_embedding_streaming"
         )
     ranks = Ranks(chosen.group)
+    job, loaded = ranks.together(lambda: JobState(model, chosen, ranks)), dict[str, Any]()
     client = Client(
         chosen.address, chosen.model_name, credentials=chosen.credentials, timeout=chosen.timeout
     )
@@ -70,10 +77,10 @@ def resume(
         point = Start(**fields) if fields else None
         if point:
             source = ranks.together(lambda: point.open(client, cleanup))
-            origin = _load(model, chosen, source, ranks, point)
+            origin, loaded = _load(model, job, source, ranks, point)
         else:
             origin = _begin(model, chosen)
-    stream = attachment.open_stream(model, chosen, origin)
+    stream = attachment.open_stream(model, chosen, origin, job, loaded)
     # A kill before the first snapshot must leave this very step to go on from.
     is_stored = point is not None and bool(point.snapshot or point.world_size)
     if origin.keeps_edits or (chosen.snapshot_every and not is_stored):
@@ -92,53 +99,39 @@ def _begin(model: nn.Module, options: StreamOptions) -> Origin:
 
 
 def _load(
-    model: nn.Module, options: StreamOptions, source: Source, ranks: Ranks, point: Start
-) -> Origin:
-    settings, stateful = Settings(model, options.optimizers), options.stateful or {}
+    model: nn.Module, job: JobState, source: Source, ranks: Ranks, point: Start
+) -> tuple[Origin, dict[str, Any]]:
+    """Also gives this rank's state, as it was loaded."""
+    options, same_ranks = job.options, point.world_size == ranks.size
     saved = SavedState(source, point.world_size) if point.world_size else None
-    same_ranks = point.world_size == ranks.size
-
-    def read() -> dict[str, Any]:
-        state = saved.of_rank(ranks.rank % saved.world_size) if saved else {}
-        if missing := [name for name in stateful if stateful_key(name) not in state]:
-            raise ConflictError(
-                f"{point} has no state for {missing[0]!r} of `stateful`; leave it out to go on "
-                "without. Nothing was restored"
-            )
-        if "param_groups" in state:
-            settings.check(state)
-        return state
+    if not saved and SavedState.is_kept(source):
+        raise NotReadyError(
+            f"{point} was saved inside a step or after a signal, and so lacks the trainer's "
+            "state; use restore() and attach() to go on without it"
+        )
+    loader = ranks.patiently(lambda: JobLoader(job, saved, ranks, str(point)))
 
     def apply() -> None:
         for prefix, bags in ssd_modules_of(model):
             bags._load_ages(prefix, source)
-        if saved and "param_groups" in state:
-            settings.load(state, map(saved.of_rank, range(saved.world_size)), same=same_ranks)
-        for name, each in stateful.items():
-            each.load_state_dict(state[stateful_key(name)])
-        if saved and ranks.rank < saved.world_size:  # a new rank must not repeat another's numbers
-            on_host, *on_gpu = state["generators"]
-            torch.set_rng_state(on_host)
-            if on_gpu and torch.cuda.is_available():
-                torch.cuda.set_rng_state(on_gpu[0])
+        loader.load()
 
-    state = ranks.together(read)
     request = Request(str(source), Naming(), strict=True, needs_state=True)
-    load(
-        model,
-        source,
-        request,
-        StreamOptions(optimizer_state=True, optimizers=options.optimizers, dense=options.dense),
-        ranks,
+    wanted = StreamOptions(
+        optimizer_state=True,
+        optimizers=loader.optimizers,
+        dense=options.dense,
+        stateful={} if loader.has_every_table else None,
     )
-    ranks.together(apply)
+    load(model, source, request, wanted, ranks)
+    ranks.patiently(apply)
     if not saved:
         warnings.warn(
             f"{point} was not saved for resuming, so learning rates and random generators are as "
             "this program made them",
             stacklevel=3,
         )
-    elif not same_ranks and stateful:
+    elif not same_ranks and options.stateful:
         warnings.warn(
             f"{point} is of {saved.world_size} ranks and this run has {ranks.size}, so rank r "
             f"loads the `stateful` objects of rank r % {saved.world_size}",
@@ -146,10 +139,11 @@ def _load(
         )
     _log.info("resuming model %r from %s", source.model, point)
     origin = attachment.take_origin(model, options)
-    return replace(
+    origin = replace(
         origin,
         # Under other ranks, state that belongs to a row's slices may have been averaged.
         snapshot=point.snapshot if same_ranks else None,
         preserve=point.snapshot is None,
         keeps_edits=isinstance(source, EditedSource),
     )
+    return origin, loader.state

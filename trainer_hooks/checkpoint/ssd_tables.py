@@ -140,7 +140,7 @@ def _on_disk(ranks: Ranks, action: Callable[[], _Result]) -> _Result:
         except OSError as error:
             raise ExhaustedError(f"cannot use the checkpoint's directory: {error}") from error
 
-    return ranks.together(run)
+    return ranks.patiently(run)
 
 
 def _save(table: _Table, folder: Path, stem: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ps_client.sources.edited import with_edits
 from ps_client.sources.fleet import FleetSource, open_fleet
 from ps_client.sources.source import Source
 from ps_core.errors import NotFoundError, NotReadyError
-from trainer_hooks.stream.trainer_state import SavedState
+from trainer_hooks.checkpoint.saved_state import SavedState
 
 _log = logging.getLogger(__name__)
 

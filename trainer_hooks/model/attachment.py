@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from trainer_hooks.base.options import StreamOptions, with_defaults
 from trainer_hooks.base.part import Streamable
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.model import discovery
-from trainer_hooks.model.settings import Settings
+from trainer_hooks.model.job_state import JobState
 from trainer_hooks.stream.origin import Origin
 from trainer_hooks.stream.stream import Stream
 
@@ -64,15 +65,22 @@ def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stre
     return open_stream(model, chosen, take_origin(model, chosen))
 
 
-def open_stream(model: nn.Module, options: StreamOptions, origin: Origin) -> Stream:
+def open_stream(
+    model: nn.Module,
+    options: StreamOptions,
+    origin: Origin,
+    job: JobState | None = None,
+    loaded: Mapping[str, Any] | None = None,
+) -> Stream:
+    """`resume` gives the job that it has found, and the state that it has `loaded` into it."""
     options = replace(
         options, group=options.group or discovery.group_of(model, dense=options.dense)
     )
     stream = Stream(options, origin, whole_model=options.dense)
     try:
-        _hook(model, stream)
-        if options.stateful and not origin.step:  # refuse what cannot be stored before it matters
-            stream._ranks.together(stream._state.encode)
+        _hook(model, stream, job=job, loaded=loaded)
+        if options.stateful is not None:  # which refuses what cannot be stored before it matters
+            stream._ranks.patiently(stream._steps.capture)
     except BaseException:
         stream.close()
         raise
@@ -125,16 +133,23 @@ def _own_stream(module: nn.Module) -> Stream | None:
     return stream if isinstance(stream, Stream) and not stream.closed else None
 
 
-def _hook(model: nn.Module, stream: Stream, without: nn.Module | None = None) -> None:
+def _hook(
+    model: nn.Module,
+    stream: Stream,
+    without: nn.Module | None = None,
+    job: JobState | None = None,
+    loaded: Mapping[str, Any] | None = None,
+) -> None:
     binding, ranks = stream._binding, stream._ranks
-    inventory = ranks.together(lambda: discovery.find_parts(model, binding, ranks, without=without))
+    state = job or ranks.together(lambda: JobState(model, binding.options, ranks))
+    inventory = ranks.together(
+        lambda: discovery.find_parts(model, binding, ranks, without=without, found=state.found)
+    )
     stream._add(inventory.tables, inventory.dense)
     stream._loop.checks += inventory.checks
     binding.clock.open_step.watch_buffers(discovery.modules_of(model))
-    settings, schedule = Settings(model, binding.options.optimizers), stream._schedule
-    stream._state.of_model = lambda: settings.state_dict(rates_follow=schedule.rates_follow)
-    for module in settings.scheduled_modules() if binding.options.snapshot_every else ():
-        schedule.watch_rate(module, binding.cleanup)
+    state.watch(inventory, binding.cleanup)
+    ranks.together(lambda: stream._steps.begin(state, discovery.modules_of(model), loaded or {}))
     if not any(ranks.gather(any(part is not stream._state for part in stream._parts))):
         raise InvalidInputError(f"this {type(model).__name__} has nothing to stream")
     attachment = Attachment(discovery.unwrap(model), stream, inventory)

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from ps_core.errors import InvalidInputError
 from ps_core.module_names import unwrap as unwrap
@@ -25,6 +26,7 @@ from trainer_hooks.capture.optimizers import OptimizerIndex, watch_steps
 from trainer_hooks.capture.stashing import watch_stashing
 from trainer_hooks.capture.stepped import add_embedding
 from trainer_hooks.capture.structure import Structure
+from trainer_hooks.capture.wrappers import steppers, unwrapped
 
 if TYPE_CHECKING:
     from trainer_hooks.torchrec.adapter import TorchRec
@@ -88,15 +90,24 @@ def has_flag(model: nn.Module) -> bool:
 
 
 def find_parts(
-    model: nn.Module, binding: Binding, ranks: Ranks, *, without: nn.Module | None = None
+    model: nn.Module,
+    binding: Binding,
+    ranks: Ranks,
+    *,
+    without: nn.Module | None = None,
+    found: Sequence[Optimizer] = (),
 ) -> Inventory:
-    """Hooks into the model if `binding.watch`. A collective if the model has a bare TBE."""
+    """Hooks into the model if `binding.watch`. A collective if the model has a bare TBE.
+
+    `found` are optimizers of the model besides those in the options.
+    """
     check_version("torch")
     adapter = torchrec()
-    flagged = has_flag(model)
-    optimizers = binding.options.optimizers
-    steppers = adapter.plain_optimizers(optimizers) if adapter else optimizers
-    inventory = Inventory(binding, ranks, OptimizerIndex(steppers), flagged)
+    options = binding.options
+    flagged = has_flag(model) and options.stateful is None  # a job that resumes needs every table
+    optimizers = [*options.optimizers, *found]
+    index = OptimizerIndex(steppers(optimizers), lenient=options._resumable and binding.watch)
+    inventory = Inventory(binding, ranks, index, flagged)
     if adapter:
         adapter.check(list(modules_of(model)))
     whole = {id(without)}  # the modules that have been added with all that is inside them
@@ -121,20 +132,21 @@ def find_parts(
     with torch.inference_mode(False), torch.no_grad():
         visit(model, "")
     _check_names(inventory)
-    for unmatched in () if inventory.replicated else inventory.optimizers.unmatched:
+    for unmatched in () if inventory.replicated or options._resumable else index.unmatched:
         warnings.warn(
             f"the {type(unmatched).__name__} in `optimizers` steps none of the tensors that are "
             "streamed or restored, so its state is left out; was it made for this model?",
             stacklevel=2,
         )
     if binding.watch:
+        binding.clock.open_step.expect(unwrapped(optimizers))
         watch_steps(binding, inventory.step_listeners)
         watch_stashing(binding)
         streamed = (lambda _: True) if binding.options.dense else _is_table
         inventory.checks.append(Structure(model, _is_opaque, streamed).check)
         with_state = [part for part in inventory.tables if part.schema.state]
         fused = adapter.fused_optimizers(model) if adapter else []
-        for optimizer in (*optimizers, *fused):
+        for optimizer in (*options.optimizers, *steppers(found), *fused):
             inventory.resend_after(optimizer, "load_state_dict", with_state)
     return inventory
 

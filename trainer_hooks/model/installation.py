@@ -137,7 +137,7 @@ def _attach(module: nn.Module) -> None:
     model = (wrappers or lineage)[-1]
     wanted = _for_all or discovery.has_flag(model)
     if wanted and attachment.attached.isdisjoint(map(discovery.unwrap, lineage)):
-        attachment.attach(model)
+        attachment.attach(model)._steps.began_after_first_batch()
     _disarm(model)
 
 

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, Self
 
+from torch import nn
+
 from ps_client import exits
 from ps_core.errors import PSError
 from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.part import Binding, Part
 from trainer_hooks.stream.stream import Stream
+from trainer_hooks.stream.trainer_state import Job
 
 _log = logging.getLogger(__name__)
 
@@ -70,6 +73,8 @@ class DatabaseOwner(ABC):
                 self.stream = stream = undo.enter_context(Stream(options))
                 stream._add(parts(stream._binding))
                 stream.set_step(step)
+                if options._resumable and isinstance(self, nn.Module):
+                    stream._steps.begin(Job(options.stateful), [self], {})
                 undo.pop_all()
         self._cancel_exit = exits.at_exit(self._close_at_exit)
 

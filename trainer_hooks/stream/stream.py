@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -21,7 +21,7 @@ from ps_core.errors import (
 )
 from ps_core.names import check_name
 from ps_core.tags import encode as encode_tags
-from trainer_hooks.base.clock import StepClock
+from trainer_hooks.base.clock import StepClock, check_step
 from trainer_hooks.base.options import StreamOptions, is_seconds
 from trainer_hooks.base.part import Binding, Part
 from trainer_hooks.base.ranks import Ranks
@@ -29,9 +29,8 @@ from trainer_hooks.stream import metrics
 from trainer_hooks.stream.loop import SendLoop
 from trainer_hooks.stream.origin import Origin, warn_of_overwriting
 from trainer_hooks.stream.rivals import claim_alone
-from trainer_hooks.stream.schedule import SnapshotSchedule
 from trainer_hooks.stream.stats import StreamStats, collect_stats
-from trainer_hooks.stream.trainer_state import StatePart
+from trainer_hooks.stream.steps import Steps
 from trainer_hooks.stream.verify import Stretch, Verification, await_loads, compare
 
 _log = logging.getLogger(__name__)
@@ -74,11 +73,12 @@ class Stream:
         self._woken_at = 0  # the step
         self._process = os.getpid()
         self._cleanup.callback(metrics.publish(self.stats, options.metrics_port))
-        self._state = StatePart(options, self._ranks)
-        self._saves_state = options._resumable
+        self._steps = Steps(
+            options, self._clock, self._ranks, self._cleanup, take=self._take, flush=self.flush
+        )
+        self._state, self._saves_state = self._steps.state, options._resumable
         if self._saves_state:
             self._loop.tables.append(self._state)
-        self._schedule = SnapshotSchedule(options, self._clock, self._cleanup, self.async_snapshot)
         self._jump_to(self._origin.step)
 
     @property
@@ -115,9 +115,32 @@ class Stream:
         loop = self._loop
         return loop.failure or self._writer.error or (loop.obstacle and loop.mismatch())
 
+    def steps(self, total: int) -> Generator[int, None, None]:
+        """The steps from `self.step` up to `total`. Each ends where the loop's body ends.
+
+        See `end_step`, which the body may also call itself. `break` ends the step too.
+        """
+        self._check_open()
+        self._watch_signals()
+        return self._steps.iterate(check_step(total), self.end_step)
+
+    def end_step(self) -> None:
+        """Say that a step has ended, however many backward passes it had. A collective.
+
+        Snapshots are taken here. From the first call on, SIGTERM lets the step finish, takes a
+        snapshot at the same step on all ranks, and only then ends the process.
+        """
+        self._check_open()
+        self._steps.end()
+        self._after_update()
+        self._steps.save_if_due()
+        self._raise_if_unable_to_save()
+
     def set_step(self, step: int) -> None:
         """Say which step has just ended, as on resuming. Give the same on every rank."""
-        if self._started and (not self._options.count_steps or step == self.step):
+        if self._clock.is_explicit and step == self._clock.finished() + 1:
+            self.end_step()
+        elif self._started and (not self._options.count_steps or step == self.step):
             self._clock.set_step(step)
             self._after_update()
         else:
@@ -182,14 +205,16 @@ class Stream:
                 self._flush_until_loaded(timeout)
                 self._client.create_snapshot(name)
 
-        self._ranks.together(prepare)
+        if self._steps.is_inside_step and self._steps.job:
+            self._steps.owe_snapshot()  # this one lacks the trainer's state
+        self._ranks.patiently(prepare)
         steps = self._ranks.gather(self.step)
         if len(set(steps)) > 1:
             raise ConflictError(
                 f"the ranks are at steps {steps}, so snapshot {name!r} was not taken; "
                 "call snapshot() at the same step on all of them"
             )
-        self._ranks.together(create)
+        self._ranks.patiently(create)
         return self.step
 
     def async_snapshot(
@@ -198,32 +223,18 @@ class Stream:
         """Save this step on the server while training goes on. It never waits for the network.
 
         Every rank must call it at the same step, but it is no collective. It copies this rank's
-        unsent rows and its `stateful` objects. Any failure is in the future, logged and counted.
-        Without a `name`, the snapshot is deleted once `keep_snapshots` newer ones are whole.
-        `tags` are numbers, texts or flags to keep with it, such as the loss.
+        unsent rows and the trainer's state: inside a step of `steps`, when that step ends. Any
+        failure is in the future, logged and counted. Without a `name`, the snapshot is deleted once
+        `keep_snapshots` newer ones are whole. `tags` are numbers, texts or flags to keep with it,
+        such as the loss.
         """
         if name is not None:
             check_name(name, "snapshot")
         encode_tags(tags)  # which refuses what cannot be stored
         self._check_open()
-        self._start()
-        try:
-            if self._clock.open_step.is_unfinished:
-                raise NotReadyError(
-                    "it was asked for in mid-step; take it after the last optimizer.step(), and "
-                    "zero any gradients that no step will apply"
-                )
-            if not self._saves_state and self._state.of_model:
-                self._loop.add_late(self._state)
-                self._saves_state = True
-            if self._saves_state:
-                self._state.capture(self.step)
-            self._clock.settle()
-            self._loop.send_all(self.step, self._options.timeout, for_cut=True)
-        except Exception as error:  # the other ranks must hear of it, and training must not
-            failure = error if isinstance(error, PSError) else PSError(repr(error))
-            return self._controls.decline_cut(self.step, name, failure)
-        return self._writer.cut(self.step, name, self._options.keep_snapshots, tags)
+        if self._steps.is_inside_step:
+            return self._steps.schedule.put_off(partial(self._take, name, tags and dict(tags)))
+        return self._take(name, tags)
 
     def stats(self) -> StreamStats:
         return collect_stats(self.model_name, self._ranks.rank, self.step, self._loop, self._writer)
@@ -272,17 +283,43 @@ class Stream:
         earlier = self.step
         self._clock.set_step(step)
         if step < earlier:
-            self._state.forget()  # or it would pass for that of the same step trained anew
-        self._schedule.count_from(step)
+            self._state.invalidate()  # or it would pass for that of the same step trained anew
+        self._steps.count_from(step)
         self._woken_at = step
         if self._started and self._options.every_steps:
             self._loop.wake()
 
+    def _take(
+        self, name: str | None = None, tags: Mapping[str, Any] | None = None
+    ) -> "Future[SnapshotInfo]":
+        """Take a snapshot of this very moment."""
+        self._start()
+        try:
+            if self._clock.open_step.is_unfinished:
+                raise NotReadyError(
+                    "it was asked for in mid-step; take it after the last optimizer.step(), and "
+                    "zero any gradients that no step will apply"
+                )
+            if not self._saves_state and self._steps.job:
+                self._loop.add_late(self._state)
+                self._saves_state = True
+            if self._saves_state:
+                self._steps.capture()
+            self._clock.settle()
+            self._loop.send_all(self.step, self._options.timeout, for_cut=True)
+        except Exception as error:  # the other ranks must hear of it, and training must not
+            failure = error if isinstance(error, PSError) else PSError(repr(error))
+            future = self._controls.decline_cut(self.step, name, failure)
+        else:
+            future = self._writer.cut(self.step, name, self._options.keep_snapshots, tags)
+        self._steps.taken(future)
+        return future
+
     def _snapshot_patiently(self) -> None:
         """A collective, which waits out a full send of any size as long as that moves."""
-        self._ranks.together(self.flush)
-        self._ranks.together(lambda: self._flush_until_loaded(None))
-        self._ranks.together(lambda: self.async_snapshot().result())
+        self._ranks.patiently(self.flush)
+        self._ranks.patiently(lambda: self._flush_until_loaded(None))
+        self._ranks.patiently(lambda: self.async_snapshot().result())
 
     def _updated(self, step: int) -> None:
         """Rows have changed outside any backward pass, and are now those of `step`."""
@@ -301,7 +338,12 @@ class Stream:
     # What the clock calls
 
     def _before_step(self) -> None:
-        if self._options.stop_on_error and not self._closed and (error := self.error):
+        self._raise_if_unable_to_save()
+        self._steps.before_backward()
+
+    def _raise_if_unable_to_save(self) -> None:
+        stops = self._options.stop_on_error and not self._closed
+        if stops and (error := self.error or self._steps.schedule.failure):
             raise error
 
     def _after_update(self) -> None:
@@ -313,7 +355,7 @@ class Stream:
             if step // every != self._woken_at // every:
                 self._loop.wake()
                 self._woken_at = step
-        self._schedule.after_update()
+        self._steps.after_update()
 
     # Beginning and ending
 
@@ -326,6 +368,9 @@ class Stream:
             self._loop.start(self._begin_writing)
             self._started = True
         # As late as this, so that a framework finds SIGTERM as it expects and may take it first.
+        self._watch_signals()
+
+    def _watch_signals(self) -> None:
         if not self._watches_signals:
             self._cleanup.callback(exits.watch_signals(self._options.exit_timeout))
             self._watches_signals = True
@@ -365,11 +410,22 @@ class Stream:
         self._loop.send_all(self.step if whole else self._clock.finished(paused=True), timeout)
 
     def _save_state(self) -> None:
-        """So that a run can go on from a flush. After a signal, a loader may be a batch ahead."""
-        open_step = self._clock.open_step
-        if self._saves_state and not (open_step.signalled or open_step.is_unfinished):
+        """So that a run can go on from a flush.
+
+        After a signal this saves nothing, because a loader may already have drawn the next batch.
+        """
+        open_step, job = self._clock.open_step, self._steps.job
+        if (
+            self._steps.is_inside_step
+            or open_step.is_unfinished
+            or (job and not job.can_be_saved())
+        ):
+            self._state.invalidate()
+        elif job and not open_step.signalled:
+            self._steps.take_owed()
             try:
-                self._state.capture(self.step)
+                if self._saves_state:
+                    self._steps.capture()
             except Exception as error:  # which must not keep the rows from going
                 _log.error("resume() cannot go on from step %d: %r", self.step, error)
 

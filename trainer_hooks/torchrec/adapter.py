@@ -10,7 +10,6 @@ from torchrec.distributed.fp_embeddingbag import ShardedFeatureProcessedEmbeddin
 from torchrec.distributed.model_parallel import DistributedModelParallel, DMPCollection
 from torchrec.distributed.types import ShardedModule, ShardingEnv2D
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
-from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizer
 
 from ps_core.errors import InvalidInputError
 from trainer_hooks.base.versions import check_version
@@ -86,16 +85,6 @@ class TorchRec:
         else:
             return False
         return True
-
-    def plain_optimizers(self, optimizers: Iterable[Any]) -> Iterator[Optimizer]:
-        """The torch optimizers inside TorchRec's wrappers. Fused ones are left out."""
-        for optimizer in optimizers:
-            if isinstance(optimizer, CombinedOptimizer):
-                yield from self.plain_optimizers(inner for _, inner in optimizer.optimizers)
-            elif not isinstance(optimizer, KeyedOptimizer):
-                yield optimizer
-            elif (inner := getattr(optimizer, "_optimizer", None)) is not None:
-                yield from self.plain_optimizers([inner])
 
     def fused_optimizers(self, model: Any) -> list[Optimizer]:
         return [model.fused_optimizer] if isinstance(model, DistributedModelParallel) else []

@@ -1,0 +1,49 @@
+"""Optimizers that hold other optimizers, as TorchRec's, Accelerate's and ZeRO do."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.optim import Optimizer
+
+
+def is_a(value: object, class_name: str) -> bool:
+    """By name, since importing the class's library takes seconds."""
+    return any(kind.__name__ == class_name for kind in type(value).__mro__)
+
+
+def inside(optimizer: Any) -> list[Optimizer]:
+    """The optimizers that this one holds directly."""
+    if is_a(optimizer, "CombinedOptimizer"):
+        return [inner for _, inner in optimizer.optimizers]
+    values = vars(optimizer).values()
+    held = (each for v in values for each in (v if type(v) in (list, tuple) else [v]))
+    return [each for each in held if isinstance(each, Optimizer)]
+
+
+def unwrapped(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+    """These optimizers and all that they hold, each once, and each wrapper after its contents."""
+    seen: set[int] = set()
+
+    def visit(optimizer: Optimizer) -> Iterator[Optimizer]:
+        if id(optimizer) not in seen:
+            seen.add(id(optimizer))
+            for inner in inside(optimizer):
+                yield from visit(inner)
+            yield optimizer
+
+    return [each for optimizer in optimizers for each in visit(optimizer)]
+
+
+def steppers(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+    """The torch optimizers among or inside these, whose state can travel with the model's tables.
+
+    That leaves out fused ones, and ZeRO's, whose state for a parameter lies on one rank only.
+    """
+    everything = unwrapped(optimizers)
+    zero = [each for each in everything if is_a(each, "ZeroRedundancyOptimizer")]
+    local = set(unwrapped(zero))
+    return [
+        each
+        for each in everything
+        if not (inside(each) or is_a(each, "KeyedOptimizer") or each in local)
+    ]

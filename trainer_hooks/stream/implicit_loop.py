@@ -1,0 +1,174 @@
+"""`ImplicitLoop`: snapshots for a loop that never says where its steps end.
+
+Such a step ends somewhere in the gap between its last optimizer and the next forward pass. The
+snapshot is taken at the end of that gap, and so holds all that followed the optimizer. The gap also
+holds the start of the next step, which a resumed run repeats. So an object that is drawn from, such
+as a loader, is saved as it was at the start of the gap. Those objects show themselves by changing
+before a run's first forward pass.
+
+That is a guess, and the resumed run checks it: at its first forward pass, each object must be as it
+was at that forward pass in the run that took the snapshot.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ps_core.errors import ConflictError, InvalidInputError
+from trainer_hooks.base.generators import GENERATORS, set_generators
+from trainer_hooks.base.hooks import Hook
+from trainer_hooks.base.open_step import OpenStep
+from trainer_hooks.stream.state_codec import copy_of, digest
+from trainer_hooks.stream.trainer_state import BUFFERS, LOOP, Job
+
+_CURE = "write the loop as `for step in stream.steps(total):`, or call stream.end_step()"
+
+
+@dataclass(frozen=True)
+class _Moment:
+    digests: dict[str, int]
+    """Of the job's objects."""
+    writes: int
+    """Rises with each write in place to one of the model's parameters."""
+    drawn: dict[str, Any]
+    """Copies of the state of the objects that are drawn from."""
+
+
+class ImplicitLoop:
+    """It belongs to the training thread."""
+
+    def __init__(
+        self,
+        job: Job,
+        modules: Iterable[nn.Module],
+        open_step: OpenStep,
+        take: Callable[[dict[str, Any]], object],
+    ) -> None:
+        """`take` takes a snapshot, with the given entries in place of the job's own."""
+        self._job, self._modules, self._open_step, self._take = job, list(modules), open_step, take
+        self._hooks = ExitStack()
+        self._drawn: set[str] = set()
+        self._beginning: _Moment | None = None  # until the run's first forward pass
+        self._gap: _Moment | None = None  # from the last optimizer of a step that is due
+        self._generators: dict[str, Any] = {}  # as they were loaded
+        self._checks: dict[str, Any] = {}  # for that first forward pass
+
+    def begin(self, loaded: Mapping[str, Any]) -> None:
+        """The run is about to start, from this state if it has resumed."""
+        self._checks = dict(loaded.get(LOOP, {}).get("checks", {}))
+        self._drawn = set(loaded.get(LOOP, {}).get("drawn", ()))
+        self._generators = {name: loaded[name] for name in GENERATORS.keys() & loaded.keys()}
+        self._beginning = self._now()
+        self._await_forward()
+
+    def assume_drawn(self, names: Iterable[str]) -> None:
+        """For a stream that began after the first batch was drawn."""
+        self._drawn.update(names)
+
+    def notes(self) -> dict[str, Any]:
+        """What a state must carry on if it is saved before the checks have been made."""
+        return {"drawn": sorted(self._drawn), "checks": self._checks}
+
+    @property
+    def owes_snapshot(self) -> bool:
+        return self._gap is not None
+
+    def after_optimizer(self) -> None:
+        """A snapshot is due. If another optimizer follows, this is called again."""
+        waiting, self._gap = self._gap, self._now(copied=self._drawn)
+        if not waiting:
+            self._await_forward()
+
+    def forget_snapshot(self) -> None:
+        self._gap = None
+        if not self._beginning:
+            self._hooks.close()
+
+    def stop(self) -> None:
+        self._beginning, self._checks = None, {}
+        self.forget_snapshot()
+
+    def before_backward(self) -> None:
+        """Compiled code calls no forward hook, so there the gap lasts until the backward pass."""
+        if self._gap and self._open_step.has_created_rows:
+            raise InvalidInputError(
+                f"snapshot_every cannot see where the steps of this compiled model end; {_CURE}"
+            )
+        self._end_gap()
+
+    def _await_forward(self) -> None:
+        def before_forward(module: nn.Module, *_: object) -> None:
+            if module.training and torch.is_grad_enabled():  # or else it is an evaluation
+                self._end_gap()
+
+        for module in self._modules:
+            if not isinstance(module, torch.jit.ScriptModule):
+                handle = module.register_forward_pre_hook(Hook(before_forward), prepend=True)
+                self._hooks.callback(handle.remove)
+
+    def _end_gap(self) -> None:
+        beginning, gap = self._beginning, self._gap
+        if not (beginning or gap):
+            return
+        self._beginning = self._gap = None
+        self._hooks.close()
+        self._job.catch_up()
+        if beginning:
+            self._check(beginning)
+        if gap:
+            self._take_snapshot(gap)
+
+    def _take_snapshot(self, gap: _Moment) -> None:
+        now = self._now()
+        changed = _changed(gap, now)
+        # A loader that was not drawn from in the gap may mean that the gap lay inside a step.
+        checked = changed | {name for name in gap.drawn if name.startswith("stateful[")}
+        checks = {
+            "digests": {name: now.digests[name] for name in sorted(checked & now.digests.keys())},
+            "unused generators": sorted(GENERATORS.keys() - changed),
+            "parameters were written": now.writes != gap.writes,
+        }
+        with ExitStack() as cleanup:
+            if BUFFERS in gap.drawn and BUFFERS in changed:  # by a forward pass that went unseen
+                buffers = self._job.objects()[BUFFERS]
+                cleanup.callback(buffers.load_state_dict, copy_of(BUFFERS, buffers.state_dict()))
+                buffers.load_state_dict(gap.drawn[BUFFERS])
+            self._take(gap.drawn | {LOOP: self.notes() | {"checks": checks}})
+
+    def _check(self, beginning: _Moment) -> None:
+        checks, self._checks = self._checks, {}
+        # The run that was saved had long since made its iterator, which may draw a seed.
+        unused = set(checks.get("unused generators", ()))
+        set_generators({name: state for name, state in self._generators.items() if name in unused})
+        now = self._now()
+        self._drawn |= _changed(beginning, now)
+        expected = checks.get("digests", {})
+        wrong = [name for name in expected if now.digests.get(name) not in (None, expected[name])]
+        if checks.get("parameters were written") and now.writes != beginning.writes:
+            wrong.append("the model's parameters")
+        if wrong:
+            raise ConflictError(
+                f"this run would differ from an unbroken one in {', '.join(wrong)}, since the loop "
+                f"does not show whether that changes at the end of a step or at the start; {_CURE}"
+            )
+
+    def _now(self, copied: Iterable[str] = ()) -> _Moment:
+        states, digests = {}, {}
+        for name, each in self._job.objects().items():
+            with suppress(InvalidInputError):  # which the snapshot itself reports
+                digests[name] = digest(name, state := each.state_dict())
+                states[name] = state
+        parameters = (p for module in self._modules for p in module._parameters.values())
+        return _Moment(
+            digests,
+            sum(p._version for p in parameters if type(p) is nn.Parameter),
+            {name: copy_of(name, states[name]) for name in copied if name in states},
+        )
+
+
+def _changed(before: _Moment, after: _Moment) -> set[str]:
+    return {name for name, was in before.digests.items() if after.digests.get(name) != was}

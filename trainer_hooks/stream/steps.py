@@ -1,0 +1,259 @@
+"""`Steps`: where a stream's steps end, and the saving of the trainer's state that happens there."""
+
+import logging
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+
+from ps_client import SnapshotInfo, exits
+from ps_core.errors import NotReadyError, PSError
+from ps_core.logs import Throttle
+from trainer_hooks.base.clock import StepClock
+from trainer_hooks.base.generators import GENERATORS, set_generators
+from trainer_hooks.base.options import StreamOptions
+from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.stream.implicit_loop import ImplicitLoop
+from trainer_hooks.stream.preemption import Preemption, Verdict
+from trainer_hooks.stream.schedule import SnapshotSchedule
+from trainer_hooks.stream.trainer_state import LOOP, Job, StatePart, stateful_key
+
+_log = logging.getLogger(__name__)
+
+_PASSES_IN_A_STEP = 256
+"""The most backward passes that a resumed run's first `end_step` is waited for."""
+
+
+class Steps:
+    """It belongs to the training thread.
+
+    A loop is explicit once it has used `steps` or `end_step`. Until then each backward pass is a
+    step, and `ImplicitLoop` finds the moments for snapshots.
+    """
+
+    def __init__(
+        self,
+        options: StreamOptions,
+        clock: StepClock,
+        ranks: Ranks,
+        cleanup: ExitStack,
+        *,
+        take: Callable[[], "Future[SnapshotInfo]"],
+        flush: Callable[[float], None],
+    ) -> None:
+        self._options, self._clock = options, clock
+        self._take, self._flush = take, flush
+        self.state, self.schedule = StatePart(ranks), SnapshotSchedule(options.snapshot_every)
+        self.job: Job | None = None
+        self._preemption = Preemption(ranks)
+        self._implicit: ImplicitLoop | None = None
+        self._loaded: Mapping[str, Any] = {}  # the generators and notes, until the first step
+        self._overrides: dict[str, Any] = {}  # for the snapshot that is being taken
+        self._began_at = 0  # the step from which passes are counted until the loop is explicit
+        self._in_body = False  # of a `steps` loop
+        self._total: int | None = None  # of that loop
+        self._owes_snapshot = False
+        self._resume_sigterm: Callable[[], None] | None = None
+        self._warnings = Throttle(600)
+        cleanup.callback(self._close)
+
+    def begin(self, job: Job, modules: Iterable[nn.Module], loaded: Mapping[str, Any]) -> None:
+        """The stream has its model. `loaded` is what `resume` has loaded, if anything."""
+        if self._implicit:  # of a module that streamed by itself until now
+            self._implicit.stop()
+        self.job = job
+        self._loaded = {name: loaded[name] for name in (*GENERATORS, LOOP) if name in loaded}
+        if self._options.snapshot_every or loaded.get(LOOP, {}).get("checks"):
+            self._implicit = ImplicitLoop(job, modules, self._clock.open_step, self._take_with)
+            self._implicit.begin(loaded)
+
+    def count_from(self, step: int) -> None:
+        self._began_at, self._in_body, self._loaded = step, False, {}
+        self.schedule.count_from(step)
+        if self._implicit:
+            self._implicit.forget_snapshot()
+
+    @property
+    def is_inside_step(self) -> bool:
+        """Whether an explicit loop has begun a step and not ended it."""
+        return self._in_body or self._clock.has_open_step
+
+    # Saving the trainer's state
+
+    def capture(self) -> None:
+        """Raises if the state cannot be stored and the job has asked to be resumable."""
+        try:
+            self._capture()
+        except Exception as error:
+            self.state.invalidate()
+            if self._options.stateful is not None:
+                raise
+            if self._warnings.allows("capture"):
+                _log.warning("resume() cannot go on from step %d: %s", self._clock.step, error)
+
+    def _capture(self) -> None:
+        assert self.job
+        notes = self._implicit.notes() if self._implicit else {}
+        notes["explicit"] = self._clock.is_explicit or self._was("explicit")
+        notes["inside steps()"] = self._was("inside steps()") or (
+            self._total is not None and self._clock.step < self._total
+        )
+        self.state.capture(
+            self._clock.step, self.job.state_dict() | {LOOP: notes} | self._overrides
+        )
+
+    def _was(self, note: str) -> bool:
+        """Whether the state from which this run resumed says so, and no step has followed."""
+        return self._clock.step == self._began_at and bool(self._loaded.get(LOOP, {}).get(note))
+
+    def taken(self, future: "Future[SnapshotInfo]") -> None:
+        self._owes_snapshot = False
+        self.schedule.note(self._clock.step, future)
+        if self._implicit:
+            self._implicit.forget_snapshot()
+
+    def owe_snapshot(self) -> None:
+        """Take a snapshot at the end of this step, whatever the schedule says."""
+        self._owes_snapshot = True
+
+    def take_owed(self) -> None:
+        """For a flush, whose caller vouches that the step has ended."""
+        self.schedule.take_requested()
+        if self._implicit and self._implicit.owes_snapshot:
+            self._take()
+
+    # Implicit loops
+
+    def before_backward(self) -> None:
+        if self._implicit:
+            self._implicit.before_backward()
+
+    def after_update(self) -> None:
+        step = self._clock.step
+        if self._clock.is_explicit or not self._implicit:
+            return
+        if (
+            self._loaded.get(LOOP, {}).get("explicit")
+            and self._clock.open_step.passes < _PASSES_IN_A_STEP
+        ):
+            return
+        if not self._clock.open_step.is_between_steps:
+            self._complain_if_overdue(
+                "no torch optimizer applies the gradients; use stream.steps()"
+            )
+        elif self.schedule.is_due(step):
+            self._implicit.after_optimizer()
+
+    def began_after_first_batch(self) -> None:
+        """The stream cannot see which objects are drawn from, so it goes by their methods."""
+        if self._implicit:
+            follow = ("step", "update", "update_parameters")
+            stateful = (self._options.stateful or {}).items()
+            drawn = [n for n, each in stateful if not any(hasattr(each, m) for m in follow)]
+            self._implicit.assume_drawn([*map(stateful_key, drawn), *GENERATORS])
+
+    def _take_with(self, overrides: dict[str, Any]) -> None:
+        self._overrides = overrides
+        try:
+            self._take()
+        finally:
+            self._overrides = {}
+
+    # Explicit loops
+
+    def iterate(self, total: int, end_step: Callable[[], None]) -> Generator[int, None, None]:
+        if self._was("inside steps()"):
+            # The unbroken run did nothing here, and this one may have drawn a seed for a loader.
+            set_generators(self._loaded)
+        self._become_explicit()
+        if self._clock.has_open_step:  # an earlier loop left it by an error
+            self._clock.end_step()
+        self._total = total
+        if self.job:
+            self.job.catch_up()
+        try:
+            while (step := self._clock.step) < total:
+                self._in_body = True
+                yield step
+                if self._in_body:  # or else the body has ended the step itself
+                    end_step()
+            self._act_on(self._preemption.finish())
+        except GeneratorExit:  # by `break`, which ends a step, or by an error, which a flush sees
+            if self._clock.has_open_step and not self._clock.open_step.is_unfinished:
+                self._clock.end_step(vouched=False)
+            raise
+        finally:
+            self._in_body, self._total = False, None
+            self._stop_postponing()
+
+    def end(self) -> None:
+        """End the step on the clock. `save_if_due` comes next."""
+        if not self._clock.is_explicit:
+            # A snapshot of what passed for a step so far must not stay the newest.
+            self._owes_snapshot |= self.schedule.has_run_past(self._began_at)
+            self._clock.become_explicit(ended=self._began_at)
+            self.schedule.count_from(self._began_at)
+        self._become_explicit()
+        self._in_body, self._loaded = False, {}
+        self._clock.end_step()
+
+    def save_if_due(self) -> None:
+        if self.job and not self.job.can_be_saved():
+            self._complain_if_overdue("every step ends with gradients that await an optimizer")
+            return
+        self.schedule.take_requested()
+        if self._owes_snapshot or self.schedule.is_due(self._clock.step):
+            self._take()
+        self._act_on(self._preemption.poll())
+
+    def _become_explicit(self) -> None:
+        self._clock.become_explicit()
+        if self._implicit:
+            self._implicit.stop()
+            self._implicit = None
+        if not self._resume_sigterm:
+            self._resume_sigterm = exits.postpone_sigterm(self._options.exit_timeout)
+
+    def _act_on(self, verdict: Verdict) -> None:
+        if verdict is Verdict.GO_ON:
+            return
+        undo = exits.postpone_sigterm(float("inf"))  # each wait below has a limit of its own
+        try:
+            self._save_now()
+        except (PSError, TimeoutError) as error:
+            _log.error("a signal has come, and step %d was not saved: %s", self._clock.step, error)
+        finally:
+            if verdict is Verdict.SAVE_AND_EXIT:
+                exits.end_by_sigterm()
+            self._preemption.saved()
+            undo()
+
+    def _save_now(self) -> None:
+        timeout = self._options.exit_timeout
+        self._flush(timeout)
+        # Not whether that snapshot has worked, on which the ranks might disagree.
+        if not self.schedule.was_taken_at(self._clock.step):
+            wait(filter(None, [self.schedule.newest]), timeout)
+            self._take().result(timeout)
+        wait(filter(None, [self.schedule.newest]), timeout)
+
+    def _complain_if_overdue(self, why: str) -> None:
+        if self.schedule.is_overdue(self._clock.step):
+            message = f"snapshot_every has found no place for a snapshot in a long time: {why}"
+            if self._options.stop_on_error:
+                self.schedule.failure = NotReadyError(message)
+            elif self._warnings.allows():
+                _log.warning("%s", message)
+
+    def _stop_postponing(self) -> None:
+        undo, self._resume_sigterm = self._resume_sigterm, None
+        if undo:
+            undo()
+
+    def _close(self) -> None:
+        if self._implicit:
+            self._implicit.stop()
+        self.schedule.decline_requested(NotReadyError("the stream closed before the step ended"))
+        self._stop_postponing()
