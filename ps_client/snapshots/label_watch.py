@@ -35,6 +35,7 @@ class LabelWatch:
         self._answers: list[rpc.ListSnapshotsResponse | None] = []
         self._outages: dict[int, str] = {}
         self._found: SnapshotInfo | None = None
+        self._history: History | None = None
         self._handed_out: SnapshotInfo | None = None
         self._absence: str | None = "the server has not answered"
         self._failure: PSError | None = None
@@ -59,6 +60,12 @@ class LabelWatch:
                 raise self._failure.with_traceback(None)
             self._handed_out = self._found
             return self._found
+
+    def has_passed(self, snapshot: SnapshotInfo) -> bool:
+        """True if the label points at this snapshot, or at one that was trained on from it."""
+        with self._lock:
+            history, found = self._history, self._found
+            return bool(history and found and history.descends_from(found, snapshot))
 
     def close(self) -> None:
         with self._lock:
@@ -117,7 +124,7 @@ class LabelWatch:
         is_back = old and new and self._label == LATEST and not history.descends_from(new, old)
         if old and not fresh and (not new or is_back):
             return False
-        self._found, self._absence = new, absence
+        self._found, self._absence, self._history = new, absence, history
         self._lock.notify_all()
         return True
 

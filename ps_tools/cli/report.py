@@ -109,9 +109,13 @@ def _summary(
 def _about_snapshots(
     states: States, state: SnapshotInfo | None, *, is_latest: bool
 ) -> tuple[list[Concern], list[str]]:
-    """Warnings and notes on snapshots that are newer than `state`, and that `latest` skips."""
-    newer = states.up_to(None)[len(states.up_to(state)) :]
+    """Warnings and notes on where `state` is in the history, such as on what `latest` skips."""
+    known = states.up_to(state)
+    newer = [each for each in states.up_to(None) if each not in known]
     warnings, notes = [], []
+    if state and state.abandoned:
+        text = f"The model has left snapshot {state.name!r} behind, as by a rollback"
+        return [Concern("abandoned", text)], []
     if unsettled := [each.name for each in newer if each.complete and not each.whole]:
         text = (
             f"Snapshot {unsettled[-1]!r} is newer, but is not at one step, so it is not latest "
@@ -130,6 +134,7 @@ def _side(states: States, state: SnapshotInfo | None) -> dict[str, Any]:
     return {
         "snapshot": name_of(state),
         "labels": states.listing.labels_on(state.name) if state else [],
+        "tags": dict(state.tags) if state else {},
         "time": state and state.time,
         "progress": asdict(state.progress if state else states.client.progress()),
     }

@@ -1,4 +1,4 @@
-"""`Fetcher`: gets the rows that a replica's caches lack, and steers clear of shards that are down.
+"""`Fetcher`: gets the rows that a replica's caches lack, and steers clear of shards that fail.
 
 Only the prediction that meets an outage waits for it. From then on a thread for each suspect shard
 repeats a small part of the failed call, and predictions leave that shard alone until it answers.
@@ -31,6 +31,7 @@ class Fetcher:
     ) -> None:
         self.snapshot: str | None = None
         """The one to read, if any. It changes only while no prediction runs."""
+        self.last_failure = ""
         self._clients = {timeout: connect(timeout) for timeout in set(timeouts)}
         self._report = report
         self._closed = threading.Event()
@@ -64,7 +65,8 @@ class Fetcher:
             return list(client.get_many(ids, encoding="int8", snapshot=self.snapshot).values())
         except PSError as error:
             self._report(error)
-            for schema, keys in wanted if isinstance(error, UnavailableError) else ():
+            self.last_failure = str(error)
+            for schema, keys in wanted if error.transient else ():
                 shards = np.array([_SOME_SHARD]) if schema.raw_ids else placement.shard_of(keys)
                 for shard, at in zip(*np.unique(shards, return_index=True), strict=True):
                     self._suspect(int(shard), client, schema, int(keys[at]))
@@ -84,7 +86,7 @@ class Fetcher:
             try:
                 client.get(schema.name, [key], by_raw_id=schema.raw_ids, snapshot=self.snapshot)
             except PSError as error:  # a refusal is an answer, and the next miss will report it
-                return not isinstance(error, UnavailableError)
+                return not error.transient
             return True
 
         def probe() -> None:

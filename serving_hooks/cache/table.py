@@ -205,7 +205,7 @@ class _Read:
         reachable = fetcher.reachable(schema, placement, self._keys[asked])
         if self.table._strict and not reachable.all():
             raise UnavailableError(
-                f"a shard of table {schema.name!r} is not answering; check it, or pass "
+                f"a shard of table {schema.name!r} is not answering ({fetcher.last_failure}); pass "
                 "strict=False to serve zeros meanwhile"
             )
         self._asked, self.unanswered = asked[reachable], len(asked)

@@ -28,7 +28,7 @@ from serving_hooks.follower.backups import (
 )
 from serving_hooks.follower.event_groups import EventGroup, next_group
 from serving_hooks.follower.sink import Request, ResetError, Sink, StoppedError
-from serving_hooks.follower.snapshots import SnapshotChoice, is_same, supersedes
+from serving_hooks.follower.snapshots import SnapshotChoice, is_same
 from serving_hooks.follower.status import Status
 
 _log = logging.getLogger(__name__)
@@ -299,7 +299,7 @@ class Follower:
             return self._sink.atomic
         if is_same(wanted, snapshot):
             return False
-        return is_same(wanted, self._reached) or not supersedes(wanted, snapshot)
+        return is_same(wanted, self._reached) or not self._choice.has_passed(snapshot)
 
     def _apply_next(self, subscription: Subscription) -> EventGroup:
         group = next_group(subscription, _POLL_SECONDS)

@@ -4,9 +4,9 @@ import time
 from abc import ABC, abstractmethod
 
 from ps_client import Client, SnapshotInfo
-from ps_client.snapshots.history import LATEST
+from ps_client.snapshots.history import LATEST, history_of
 from ps_client.snapshots.label_watch import LabelWatch
-from ps_core.errors import InvalidInputError, PSError
+from ps_core.errors import CorruptionError, InvalidInputError, NotFoundError, PSError
 from ps_core.names import check_name
 
 _ASK_SECONDS = 0.5
@@ -16,12 +16,11 @@ _ASK_AGAIN_SECONDS = 5.0
 
 def is_same(one: SnapshotInfo | None, other: SnapshotInfo | None) -> bool:
     """Whether both are one snapshot. A name may be used again, once its snapshot is deleted."""
-    return bool(one and other and (one.name, one.time) == (other.name, other.time))
-
-
-def supersedes(newer: SnapshotInfo, older: SnapshotInfo) -> bool:
-    """Whether training has simply gone on from the one to the other."""
-    return newer.time > older.time
+    if one is None or other is None:
+        return False
+    if one.id and other.id:
+        return one.id == other.id
+    return (one.name, one.time) == (other.name, other.time)  # a backup of format 1 has no id
 
 
 class SnapshotChoice(ABC):
@@ -35,8 +34,12 @@ class SnapshotChoice(ABC):
         """The choice, once it changes or the time is up."""
 
     @abstractmethod
+    def has_passed(self, snapshot: SnapshotInfo) -> bool:
+        """True if the choice is this snapshot, or was trained on from it. It makes no call."""
+
     def allows(self, snapshot: SnapshotInfo) -> bool:
         """Whether an earlier choice may still begin to be served. It makes no call."""
+        return self.has_passed(snapshot)
 
     @abstractmethod
     def close(self) -> None: ...
@@ -66,9 +69,12 @@ class _Labelled(SnapshotChoice):
 
     def allows(self, snapshot: SnapshotInfo) -> bool:
         """Somebody who moves a label may be withdrawing its snapshot. `latest` moves by itself."""
-        if (wanted := self.wait(0)) is None:
-            return False
-        return is_same(wanted, snapshot) or (self._label == LATEST and supersedes(wanted, snapshot))
+        if self._label == LATEST:
+            return self.has_passed(snapshot)
+        return is_same(self.wait(0), snapshot)
+
+    def has_passed(self, snapshot: SnapshotInfo) -> bool:
+        return self._watch.has_passed(snapshot)
 
     def close(self) -> None:
         self._watch.close()
@@ -85,7 +91,7 @@ class _Named(SnapshotChoice):
     def reason(self) -> str | None:
         return self._reason
 
-    def allows(self, snapshot: SnapshotInfo) -> bool:
+    def has_passed(self, snapshot: SnapshotInfo) -> bool:
         return is_same(self._found, snapshot)
 
     def wait(self, timeout: float) -> SnapshotInfo | None:
@@ -97,14 +103,13 @@ class _Named(SnapshotChoice):
 
     def _ask(self) -> None:
         try:
-            snapshots = self._client.snapshots()
+            self._found = history_of(self._client).complete(self._name)
+        except (NotFoundError, CorruptionError) as error:
+            self._found, self._reason = None, str(error)
         except PSError as error:
             if not error.transient:
                 raise
             self._reason = str(error)
-            return
-        self._found = next((s for s in snapshots if s.name == self._name and s.complete), None)
-        self._reason = f"model {self._client.model!r} has no snapshot {self._name!r} on every shard"
 
     def close(self) -> None:
         """It holds nothing."""

@@ -219,6 +219,23 @@ def test_it_warns_of_a_newer_snapshot_that_is_not_at_one_step(client, tmp_path):
     assert "is newer, but is not at one step" in (tmp_path / "r.html").read_text()
 
 
+def test_it_warns_of_a_snapshot_that_was_rolled_back(client, tmp_path):
+    for name in ("good", "bad"):
+        snapshot_of(client, name, t=scaled())
+    client.rollback("good")
+    found = Inspector(client).json("report", tmp_path / "r.html", "--snapshot", "bad")
+    assert [each["kind"] for each in found["warnings"]] == ["abandoned"]
+
+
+def test_it_has_the_tags_of_both_snapshots(client, tmp_path):
+    for name, auc in (("a", 0.8125), ("b", 0.7625)):
+        snapshot_of(client, name, t=scaled())
+        client.tag(name, {"auc": auc})
+    found = Inspector(client).json("report", tmp_path / "r.html")
+    assert (found["old"]["tags"], found["new"]["tags"]) == ({"auc": 0.8125}, {"auc": 0.7625})
+    assert re.search(r"auc.*0\.8125.*auc.*0\.7625", (tmp_path / "r.html").read_text(), re.DOTALL)
+
+
 def test_what_is_compared_with_what(client, tmp_path):
     inspect, path = Inspector(client), tmp_path / "r.html"
 
@@ -315,11 +332,12 @@ def test_in_a_browser_names_stay_text_with_one_snapshot_and_with_two(client, tmp
     assert (seen["open"], seen["drawn"]) == (names, 6)
 
     client.promote(MARKUP, label=MARKUP)
+    client.tag(MARKUP, {MARKUP: MARKUP})
     for name in names:
         fill(client, name, ODD_IDS, seed=1)
     Inspector(client).text("report", tmp_path / "report.html", "--live", "--force")
     seen = browse(390)
-    assert seen["text"].count(MARKUP) == 4 and str(2**63 - 1) in seen["text"]
+    assert seen["text"].count(MARKUP) == 6 and str(2**63 - 1) in seen["text"]
     assert (sorted(seen["open"]), seen["drawn"]) == (names, 9)
 
 

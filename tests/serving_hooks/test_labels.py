@@ -286,6 +286,24 @@ def test_a_follower_of_latest_finishes_a_switch_that_latest_has_outrun(trainer, 
     assert set(served) == {1, 2, 3}
 
 
+def test_a_follower_of_latest_never_serves_a_snapshot_that_is_rolled_back_in_mid_switch(
+    trainer, monkeypatch
+):
+    def roll_back():
+        trainer.client.rollback("s1")
+        trainer.client.create_snapshot("again")
+        wait_until(lambda: replica._follower._choice.wait(0).name == "again")
+
+    with follow(model := Model(), trainer, label="latest") as replica:
+        replica.wait_for_snapshot(trainer.snapshot(1), 60)
+        trainer.train(2)
+        trainer.writer.close()
+        in_mid_switch(monkeypatch, roll_back)
+        trainer.client.create_snapshot("s2")
+        replica.wait_for_snapshot("again", 60)
+        assert (model(), replica.stats().switches) == ([1], 2)
+
+
 def test_the_first_snapshot_is_not_staged(trainer, monkeypatch):
     monkeypatch.setattr(stage.tempfile, "TemporaryFile", None)
     trainer.client.promote(trainer.snapshot(1))
