@@ -1,5 +1,12 @@
-"""Snapshots kept in a bucket or a folder. docs/backup.md has the format.
+"""A model's snapshots and labels, kept in a bucket or a folder. docs/backup.md has the format.
 
-A backup is one manifest, which names Parquet parts: its own, and those of the backup before it that
-still hold. `archive` says why that is safe without a lock.
+manifest   what one backup holds, and its JSON
+archive    the numbered backups of one model, and why they need no lock
+files      the Parquet parts of a table
+source     reading a snapshot from a backup
+standing   how a fleet's history relates to a backup's
+registry   which snapshots and labels the next backup holds
+layers     which rows of a snapshot must be written
+writer     taking a backup
+watcher    taking backups whenever a model's history changes
 """

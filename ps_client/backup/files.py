@@ -1,10 +1,8 @@
 """Writing and reading the Parquet parts of a table."""
 
 import itertools
-import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from threading import Semaphore
 
@@ -16,12 +14,12 @@ import xxhash
 from ps_client.ahead import map_ahead
 from ps_client.backup.arrow import ID, RAW_ID, STATE, STEP, VALUES, to_arrow
 from ps_client.backup.manifest import DataFile, SavedTable
-from ps_client.backup.stores import ObjectStore
+from ps_client.backup.stores import Entry, ObjectStore
 from ps_client.merge import merge
 from ps_core import limits
-from ps_core.arrays import BFLOAT16, NO_IDS, Array, DType
+from ps_core.arrays import BFLOAT16, NO_IDS, Array, DType, Ids
 from ps_core.batch import RowBatch
-from ps_core.errors import CorruptionError, NotFoundError, PSError
+from ps_core.errors import CorruptionError, NotFoundError, UnavailableError
 
 FILE_BYTES = 16 * limits.MIB
 """Small enough to hold, check and send in one piece, so no upload is ever left half done."""
@@ -29,66 +27,72 @@ TRANSFERS = 3
 """Parts that are on their way at once."""
 
 
-class FileWriter:
-    """Stores the parts of one attempt at a backup, in the background."""
+def key_prefix(number: int, snapshot_id: str) -> str:
+    """What the keys begin with of the parts that a backup writes of a snapshot."""
+    return f"parts/{number:010}-{xxhash.xxh3_64_hexdigest(snapshot_id.encode())}-"
 
-    def __init__(self, store: ObjectStore, number: int) -> None:
-        self._store = store
-        self._stem = f"parts/{number:010}-{uuid.uuid4().hex[:16]}"
-        self._keys: list[str] = []
+
+class FileWriter:
+    """Stores the parts of one attempt at a backup, in the background.
+
+    The same rows always give the same parts, and each is named by its checksum. So an attempt does
+    not send again the parts that an earlier one has `stored`.
+    """
+
+    def __init__(self, store: ObjectStore, prefix: str, stored: Mapping[str, Entry]) -> None:
+        self._store, self._prefix, self._stored = store, prefix, stored
         self._pool = ThreadPoolExecutor(TRANSFERS, "ps-backup")
         self._room = Semaphore(TRANSFERS)
         self._failure: BaseException | None = None
 
     def write(self, table: SavedTable, batches: Iterable[RowBatch]) -> list[Future[DataFile]]:
-        parts, waiting = [], {False: list[RowBatch](), True: list[RowBatch]()}
-        sizes = dict.fromkeys(waiting, 0)
+        parts, waiting = [], {False: list[pa.RecordBatch](), True: list[pa.RecordBatch]()}
+        row_bytes = {False: table.schema.row_bytes, True: NO_IDS.itemsize}
+        most = {deleted: max(FILE_BYTES // size, 1) for deleted, size in row_bytes.items()}
+        room = dict(most)
         for batch in batches:
-            gone = RowBatch(NO_IDS, NO_IDS, NO_IDS, deleted=batch.deleted)
-            for deleted, half in ((False, batch.take(slice(None))), (True, gone)):
-                if size := half.nbytes:
-                    waiting[deleted].append(half)
-                    sizes[deleted] += size
-                if sizes[deleted] >= FILE_BYTES:
-                    parts.append(self._submit(table, waiting[deleted], deleted))
-                    waiting[deleted], sizes[deleted] = [], 0
+            halves = [(False, to_arrow(batch))] if len(batch) else []
+            for deleted, rest in (*halves, (True, pa.record_batch({ID: batch.deleted}))):
+                while len(rest):
+                    piece, rest = rest[: room[deleted]], rest[room[deleted] :]
+                    waiting[deleted].append(piece)
+                    room[deleted] -= len(piece)
+                    if not room[deleted]:
+                        parts.append(self._submit(table, waiting[deleted], deleted))
+                        waiting[deleted], room[deleted] = [], most[deleted]
         return parts + [self._submit(table, rest, key) for key, rest in waiting.items() if rest]
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def discard(self) -> None:
-        """What stays is deleted once some backup has taken the number."""
-        self.close()
-        if self._failure is None:  # or the store would only make us wait again
-            with suppress(PSError, OSError):
-                self._store.delete(self._keys)
-
     def _submit(
-        self, table: SavedTable, batches: list[RowBatch], deleted: bool
+        self, table: SavedTable, batches: list[pa.RecordBatch], deleted: bool
     ) -> Future[DataFile]:
         self._room.acquire()
         if self._failure:
             raise self._failure
-        self._keys.append(f"{self._stem}-{len(self._keys):06}.parquet")
-        return self._pool.submit(self._store_part, self._keys[-1], table, batches, deleted)
+        return self._pool.submit(self._store_part, table, batches, deleted)
 
     def _store_part(
-        self, key: str, table: SavedTable, batches: list[RowBatch], deleted: bool
+        self, table: SavedTable, batches: list[pa.RecordBatch], deleted: bool
     ) -> DataFile:
         try:
-            arrow = pa.Table.from_batches(
-                pa.record_batch({ID: each.deleted}) if deleted else to_arrow(each)
-                for each in batches
-            )
-            data = _encode(arrow, table)
-            self._store.create(key, data)  # if it is taken, then by a request that was repeated
-            return DataFile(key, len(arrow), len(data), xxhash.xxh3_64_hexdigest(data), deleted)
+            # In one chunk, since Parquet's pages would otherwise depend on how the rows arrived.
+            arrow = pa.Table.from_batches(batches).combine_chunks()
+            batches.clear()
+            data, ids = _encode(arrow, table), arrow[ID]
+            checksum = xxhash.xxh3_64(data)
+            key = f"{self._prefix}{checksum.intdigest():020}.parquet"
+            is_there = key in self._stored and self._stored[key].size == len(data)
+            if not is_there and not self._store.create(key, data):
+                self._store.delete([key])
+                raise UnavailableError(f"{self._store.where(key)} was damaged; back up again")
+            bounds = ids[0].as_py(), ids[-1].as_py()
+            return DataFile(key, len(arrow), len(data), checksum.hexdigest(), deleted, *bounds)
         except BaseException as error:
             self._failure = error
             raise
         finally:
-            batches.clear()
             self._room.release()
 
 
@@ -124,15 +128,21 @@ def fetch(store: ObjectStore, table: SavedTable, part: DataFile) -> memoryview:
     )
 
 
+def read_ids(store: ObjectStore, table: SavedTable, part: DataFile) -> Ids:
+    file = pq.ParquetFile(pa.BufferReader(fetch(store, table, part)))
+    ids: Ids = file.read([ID], use_threads=False)[ID].to_numpy()
+    return ids
+
+
 def read_file(store: ObjectStore, table: SavedTable, part: DataFile) -> list[RowBatch]:
     schema, state = table.schema, table.slices.state
-    file = pq.ParquetFile(pa.BufferReader(fetch(store, table, part)))
     if part.deleted:
         empty = RowBatch.empty(schema)
         blank = {name: empty.state[field.name] for name, field in state.items()}
-        ids = file.read([ID], use_threads=False)[ID].to_numpy()
+        ids = read_ids(store, table, part)
         gone = replace(empty, state=blank, deleted=ids)
         return list(gone.pieces(limits.BATCH_BYTES // ids.itemsize))
+    file = pq.ParquetFile(pa.BufferReader(fetch(store, table, part)))
     columns = [ID, STEP, VALUES, *[RAW_ID] * schema.raw_ids, *(STATE + name for name in state)]
     most = max(limits.BATCH_BYTES // schema.row_bytes, 1)
     return [

@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -11,15 +13,21 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from ps_client.slices import Slices
-from ps_client.snapshots.history import SnapshotInfo
+from ps_client.snapshots.history import History, SnapshotInfo
 from ps_core import wire
+from ps_core.arrays import MAX_ID, MIN_ID
 from ps_core.errors import CorruptionError, InvalidInputError
-from ps_core.schema import Progress, TableSchema
+from ps_core.schema import TableSchema
 from ps_core.v1 import data_pb2
+from ps_core.v1 import service_pb2 as rpc
 
-FORMAT = 1
+FORMAT = 2
 FILE_KEY = re.compile(r"parts/([0-9]{10})-[0-9a-f]{16}-[0-9]{6,}\.parquet")
-"""The number of the backup that wrote it, that attempt's own name, and a count."""
+"""The number of the backup that wrote it, a hash of its snapshot's id, and its checksum."""
+FIRST_LINEAGE = "first"
+"""What the shards call the lineage of a snapshot that no trainer's lineage has a claim to."""
+UNKNOWN_ID = "format-1-"
+"""Begins the id that stands in for a snapshot's own, which format 1 did not record."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,9 @@ class DataFile:
     bytes: int
     xxh3: str
     deleted: bool
+    first: int = MIN_ID
+    last: int = MAX_ID
+    """Bounds of its ids. Format 1 did not record them."""
 
     @property
     def backup(self) -> int:
@@ -65,46 +76,83 @@ class SavedTable:
 
 
 @dataclass(frozen=True)
-class Backup:
-    number: int
-    model: str
-    snapshot: str
-    snapshot_time: float
-    progress: Progress
+class SavedSnapshot:
+    record: rpc.Snapshot
+    """As a lone server would list it. Its parent is its nearest ancestor in the same backup."""
     cursor: str | None
     """Of a subscription that has reached the snapshot. Some stored backups have none."""
     tables: dict[str, SavedTable]
+    final: bool = False
+    """It was the newest when the shards lost its history, so it never expires."""
+
+    @property
+    def id(self) -> str:
+        return self.record.token
+
+    @property
+    def name(self) -> str:
+        return self.record.name
 
     @property
     def files(self) -> list[DataFile]:
         return [part for table in self.tables.values() for part in table.files]
 
+
+@dataclass(frozen=True)
+class Backup:
+    """Some snapshots of a model, with its history and labels as they were at one moment."""
+
+    number: int
+    model: str
+    snapshots: tuple[SavedSnapshot, ...]
+    """Oldest first."""
+    labels: tuple[rpc.Label, ...]
+    head: rpc.Head
+    main: SavedSnapshot
+    """The one of `snapshots` that is read when none is named. It is `latest` unless `chosen`."""
+    chosen: bool = False
+    """The backup was taken of one label or one snapshot only."""
+    retired: bool = False
+    """The model was removed from its shards on purpose."""
+
+    @property
+    def listing(self) -> rpc.ListSnapshotsResponse:
+        """What a lone server would answer that had just these snapshots."""
+        records = [each.record for each in self.snapshots]
+        return rpc.ListSnapshotsResponse(snapshots=records, labels=self.labels, head=self.head)
+
+    @cached_property
+    def history(self) -> History:
+        return History(self.model, [self.listing])
+
+    @property
+    def files(self) -> list[DataFile]:
+        return list(dict.fromkeys(part for each in self.snapshots for part in each.files))
+
     @property
     def own_files(self) -> list[DataFile]:
         return [part for part in self.files if part.backup == self.number]
 
-    def is_of(self, snapshot: SnapshotInfo) -> bool:
-        """A name may be used again, once its snapshot is deleted."""
-        return (self.snapshot, self.snapshot_time) == (snapshot.name, snapshot.time)
+    def saved(self, name: str) -> SavedSnapshot:
+        self.history.find(name)
+        return next(each for each in self.snapshots if each.name == name)
+
+    def info(self, saved: SavedSnapshot) -> SnapshotInfo:
+        return self.history.snapshots[saved.name]
 
     def encode(self) -> bytes:
         fields = {
             "format": FORMAT,
-            **vars(self),
-            "progress": _to_json(wire.encode_progress(self.progress)),
-            "tables": [
-                {
-                    "name": name,
-                    "schema": _to_json(wire.encode_schema(table.schema)),
-                    "id": f"{table.id:016x}",
-                    "leftover": table.leftover,
-                    "slices": table.slices.starts,
-                    "parts": list(map(asdict, table.files)),
-                }
-                for name, table in self.tables.items()
-            ],
+            "number": self.number,
+            "model": self.model,
+            **_encode_snapshot(self.main),
+            "others": [_encode_snapshot(s) for s in self.snapshots if s.id != self.main.id],
+            "labels": list(map(_to_json, self.labels)),
+            "head": _to_json(self.head),
+            "chosen": self.chosen,
+            "retired": self.retired,
         }
-        return json.dumps({**fields, "xxh3": _checksum(fields)}).encode() + b"\n"
+        return json.dumps({**fields, "xxh3": _checksum(fields)}, sort_keys=True).encode() + b"\n"
 
     @staticmethod
     def decode(data: bytes, where: str) -> "Backup":
@@ -112,10 +160,8 @@ class Backup:
             fields = json.loads(data)
             if fields.pop("xxh3") != _checksum(fields):
                 raise ValueError("it fails its checksum")
-            if (version := fields.pop("format")) <= FORMAT:
-                progress = json_format.ParseDict(fields.pop("progress"), data_pb2.Progress())
-                tables = {each["name"]: _table(each) for each in fields.pop("tables")}
-                return Backup(**fields, progress=wire.decode_progress(progress), tables=tables)
+            if (version := fields["format"]) <= FORMAT:
+                return _backup(_from_format_1(fields) if version == 1 else fields)
         except (
             AttributeError,
             LookupError,
@@ -129,6 +175,63 @@ class Backup:
             f"{where} has the newer format {version}, and this version reads up to {FORMAT}; "
             "upgrade raw-embedding-streaming"
         )
+
+
+def oldest_first(snapshots: Iterable[SavedSnapshot]) -> tuple[SavedSnapshot, ...]:
+    return tuple(sorted(snapshots, key=lambda each: (each.record.order, each.name)))
+
+
+def _encode_snapshot(saved: SavedSnapshot) -> dict[str, Any]:
+    record = _to_json(saved.record)
+    return {
+        "snapshot": record.pop("name"),
+        "snapshot_time": record.pop("time", 0.0),
+        "progress": record.pop("progress", {}),
+        "record": record,
+        "cursor": saved.cursor,
+        "final": saved.final,
+        "tables": [
+            {
+                "name": name,
+                "schema": _to_json(wire.encode_schema(table.schema)),
+                "id": f"{table.id:016x}",
+                "leftover": table.leftover,
+                "slices": table.slices.starts,
+                "parts": list(map(asdict, table.files)),
+            }
+            for name, table in saved.tables.items()
+        ],
+    }
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Such a backup has one snapshot and no history. Its name and time tell it from others."""
+    token = UNKNOWN_ID + _checksum({key: fields[key] for key in ("snapshot", "snapshot_time")})
+    place = {"lineage": FIRST_LINEAGE, "order": 1}
+    record = {"model": fields["model"], "token": token, "tables": len(fields["tables"]), **place}
+    absent = {"others": [], "labels": [], "final": False, "chosen": False, "retired": False}
+    return {**fields, **absent, "record": record, "head": {"snapshot": token, **place}}
+
+
+def _backup(fields: dict[str, Any]) -> Backup:
+    main = _snapshot(fields)
+    return Backup(
+        fields["number"],
+        fields["model"],
+        oldest_first([main, *map(_snapshot, fields["others"])]),
+        tuple(json_format.ParseDict(each, rpc.Label()) for each in fields["labels"]),
+        json_format.ParseDict(fields["head"], rpc.Head()),
+        main,
+        fields["chosen"],
+        fields["retired"],
+    )
+
+
+def _snapshot(fields: dict[str, Any]) -> SavedSnapshot:
+    about = {"name": fields["snapshot"], "time": fields["snapshot_time"], **fields["record"]}
+    record = json_format.ParseDict({**about, "progress": fields["progress"]}, rpc.Snapshot())
+    tables = {each["name"]: _table(each) for each in fields["tables"]}
+    return SavedSnapshot(record, fields["cursor"], tables, fields["final"])
 
 
 def _table(fields: dict[str, Any]) -> SavedTable:

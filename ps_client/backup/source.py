@@ -1,12 +1,17 @@
 """`BackupSource`: a snapshot in a bucket or a folder. It needs no shard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
+
 from ps_client.backup.archive import Archive
-from ps_client.backup.manifest import Backup
-from ps_client.sources.source import ALL_IDS, Source, stored_table
+from ps_client.backup.manifest import Backup, DataFile, SavedSnapshot, SavedTable
+from ps_client.snapshots.history import SnapshotInfo
+from ps_client.sources.source import ALL_IDS, Source, UnknownChangesError, stored_table
+from ps_core.arrays import NO_IDS, is_among
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.errors import CorruptionError
@@ -17,28 +22,51 @@ from ps_core.schema import Columns
 class BackupSource(Source):
     archive: Archive
     backup: Backup
+    saved: SavedSnapshot
+    info: SnapshotInfo
 
     @classmethod
-    def open(cls, url: str, snapshot: str | None = None, patience: float = 60.0) -> Self:
-        """The newest backup at the URL, or the newest of that snapshot."""
-        archive = Archive(url, patience)
-        return cls.of(archive, archive.find(snapshot))
+    def open(
+        cls,
+        url: str,
+        model: str | None = None,
+        snapshot: str | None = None,
+        label: str | None = None,
+        patience: float = 60.0,
+    ) -> Self:
+        """A snapshot of the model's newest backup, by default its main one.
+
+        A URL's only model need not be named. Raises `NoBackupError` if the model has no backup.
+        """
+        if model is None:
+            archive = Archive.of_sole_model(url, patience)
+        else:
+            archive = Archive.of_model(url, model, patience)
+        backup, saved = archive.find(snapshot, label)
+        return cls.of(archive, backup, saved.name)
 
     @classmethod
-    def of(cls, archive: Archive, backup: Backup) -> Self:
-        saved = backup.tables.items()
+    def of(cls, archive: Archive, backup: Backup, snapshot: str) -> Self:
+        saved = backup.saved(snapshot)
+        info, tables = backup.info(saved), saved.tables.items()
         return cls(
             archive=archive,
             backup=backup,
+            saved=saved,
             model=backup.model,
             tables={
-                name: stored_table(t.schema, backup.progress, table_id=t.id, leftover=t.leftover)
-                for name, t in saved
+                name: stored_table(t.schema, info.progress, table_id=t.id, leftover=t.leftover)
+                for name, t in tables
             },
-            snapshot=backup.snapshot,
-            cursor=backup.cursor,
-            slice_starts={name: table.slices.starts for name, table in saved},
+            snapshot=snapshot,
+            info=info,
+            cursor=saved.cursor,
+            slice_starts={name: table.slices.starts for name, table in tables},
         )
+
+    def at(self, snapshot: str) -> Self:
+        """Another snapshot of the same backup."""
+        return self.of(self.archive, self.backup, snapshot)
 
     def __str__(self) -> str:
         return f"the backup of snapshot {self.snapshot!r} in {self.archive.url}"
@@ -46,27 +74,75 @@ class BackupSource(Source):
     def rows(
         self, table: str, scope: IdRange = ALL_IDS, columns: Columns | None = None
     ) -> Iterator[RowBatch]:
+        """It fetches only the parts that may have ids in the scope."""
         slices = self.slices(table)
-        for batch in self.changes(table):
-            if len(batch := batch if scope == ALL_IDS else batch.take(scope.holds(batch.ids))):
+        layers = [
+            [part for part in layer if part.first <= scope.last and part.last >= scope.first]
+            for layer in self.saved.tables[table].layers
+        ]
+        for batch in self._read(table, layers):
+            if len(
+                batch := batch.take(slice(None) if scope == ALL_IDS else scope.holds(batch.ids))
+            ):
                 yield slices.take(batch, slices.schema.check_columns(columns))
 
     def changes(self, table: str, since: str | None = None) -> Iterator[RowBatch]:
-        from ps_client.backup.files import read_layers  # PyArrow loads slowly
-
-        if since is not None:
-            yield from super().changes(table, since)
-        saved = replace(self.backup.tables[table], slices=self.slices(table))
-        try:
-            for batch in read_layers(self.archive.store, saved, saved.layers):
-                if len(batch):
-                    yield batch.take(slice(None))
-        except CorruptionError as error:
-            raise CorruptionError(
-                f"{error}; `ps-inspect backups --verify` shows which backups are sound, and "
-                "--snapshot chooses one"
-            ) from None
+        """`since` may be the cursor of any snapshot in the same backup, older or newer."""
+        ours = self.saved.tables[table]
+        if since is None:
+            batches = self._read(table, ours.layers)
+            yield from (batch.take(slice(None)) for batch in batches if len(batch))
+            return
+        others = (each for each in self.backup.snapshots if each.cursor == since)
+        theirs = next((each.tables.get(table) for each in others), None)
+        if not theirs or not ours.continues(theirs) or ours.layers[:1] != theirs.layers[:1]:
+            raise UnknownChangesError(f"{self} does not record what has changed in {table!r}")
+        if set(theirs.files) <= set(ours.files):
+            yield from self._read(table, ours.layers[len(theirs.layers) :])
+        else:
+            yield from self._rows_touched_by(table, set(ours.files) ^ set(theirs.files))
 
     def expected_rows(self, table: str) -> int:
         """A bound, since a row that has changed is in several layers."""
-        return sum(file.rows for file in self.backup.tables[table].files if not file.deleted)
+        return sum(file.rows for file in self.saved.tables[table].files if not file.deleted)
+
+    def _read(self, table: str, layers: Sequence[Sequence[DataFile]]) -> Iterator[RowBatch]:
+        from ps_client.backup.files import read_layers  # PyArrow loads slowly
+
+        with _advising_on_damage():
+            yield from read_layers(self.archive.store, self._as_selected(table), layers)
+
+    def _rows_touched_by(self, table: str, parts: set[DataFile]) -> Iterator[RowBatch]:
+        """Our row, or a delete, for each id in these parts. All those ids are held in memory."""
+        from ps_client.backup.files import read_ids
+
+        saved = self._as_selected(table)
+        with _advising_on_damage():
+            found = [read_ids(self.archive.store, saved, part) for part in parts]
+        ids = np.unique(np.concatenate([NO_IDS, *found]))
+        # Deletes are among the batches too, so that there is a batch even if no row is left.
+        blank = None
+        for batch in self._read(table, saved.layers):
+            blank = batch.take(slice(0))
+            if len(batch):
+                reached, ids = np.split(ids, [np.searchsorted(ids, batch.ids[-1], "right")])
+                if len(reached):
+                    gone = np.setdiff1d(reached, batch.ids, assume_unique=True)
+                    yield batch.take(is_among(batch.ids, reached), gone)
+        if blank is not None and len(ids):
+            yield replace(blank, deleted=ids)
+
+    def _as_selected(self, table: str) -> SavedTable:
+        """Without its state, if this source is."""
+        return replace(self.saved.tables[table], slices=self.slices(table))
+
+
+@contextmanager
+def _advising_on_damage() -> Iterator[None]:
+    try:
+        yield
+    except CorruptionError as error:
+        raise CorruptionError(
+            f"{error}; `ps-inspect backups --verify` shows which snapshots are sound, and "
+            "--snapshot chooses one"
+        ) from None

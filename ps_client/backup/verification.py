@@ -12,7 +12,8 @@ from ps_core.errors import CorruptionError
 
 def find_damage(archive: Archive, backups: Collection[Backup], meter: Meter) -> dict[DataFile, str]:
     """Read each of their parts once."""
-    owners = {part: table for b in backups for table in b.tables.values() for part in table.files}
+    tables = (table for b in backups for each in b.snapshots for table in each.tables.values())
+    owners = {part: table for table in tables for part in table.files}
 
     def check(part: DataFile) -> str | None:
         try:

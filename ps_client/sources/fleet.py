@@ -52,6 +52,23 @@ def snapshot_name(client: Client, snapshot: str | None, label: str | None) -> st
     return client._snapshot_name(snapshot, label)
 
 
+def knows_cursor(client: Client, cursor: str | None) -> bool:
+    """False if the cursor is of other shards, or if they have lost data since."""
+    connection, places = client._connection, split_cursor(cursor)
+    if len(places) != len(connection.fleet.shards):
+        return False
+    for shard, place in zip(connection.fleet.shards, places, strict=True):
+        # A shard looks at the cursor before it looks for the table.
+        request = rpc.ListChangesRequest(model=client.model, table="any", cursor=place)
+        try:
+            shard.call("ListChanges", request, connection.timeout)
+        except ConflictError:
+            return False
+        except NotFoundError:
+            continue
+    return True
+
+
 @dataclass(frozen=True, kw_only=True)
 class FleetSource(Source):
     """The pages of a live table are of different moments, unless it is read through `pinned`."""
@@ -151,21 +168,8 @@ class FleetSource(Source):
                 raise _changed(name)
 
     def check_shares_history(self, cursor: str | None) -> None:
-        """Raise `ConflictError` if the cursor is of other shards, or they have lost data since."""
-        cursors, timeout = split_cursor(cursor), self.client._connection.timeout
-        if len(cursors) != len(self._shards):
-            raise ConflictError("it was taken of other shards")
-        table = next(iter(self.tables), "")
-        for shard, place in zip(self._shards, cursors, strict=True):
-            request = rpc.ListChangesRequest(model=self.model, table=table, cursor=place)
-            try:
-                shard.call("ListChanges", request, timeout)
-            except ConflictError:
-                raise ConflictError(
-                    "it was taken of other shards, or they have lost data"
-                ) from None
-            except NotFoundError:
-                continue  # which is about that one table
+        if not knows_cursor(self.client, cursor):
+            raise ConflictError("it was taken of other shards, or they have lost data")
 
     @property
     def _shards(self) -> list[Endpoint]:

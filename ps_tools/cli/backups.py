@@ -1,48 +1,77 @@
 """`backup` and `backups`. The work is in `ps_client.backup`."""
 
 import sys
-from dataclasses import asdict
-from typing import Annotated, Any
+from collections.abc import Collection
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from ps_client import Client
-from ps_client.backup.archive import Archive, Retention
-from ps_client.backup.manifest import Backup
+from ps_client.backup import registry
+from ps_client.backup.archive import Archive, Retention, models_at
+from ps_client.backup.manifest import Backup, DataFile, SavedSnapshot
 from ps_client.snapshots.history import LATEST
-from ps_core.errors import CorruptionError, InvalidInputError
+from ps_core.errors import (
+    ConflictError,
+    CorruptionError,
+    InvalidInputError,
+    NotFoundError,
+    PSError,
+    UnavailableError,
+)
 from ps_core.metrics import serve_metrics
+from ps_core.names import check_name
 from ps_core.units import format_size
 from ps_tools.cli import output
-from ps_tools.cli.invocation import Invocation
+from ps_tools.cli.invocation import Invocation, Yes, confirm
 from ps_tools.cli.meter import logged, metering
+
+if TYPE_CHECKING:
+    from ps_client.backup.writer import Job, Outcome
 
 _Url = Annotated[
     str, Argument(metavar="URL", help="A folder, or a file://, s3://, gs:// or az:// URL.")
 ]
 _WATCHING = "With --watch"
 _HOUR = 3600
+_PROMOTIONS_SHOWN = 3
 
 
 def backup(
     invocation: Invocation,
     url: _Url,
     label: Annotated[
-        str | None, Option("--label", metavar="LABEL", help=f"By default, {LATEST!r}.")
+        str | None, Option("--label", metavar="LABEL", help="Only this label's snapshot.")
     ] = None,
     snapshot: Annotated[
-        str | None, Option("--snapshot", metavar="NAME", help="In place of a label.")
+        str | None, Option("--snapshot", metavar="NAME", help="Only this snapshot.")
     ] = None,
-    keep: Annotated[int, Option(min=1, help="Keep this many backups.")] = Retention.count,
+    keep: Annotated[
+        int, Option(min=1, help="Keep this many backups and recent snapshots.")
+    ] = Retention.count,
     keep_hours: Annotated[
         float, Option(min=0, help="And each for this long after a newer one was written.")
     ] = Retention.seconds / _HOUR,
     full: Annotated[bool, Option("--full", help="Write all rows, not only the changes.")] = False,
-    watch: Annotated[bool, Option("--watch", help="Back up whenever the label moves.")] = False,
+    all_models: Annotated[
+        bool, Option("--all-models", help="Every model of the fleet, each in a folder at the URL.")
+    ] = False,
+    watch: Annotated[bool, Option("--watch", help="Back up whenever the history changes.")] = False,
+    recover: Annotated[
+        bool,
+        Option(
+            "--recover", help="Refill shards that have lost history.", rich_help_panel=_WATCHING
+        ),
+    ] = False,
     interval: Annotated[
         float,
         Option(
-            min=0, max=1e7, metavar="SECONDS", help="At most so often.", rich_help_panel=_WATCHING
+            min=0,
+            max=1e7,
+            metavar="SECONDS",
+            help="Upload at most so often.",
+            rich_help_panel=_WATCHING,
         ),
     ] = 0,
     metrics_port: Annotated[
@@ -53,65 +82,121 @@ def backup(
         str, Option(help="Address for the metrics.", rich_help_panel=_WATCHING)
     ] = "127.0.0.1",
 ) -> None:
-    """Write a snapshot to a bucket or a folder: all rows once, and then what has changed."""
+    """Write `latest` and all labelled snapshots to a bucket or a folder: all rows once, and then
+    what has changed."""
     from ps_client.backup import watcher, writer  # PyArrow loads slowly
 
-    if snapshot is not None and (label is not None or watch):
-        raise InvalidInputError("--snapshot goes with neither --label nor --watch; leave one out")
-    if not watch and (interval or metrics_port):
-        raise InvalidInputError("--interval and --metrics-port are for --watch; add that")
+    if snapshot is not None and (label is not None or watch or all_models):
+        raise InvalidInputError(
+            "--snapshot goes with none of --label, --watch and --all-models; leave one out"
+        )
+    if not watch and (interval or metrics_port or recover):
+        raise InvalidInputError(
+            "--interval, --metrics-port and --recover are for --watch; add that"
+        )
     if not keep_hours >= 0 or not interval >= 0:
         raise InvalidInputError("--keep-hours and --interval must be numbers")
-    archive = Archive(url, invocation.patience)
-    if watch:  # which waits for shards that are absent
-        patient = Client(invocation.address, invocation.model, timeout=invocation.patience)
-        client = invocation.cleanup.enter_context(patient)
-    else:
-        client = invocation.connect_for_long()
-    retention = Retention(keep, keep_hours * _HOUR)
-    job = writer.Job(client, archive, LATEST if label is None else label, snapshot, retention, full)
+    if label is not None:
+        check_name(label, "label")
+    root, retention = Archive(url, invocation.patience), Retention(keep, keep_hours * _HOUR)
     if not watch:
-        with metering() as meter:
-            taken = writer.back_up(job, meter)
-        _report(invocation, archive, *taken)
+        job = writer.Job(invocation.connect_for_long(), root, label, snapshot, retention, full)
+        if all_models:
+            _back_up_all(invocation, url, job)
+        else:
+            _report(invocation, _back_up(invocation, url, job, shared=False))
         return
+    patient = Client(invocation.address, invocation.model, timeout=invocation.patience)
+    client = invocation.cleanup.enter_context(patient)  # which waits for shards that are absent
+    job = writer.Job(client, root, label, None, retention, full)
+    refill = (lambda client: None) if recover else None
     if metrics_port:
         serve_metrics(metrics_host, metrics_port)
     try:
-        for taken in watcher.watch(job, interval, logged):
-            _report(invocation, archive, *taken)
+        for outcome in watcher.watch(watcher.Watch(job, url, logged, interval, all_models, refill)):
+            _report(invocation, outcome)
             sys.stdout.flush()
     except KeyboardInterrupt:  # which SIGTERM raises too, and is how a watch is meant to end
         return
 
 
-def _report(invocation: Invocation, archive: Archive, backup: Backup, written: bool) -> None:
-    about = _describe(backup)
+def _back_up(invocation: Invocation, url: str, job: "Job", *, shared: bool) -> "Outcome":
+    from ps_client.backup.writer import back_up
+
+    archive = Archive.of_model(url, job.client.model, invocation.patience, shared=shared)
+    with metering() as meter, job.lease:
+        return back_up(replace(job, archive=archive), meter)
+
+
+def _back_up_all(invocation: Invocation, url: str, job: "Job") -> None:
+    """One model's failure does not keep the others from their backups."""
+    from ps_client.backup.writer import NothingToBackUpError
+
+    models, failed = [model.name for model in job.client.models()], []
+    if not models:
+        raise NotFoundError(f"{job.client.address} has no models; check the address")
+    for model in models:
+        try:
+            with Client(invocation.address, model, timeout=invocation.patience) as client:
+                own = replace(job, client=client)
+                _report(invocation, _back_up(invocation, url, own, shared=True))
+        except PSError as error:
+            output.warn(f"model {model!r} was not backed up: {error}")
+            failed += [] if isinstance(error, NothingToBackUpError) else [error]
+    if failed:
+        raise UnavailableError(f"{len(failed)} of {output.counted(len(models), 'model')} failed")
+
+
+def _report(invocation: Invocation, outcome: "Outcome") -> None:
+    backup, files = outcome.backup, outcome.files
+    about = {**_describe(outcome.url, backup), **(_written(files) if outcome.commits else {})}
     if invocation.json:
-        output.show_json({**about, "written": written})
+        output.show_json({**about, "written": bool(outcome.commits)})
         return
-    what = f"snapshot {backup.snapshot!r}, which is {output.step_phrase(backup.progress)}"
-    if written:
+    info, others = backup.info(backup.main), len(backup.snapshots) - 1
+    what = f"snapshot {info.name!r}, which is {output.step_phrase(info.progress)}"
+    what += f", and {output.counted(others, 'other')}" * bool(others)
+    if backup.retired:
+        output.say(f"Backup {backup.number} in {outcome.url} notes that its model was retired.")
+    elif outcome.commits:
         rows, size = output.counted(about["rows_written"], "row"), about["bytes_written"]
         output.say(
-            f"Backup {backup.number} in {archive.url} holds {what}. It wrote {rows} in "
+            f"Backup {backup.number} in {outcome.url} holds {what}. It wrote {rows} in "
             f"{format_size(size)}, and has {format_size(about['bytes'])} in all."
         )
     else:
-        output.say(f"Backup {backup.number} in {archive.url} already holds {what}.")
+        output.say(f"Backup {backup.number} in {outcome.url} already holds {what}.")
 
 
-def _describe(backup: Backup) -> dict[str, Any]:
+def _written(files: Collection[DataFile]) -> dict[str, int]:
+    return {
+        "rows_written": sum(part.rows for part in files),
+        "bytes_written": sum(part.bytes for part in files),
+    }
+
+
+def _describe(url: str, backup: Backup) -> dict[str, Any]:
+    history, main = backup.history, backup.info(backup.main)
     return {
         "number": backup.number,
         "model": backup.model,
-        "snapshot": backup.snapshot,
-        "time": backup.snapshot_time,
-        "progress": asdict(backup.progress),
-        "tables": len(backup.tables),
-        "rows_written": sum(part.rows for part in backup.own_files),
-        "bytes_written": sum(part.bytes for part in backup.own_files),
+        "url": url,
+        "snapshot": main.name,
+        "time": main.time,
+        "progress": asdict(main.progress),
+        "tables": len(backup.main.tables),
+        **_written(backup.own_files),
         "bytes": sum(part.bytes for part in backup.files),
+        "retired": backup.retired,
+        "snapshots": [
+            {
+                **asdict(backup.info(each)),
+                "labels": history.labels_on(each.name),
+                "bytes": sum(part.bytes for part in each.files),
+            }
+            for each in backup.snapshots
+        ],
+        "labels": [asdict(label) for label in history.labels.values()],
     }
 
 
@@ -121,9 +206,48 @@ def list_backups(
     verify: Annotated[
         bool, Option("--verify", help="Read every part, and fail if one is damaged.")
     ] = False,
+    forget: Annotated[
+        str | None,
+        Option(
+            "--forget",
+            metavar="SNAPSHOT",
+            help="First let this snapshot expire, though it has a label or ends a lineage.",
+        ),
+    ] = None,
+    yes: Yes = False,
 ) -> None:
-    """List the backups in a bucket or a folder. It needs no server."""
-    archive = Archive(url, invocation.patience)
+    """List the backups in a bucket or a folder, with their snapshots and labels. It needs no
+    server."""
+    patience = invocation.patience
+    models = [invocation.model] if invocation.model else models_at(url, patience)
+    archives = [Archive.of_model(url, each, patience) for each in models] or [
+        Archive(url, patience)
+    ]
+    if len(archives) > 1:  # a model whose first backup was killed has none
+        archives = [each for each in archives if each.numbers()] or archives
+    if forget is not None:
+        _forget(archives[0] if len(archives) == 1 else Archive.of_sole_model(url), forget, yes)
+    listed = [each for archive in archives for each in _list(invocation, archive, verify)]
+    if invocation.json:
+        output.show_json(listed)
+    for flaw in dict.fromkeys(flaw for each in listed for flaw in each["damage"]):
+        output.warn(flaw)
+    if damaged := sum(bool(each["damage"]) for each in listed):
+        raise CorruptionError(
+            f"{damaged} of {output.counted(len(listed), 'backup')} cannot be restored whole; "
+            "`ps-inspect backup --full` writes anew the snapshots that the shards still have"
+        )
+
+
+def _forget(archive: Archive, snapshot: str, yes: bool) -> None:
+    backup = registry.without(archive.newest(), snapshot)
+    confirm(f"Let snapshot {snapshot!r} of model {backup.model!r} expire from the backup?", yes)
+    if not archive.commit(backup):
+        raise ConflictError("another backup came first; try again")
+
+
+def _list(invocation: Invocation, archive: Archive, verify: bool) -> list[dict[str, Any]]:
+    """One model's backups, which it shows unless JSON is wanted."""
     found, damage = dict(archive.newest_first()), {}
     if verify:
         from ps_client.backup.verification import find_damage  # PyArrow loads slowly
@@ -134,23 +258,17 @@ def list_backups(
             )
         found = {number: found[number] for number in archive.numbers() if number in found}
     listed: list[dict[str, Any]] = [
-        {**_describe(each), "damage": [damage[part] for part in each.files if part in damage]}
+        {**_describe(archive.url, each), "damage": [damage[p] for p in each.files if p in damage]}
         if isinstance(each, Backup)
-        else {"number": number, "damage": [str(each)]}
+        else {"number": number, "url": archive.url, "damage": [str(each)]}
         for number, each in sorted(found.items())
     ]
-    if invocation.json:
-        output.show_json(listed)
-    else:
+    if not invocation.json:
         headings = [">backup", "snapshot", ">step", "taken (UTC)", ">wrote", ">size", "state"]
         output.show(output.grid(headings, (_cells(each, verify) for each in listed)))
-    for flaw in dict.fromkeys(flaw for each in listed for flaw in each["damage"]):
-        output.warn(flaw)
-    if damaged := sum(bool(each["damage"]) for each in listed):
-        raise CorruptionError(
-            f"{damaged} of {output.counted(len(listed), 'backup')} cannot be restored whole; "
-            "`ps-inspect backup --full` writes one that owes nothing to these"
-        )
+        if found and isinstance(newest := found[max(found)], Backup):
+            _show_contents(archive, newest, damage)
+    return listed
 
 
 def _cells(about: dict[str, Any], verified: bool) -> list[object]:
@@ -160,3 +278,36 @@ def _cells(about: dict[str, Any], verified: bool) -> list[object]:
     sizes = map(format_size, (about["bytes_written"], about["bytes"]))
     step, taken = about["progress"]["step"], output.utc(about["time"])
     return [about["number"], about["snapshot"], step, taken, *sizes, state]
+
+
+def _show_contents(archive: Archive, backup: Backup, damage: Collection[DataFile]) -> None:
+    history = backup.history
+
+    def cells(saved: SavedSnapshot) -> list[object]:
+        info = backup.info(saved)
+        notes = {
+            "abandoned": info.abandoned and not saved.final,
+            "last of a lost history": saved.final,
+            "damaged": any(part in damage for part in saved.files),
+        }
+        labels = history.labels_on(info.name)
+        tags = [f"{key}={value}" for key, value in info.tags.items()]
+        lists = (labels, tags, [note for note, holds in notes.items() if holds])
+        about = info.name, info.progress.step, info.parent, info.lineage
+        return [*about, *(", ".join(each) or None for each in lists)]
+
+    model = f"model {backup.model!r}" + ", which was retired," * backup.retired
+    output.say()
+    output.say(f"Backup {backup.number} of {model} in {archive.url} holds:")
+    headings = ["snapshot", ">step", "parent", "lineage", "labels", "tags", "notes"]
+    output.show(output.grid(headings, map(cells, backup.snapshots)))
+    promotions = [
+        [name, each.snapshot, output.utc(each.time), each.author or None, each.message or None]
+        for name, label in history.labels.items()
+        for each in label.history[-_PROMOTIONS_SHOWN:]
+        if name != LATEST
+    ]
+    if promotions:
+        output.say()
+        output.show(output.grid(["label", "moved to", "at (UTC)", "by", "message"], promotions))
+    output.say()

@@ -159,7 +159,7 @@ def import_(
         prefix=prefix,
         encoding=encoding,
     )
-    source = open_path(path, hints, tables or (), invocation.patience)
+    source = open_path(path, hints, tables or (), invocation.patience, client.model)
     with metering() as meter:
         counts = import_source(
             source,

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
-from ps_client.backup.archive import holds_backups
+from ps_client.backup.archive import holds_backups, models_at
 from ps_client.backup.source import BackupSource
 from ps_client.backup.stores import local_path
 from ps_client.sources.source import Source
@@ -29,16 +29,25 @@ _SHOWN = 3
 
 
 def open_path(
-    url: str, hints: Hints, wanted: Collection[str] = (), patience: float = 60.0
+    url: str,
+    hints: Hints,
+    wanted: Collection[str] = (),
+    patience: float = 60.0,
+    model: str | None = None,
 ) -> Source:
-    """The wanted tables, or all. Nothing is kept open, and no row is held."""
+    """The wanted tables, or all. Nothing is kept open, and no row is held.
+
+    Of a backup that holds several models, `model` chooses one.
+    """
     path = local_path(url)
     if path is not None and holds_backups(path.parent) and path.name in ("manifests", "parts"):
         raise InvalidInputError(f"{url!r} is a piece of a backup; give {str(path.parent)!r}")
     if path is None or holds_backups(path):
         hints.allow_only("backup", "snapshot")
+        model = model if model in models_at(url, patience) else None
+        backup = BackupSource.open(url, model, hints.snapshot, patience=patience)
         # Imported, a leftover would pass for a table of the backup's step.
-        return BackupSource.open(url, hints.snapshot, patience).select(wanted, leftovers=False)
+        return backup.select(wanted, leftovers=False)
     if not path.exists():
         raise NotFoundError(f"there is no file or folder {str(path)!r}")
     listing = _list_folder(path, hints) if path.is_dir() else _list_file(path, hints)

@@ -7,6 +7,8 @@ from dataclasses import replace
 from ps_client import Client, SnapshotInfo
 from ps_client.backup.archive import Archive
 from ps_client.backup.source import BackupSource
+from ps_client.backup.standing import ancestry
+from ps_client.snapshots.history import LATEST, History, history_of
 from ps_client.sources.fleet import FleetSource
 from ps_core.errors import ConflictError, NotFoundError, PSError
 from serving_hooks.follower.snapshots import is_same
@@ -30,21 +32,31 @@ class Backups:
 
     def stand_in(self) -> BackupSource | None:
         """What to serve until the shards are back, or None if it is for the shards to say."""
-        # A backup does not record labels, and any other snapshot must not pass for the label's.
-        if self._label is not None or self._shards_have_the_model():
+        try:
+            history = history_of(self._client)
+            if self._shards_can_serve(history):
+                return None
+        except PSError as error:
+            if not error.transient:
+                raise
+            history = None
+        backup = self._open(self._snapshot, self._label)
+        if backup.backup.retired or (history and self._shards_know_better(history, backup)):
             return None
-        return self._open(self._snapshot)
+        return backup
 
     def head_start(
         self, tables: Collection[str], snapshot: SnapshotInfo | None
     ) -> BackupSource | None:
         """These tables of the newest backup, if the shards know what has changed since.
 
-        The backup may be older or newer than `snapshot`, and is not served. None means to ask again
-        shortly. A shard's failure is raised as it is.
+        They are of `snapshot` or else of an older or newer one, and are not served. None means to
+        ask again shortly. A shard's failure is raised as it is.
         """
-        backup = self._open(None)
-        saved = same_on_shards(self._client, snapshot_of(backup)) or backup
+        backup = self._open()
+        if snapshot and snapshot.name in backup.backup.history.snapshots:
+            backup = backup.at(snapshot.name)
+        saved = same_on_shards(self._client, backup.info) or backup
         fleet = FleetSource.of(self._client, snapshot.name if snapshot else None)
         try:
             fleet.check_shares_history(saved.cursor)
@@ -59,31 +71,36 @@ class Backups:
                 raise UnusableBackupError(f"it lacks table {name!r} as the shards have it")
         return replace(backup.select(tables, leftovers=True), cursor=saved.cursor)
 
-    def _shards_have_the_model(self) -> bool:
-        """They do not if one is down or has lost history, or if they are yet to be filled."""
-        try:
-            tables = self._client.tables()
-            return any(not table.loading for table in tables) or bool(self._client.snapshots())
-        except PSError as error:
-            if not error.transient:
-                raise
-            return False
+    def _shards_can_serve(self, history: History) -> bool:
+        """They cannot if they have lost what is followed, or if they are yet to be filled."""
+        if self._label not in (None, LATEST):
+            promotions = history.promotions.get(self._label)
+            found = promotions and history.snapshots.get(promotions[-1].snapshot)
+            return bool(found and found.complete)
+        if self._snapshot is not None and self._snapshot in history.snapshots:
+            return history.snapshots[self._snapshot].complete
+        if history.lost:
+            return self._label in history.labels
+        return bool(history.snapshots) or any(not t.loading for t in self._client.tables())
 
-    def _open(self, snapshot: str | None) -> BackupSource:
+    def _shards_know_better(self, history: History, backup: BackupSource) -> bool:
+        """True if what is left of the shards has withdrawn the backup's snapshot."""
+        if self._label in history.promotions:
+            ours = backup.backup.history.promotions[self._label][-1]
+            theirs = history.promotions[self._label][-1]
+            return theirs.version > ours.version and theirs.snapshot != ours.snapshot
+        if self._snapshot is not None or self._label not in (None, LATEST):
+            return False
+        return bool(history.snapshots) and backup.info.id not in ancestry(backup.backup, history)
+
+    def _open(self, snapshot: str | None = None, label: str | None = None) -> BackupSource:
         try:
-            backup = BackupSource.open(self.url, snapshot, patience=_PATIENCE_SECONDS)
+            backup = BackupSource.open(
+                self.url, self._client.model, snapshot, label, _PATIENCE_SECONDS
+            )
         except PSError as error:
             raise UnusableBackupError(error) from None
-        if backup.model != self._client.model:
-            raise UnusableBackupError(f"it is of model {backup.model!r}")
         return backup.without_state()
-
-
-def snapshot_of(source: BackupSource) -> SnapshotInfo:
-    saved = source.backup
-    return SnapshotInfo(
-        saved.snapshot, saved.snapshot_time, saved.progress, len(saved.tables), True
-    )
 
 
 def same_on_shards(client: Client, snapshot: SnapshotInfo) -> FleetSource | None:

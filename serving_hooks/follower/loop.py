@@ -24,7 +24,6 @@ from serving_hooks.follower.backups import (
     UnusableBackupError,
     is_being_filled,
     same_on_shards,
-    snapshot_of,
 )
 from serving_hooks.follower.event_groups import EventGroup, next_group
 from serving_hooks.follower.sink import Request, ResetError, Sink, StoppedError
@@ -142,7 +141,7 @@ class Follower:
             self._status.count_error(f"cannot start from {backups.url!r} so far: {error}")
             self._backup_due = time.monotonic() + next(self._backup_pauses)
             return
-        snapshot = snapshot_of(backup)
+        snapshot = backup.info
         self._sink.arrive(None if self.live else snapshot, backup.cursor, lambda: True)
         self._status.waiting_for = f"it serves {backup}, and waits for the shards"
         self._status.arrived(snapshot.time, snapshot.progress)
@@ -172,7 +171,7 @@ class Follower:
             raise
         except PSError as error:
             raise UnusableBackupError(error) from None
-        self._exactly_at = snapshot_of(backup), backup.cursor
+        self._exactly_at = backup.info, backup.cursor
 
     def _as_the_shards_know_it(self, request: Request) -> Request | None:
         """Shards that were refilled or replaced know no old cursor, but may have its snapshot."""

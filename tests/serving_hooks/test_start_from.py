@@ -132,7 +132,7 @@ def test_without_a_usable_backup_it_says_why_and_copies_from_the_shards(
         check(other, sound, "other shards", 1)
     with Client(client.address, client.model + "-other") as another:
         (other := Trainer(another)).train(1)
-        check(other, sound, f"is of model {client.model!r}", 1)
+        check(other, sound, "holds no whole backup", 1)
     client.rollback("s2")
     client.create_snapshot("again")
     check(trainer, sound, "'users'", 2)
@@ -172,7 +172,26 @@ def test_it_serves_a_backup_while_the_shards_are_down_and_then_takes_only_the_ch
 
 
 @pytest.mark.slow
-def test_no_backup_stands_in_for_a_label_another_snapshot_or_a_cached_table(outage, server):
+@pytest.mark.parametrize("wiped", [False, True], ids=["down", "wiped"])
+def test_a_label_replica_serves_its_labels_backup_without_the_shards(
+    server, tmp_path, monkeypatch, wiped
+):
+    monkeypatch.setattr("serving_hooks.replica.replica.CALL_SECONDS", 0.3)
+    with Client(server.address) as client:
+        trainer = backed_up(client, folder := tmp_path / "backup")
+        client.promote("s2")
+        Inspector(client).text("backup", folder)
+        server.wipe()
+        if wiped:  # and filled by a job that started afresh, so it has no such label
+            server.start()
+            Trainer(client).train(9)
+        with trainer.follow(model := Model(), folder, label="production") as replica:
+            replica.wait_until_ready(60)
+            assert trainer.is_in(model, 2) and replica.snapshot == "s2"
+
+
+@pytest.mark.slow
+def test_no_backup_stands_in_for_what_it_lacks_or_for_a_cached_table(outage, server):
     cached, heard = Model(), []
     cached.items = serving_hooks.CachedEmbeddingBag(DIM, 100, mode=None)
     wanted = [(Model(), {"label": "production"}), (Model(), {"snapshot": "s2"}), (cached, {})]

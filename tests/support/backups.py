@@ -39,6 +39,17 @@ def on_server(client):
     }
 
 
+def rows_of(source):
+    return {
+        name: {
+            int(id_): row_of(batch, at)
+            for batch in source.rows(name)
+            for at, id_ in enumerate(batch.ids)
+        }
+        for name in source.tables
+    }
+
+
 class Model:
     def __init__(self, client, schemas=SCHEMAS, rows=200):
         self.client, self.schemas, self.step = client, list(schemas), 0
@@ -95,7 +106,8 @@ def files(folder):
 def named(folder):
     """The files that the manifests account for."""
     texts = [json.loads(path.read_text()) for path in folder.glob("manifests/*.json")]
-    paths = {part["path"] for text in texts for t in text["tables"] for part in t["parts"]}
+    tables = [t for text in texts for each in (text, *text["others"]) for t in each["tables"]]
+    paths = {part["path"] for table in tables for part in table["parts"]}
     return paths | {f"manifests/{text['number']:010}.json" for text in texts}
 
 
@@ -131,6 +143,7 @@ def race_two_watchers(client, url, folder):
         for watcher in watchers:
             watcher.terminate()
             assert watcher.wait(60) == 0
-    written = [each["number"] for log in logs for each in reported(log) if each["written"]]
-    assert sorted(written) == [1, 2, 3, 4, 5, 6]
+    # Both have written a backup if they made the very same manifest.
+    written = {each["number"] for log in logs for each in reported(log) if each["written"]}
+    assert written == {1, 2, 3, 4, 5, 6}
     return model

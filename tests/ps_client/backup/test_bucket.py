@@ -62,7 +62,7 @@ def test_a_bucket_takes_a_base_and_changes_and_lets_the_old_expire(client, resto
 
     store = Archive(s3).store
     assert not store.create("manifests/0000000003.json", memoryview(b"{}"))
-    store.delete([(part := Archive(s3).find().files[0]).path])
+    store.delete([(part := Archive(s3).newest().main.files[0]).path])
     assert f"{part.path}' of table" in Inspector(client).error("import", s3, "--replace")
 
 
@@ -95,7 +95,7 @@ def test_a_store_that_is_killed_in_mid_upload_keeps_the_last_backup_whole(
 
     with monkeypatch.context() as patch:
         patch.setattr(stores._Bucket, "create", create_until_killed)
-        patch.setattr(files, "FILE_BYTES", 1)
+        patch.setattr(files, "FILE_BYTES", 2**21)
         patch.setattr(files, "TRANSFERS", 1)
         said = inspect.error("backup", s3, "--timeout", 3)
     assert "cannot write" in said and "parts/0000000002-" in said
@@ -144,7 +144,7 @@ def test_a_job_whose_three_shards_are_wiped_resumes_on_two_and_ends_like_an_unbr
 ):
     def backed_up_step():
         with suppress(NotFoundError):
-            return Archive(s3).find().progress.step
+            return Archive(s3).newest().main.record.progress.step
         return 0
 
     old, wiped = start_fleet([1, 1, 1]), tmp_path / "wiped"

@@ -4,13 +4,15 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ps_client import Client, Credentials
+from ps_client.backup.source import BackupSource
+from ps_core.errors import NotFoundError
 from tests.support.backups import (
     SCHEMAS,
     Model,
@@ -18,6 +20,7 @@ from tests.support.backups import (
     named,
     race_two_watchers,
     reported,
+    rows_of,
     start_backup,
 )
 from tests.support.inspecting import Inspector
@@ -126,3 +129,32 @@ def test_a_watcher_with_the_read_role_outlasts_the_store_and_the_shard(
         assert metric("current_timestamp_seconds") > behind
         assert metric("bytes_written_total") == sum(map(os.path.getsize, folder.glob("parts/*")))
     assert restored(folder) == model.rows
+
+
+def test_one_watcher_covers_every_model_and_passes_a_rollback_on_within_its_interval(
+    server, tmp_path
+):
+    folder, log = str(tmp_path / "backups"), tmp_path / "log"
+
+    def newest(model):
+        with suppress(NotFoundError):
+            return BackupSource.open(folder, model.client.model).snapshot
+
+    with ExitStack() as stack:
+        early, late = (
+            Model(stack.enter_context(Client(server.address, name)), SCHEMAS[:1])
+            for name in ("early", "late/é")
+        )
+        early.client.promote(good := early.train())
+        bad = early.train(written=3)
+        options = ["--watch", "--all-models", "--interval", 3600]
+        watcher = start_backup(log, early.client, folder, *options)
+        stack.callback(watcher.wait)
+        stack.callback(watcher.kill)
+        wait_until(lambda: newest(early) == bad)
+        name = late.train()
+        early.client.rollback(good)
+        wait_until(lambda: (newest(early), newest(late)) == (good, name))
+        watcher.terminate()
+        assert watcher.wait(60) == 0
+    assert rows_of(BackupSource.open(folder, "late/é")) == late.rows

@@ -7,10 +7,13 @@ import struct
 import threading
 import time
 import uuid
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from ps_client.backup import files
+from ps_client.backup.archive import Archive
 from ps_client.backup.stores import open_store
 from ps_core.errors import UnavailableError
 from tests.support.backups import Model
@@ -132,6 +135,28 @@ def test_a_request_that_can_never_succeed_is_not_repeated(proxy):
     with pytest.raises(UnavailableError, match="InvalidArgument"):
         open_store(proxy.url, 60).create(KEY, DATA)
     assert proxy.faults == ["malformed"]
+
+
+def test_a_backup_that_failed_goes_on_from_the_parts_that_it_has(
+    proxy, client, restored, monkeypatch
+):
+    puts = []
+
+    def choose(method, path, *, most):
+        if method == "PUT":
+            if len(puts) >= most:
+                return "malformed"
+            puts.append(path)
+        return None
+
+    monkeypatch.setattr(files, "FILE_BYTES", 2000)
+    (model := Model(client)).train()
+    proxy.choose = partial(choose, most=7)
+    assert "InvalidArgument" in Inspector(client).error("backup", proxy.url)
+    proxy.choose = partial(choose, most=1000)
+    Inspector(client).text("backup", proxy.url)
+    assert len(puts) == len(Archive(proxy.url).newest().files) + 1 > 10
+    assert restored(proxy.url) == model.rows
 
 
 def test_a_backup_is_whole_though_each_of_its_uploads_meets_faults(proxy, client, restored):
