@@ -70,12 +70,12 @@ async def _ask(shard: Shard, secrets: Secrets, index: int) -> str | None:
     request = rpc.ListWatermarksRequest(all_models=True)
     try:
         channel, metadata = open_peer(secrets, shard.membership, index)
-        async with channel:
+        async with channel, asyncio.timeout(_CALL_SECONDS):
             stub: Any = TrainingParameterServerServiceStub(channel)  # type: ignore[no-untyped-call]
-            answer = await stub.ListWatermarks(request, timeout=_CALL_SECONDS, metadata=metadata)
+            answer = await stub.ListWatermarks(request, metadata=metadata)
         await witness(shard, answer.models)
     except grpc.aio.AioRpcError as error:
         return error.details() or error.code().name
-    except PSError as error:
-        return str(error)
+    except (PSError, TimeoutError) as error:
+        return str(error) or "it does not answer"
     return None

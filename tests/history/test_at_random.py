@@ -13,6 +13,7 @@ import torch
 
 import trainer_hooks
 from ps_client import Client, TableSchema, errors
+from ps_client.snapshots.history import history_of
 from tests.history.model import KEEP, ExpectedHistory, Refused, State
 from tests.support.servers import make_fleet, start_all, wait_until
 
@@ -316,7 +317,13 @@ def test_every_answer_follows_from_the_history(seed, tmp_path, started, model_na
                     getattr(walk, move)()
                     walk.made.append(move)
                     walk.check()
+        except BaseException:
+            history = history_of(walk.client)
+            print(*walk.made, move, "\nhead:", history.head, "lost:", history.lost)
+            for name, parts in history.parts.items():
+                print(name, {at: (p.token[:4], p.parent[:4], p.order) for at, p in parts.items()})
+            print([(s.name, s.shards) for s in walk.expected.ancestry(walk.expected.head)])
+            raise
         finally:
-            print(*walk.made, move)
             with suppress(errors.PSError, DoesNotApply):
                 walk.stop()
