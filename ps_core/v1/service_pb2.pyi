@@ -105,18 +105,22 @@ class Watermark(_message.Message):
     def __init__(self, shard: _Optional[int] = ..., incarnation: _Optional[int] = ..., position: _Optional[int] = ...) -> None: ...
 
 class ModelWatermarks(_message.Message):
-    __slots__ = ("model", "own", "of_peers", "tables", "head")
+    __slots__ = ("model", "own", "of_peers", "tables", "head", "epoch", "locked")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     OWN_FIELD_NUMBER: _ClassVar[int]
     OF_PEERS_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     HEAD_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    LOCKED_FIELD_NUMBER: _ClassVar[int]
     model: str
     own: Watermark
     of_peers: _containers.RepeatedCompositeFieldContainer[Watermark]
     tables: _containers.RepeatedScalarFieldContainer[str]
     head: Head
-    def __init__(self, model: _Optional[str] = ..., own: _Optional[_Union[Watermark, _Mapping]] = ..., of_peers: _Optional[_Iterable[_Union[Watermark, _Mapping]]] = ..., tables: _Optional[_Iterable[str]] = ..., head: _Optional[_Union[Head, _Mapping]] = ...) -> None: ...
+    epoch: int
+    locked: bool
+    def __init__(self, model: _Optional[str] = ..., own: _Optional[_Union[Watermark, _Mapping]] = ..., of_peers: _Optional[_Iterable[_Union[Watermark, _Mapping]]] = ..., tables: _Optional[_Iterable[str]] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., epoch: _Optional[int] = ..., locked: bool = ...) -> None: ...
 
 class ListWatermarksRequest(_message.Message):
     __slots__ = ("model", "all_models")

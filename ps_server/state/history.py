@@ -110,9 +110,11 @@ def rewind(model: pb.Model, target: rpc.Snapshot, lowest_order: int) -> None:
 
 
 def takes_tables(model: Model, hello: rpc.Hello) -> bool:
-    """True if the Hello claims a table that some other run has written."""
-    found = (model.tables.get(claim.schema.name) for claim in hello.claims)
-    return any(t and t.entry.run != hello.run and model.progress(t).epoch for t in found)
+    """True if the Hello claims a table that some other run has written, or that is lost here."""
+    claimed = [claim.schema.name for claim in hello.claims]
+    found = filter(None, map(model.tables.get, claimed))
+    written = any(table.entry.run != hello.run and model.progress(table).epoch for table in found)
+    return written or not model.lost.isdisjoint(claimed)
 
 
 def begin(model: pb.Model, run: pb.Run, hello: rpc.Hello, *, takes_tables: bool) -> None:

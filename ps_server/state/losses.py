@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Iterable
 
 from ps_core.v1 import service_pb2 as rpc
+from ps_server.state import epochs
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
 from ps_server.state.entries import edited
@@ -25,6 +26,8 @@ def report(catalog: Catalog, name: str, shard: int) -> rpc.ModelWatermarks | Non
         own={"shard": shard, "incarnation": catalog.incarnation_at(position), "position": position},
         of_peers=model.entry.of_peers,
         head=model.entry.head,
+        epoch=max([model.entry.epoch, *(table.entry.epoch for table in model.tables.values())]),
+        locked=model.entry.locked,
         tables=(table.name for table in model.tables.values() if not table.entry.leftover),
     )
 
@@ -45,6 +48,8 @@ def witness(
             _add_lost(entry, {*each.tables, *model.tables}, first_record)
             if each.head.order > entry.head.order:
                 entry.head.CopyFrom(each.head)
+            if each.epoch > entry.epoch and epochs.is_plausible(each.epoch):
+                entry.epoch, entry.locked = each.epoch, each.locked
         if model.tables or model.snapshots or entry.loss.tables:
             _remember(entry, each.own)
     return Commit(stored=pb.Entries(models=[entry] if entry != model.entry else []))

@@ -127,7 +127,9 @@ class ExpectedHistory:
         longest = max((each.state.step for each in finals.values()), default=0)
         veterans = [each for each in finals.values() if each.state.step == longest]
         named = [each for each in self.existing if each.named]
-        return {*current[:KEEP], *targets, *last, *named, *veterans[:1] * (len(veterans) == 1)}
+        # A lineage of which a shard has lost its part has no final state left to keep.
+        last = [each for each in last + veterans * (len(veterans) == 1) if each.complete]
+        return {*current[:KEEP], *targets, *last, *named}
 
 
 def _with_rows(weights, ids, rows):

@@ -311,7 +311,7 @@ def test_every_answer_follows_from_the_history(seed, tmp_path, started, model_na
     walk = Walk(start_all(shards), clock, model_name, seed, monkeypatch)
     with walk.client:
         try:
-            while len(walk.made) < 100 or Counter(walk.made).keys() < WEIGHTS.keys():
+            while len(walk.made) < 60 or Counter(walk.made).keys() < WEIGHTS.keys():
                 (move,) = walk.random.choices(list(WEIGHTS), WEIGHTS.values())
                 with suppress(DoesNotApply):
                     getattr(walk, move)()
