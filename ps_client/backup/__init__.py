@@ -5,6 +5,7 @@ archive    the numbered backups of one model, and why they need no lock
 files      the Parquet parts of a table
 source     reading a snapshot from a backup
 standing   how a fleet's history relates to a backup's
+stand_in   when a reader takes a backup in place of the shards
 registry   which snapshots and labels the next backup holds
 layers     which rows of a snapshot must be written
 writer     taking a backup

@@ -102,6 +102,19 @@ class BackupSource(Source):
         else:
             yield from self._rows_touched_by(table, set(ours.files) ^ set(theirs.files))
 
+    def count(self, table: str, scope: IdRange = ALL_IDS) -> int:
+        """It fetches nothing if the manifest shows that the table has every row of the scope."""
+        saved = self.saved.tables[table]
+        first, last = max(scope.first, 0), min(scope.last, (saved.schema.num_rows or 0) - 1)
+        known = sum(
+            max(min(part.last, last) - max(part.first, first) + 1, 0)
+            for layer in saved.layers[:1]
+            for part in layer
+            if part.rows == part.last - part.first + 1
+        )
+        is_plain = scope.modulus == 1 and not any(part.deleted for part in saved.files)
+        return known if is_plain and known == last - first + 1 > 0 else super().count(table, scope)
+
     def expected_rows(self, table: str) -> int:
         """A bound, since a row that has changed is in several layers."""
         return sum(file.rows for file in self.saved.tables[table].files if not file.deleted)

@@ -45,6 +45,16 @@ def compare(client: Client, backup: Backup, history: History) -> Standing:
     return Standing.UNRELATED if has_news else Standing.BEHIND
 
 
+def is_ahead(history: History, backup: Backup) -> bool:
+    """True if some shard recalls a later turn of the history than the backup does.
+
+    That holds of a new lineage, a rollback or a newer snapshot, even if a lost shard lacks it.
+    """
+    known = {backup.head.lineage, *(each.record.lineage for each in backup.snapshots)}
+    head = history.head
+    return bool(head.lineage) and (head.lineage not in known or head.order > backup.head.order)
+
+
 def tip_of(backup: Backup) -> SavedSnapshot:
     """The last snapshot that the model came from, as far as the backup knows."""
     newest = backup.history.newest()

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from ps_core import limits, tags
 from ps_core.errors import InvalidInputError, NotFoundError
 from ps_core.v1 import service_pb2 as rpc
+from ps_server.state import epochs
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
 from ps_server.state.entries import Model, edited
@@ -105,7 +106,9 @@ def tag(catalog: Catalog, request: rpc.TagSnapshotRequest) -> Commit:
 
 def rewind(model: pb.Model, target: rpc.Snapshot, lowest_order: int) -> None:
     """Move the head in a draft of the model's entry. All that does not lead there is abandoned."""
-    order = max(model.head.order + 1, lowest_order)
+    # A run that comes from a backup gives the order there, which new disks may never have reached.
+    epochs.check(target.order, "a snapshot's order")
+    order = max(model.head.order + 1, target.order + 1, lowest_order)
     model.head.CopyFrom(rpc.Head(snapshot=target.token, lineage=target.lineage, order=order))
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from ps_client import Client, SnapshotInfo
 from ps_client.backup.archive import Archive
 from ps_client.backup.source import BackupSource
-from ps_client.backup.standing import ancestry
-from ps_client.snapshots.history import LATEST, History, history_of
+from ps_client.backup.stand_in import is_withdrawn, shards_can_serve
+from ps_client.snapshots.history import history_of
 from ps_client.sources.fleet import FleetSource
 from ps_core.errors import ConflictError, NotFoundError, PSError
 from serving_hooks.follower.snapshots import is_same
@@ -34,16 +34,14 @@ class Backups:
         """What to serve until the shards are back, or None if it is for the shards to say."""
         try:
             history = history_of(self._client)
-            if self._shards_can_serve(history):
+            if shards_can_serve(self._client, history, self._snapshot, self._label):
                 return None
         except PSError as error:
             if not error.transient:
                 raise
             history = None
         backup = self._open(self._snapshot, self._label)
-        if backup.backup.retired or (history and self._shards_know_better(history, backup)):
-            return None
-        return backup
+        return None if is_withdrawn(backup, history, self._snapshot, self._label) else backup
 
     def head_start(
         self, tables: Collection[str], snapshot: SnapshotInfo | None
@@ -70,28 +68,6 @@ class Backups:
             if not same or name not in backup.tables:
                 raise UnusableBackupError(f"it lacks table {name!r} as the shards have it")
         return replace(backup.select(tables, leftovers=True), cursor=saved.cursor)
-
-    def _shards_can_serve(self, history: History) -> bool:
-        """They cannot if they have lost what is followed, or if they are yet to be filled."""
-        if self._label not in (None, LATEST):
-            promotions = history.promotions.get(self._label)
-            found = promotions and history.snapshots.get(promotions[-1].snapshot)
-            return bool(found and found.complete)
-        if self._snapshot is not None and self._snapshot in history.snapshots:
-            return history.snapshots[self._snapshot].complete
-        if history.lost:
-            return self._label in history.labels
-        return bool(history.snapshots) or any(not t.loading for t in self._client.tables())
-
-    def _shards_know_better(self, history: History, backup: BackupSource) -> bool:
-        """True if what is left of the shards has withdrawn the backup's snapshot."""
-        if self._label in history.promotions:
-            ours = backup.backup.history.promotions[self._label][-1]
-            theirs = history.promotions[self._label][-1]
-            return theirs.version > ours.version and theirs.snapshot != ours.snapshot
-        if self._snapshot is not None or self._label not in (None, LATEST):
-            return False
-        return bool(history.snapshots) and backup.info.id not in ancestry(backup.backup, history)
 
     def _open(self, snapshot: str | None = None, label: str | None = None) -> BackupSource:
         try:

@@ -1,6 +1,7 @@
 """`restore`: from the server back into a model, however either is sharded."""
 
 import logging
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass, replace
@@ -13,6 +14,9 @@ from rich.progress import Progress as Bar
 from torch import nn
 
 from ps_client import Client, Credentials
+from ps_client.backup.source import BackupSource
+from ps_client.backup.stand_in import backup_url, is_withdrawn, shards_can_serve
+from ps_client.snapshots.history import history_of
 from ps_client.sources.fleet import FleetSource, open_fleet, snapshot_name
 from ps_client.sources.source import Source
 from ps_core import wire
@@ -39,6 +43,7 @@ def restore(
     credentials: Credentials | None = None,
     snapshot: str | None = None,
     label: str | None = None,
+    backup: "str | os.PathLike[str] | None" = None,
     strict: bool = True,
     include: Iterable[str] | None = None,
     exclude: Iterable[str] | None = None,
@@ -60,6 +65,9 @@ def restore(
     model's names, and `rename` maps the server's names to them. With any of these the step is a
     `Restored`, which says what was loaded and left.
 
+    With `backup`, the URL of `ps-inspect backup`, it reads that and needs no shard. Without, it
+    reads the backup at `PS_BACKUP` if the shards turn out to lack what is asked for.
+
     The server and the ranks default to those of the model's stream, or else of `install`.
     All checks come before the model is touched. For a sharded or DDP model it is a collective.
     """
@@ -79,11 +87,43 @@ def restore(
             credentials=credentials or defaults.credentials,
         )
         ranks = Ranks(group or defaults.group or discovery.group_of(model, dense=options.dense))
-        source = open_agreed(cleanup.enter_context(client), snapshot, label, ranks, cleanup)
+        cleanup.enter_context(client)
+        source: Source = _agreed_backup(client, backup, snapshot, label, ranks) or open_agreed(
+            client, snapshot, label, ranks, cleanup
+        )
         request = Request(str(source), naming, strict, bool(optimizer_state or options.optimizers))
         result = load(model, source, request, options, ranks, accept_unsettled, progress)
     # A plain int otherwise, since `torch.load` and YAML take no other kind.
     return int(result) if strict and naming == Naming() else result
+
+
+def _agreed_backup(
+    client: Client,
+    given: "str | os.PathLike[str] | None",
+    snapshot: str | None,
+    label: str | None,
+    ranks: Ranks,
+) -> BackupSource | None:
+    """The same snapshot of the backup on every rank, or None if the shards are to be read."""
+    if (url := backup_url(given)) is None:
+        return None
+
+    def choose() -> str | None:
+        if given is not None:
+            return BackupSource.open(url, client.model, snapshot, label).snapshot
+        if shards_can_serve(client, history := history_of(client), snapshot, label):
+            return None
+        try:
+            found = BackupSource.open(url, client.model, snapshot, label)
+        except NotFoundError:
+            return None  # so that the shards say what they lack
+        if is_withdrawn(found, history, snapshot, label):
+            return None
+        _log.warning("the shards lack what is to be restored, so %s is read", found)
+        return found.snapshot
+
+    name = ranks.gather(ranks.patiently(lambda: None if ranks.rank else choose()))[0]
+    return ranks.patiently(lambda: BackupSource.open(url, client.model, name)) if name else None
 
 
 def open_agreed(

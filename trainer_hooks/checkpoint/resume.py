@@ -1,6 +1,7 @@
 """`resume`: goes on from the newest whole step that the server has, and streams from there."""
 
 import logging
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from ps_client import Client
+from ps_client.backup.stand_in import backup_url
 from ps_client.sources.edited import EditedSource
 from ps_client.sources.source import Source
 from ps_core.errors import ConflictError, NotReadyError
@@ -37,6 +39,7 @@ def resume(
     *,
     optimizers: Sequence[torch.optim.Optimizer] = (),
     stateful: Mapping[str, Stateful] | None = None,
+    backup: "str | os.PathLike[str] | None" = None,
     must_exist: bool = False,
     **options: Any,
 ) -> Stream:
@@ -47,6 +50,9 @@ def resume(
     but no whole step of it. Call it once the model, its optimizers and the `stateful` objects are
     built; optimizers and schedulers that are not passed in are found. For a sharded or DDP model it
     is a collective.
+
+    `backup` is the URL of `ps-inspect backup`, by default `PS_BACKUP`. If the shards have lost what
+    it holds, training goes on from there and refills them.
 
     Training raises once the stream can no longer save, unless `stop_on_error` is False.
     """
@@ -71,7 +77,11 @@ def resume(
     )
     with client, ExitStack() as cleanup:
         found = ranks.together(
-            lambda: None if ranks.rank else find_start(client, must_exist=must_exist)
+            lambda: (
+                None
+                if ranks.rank
+                else find_start(client, backup_url(backup), must_exist=must_exist)
+            )
         )
         fields = ranks.gather(found and asdict(found))[0]
         point = Start(**fields) if fields else None
@@ -83,7 +93,8 @@ def resume(
     stream = attachment.open_stream(model, chosen, origin, job, loaded)
     # A kill before the first snapshot must leave this very step to go on from.
     is_stored = point is not None and bool(point.snapshot or point.world_size)
-    if origin.keeps_edits or (chosen.snapshot_every and not is_stored):
+    is_new_to_the_shards = origin.keeps_edits or (point is not None and point.backup)
+    if is_new_to_the_shards or (chosen.snapshot_every and not is_stored):
         try:
             stream._snapshot_patiently()
         except BaseException:
@@ -142,7 +153,7 @@ def _load(
     origin = replace(
         origin,
         # Under other ranks, state that belongs to a row's slices may have been averaged.
-        snapshot=point.snapshot if same_ranks else None,
+        snapshot=point.snapshot if same_ranks and not point.backup else None,
         preserve=point.snapshot is None,
         keeps_edits=isinstance(source, EditedSource),
     )

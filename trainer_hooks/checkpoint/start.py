@@ -1,17 +1,21 @@
 """Choosing the step from which `resume` goes on."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ps_client import Client
+from ps_client.backup.archive import Archive, NoBackupError
+from ps_client.backup.manifest import Backup
+from ps_client.backup.source import BackupSource
+from ps_client.backup.standing import Standing, ancestry, compare, identified, is_ahead, lineage_of
 from ps_client.snapshots.history import History
 from ps_client.snapshots.models import checked_history
 from ps_client.sources.edited import with_edits
 from ps_client.sources.fleet import FleetSource, open_fleet
 from ps_client.sources.source import Source
-from ps_core.errors import NotFoundError, NotReadyError
+from ps_core.errors import InvalidInputError, NotFoundError, NotReadyError, PSError
 from trainer_hooks.checkpoint.saved_state import SavedState
 
 _log = logging.getLogger(__name__)
@@ -29,39 +33,126 @@ class Start:
     step: int
     world_size: int | None
     """Of the run, if its ranks saved their state there."""
+    backup: str | None = None
+    """The URL of the backup that has the snapshot, if the shards do not."""
 
     def __str__(self) -> str:
         where = "the live model" if self.snapshot is None else f"snapshot {self.snapshot!r}"
-        return f"step {self.step} of {where}"
+        return f"step {self.step} of {where}" + f" in {self.backup!r}" * bool(self.backup)
 
     def open(self, client: Client, cleanup: ExitStack) -> Source:
         """Its rows, with whatever has been imported, copied or deleted from outside since."""
+        if self.backup:
+            return BackupSource.open(self.backup, client.model, self.snapshot)
         source = cleanup.enter_context(open_fleet(client, self.snapshot))
         return with_edits(source) if self.snapshot else source
 
 
-def find_start(client: Client, *, must_exist: bool) -> Start | None:
-    """None if no shard has a trace of a trained model. Raises if one has, but no finished step."""
+def find_start(client: Client, backup: str | None, *, must_exist: bool) -> Start | None:
+    """The newer of what the shards and the backup at that URL have.
+
+    None if neither has a trace of a trained model. Raises if one has, but no finished step.
+    """
     history, live = checked_history(client), FleetSource.of(client)
+    start, failure = None, None
+    try:
+        start = _on_shards(client, history, live)
+    except NotReadyError as error:
+        failure = error
+    if backup and (saved := _in_backup(client, backup, history, live, start, failure)):
+        _log.warning("the shards lack %s, and are refilled from there", saved)
+        return saved
+    if failure:
+        raise failure
+    if start:
+        _warn_of_unusable(history, start)
+    elif must_exist:
+        raise NotFoundError(f"{live} does not exist; check the address and the model name")
+    else:
+        _log.warning("no shard has a trace of %s, so training starts at step 0", live)
+    return start
+
+
+def _on_shards(client: Client, history: History, live: FleetSource) -> Start | None:
     _check_nothing_newer_is_lost(client, history)
+    start = _best_of(_finished_steps(client, history, live))
+    if not start and _has_trace(client, history):
+        raise _nothing_to_resume(live, history)
+    return start
+
+
+def _in_backup(
+    client: Client,
+    url: str,
+    history: History,
+    live: FleetSource,
+    start: Start | None,
+    failure: NotReadyError | None,
+) -> Start | None:
+    """None if the shards' own `start`, or their `failure`, stands."""
+    try:
+        archive = Archive.of_model(url, client.model)
+        backup = identified(archive.newest(), history)
+    except NoBackupError:
+        return None
+    except PSError as error:
+        if not (start and start.step) or isinstance(error, InvalidInputError):
+            raise NotReadyError(
+                f"the backup may have model {client.model!r}, and cannot be read: {error}. To do "
+                "without it, pass backup=''"
+            ) from failure
+        _log.warning("%s is taken without a look at the backup: %s", start, error)
+        return None
+    if backup.retired and (start or failure):
+        return None
+    continues = compare(client, backup, history) is Standing.CONTINUES
+    is_retired = backup.retired or (continues and not failure and not live.tables)
+    is_imported = start and not history.head.lineage
+    # A run that met wiped shards, and has trained nothing, does not replace a lineage.
+    is_blank = not failure and not (start and (start.step or continues or is_imported))
+    if not is_blank and (continues or is_imported or is_ahead(history, backup)):
+        line, lineage = ancestry(backup, history), lineage_of(history.head)
+        found = _best_of(_snapshots_of(archive, backup, line, lineage))
+        is_newer = found and not live.edited and _beats(found, start, history)
+        return replace(found, backup=url) if found and is_newer else None
+    line = {each.id for each in backup.history.whole() if not is_retired}
+    if found := _best_of(_snapshots_of(archive, backup, line, lineage_of(backup.head))):
+        return replace(found, backup=url)
+    why = "was retired" if is_retired else "has no snapshot since its last rollback or restart"
+    raise NotReadyError(
+        f"the shards lack model {client.model!r}, and in the backup {archive.url!r} it {why}. To "
+        "go on, `ps-inspect recover` it and roll back to a snapshot; to start afresh, give another "
+        "model_name or pass backup=''"
+    )
+
+
+def _beats(saved: Start, start: Start | None, history: History) -> bool:
+    """Sound shards' own step yields only to a later snapshot that is damaged or partial there."""
+    if start is None:
+        return True
+    ours, theirs = (history.snapshots.get(each.snapshot or "") for each in (start, saved))
+    return bool(ours and theirs and history.order(theirs) > history.order(ours))
+
+
+def _snapshots_of(
+    archive: Archive, backup: Backup, line: Collection[str], lineage: str
+) -> Iterator[Source]:
+    """Its whole snapshots of that line and lineage, newest first."""
+    for each in reversed(backup.history.snapshots.values()):
+        if each.whole and each.id in line and each.lineage == lineage:
+            yield BackupSource.of(archive, backup, each.name)
+
+
+def _best_of(newest_first: Iterable[Source]) -> Start | None:
     newest = None
-    for source in _finished_steps(client, history, live):
+    for source in newest_first:
         step = source.progress.step or 0
         newest = newest or Start(source.snapshot, step, None)
         if not SavedState.is_kept(source):
             break  # a run that never meant to resume, which no older snapshot stands in for
         # A step that has the ranks' state beats a later one that lacks it.
         if saved := SavedState.find(source, step):
-            newest = Start(source.snapshot, step, saved.world_size)
-            break
-    if newest:
-        _warn_of_unusable(history, newest)
-    elif _has_trace(client, history):
-        raise _nothing_to_resume(live, history)
-    elif must_exist:
-        raise NotFoundError(f"{live} does not exist; check the address and the model name")
-    else:
-        _log.warning("no shard has a trace of %s, so training starts at step 0", live)
+            return Start(source.snapshot, step, saved.world_size)
     return newest
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from ps_client import Client
+from ps_client.backup.source import BackupSource
 from ps_client.sources.source import Source
 from ps_core.errors import ConflictError, InvalidInputError
 from trainer_hooks.base.options import StreamOptions, with_defaults
@@ -90,7 +91,8 @@ def open_stream(
 def note_restored(model: nn.Module, source: Source, step: int, *, all_of_it: bool) -> None:
     """The model's next stream counts on from `step`, and sends only what `source` lacks."""
     schemas = {name: table.schema for name, table in source.tables.items()}
-    origin = Origin(step, schemas, continues=all_of_it, base=source.info)
+    order = source.backup.head.order if isinstance(source, BackupSource) else 0
+    origin = Origin(step, schemas, continues=all_of_it, base=source.info, order=order)
     _restored[discovery.unwrap(model)] = (source.address, source.model), origin
     found = attachment_of(model)
     stream = found.stream if found and found.model is discovery.unwrap(model) else None
@@ -108,7 +110,9 @@ def take_origin(model: nn.Module, options: StreamOptions) -> Origin:
         return Origin()
     source, origin = found
     with Client(options.address, options.model_name, credentials=options.credentials) as client:
-        return origin if source == (client.address, client.model) else Origin(origin.step)
+        # A backup has no address. It is of the model of its name, on whichever shards.
+        is_ours = source in ((client.address, client.model), (None, client.model))
+    return origin if is_ours else Origin(origin.step)
 
 
 def attachment_of(model: nn.Module) -> Attachment | None:

@@ -26,6 +26,8 @@ class Origin:
     """All of the model was restored from the one that it streams to, so the lineage goes on."""
     base: SnapshotInfo | None = None
     """The snapshot from which it was, or None for the live model."""
+    order: int = 0
+    """If `base` was read from a backup, the order that the history had reached there."""
     preserve: bool = True
     """The shards keep a snapshot of the live model before this run changes it."""
     keeps_edits: bool = False
@@ -35,6 +37,7 @@ class Origin:
         origin = rpc.Origin(preserve=self.preserve, keeps_edits=self.keeps_edits)
         if self.continues and self.base:
             origin.snapshot.token, origin.snapshot.lineage = self.base.id, self.base.lineage
+            origin.snapshot.order = self.order
         elif full_send and not self.continues:
             origin.afresh = True
         return origin

@@ -110,7 +110,7 @@ class CrashError(Exception):
     pass
 
 
-def train(address=None, steps=40, seed=0, wiped=None):
+def train(address=None, steps=40, seed=0, wiped=None, backup=None):
     """Where it began and how it ended. With `wiped`, it crashes soon after that file appears."""
     import torch.distributed as dist
 
@@ -121,7 +121,7 @@ def train(address=None, steps=40, seed=0, wiped=None):
         for _ in range(steps):
             job.step()
         return 0, job.state()
-    with suppress(CrashError), job.resume(address=address) as stream:
+    with suppress(CrashError), job.resume(address=address, backup=backup) as stream:
         first = stream.step
         for step in range(first, steps):
             if wiped and step in (7, 17):
@@ -166,3 +166,26 @@ def test_a_job_whose_three_shards_are_wiped_resumes_on_two_and_ends_like_an_unbr
         (first, state), _ = two_ranks.run(train, client.address, seed=99)
     assert first == step and step in (17, 22)
     assert_same_bits(state, two_ranks.run(train)[0][1])
+
+
+@pytest.mark.torchrec
+def test_a_column_wise_job_resumes_straight_from_a_backup_like_an_unbroken_one(
+    start_fleet, two_ranks, tmp_path
+):
+    old, new = (start_fleet(capacities)[0].address for capacities in ([1], [2, 3]))
+    two_ranks.run(train_and_snapshot, old, 5)
+    with Client(old) as client:
+        Inspector(client).text("backup", tmp_path / "backup")
+    (first, state), _ = two_ranks.run(train, new, 12, seed=99, backup=str(tmp_path / "backup"))
+    assert first == 5
+    assert_same_bits(state, two_ranks.run(train, steps=12)[0][1])
+
+
+def train_and_snapshot(address, steps):
+    from tests.support.sharded_job import ShardedJob
+
+    job = ShardedJob("column_wise", seed=0)
+    with job.resume(address=address) as stream:
+        for _ in range(steps):
+            job.step()
+        stream.async_snapshot().result(100)

@@ -174,7 +174,8 @@ def test_a_range_of_rows_fetches_only_its_parts(model, url, monkeypatch):
     source, fetched, read = BackupSource.open(url), [], stores._Folder.read
     monkeypatch.setattr(stores._Folder, "read", lambda s, key: fetched.append(key) or read(s, key))
     ids = [id_ for batch in source.rows("half", IdRange(15, 24)) for id_ in batch.ids]
-    assert ids == list(range(15, 25)) and len(fetched) == 2
+    assert ids == list(range(15, 25)) and source.count("half", IdRange(15, 24)) == 10
+    assert len(fetched) == 2
 
 
 def test_wiped_shards_leave_the_backup_as_it_is(doomed, server, url):
@@ -205,6 +206,7 @@ def test_a_fresh_job_on_wiped_shards_expires_neither_the_model_nor_its_label(doo
     assert held(url) == [released, newest] and files(Path(url)) == named(Path(url))
 
 
+@pytest.mark.slow
 def test_a_name_that_is_used_again_does_not_move_a_label(doomed, server, url):
     doomed.train()
     doomed.client.promote(doomed.client.create_snapshot("v1").name)
@@ -217,6 +219,7 @@ def test_a_name_that_is_used_again_does_not_move_a_label(doomed, server, url):
     assert rows_of(BackupSource.open(url, snapshot="v1")) == fresh.rows
 
 
+@pytest.mark.slow
 def test_a_disk_from_before_a_rollback_does_not_undo_it(doomed, server, url, tmp_path):
     doomed.client.promote(good := doomed.train())
     doomed.train(written=3)
@@ -233,6 +236,7 @@ def test_a_disk_from_before_a_rollback_does_not_undo_it(doomed, server, url, tmp
     assert BackupSource.open(url).snapshot == good
 
 
+@pytest.mark.slow
 def test_a_lost_shard_leaves_the_backup_as_it_is(start_fleet, url):
     shards = start_fleet([1, 1])
     with Client(shards[0].address) as client:
