@@ -273,3 +273,14 @@ tests:
             exp_annotations: { summary: "The backup of stuck is not keeping up with the label latest." }
           - exp_labels: { severity: critical, model: dead, label: latest }
             exp_annotations: { summary: "The backup of dead is not keeping up with the label latest." }
+
+  - interval: 1m
+    input_series:
+      - { series: 'ps_backup_fleet_behind{model="refilled",label="latest"}', values: "1x5 0x20" }
+      - { series: 'ps_backup_fleet_behind{model="wiped",label="latest"}', values: "1x25" }
+    alert_rule_test:
+      - alertname: PsFleetBehindBackup
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: critical, model: wiped }
+            exp_annotations: { summary: "The shards lack history of wiped that its backup has." }

@@ -153,3 +153,9 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "The backup of {{ $labels.model }} is not keeping up with the label {{ $labels.label }}."
+      - alert: PsFleetBehindBackup
+        expr: max by (model) (ps_backup_fleet_behind) > 0
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: "The shards lack history of {{ $labels.model }} that its backup has."

@@ -65,7 +65,7 @@ class Watch:
     """The least time between two uploads of a model. Rollbacks, labels and tags do not wait."""
     all_models: bool = False
     recover: Callable[[Client], object] | None = None
-    """Refills whatever the shards lack of the client's model."""
+    """Refills whatever the shards lack of the client's model. The result is true if they did."""
 
 
 @dataclass
@@ -264,9 +264,10 @@ class _ModelWatch:
 
     def _recover(self, recover: Callable[[Client], object]) -> None:
         with self._uploads:
-            recover(self._client)
-        self._stats.recoveries += 1
-        logger.warning("model %r has been refilled from its backup", self._client.model)
+            has_refilled = recover(self._client)
+        if has_refilled:
+            self._stats.recoveries += 1
+            logger.warning("model %r has been refilled from its backup", self._client.model)
 
     def _count(self, outcome: Outcome, began: float, *, is_current: bool) -> None:
         stats, seconds = self._stats, time.monotonic() - began

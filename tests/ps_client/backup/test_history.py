@@ -1,5 +1,6 @@
 """What a backup keeps of a model's history, whatever becomes of the shards."""
 
+import random
 import shutil
 from pathlib import Path
 
@@ -149,6 +150,36 @@ def test_a_labels_last_three_releases_stay_and_other_snapshots_expire(model, url
         save(model, url, *LEAN)
     assert held(url) == [*names[1:4], names[5]] and files(Path(url)) == named(Path(url))
     assert rows_of(BackupSource.open(url, snapshot=names[1])) == model.at[names[1]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_after_any_history_a_backup_agrees_with_the_fleet(client, url, seed):
+    draw, model = random.Random(seed), Model(client, SCHEMAS[1:2], rows=20)
+    model.train()
+    for _ in range(40):
+        fleet = history_of(client)
+        name, label = draw.choice(list(fleet.snapshots)), draw.choice(["production", "canary"])
+        match draw.choice(["train", "train", "promote", "rollback", "delete", "save", "save"]):
+            case "train":
+                model.train(written=2, deleted=1)
+            case "promote":
+                client.promote(name, label)
+            case "rollback":
+                client.rollback(name)
+                model.rows = {table: dict(rows) for table, rows in model.at[name].items()}
+            case "delete" if not fleet.labels_on(name):
+                client.delete_snapshot(name)
+            case "save":
+                save(model, url, "--keep", 2, "--keep-hours", 0)
+                source = BackupSource.open(url)
+                backup = source.backup.history
+                for each in fleet.labels.values():
+                    assert backup.labels[each.name].snapshot == each.snapshot
+                for each in backup.snapshots.values():
+                    assert each.abandoned == fleet.snapshots.get(each.name, each).abandoned
+                    assert rows_of(source.at(each.name)) == model.at[each.name]
+                assert source.info == fleet.newest()
 
 
 def test_changes_lead_from_any_snapshot_to_any_other(model, url):
