@@ -89,8 +89,9 @@ class Twins:
         self._run = partial(Run, folder, to, implicit=implicit)
 
     def kill(self):
-        with RankPool(self._ranks.size) as doomed, pytest.raises(RankError, match="it died"):
+        with RankPool(self._ranks.size) as doomed, pytest.raises(RankError) as ending:
             doomed.run(play, self._job, self._run(dies=True), 0)
+        assert str(ending.value).endswith("it died"), str(ending.value)
 
     def resume(self):
         """With other seeds, so that nothing is right merely because the program made it again."""

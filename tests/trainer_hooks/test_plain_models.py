@@ -70,6 +70,17 @@ def test_training_resumes_bit_for_bit_with_a_dense_optimizer(to, name, steps):
     assert_same_bits(second.state_dict(), first.state_dict())
 
 
+def test_a_flush_reads_the_model_while_torch_fx_traces_it(to, client):
+    class Traced(nn.Linear):
+        def forward(self, values):
+            stream.flush()
+            return values @ self.weight
+
+    with trainer_hooks.attach(model := Traced(2, 2), **to) as stream:
+        torch.fx.symbolic_trace(model)
+        assert_server_has(client, model.state_dict())
+
+
 def test_only_rows_that_changed_are_sent_again(to):
     model = nn.Embedding(1000, 4)
     with trainer_hooks.attach(model, **to, interval=600) as stream:

@@ -78,7 +78,14 @@ class Inventory:
         """Gives a module's parameter or buffer, which a load may replace."""
         if record := self._fsdp.get((module, name)):
             return lambda: record.sharded_param
-        return lambda: getattr(module, name)
+
+        def get() -> torch.Tensor:
+            # Not `getattr`, which gives every thread a proxy while torch.fx traces the model, as
+            # TorchRec's pipelines do.
+            held = module._parameters.get(name, module._buffers.get(name))
+            return getattr(module, name) if held is None else held
+
+        return get
 
     def share_of(self, tensor: torch.Tensor, key: str) -> dtensor.Share:
         return dtensor.Share.of(tensor, key, self.ranks.group, self.replicated)

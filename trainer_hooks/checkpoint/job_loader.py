@@ -9,7 +9,7 @@ from trainer_hooks.base.generators import GENERATORS, TORCH
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.capture.wrappers import steppers
 from trainer_hooks.checkpoint.saved_state import SavedState
-from trainer_hooks.model.job_state import FUSED, GRADIENTS, HISTORIES, ROSTER, JobState
+from trainer_hooks.model.job_state import DDP, FUSED, GRADIENTS, HISTORIES, ROSTER, JobState
 from trainer_hooks.stream.trainer_state import BUFFERS, LOOP, stateful_key
 
 _UNTOUCHED = "Nothing was restored"
@@ -40,6 +40,10 @@ class JobLoader:
         """For `restore` to fill with the state that is in tables."""
         return list(self._stand_ins.values())
 
+    def rehearse(self) -> None:
+        """A collective, which comes before `load`."""
+        self._job.ddp.rehearse(self.state.get(DDP, {}))
+
     def load(self) -> None:
         """Call this once the tables have been restored."""
         for name, stand_in in self._stand_ins.items():
@@ -52,7 +56,7 @@ class JobLoader:
     def _keep_what_fits(self, saved: SavedState, ranks: Ranks) -> None:
         unwanted = set() if ranks.rank else {BUFFERS}  # the tables hold the first rank's
         if saved.world_size != ranks.size:
-            unwanted |= {BUFFERS, GRADIENTS, HISTORIES, LOOP}
+            unwanted |= {BUFFERS, DDP, GRADIENTS, HISTORIES, LOOP}
         if ranks.rank >= saved.world_size:  # a new rank must not repeat another's numbers
             unwanted |= GENERATORS.keys()
         self.state = {name: self.state[name] for name in self.state if name not in unwanted}

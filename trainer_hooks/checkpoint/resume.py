@@ -135,6 +135,7 @@ def _load(
         stateful={} if loader.has_every_table else None,
     )
     load(model, source, request, wanted, ranks)
+    ranks.together(loader.rehearse)
     ranks.patiently(apply)
     if not saved:
         warnings.warn(

@@ -17,6 +17,7 @@ from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.capture.wrappers import inside, is_a, unwrapped
 from trainer_hooks.model.companions import Companions, find_companions
+from trainer_hooks.model.ddp_state import DDPState
 from trainer_hooks.model.fused_state import FusedState, Histories
 from trainer_hooks.model.module_state import Buffers, ExtraState
 from trainer_hooks.model.optimizer_state import (
@@ -31,6 +32,7 @@ from trainer_hooks.stream.trainer_state import BUFFERS, Job
 
 FUSED = "the fused optimizers"
 HISTORIES = "the ids that MCH has seen"
+DDP = "the state of DDP"
 GRADIENTS = "the gradients"
 SCALER = "the GradScaler"
 ROSTER = "roster"
@@ -47,7 +49,9 @@ class JobState(Job):
         self._buffers: Buffers | None = None
         self.parameters = Parameters(model)
         self.fused, self.gradients = FusedState(model), Gradients(self._trained)
+        self.ddp = DDPState(model)
         self._of_model: dict[str, Stateful] = {
+            DDP: self.ddp,
             "which parameters are frozen": Thawing(self.parameters),
             FUSED: self.fused,
             HISTORIES: Histories(model),
@@ -81,6 +85,7 @@ class JobState(Job):
             self._buffers.note_constants()
         for each in self.optimizers.values():
             each.in_tables = inventory.optimizers.in_tables.get(each.optimizer, {})
+        self.ddp.watch(inventory.binding.clock.open_step, cleanup)
         self.gradients.watch(inventory.binding.clock.open_step)
         cleanup.callback(register_optimizer_step_pre_hook(self._before_step).remove)
 

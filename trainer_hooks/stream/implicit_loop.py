@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from ps_core.errors import ConflictError, InvalidInputError
 from trainer_hooks.base.generators import GENERATORS, set_generators
@@ -102,7 +103,8 @@ class ImplicitLoop:
 
     def _await_forward(self) -> None:
         def before_forward(module: nn.Module, *_: object) -> None:
-            if module.training and torch.is_grad_enabled():  # or else it is an evaluation
+            # An evaluation belongs to the gap, and so does a pipeline's tracing of the model.
+            if module.training and torch.is_grad_enabled() and not is_fx_symbolic_tracing():
                 self._end_gap()
 
         for module in self._modules:

@@ -1,6 +1,7 @@
 """Training jobs on several ranks, or with TorchRec. `tests.support.resuming` says how they run."""
 
 import tempfile
+from itertools import islice
 
 import torch
 import torch.distributed as dist
@@ -10,12 +11,13 @@ from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.optim import clipping, keyed, semi_sync, warmup
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import trainer_hooks
-from tests.support import recsys
+from tests.support import pipelines, recsys
 from tests.trainer_hooks.resume.plain_jobs import ROWS, adam_for, fit, loss_of, net
 
 STAGES = [warmup.WarmupStage(max_iters=6, value=0.1), warmup.WarmupStage(max_iters=20, value=0.5)]
@@ -175,3 +177,33 @@ def fsdp_with_a_later_group(run):
             adam.add_param_group({"params": model[2].parameters()})
         model.zero_grad()
         fit(model, adam)
+
+
+def wide_dense_layers(run):
+    model = recsys.Model()
+    model.top = nn.Sequential(nn.Linear(recsys.DIM, 300), nn.Linear(300, 30))
+    model.unused = nn.Linear(2, 2)
+    model = recsys.shard(model, {"a": "table_wise", "b": "data_parallel"})
+    train(run, model, recsys.dense_optimizer(model, optim.Adam))
+
+
+def wide_net(sparse=False):
+    """On three ranks, the order of a sum depends on where a gradient lies in DDP's buckets."""
+    return net(sparse).extend([nn.BatchNorm1d(3), nn.Linear(3, 300), nn.Linear(300, 30)])
+
+
+def ddp_with_evaluations(run):
+    model = DistributedDataParallel(wide_net(sparse=True), bucket_cap_mb=0.02)
+    for _ in run.steps(model, optimizers=[sgd := optim.SGD(model.parameters(), lr=0.01)]):
+        fit(model, sgd)
+        with torch.no_grad():
+            model(torch.arange(4))
+
+
+def pipeline(run):
+    model = pipelines.build(torch.device("cpu"))
+    batches = trainer_hooks.Batches(list(islice(pipelines.batches(), 5)), ahead=2)
+    adam = recsys.dense_optimizer(model, optim.Adam)
+    pipeline = TrainPipelineSparseDist(model, adam, torch.device("cpu"))
+    for _ in run.steps(model, stateful={"data": batches}):
+        pipeline.progress(batches)

@@ -13,7 +13,7 @@ from tests.trainer_hooks.resume import plain_jobs as plain
 from tests.trainer_hooks.resume import sharded_jobs as sharded
 
 pytestmark = [pytest.mark.torchrec, pytest.mark.slow]
-one_rank, two_ranks = pool_fixture(1), pool_fixture(2)
+one_rank, two_ranks, three_ranks = pool_fixture(1), pool_fixture(2), pool_fixture(3)
 
 TORCH_OPTIMIZERS = [
     kind
@@ -72,6 +72,9 @@ JOBS = [
     (sharded.ddp_accumulation_without_sync, 2, STEPS),
     (sharded.zero_redundancy, 2, STEPS),
     (sharded.fsdp_with_a_later_group, 2, STEPS),
+    (sharded.pipeline, 2, BOTH),
+    (sharded.ddp_with_evaluations, 3, STEPS),
+    (sharded.wide_dense_layers, 3, STEPS),
 ]
 
 
@@ -90,7 +93,7 @@ def name_of(job):
     ],
 )
 def test_a_killed_job_ends_like_an_unbroken_one(request, to, tmp_path, job, size, implicit):
-    ranks = request.getfixturevalue("one_rank" if size == 1 else "two_ranks")
+    ranks = request.getfixturevalue({1: "one_rank", 2: "two_ranks", 3: "three_ranks"}[size])
     if size > 1:
         to["address"] = request.getfixturevalue("shared_fleet")[0].address
     twins = resuming.Twins(job, ranks, to, tmp_path, implicit=implicit)
