@@ -15,7 +15,8 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
 
 with trainer_hooks.resume(model, optimizers=[optimizer], snapshot_every=100) as stream:
     print(f"starts at step {stream.step}", flush=True)
-    for step in range(stream.step + 1, STEPS + 1):
+    for done in stream.steps(STEPS):
+        step = done + 1
         clicks = batch(seed=step, size=512)
         if step in BAD_LOGS:  # a fault upstream logs every impression as a click
             clicks.labels[:] = 1

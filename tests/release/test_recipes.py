@@ -9,13 +9,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from ps_client import Client
 from tests.support.servers import free_port, wait_until
-from tests.support.state_dicts import assert_server_has, copy_of
+from tests.support.state_dicts import assert_server_has, copy_of, stored_state
 
 pytestmark = pytest.mark.slow
 
@@ -92,12 +93,21 @@ def test_from_a_plain_script_to_a_lost_disk(server):
         assert (client.get("item", range(1000), label="production").rows == rows).all()
 
 
-def test_lightning():
-    run(*COMMANDS["Lightning"])
-    (checkpoint,) = Path().glob("lightning_logs/**/*.ckpt")
-    with Client(model="lightning") as client:
-        assert_server_has(client, copy_of(torch.load(checkpoint)["state_dict"]))
-        assert [(s.whole, s.progress.step) for s in client.snapshots()] == [(True, 100)]
+@pytest.mark.parametrize("recipe", ["Lightning", "Accelerate"])
+def test_a_framework_that_is_killed_ends_like_an_unbroken_run(recipe):
+    (command,) = COMMANDS[recipe]
+    with Client(model=recipe.lower()) as client, Client(model="unbroken") as unbroken:
+        with running(command) as shell:
+            wait_until(lambda: any(s.whole and s.progress.step for s in client.snapshots()), 200)
+            for rank in psutil.Process(shell.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    rank.kill()  # torchrun gives each a session of its own
+        assert client.progress().step < 200
+        run(command)
+        assert len({snapshot.lineage for snapshot in client.snapshots()}) == 1
+        run(re.sub(r"PS_MODEL=\w+", "PS_MODEL=unbroken", command))
+        assert client.progress().step == unbroken.progress().step == 200
+        assert_server_has(client, stored_state(unbroken))
 
 
 def test_fsdp2():

@@ -27,7 +27,8 @@ _context.set_forkserver_preload(
         "torch._dynamo",  # which the first optimizer would import
         "torch.distributed.checkpoint",
         "trainer_hooks.torchrec.adapter",
-        "trainer_hooks.checkpoint.restore",
+        "trainer_hooks.checkpoint.resume",
+        "tests.support.warm_up",
     ]
 )
 

@@ -1,9 +1,9 @@
 """`DDPState`: makes DDP sum a resumed run's gradients in the same order as an unbroken run's.
 
 DDP lays its buckets out anew after its first backward pass, or its second under `static_graph`, in
-the order in which the gradients arrived. On three ranks or more, a value's place in a bucket decides
-the order of its sum, and so its last bits. A resumed run would make its first steps with the initial
-layout. So the order of arrival is saved, and `resume` plays those passes again with zeros.
+the order in which the gradients arrived. On three ranks or more, a value's place in a bucket
+decides the order of its sum, and so its last bits. A resumed run would make its first steps with
+the initial layout. So the order of arrival is saved, and `resume` plays those passes with zeros.
 """
 
 from collections.abc import Mapping
