@@ -9,6 +9,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
+from ps_client import text_keys
 from ps_client.connection import Connection, resolve_address
 from ps_client.credentials import Credentials, channel_credentials
 from ps_client.lookup.lookups import Lookups
@@ -139,15 +140,26 @@ class Client:
     def get(
         self,
         table: str,
-        ids: Any,
+        ids: Any = None,
         *,
+        keys: Iterable[str] | None = None,
         columns: Columns | None = None,
         state: bool = False,
         by_raw_id: bool = False,
         snapshot: str | None = None,
         label: str | None = None,
     ) -> Lookup:
-        """Look up any number of ids. With `by_raw_id`, the result's `ids` are the rows' own."""
+        """Look up ids, or text `keys`. By key or `by_raw_id`, the result has the rows' own ids."""
+        if keys is not None or ids is None:
+            if ids is not None or keys is None or by_raw_id:
+                raise InvalidInputError("give one of ids, raw ids and keys")
+
+            def rows(found: dict[str, Any], at: str | None) -> dict[str, Lookup]:
+                return {
+                    table: self.get(table, found[table], columns=columns, state=state, snapshot=at)
+                }
+
+            return self._by_keys({table: keys}, rows, snapshot, label)[table]
         if columns is None and not state and not by_raw_id:
             wanted = {names.check_name(table, "table"): ids}
             return self._lookups.get_many(wanted, "exact", snapshot, label)[table]
@@ -159,8 +171,9 @@ class Client:
 
     def get_many(
         self,
-        ids: Mapping[str, Any],
+        ids: Mapping[str, Any] | None = None,
         *,
+        keys: Mapping[str, Iterable[str]] | None = None,
         encoding: Encoding = "exact",
         snapshot: str | None = None,
         label: str | None = None,
@@ -168,8 +181,27 @@ class Client:
         """Look up ids by table, in one call to each shard. The result has the same keys.
 
         With an `encoding`, `rows` are in that form, and `decoded()` gives them as float32.
+        `keys` has text keys for further tables, which take three more calls a table to resolve.
         """
-        return self._lookups.get_many(ids, encoding, snapshot, label)
+        if keys is None and ids is not None:
+            return self._lookups.get_many(ids, encoding, snapshot, label)
+        if keys is None or keys.keys() & (ids or {}).keys():
+            raise InvalidInputError("give each table either ids or keys")
+
+        def rows(found: dict[str, Any], at: str | None) -> dict[str, Lookup]:
+            return self._lookups.get_many({**(ids or {}), **found}, encoding, at, None)
+
+        return self._by_keys(keys, rows, snapshot, label)
+
+    def get_keys(
+        self, table: str, ids: Any, *, snapshot: str | None = None, label: str | None = None
+    ) -> list[str | None]:
+        """The text key of each id, or None where it has none."""
+        if label is not None:
+            return self._at_label(
+                label, snapshot, lambda at: self.get_keys(table, ids, snapshot=at)
+            )
+        return self._keys_at(snapshot).keys_of(table, as_ids(ids))
 
     def pool(
         self,
@@ -320,6 +352,21 @@ class Client:
             whole_model,
         )
 
+    def set_keys(
+        self, table: str, ids: Any, keys: Iterable[str | None], *, replace: bool = False
+    ) -> None:
+        """Give each id a text key, whether or not it has a row yet. A trainer may be running.
+
+        It raises `ConflictError`, and changes nothing, if an id has another key or a key another
+        id. With `replace` the new pairs win, and None takes an id's key away.
+        """
+        known = {each.name: each for each in self.tables()}
+        known[names.resolve(table, known, self.model, exact=True)].check_ids(ids := as_ids(ids))
+        if pairs := text_keys.paired(ids, keys):
+            with self.writer() as writer:
+                reader = self._keys_at(None).reader(table)
+                text_keys.set_keys(writer, reader, pairs, overwrite=replace)
+
     # Snapshots
 
     def create_snapshot(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
@@ -371,6 +418,27 @@ class Client:
         if snapshot is not None:
             raise InvalidInputError("give a snapshot or a label, not both")
         return labels.read_at(self._connection, label, read)
+
+    def _keys_at(self, snapshot: str | None) -> text_keys.KeyLookups:
+        return text_keys.KeyLookups(partial(self.get_many, snapshot=snapshot))
+
+    def _by_keys(
+        self,
+        keys: Mapping[str, Iterable[str]],
+        rows: Callable[[dict[str, Any], str | None], dict[str, Lookup]],
+        snapshot: str | None,
+        label: str | None,
+    ) -> dict[str, Lookup]:
+        """The keys and the rows are of one snapshot, even if the label moves."""
+        keys = {
+            table: list(each) if isinstance(each, Iterator) else each
+            for table, each in keys.items()
+        }
+
+        def read(at: str | None) -> dict[str, Lookup]:
+            return self._keys_at(at).look_up(keys, lambda found: rows(found, at))
+
+        return read(snapshot) if label is None else self._at_label(label, snapshot, read)
 
     def _selection(
         self, table: str, columns: Columns | None, state: bool, snapshot: str | None

@@ -1,4 +1,4 @@
-"""The two companion tables that hold the text keys of a table's rows. See docs/formats.md.
+"""The two companion tables that hold the text keys of a table's rows. See docs/keys.md.
 
 They are ordinary tables, so snapshots, rollbacks, copies and backups carry them with no code of
 their own, and the table itself is stored and read as if it had no keys.
@@ -9,6 +9,7 @@ their own, and the table itself is stored and read as if it had no keys.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import xxhash
@@ -42,8 +43,17 @@ def owner_of(name: str) -> str | None:
     return name.rpartition("#")[0] or None if name.endswith(_SUFFIXES) else None
 
 
-def without_key_tables(names: Iterable[str]) -> list[str]:
-    return [name for name in names if owner_of(name) is None]
+def holds_keys(name: str) -> bool:
+    return owner_of(name) is not None
+
+
+def check_name_is_free(schema: TableSchema) -> None:
+    """Refuse another table under such a name, since listings would hide it."""
+    owner = owner_of(schema.name)
+    if owner and replace(schema, allow_non_finite=False) not in schemas_for(owner):
+        raise InvalidInputError(
+            f"the name {schema.name!r} is kept for the text keys of table {owner!r}; choose another"
+        )
 
 
 def encode(keys: Iterable[str]) -> list[bytes]:

@@ -229,7 +229,7 @@ class _Writer:
             bases = [_without_tables_of(each, set(lost)) for each in bases]
             self._keep = 1  # the recent snapshots may need that part too
         with ExitStack() as lease:
-            source = lease.enter_context(open_fleet(job.client, snapshot.name))
+            source = lease.enter_context(open_fleet(job.client, snapshot.name)).with_key_tables()
             job.lease.close()
             job.lease.push(lease.pop_all())
         prefix = key_prefix(update.number, snapshot.id)
@@ -270,7 +270,7 @@ def _with_cursors_of(client: Client, backup: Backup, history: History) -> Backup
     def renewed(saved: SavedSnapshot) -> SavedSnapshot:
         if saved.id not in complete or knows_cursor(client, saved.cursor):
             return saved
-        source = FleetSource.of(client, complete[saved.id])
+        source = FleetSource.of(client, complete[saved.id]).with_key_tables()
         ids = {name: table.id for name, table in source.tables.items()}
         tables = {name: replace(t, id=ids.get(name, t.id)) for name, t in saved.tables.items()}
         return replace(saved, cursor=source.cursor, tables=tables)

@@ -80,7 +80,7 @@ class FleetSource(Source):
     @classmethod
     def of(cls, client: Client, snapshot: str | None = None) -> Self:
         """Without a lease: see `open_fleet`."""
-        request = rpc.ListTablesRequest(model=client.model, snapshot=snapshot)
+        request = rpc.ListTablesRequest(model=client.model, snapshot=snapshot, with_key_tables=True)
         answers = client._connection.ask_all("ListTables", request)
         tables = decode_tables(answers)
         edited = frozenset(name for answer in answers for name in answer.edits)
@@ -181,6 +181,7 @@ class FleetSource(Source):
     def _same_tables_now(self) -> Self:
         """Raises if one of the tables was dropped, replaced or loaded anew."""
         now = self.of(self.client, self.snapshot)
+        now = now.with_key_tables() if self.lists_key_tables else now
         for name, then in self.tables.items():
             later = now.tables.get(name)
             if not later or later.loading or (later.id, later.num_rows) != (then.id, then.num_rows):

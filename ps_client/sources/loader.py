@@ -1,18 +1,23 @@
 """Writing any `Source` to a fleet, with the optimizer state of each column slice."""
 
 import time
+from contextlib import suppress
+from dataclasses import replace
 
 from ps_client.client import Client
 from ps_client.sources.fleet import FleetSource
 from ps_client.sources.source import Meter, Source, metered
 from ps_client.writer.writer import Writer
 from ps_core.errors import (
+    AccessDeniedError,
     ConflictError,
     CorruptionError,
     FlushTimeoutError,
     InvalidInputError,
+    NotFoundError,
     UnavailableError,
 )
+from ps_core.key_tables import owner_of
 from ps_core.schema import TableSchema
 
 _POLL_SECONDS = 0.02
@@ -37,10 +42,16 @@ def load(source: Source, client: Client, meter: Meter, *, takeover: bool) -> Non
 
     Every table is loading until the last row is in, so that no reader trusts half of the job.
     """
+    source, present = source.with_key_tables(), FleetSource.of(client).key_tables
+    # The keys of the old rows must not name the new ones, even if the load is cut short.
+    stale = [
+        t for n, t in present.items() if owner_of(n) in source.tables and n not in source.tables
+    ]
+    tables = [*source.tables.values(), *stale]
     patience, newest_step, progress = client._connection.timeout, 0, source.progress
     advance = meter("Sending rows", sum(map(source.expected_rows, source.tables)))
     with client.writer(takeover=takeover) as writer:
-        for table in source.tables.values():
+        for table in tables:
             writer.declare(table.schema, replace=True)
         for name in source.tables:
             slices = source.slices(name)
@@ -48,11 +59,15 @@ def load(source: Source, client: Client, meter: Meter, *, takeover: bool) -> Non
                 writer.put_many([(name, piece) for piece in slices.split(batch)], wait=True)
                 newest_step = max(newest_step, int(batch.steps.max(initial=0)))
                 _await_connection(writer, patience)
-        for name in source.tables:
-            writer.end_replace(name)
+        for table in tables:
+            writer.end_replace(table.name)
         writer.advance(newest_step if progress.step is None else progress.step)
         _flush(writer, patience)
         writer.close(settle=progress.settled or not progress.epoch)
+    for table in stale:
+        # They are empty by now. Both go at once, and only for a token that may drop tables.
+        with suppress(AccessDeniedError, NotFoundError):
+            client.drop_table(table.name)
 
 
 def copy_model(
@@ -63,9 +78,10 @@ def copy_model(
     if not source.snapshot and ids & {table.id for table in client.tables()}:
         raise InvalidInputError("that would copy the model onto itself; change --to or --to-model")
     check_fits(source, client, overwrite=overwrite)
-    source = source.pinned(meter)
+    chosen, source = source.tables, source.with_key_tables().pinned(meter)
     load(source, client, meter, takeover=takeover)
-    copy, advance = FleetSource.of(client), meter("Comparing digests", len(source.tables))
+    copy = FleetSource.of(client).with_key_tables()
+    advance = meter("Comparing digests", len(source.tables))
     for name, digest in source.digests.items():
         if copy.digest(name) != digest:
             raise CorruptionError(
@@ -73,7 +89,7 @@ def copy_model(
                 "writes to it, and copy again with --replace"
             )
         advance(1)
-    return source
+    return replace(source, tables={name: source.tables[name] for name in chosen})
 
 
 def _shape(schema: TableSchema) -> str:

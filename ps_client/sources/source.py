@@ -10,11 +10,13 @@ import numpy as np
 
 from ps_client.slices import Slices
 from ps_client.snapshots.history import SnapshotInfo
+from ps_client.text_keys import KeyReader
 from ps_core import names
-from ps_core.arrays import Ids, is_among
+from ps_core.arrays import Array, Ids, Mask, is_among
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange, row_hashes
 from ps_core.errors import NotFoundError, NotReadyError
+from ps_core.key_tables import holds_keys, names_for
 from ps_core.schema import Columns, Progress, TableInfo, TableSchema
 
 logger = logging.getLogger(__name__)
@@ -64,6 +66,17 @@ class Source(ABC):
     edited: frozenset[str] = frozenset()
     """Tables that were changed from outside, after their trainer had last written them."""
     with_state: bool = True
+    key_tables: Mapping[str, TableInfo] = field(default_factory=dict)
+    """The companion tables of text keys. `tables` lacks them, except after `with_key_tables`."""
+    lists_key_tables: bool = False
+
+    def __post_init__(self) -> None:
+        found = {name: table for name, table in self.tables.items() if holds_keys(name)}
+        if found and not self.lists_key_tables:
+            object.__setattr__(self, "key_tables", found)
+            object.__setattr__(
+                self, "tables", {n: t for n, t in self.tables.items() if n not in found}
+            )
 
     @abstractmethod
     def rows(
@@ -106,7 +119,7 @@ class Source(ABC):
     def progress(self) -> Progress:
         """Leftovers of an earlier run have their own step, which counts only if they are alone."""
         tables = self.tables.values()
-        current = [table for table in tables if not table.leftover] or tables
+        current = [t for t in tables if not (t.leftover or holds_keys(t.name))] or tables
         return Progress.of_tables(table.progress for table in current)
 
     def slices(self, table: str) -> Slices:
@@ -120,6 +133,33 @@ class Source(ABC):
         """The same version, whose rows come without their optimizer state."""
         tables = {name: replace(table, state=()) for name, table in self.tables.items()}
         return replace(self, tables=tables, with_state=False)
+
+    def with_key_tables(self) -> Self:
+        """The same version, with its tables' keys among its tables, to be copied as those are."""
+        found: dict[str, TableInfo] = {}
+        for table in self.tables:
+            companions = [self.key_tables.get(name) for name in names_for(table)]
+            if self.has_keys(table):
+                found |= {each.name: each for each in companions if each}
+            elif any(companions):
+                logger.warning("the text keys of table %r are incomplete, and are left out", table)
+        return replace(self, tables={**self.tables, **found}, lists_key_tables=True)
+
+    def has_keys(self, table: str) -> bool:
+        companions = map(self.key_tables.get, names_for(table))
+        return all(each and not each.loading for each in companions)
+
+    def key_reader(self, table: str) -> KeyReader:
+        """For a table that `has_keys`."""
+        source = replace(self, tables=self.key_tables, lists_key_tables=True)
+
+        def read(name: str, ids: Ids) -> tuple[Mask, Array]:
+            batch, schema = source.get(name, np.unique(ids)), source.tables[name]
+            found, rows = is_among(ids, batch.ids), np.zeros((len(ids), schema.dim), schema.dtype)
+            rows[found] = batch.rows[np.searchsorted(batch.ids, ids[found])]
+            return found, rows
+
+        return KeyReader(read, table)
 
     def includes(self, table: TableInfo) -> bool:
         """Whether the table is read when none is named. Those of dense optimizers are state too."""

@@ -155,14 +155,16 @@ class CreateTableRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ...) -> None: ...
 
 class ListTablesRequest(_message.Message):
-    __slots__ = ("model", "snapshot", "edits_since")
+    __slots__ = ("model", "snapshot", "edits_since", "with_key_tables")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     EDITS_SINCE_FIELD_NUMBER: _ClassVar[int]
+    WITH_KEY_TABLES_FIELD_NUMBER: _ClassVar[int]
     model: str
     snapshot: str
     edits_since: str
-    def __init__(self, model: _Optional[str] = ..., snapshot: _Optional[str] = ..., edits_since: _Optional[str] = ...) -> None: ...
+    with_key_tables: bool
+    def __init__(self, model: _Optional[str] = ..., snapshot: _Optional[str] = ..., edits_since: _Optional[str] = ..., with_key_tables: bool = ...) -> None: ...
 
 class ListTablesResponse(_message.Message):
     __slots__ = ("tables", "cursor", "slices", "progress", "edits", "lost_tables", "snapshot")

@@ -2,7 +2,7 @@
 
 import zlib
 
-from ps_core import names, wire
+from ps_core import key_tables, names, wire
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.workers import Pool
@@ -46,7 +46,9 @@ class Scope:
         self._selected: Selected | None = None
 
     def wants(self, model: Model, name: str) -> bool:
-        if not self._filters or name in self._filters:
+        if name in self._filters or key_tables.holds_keys(name):
+            return name in self._filters
+        if not self._filters:
             return True
         return any(suffix not in model.tables for suffix in self._filters & suffixes(name))
 
@@ -71,7 +73,12 @@ class Scope:
 
     def _select(self, model: Model) -> Selected:
         selected = self._known(model) or Selected(
-            model, [table for table in model.ordered_tables() if self.wants(model, table.name)]
+            model,
+            [
+                table
+                for table in model.ordered_tables(with_keys=True)
+                if self.wants(model, table.name)
+            ],
         )
         self._selected = selected
         return selected

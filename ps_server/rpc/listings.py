@@ -46,7 +46,7 @@ class Listings:
                 response.models.add(
                     name=model.entry.name,
                     progress=wire.encode_progress(model.overall_progress()),
-                    tables=len(model.tables),
+                    tables=len(model.model_tables()),
                     snapshots=model.snapshots,
                     labels=model.labels.values(),
                     active_at=_active_at(model),

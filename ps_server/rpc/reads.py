@@ -99,7 +99,7 @@ class Reads:
         model = view.catalog.model(request.model)
         model.check_whole()
         response = rpc.ListTablesResponse(
-            tables=map(model.describe, model.ordered_tables()),
+            tables=map(model.describe, model.ordered_tables(with_keys=request.with_key_tables)),
             progress=wire.encode_progress(model.overall_progress()),
             lost_tables=sorted(model.lost),
         )

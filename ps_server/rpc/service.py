@@ -103,7 +103,7 @@ class Service:
 
     async def DropTable(self, request: rpc.DropTableRequest, _: Context) -> rpc.DropTableResponse:
         model = _model(request.model)
-        if request.table not in self._committer.catalog.model(model).lost:
+        if request.table not in self._committer.catalog.model(model).lost_with_keys:
             await self._reads.exact_table(model, request.table)
         await outcome(self._committer.apply(lambda now: tables.drop(now, model, request.table)))
         return rpc.DropTableResponse()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ps_core import limits, wire
+from ps_core import key_tables, limits, wire
 from ps_core.errors import (
     ConflictError,
     CorruptionError,
@@ -280,15 +280,15 @@ def _current_tables(model: Model, wanted: rpc.Snapshot) -> list[StoredTable]:
         )
     # What is about to be overwritten is better kept half sent than not at all.
     for table in () if wanted.preserved else model.loading.values():
-        if not table.entry.leftover:
+        if not (table.entry.leftover or key_tables.holds_keys(table.name)):
             raise NotReadyError(f"table {table.name!r} is loading; wait until its trainer flushes")
-    return [table for table in model.tables.values() if not table.entry.leftover]
+    return [table for table in model.model_tables() if not table.entry.leftover]
 
 
 def _describe(model: Model, wanted: rpc.Snapshot) -> rpc.Snapshot:
     """`model` is the snapshot's own, in which a load may have begun since it was asked for."""
     tables, overall = _current_tables(model, wanted), model.overall_progress()
-    snapshot = edited(wanted, time=time.time(), tables=len(model.tables))
+    snapshot = edited(wanted, time=time.time(), tables=len(model.model_tables()))
     if not wanted.HasField("progress"):
         snapshot.progress.CopyFrom(wire.encode_progress(overall))
         snapshot.progress.settled &= not any(table.entry.loading for table in tables)

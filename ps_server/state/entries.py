@@ -10,13 +10,14 @@ import operator
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import filterfalse
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from google.protobuf.message import Message
 from rpds import HashTrieMap as Map
 
-from ps_core import names, wire
+from ps_core import key_tables, names, wire
 from ps_core.errors import NotReadyError, lost_history
 from ps_core.schema import Progress, TableSchema
 from ps_core.v1 import data_pb2
@@ -164,6 +165,11 @@ class Model:
 
     @cached_property
     def lost(self) -> frozenset[str]:
+        """`lost_with_keys`, less the keys: no trainer sends those, so none may wait for them."""
+        return frozenset(filterfalse(key_tables.holds_keys, self.lost_with_keys))
+
+    @cached_property
+    def lost_with_keys(self) -> frozenset[str]:
         """The tables whose live rows this shard has lost, and has yet to be sent again."""
         loss = self.entry.loss
         found = ((name, self.tables.get(name)) for name in loss.tables)
@@ -181,23 +187,36 @@ class Model:
 
     def check_not_lost(self, wanted: Collection[str] | None = None) -> None:
         """Raise if a table is lost. `wanted` limits that to some names or suffixes."""
-        lost = self.lost
+        lost = self.lost if wanted is None else self.lost_with_keys
         if lost and wanted is not None:
             exact = {name for name in wanted if name in self.tables or name in lost}
             short = set(wanted) - exact
             lost = frozenset(
                 n for n in lost if n in exact or any(names.matches(n, s) for s in short)
             )
+        if lost and all(map(key_tables.holds_keys, lost)):
+            raise NotReadyError(
+                f"this shard has lost text keys of table {key_tables.owner_of(min(lost))!r}; roll "
+                f"back, import it again, or drop the table {min(lost)!r} and set the keys anew"
+            )
         if lost:
             raise lost_history(self.entry.name, "this shard", lost)
 
     def find(self, name: str, *, exact: bool = False) -> StoredTable:
         self.check_whole()
-        return self.tables[names.resolve(name, self.tables, self.entry.name, exact=exact)]
+        if table := self.tables.get(name):
+            return table
+        alike = [n for n in self.tables if key_tables.holds_keys(n) == key_tables.holds_keys(name)]
+        return self.tables[names.resolve(name, alike, self.entry.name, exact=exact)]
 
-    def ordered_tables(self) -> list[StoredTable]:
+    def model_tables(self) -> list[StoredTable]:
+        """All but the tables of text keys, which have no part in a model's step or its history."""
+        return [table for table in self.tables.values() if not key_tables.holds_keys(table.name)]
+
+    def ordered_tables(self, *, with_keys: bool = False) -> list[StoredTable]:
         """Oldest first."""
-        return sorted(self.tables.values(), key=lambda table: (table.entry.created, table.name))
+        tables = self.tables.values() if with_keys else self.model_tables()
+        return sorted(tables, key=lambda table: (table.entry.created, table.name))
 
     def progress(self, table: StoredTable) -> Progress:
         if table.entry.run:
@@ -206,7 +225,7 @@ class Model:
 
     def overall_progress(self) -> Progress:
         """Of all tables but the leftovers. An edit that has finished leaves the step as it was."""
-        current = [table for table in self.tables.values() if not table.entry.leftover]
+        current = [table for table in self.model_tables() if not table.entry.leftover]
         plain = Progress.of_tables(map(self.progress, current))
         edited = [table for table in current if table.entry.HasField("trained")]
         if plain.settled or not edited or not all(self.progress(t).settled for t in edited):
@@ -220,11 +239,12 @@ class Model:
         return trained if trained.settled else plain
 
     def describe(self, table: StoredTable) -> data_pb2.Table:
+        progress = Progress() if key_tables.holds_keys(table.name) else self.progress(table)
         return data_pb2.Table(
             schema=table.entry.schema,
             id=table.id,
-            loading=table.entry.loading or table.name in self.lost,
-            progress=wire.encode_progress(self.progress(table)),
+            loading=table.entry.loading or table.name in self.lost_with_keys,
+            progress=wire.encode_progress(progress),
             leftover=table.entry.leftover,
         )
 

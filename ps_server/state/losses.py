@@ -87,9 +87,9 @@ def accept(catalog: Catalog, name: str) -> Commit:
 def forget_refilled(catalog: Catalog) -> Commit:
     commit = Commit()
     for name, model in catalog.models.items():
-        if len(model.lost) < len(model.entry.loss.tables):
+        if len(model.lost_with_keys) < len(model.entry.loss.tables):
             commit.stored.models.append(model.entry)
-            commit.stored.models[-1].loss.tables[:] = sorted(model.lost)
+            commit.stored.models[-1].loss.tables[:] = sorted(model.lost_with_keys)
             if not model.lost:
                 logger.info("model %r has been refilled", name)
     return commit

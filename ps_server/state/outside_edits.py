@@ -6,7 +6,7 @@ edits began, and `resume` lays the rows that have changed since then over the sn
 
 from collections.abc import Iterator
 
-from ps_core import wire
+from ps_core import key_tables, wire
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.state.catalog import Catalog
 from ps_server.state.entries import Model, StoredTable
@@ -32,7 +32,7 @@ def note(
         entry.ClearField("trained")
         if not hello.origin.keeps_edits:
             entry.ClearField("edits")
-    elif model.entry.trained:
+    elif model.entry.trained and not key_tables.holds_keys(entry.schema.name):
         if not entry.HasField("trained"):
             entry.trained.SetInParent()
             if table:

@@ -2,7 +2,7 @@
 
 import logging
 
-from ps_core import limits, names, wire
+from ps_core import key_tables, limits, names, wire
 from ps_core.errors import FencedError, InvalidInputError, NotFoundError, TableBusyError
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.state import epochs, history, losses, outside_edits, tables
@@ -87,11 +87,13 @@ class _Joining:
         self._taken: dict[str, StoredTable] = {}
         """By the run whose progress it had, a table that changes hands."""
         self._run = self._run_entry()
+        self._only_keys = all(key_tables.holds_keys(claim.schema.name) for claim in hello.claims)
+        """Setting keys takes nothing over, and leaves a model that was rolled back locked."""
 
     def plan(self) -> Commit:
         hello, model, run, commit = self._hello, self._model, self._run, self._commit
         entry = edited(model.entry)
-        if model.entry.locked and hello.claims:
+        if model.entry.locked and not self._only_keys:
             from_before = run.epoch < model.entry.epoch and any(c.held for c in hello.claims)
             if not hello.takeover or from_before:
                 raise FencedError(
@@ -203,7 +205,8 @@ class _Joining:
                 f"has table {table.name!r}"
             )
         ours, theirs = (run.model, run.name), (run.model, table.entry.run)
-        forced = later and (self._hello.takeover or self._leases.waits_for(theirs, ours))
+        takes_over = self._hello.takeover and not self._only_keys
+        forced = later and (takes_over or self._leases.waits_for(theirs, ours))
         if not held and not forced and self._leases.holds(rival):
             self._leases.note_wait(ours, theirs)
             raise TableBusyError(
@@ -220,7 +223,7 @@ class _Joining:
         predecessors = self._taken.keys() - {""}
         self._commit.stored.tables.extend(
             edited(table.entry, leftover=True)
-            for table in self._model.tables.values()
+            for table in self._model.model_tables()
             if table.name not in claimed
             and not table.entry.leftover
             and self._model.progress(table).run in predecessors

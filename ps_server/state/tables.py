@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import fields, replace
 
-from ps_core import limits, wire
+from ps_core import key_tables, limits, wire
 from ps_core.errors import ConflictError, InvalidInputError
 from ps_core.schema import TableSchema
 from ps_server.state.catalog import Catalog
@@ -20,6 +20,7 @@ def new_table_id() -> int:
 
 def new_table(catalog: Catalog, model: str, schema: TableSchema, pending: int = 0) -> pb.Table:
     """An entry for the next commit, which already holds `pending` new tables."""
+    key_tables.check_name_is_free(schema)
     if len(catalog.tables) + pending >= limits.TABLES:
         raise InvalidInputError(f"a server holds at most {limits.TABLES} tables; drop some")
     entry = pb.Table(
@@ -92,14 +93,15 @@ def _merged(table: StoredTable, schema: TableSchema) -> TableSchema:
 
 
 def drop(catalog: Catalog, name: str, table: str) -> Commit:
-    """A table that was lost is no longer missed, whether or not this shard has any of it."""
+    """Its keys go too. A table that was lost is no longer missed, even if none of it is here."""
     commit, model = Commit(), catalog.model(name)
-    if table in model.entry.loss.tables:
+    doomed = {table, *key_tables.names_for(key_tables.owner_of(table) or table)}
+    if doomed.intersection(model.entry.loss.tables):
         entry = edited(model.entry)
-        entry.loss.tables.remove(table)
+        entry.loss.tables[:] = [each for each in entry.loss.tables if each not in doomed]
         commit.stored.models.append(entry)
-    if table in model.tables or not commit:
-        commit.removed.tables.append(model.find(table, exact=True).entry)
+    found = sorted(each for each in doomed if each in model.tables) or [table] * (not commit)
+    commit.removed.tables.extend(model.find(each, exact=True).entry for each in found)
     return commit
 
 

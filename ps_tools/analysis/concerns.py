@@ -1,6 +1,6 @@
 """What somebody should know of a table before promoting it, and the rows that are the cause."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -31,8 +31,9 @@ class Concern:
 class Suspects:
     """Notes, stretch by stretch, the rows that a concern may come to name."""
 
-    def __init__(self, table: TableInfo) -> None:
-        self._table = table
+    def __init__(self, table: TableInfo, name_rows: Callable[[list[int]], list[str]]) -> None:
+        """`name_rows` spells ids, with their keys if they have any."""
+        self._table, self._name_rows = table, name_rows
         self._spoiled, self._zeroed, self._zero = Rows(), Rows(), Rows()
         self._longest, self._grown, self._fresh = (Extremes(_NAMED_ROWS) for _ in range(3))
 
@@ -60,9 +61,10 @@ class Suspects:
     def concerns(self, found: TableDifference, now: Lengths, before: Lengths) -> Iterator[Concern]:
         """`now` and `before` have the norms of all the table's rows."""
         if self._spoiled.count:
-            yield _about("non_finite", "has new NaN or infinity in", self._spoiled)
+            yield self._about("non_finite", "has new NaN or infinity in", self._spoiled)
         if grown := self._grown_rows(before):
-            named = ", ".join(map(_growth, grown[:_NAMED_IN_TEXT]))
+            names = self._name_rows([row["id"] for row in grown[:_NAMED_IN_TEXT]])
+            named = ", ".join(map(_growth, names, grown))
             more = " and more" * (len(grown) > _NAMED_IN_TEXT)
             text = f"has rows whose norm has jumped: {named}{more}"
             yield Concern("grown", text, [row["id"] for row in grown])
@@ -70,17 +72,23 @@ class Suspects:
         is_new_embedding = not before.count and self._table.kind == "embedding"
         if now.zero and now.zero == now.count and (nonzero_before or is_new_embedding):
             rows = Rows(now.zero, self._zeroed.first_ids or self._zero.first_ids)
-            yield _about("zeroed", "is all zeros, in", rows)
+            yield self._about("zeroed", "is all zeros, in", rows)
         elif 2 * self._zeroed.count > nonzero_before:
-            yield _about("zeroed", "has had most of its values set to zero, in", self._zeroed)
+            yield self._about("zeroed", "has had most of its values set to zero, in", self._zeroed)
         if found.status == "removed":
             yield Concern("removed", "is gone")
         elif found.status == "replaced":
             yield Concern("replaced", "has rows of another width or type than before")
         elif found.removed.count > found.unchanged + found.changed.count:
-            yield _about("rows_lost", "has lost most of the rows that it had:", found.removed)
+            yield self._about("rows_lost", "has lost most of the rows that it had:", found.removed)
         if self._table.loading:
             yield Concern("loading", "is still loading, so rows may be missing")
+
+    def _about(self, kind: str, words: str, rows: Rows) -> Concern:
+        named = ", ".join(self._name_rows(rows.first_ids[:_NAMED_IN_TEXT]))
+        several, more = "s" * (rows.count > 1), " and more" * (rows.count > _NAMED_IN_TEXT)
+        text = f"{words} {rows.count:,} row{several} (id{several} {named}{more})"
+        return Concern(kind, text, rows.first_ids)
 
     def _is_bad(self, rows: Array) -> Mask:
         """In a buffer such as a mask, infinity may be meant."""
@@ -108,13 +116,6 @@ def _is_spoiled(after: Array, before: Array) -> Mask:
     return np.asarray(lost.any(axis=1))
 
 
-def _about(kind: str, words: str, rows: Rows) -> Concern:
-    named = ", ".join(map(str, rows.first_ids[:_NAMED_IN_TEXT]))
-    several, more = "s" * (rows.count > 1), " and more" * (rows.count > _NAMED_IN_TEXT)
-    text = f"{words} {rows.count:,} row{several} (id{several} {named}{more})"
-    return Concern(kind, text, rows.first_ids)
-
-
-def _growth(row: Row) -> str:
+def _growth(name: str, row: Row) -> str:
     start = f"from {row['was']:.4g} to" if row["was"] else "new at"
-    return f"id {row['id']} ({start} {row['norm']:.4g})"
+    return f"id {name} ({start} {row['norm']:.4g})"

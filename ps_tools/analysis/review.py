@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from ps_tools.analysis.difference import (
     paired_tables,
     stretches,
 )
+from ps_tools.analysis.naming import add_keys, named
 from ps_tools.analysis.projection import Projection, Sample
 from ps_tools.analysis.summaries import Extremes, Lengths, Row, norms
 
@@ -96,7 +98,7 @@ def _review(
 ) -> TableReview:
     table = second or first
     assert table
-    tally = _Tally(table, compared=old is not None)
+    tally = _Tally(table, new if second or not old else old, compared=old is not None)
     if old and first and second and comparable(first, second):
         parts = stretches(old, new, first, second, advance)
         difference = compare(table.name, map(tally.add, parts))
@@ -119,8 +121,10 @@ def _alone(
 
 
 class _Tally:
-    def __init__(self, table: TableInfo, *, compared: bool) -> None:
-        self._table, self._compared, self._suspects = table, compared, Suspects(table)
+    def __init__(self, table: TableInfo, source: FleetSource, *, compared: bool) -> None:
+        """`source` has the table's keys, if any."""
+        self._table, self._source, self._compared = table, source, compared
+        self._suspects = Suspects(table, partial(named, source, table.name))
         self._norms, self._norms_before, self._drifts = Lengths(), Lengths(), Lengths()
         self._came_or_went = Lengths()
         self._longest, self._sample = Extremes(_NAMED_ROWS), Sample(table.dim)
@@ -147,6 +151,8 @@ class _Tally:
     def review(self, difference: TableDifference, change: float) -> TableReview:
         difference.loading = self._table.loading
         before = self._norms_before if self._compared else Lengths()
+        longest = self._longest.rows()
+        add_keys(self._source, self._table.name, [*longest, *difference.movers])
         return TableReview(
             self._table,
             difference,
@@ -154,7 +160,7 @@ class _Tally:
             Histogram.of(self._norms, self._norms_before),
             Histogram.of(self._norms_before, self._norms),
             Histogram.of(self._drifts),
-            self._longest.rows(),
+            longest,
             self._sample.project(),
             list(self._suspects.concerns(difference, self._norms, before)),
         )

@@ -20,6 +20,7 @@ from ps_core.errors import (
     PSError,
     UnavailableError,
 )
+from ps_core.key_tables import holds_keys
 from ps_core.metrics import serve_metrics
 from ps_core.names import check_name
 from ps_core.units import format_size
@@ -184,7 +185,7 @@ def _describe(url: str, backup: Backup) -> dict[str, Any]:
         "snapshot": main.name,
         "time": main.time,
         "progress": asdict(main.progress),
-        "tables": len(backup.main.tables),
+        "tables": sum(not holds_keys(name) for name in backup.main.tables),
         **_written(backup.own_files),
         "bytes": sum(part.bytes for part in backup.files),
         "retired": backup.retired,

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from ps_tools.analysis.naming import add_keys, in_words
 from ps_tools.analysis.summaries import Row
 from ps_tools.analysis.survey import Survey, current_step
 from ps_tools.cli import output
@@ -36,6 +37,8 @@ def describe(
             if survey.rows == limit:
                 break
     norms, ages = survey.norm_summary(), survey.age_summary()
+    named = [*norms["highest"], *norms["lowest"], *norms["non_finite"], *ages["highest"]]
+    add_keys(source, info.name, named)
     zero, non_finite = survey.norms.zero, survey.norms.non_finite
     if invocation.json:
         counts = {"rows": survey.rows, "zero": zero, "non_finite": non_finite}
@@ -56,7 +59,10 @@ def describe(
 
 def _name_rows(title: str, rows: list[Row], measure: str) -> None:
     if rows:
-        named = (f"id {row['id']} ({output.number(row[measure])})" for row in rows)
+        named = (
+            f"id {in_words(row['id'], row.get('key'))} ({output.number(row[measure])})"
+            for row in rows
+        )
         output.say(f"{title}: {', '.join(named)}")
 
 

@@ -6,21 +6,21 @@ import numpy as np
 from typer import Option
 
 from ps_client import SnapshotInfo
+from ps_client.sources.fleet import FleetSource
 from ps_core import names
-from ps_core.arrays import Ids, as_ids
+from ps_core.arrays import Ids
 from ps_core.errors import NotFoundError
+from ps_tools.analysis.naming import add_keys
 from ps_tools.analysis.summaries import Row, gaps, norms
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Label, Snapshot
 from ps_tools.cli.meter import metering
+from ps_tools.cli.row_names import ByKey, Raw, RowName, ids_or_keys, look_up
 from ps_tools.cli.rows import (
     Full,
-    Id,
-    Raw,
     TableName,
     as_json,
     format_values,
-    parse_id,
     rows_of,
 )
 from ps_tools.cli.states import States, name_of, warn_if_loading
@@ -29,74 +29,86 @@ from ps_tools.cli.states import States, name_of, warn_if_loading
 def history(
     invocation: Invocation,
     table: TableName,
-    row_id: Id,
+    row_id: RowName,
     limit: Annotated[int, Option(min=0, help="Only the last so many snapshots; 0 for all.")] = 0,
+    by_key: ByKey = None,
     raw: Raw = False,
     full: Full = False,
     snapshot: Snapshot = None,
     label: Label = None,
 ) -> None:
     """Show one row in each snapshot, oldest first, and then live."""
-    wanted = as_ids([parse_id(row_id)])
     states = States(invocation)
     last = states.chosen(snapshot, label)
     timeline: list[SnapshotInfo | None] = [*states.up_to(last)[-limit:], *[None] * (last is None)]
-    name, entries = _resolve(states, table, timeline), []
+    sources = [_source(states, state) for state in timeline]
+    name, entries = _resolve(states, table, sources), []
+    keyed = [source for source in sources if source and source.has_keys(name)]
+    wanted = ids_or_keys(keyed[-1] if keyed else None, name, [row_id], by_key=by_key, raw=raw)
     with metering() as meter:
         advance = meter("Reading snapshots", len(timeline))
-        for state in timeline:
-            entries.append(_entry(states, state, name, wanted, raw))
+        for state, source in zip(timeline, sources, strict=True):
+            entries.append(_entry(states, state, source, name, wanted, raw))
             advance(1)
     _add_drifts(entries)
-    key = "raw_id" if raw else "id"
+    key = "key" if isinstance(wanted, list) else "raw_id" if raw else "id"
+    (named,) = as_json(wanted)
     if invocation.json:
-        output.show_json(
-            {"table": name, key: int(wanted[0]), "history": list(map(as_json, entries))}
-        )
+        output.show_json({"table": name, key: named, "history": list(map(as_json, entries))})
         return
-    # Under managed collision, the one that was not asked for may change.
-    other = ["id" if raw else "raw_id"] * any("raw_id" in entry for entry in entries)
-    headings = ["snapshot", "labels", *(f">{each}" for each in (*other, "step", "norm", "drift"))]
-    output.say(f"{name}: {key.replace('_', ' ')} {wanted[0]}")
+    # The names of the row that were not asked for may change.
+    other = [f for f in ("id", "key", "raw_id") if f != key and any(f in e for e in entries)]
+    headings = ["snapshot", "labels", *map(output.heading, (*other, "step", "norm", "drift"))]
+    output.say(f"{name}: {key.replace('_', ' ')} {named!r}")
     output.show(output.grid([*headings, "values"], (_cells(e, other, full) for e in entries)))
 
 
-def _tables(states: States, state: SnapshotInfo | None) -> set[str] | None:
+def _source(states: States, state: SnapshotInfo | None) -> FleetSource | None:
     """None if some shard lacks the snapshot, which may have expired since it was listed."""
     try:
-        return {table.name for table in states.client.tables(snapshot=name_of(state))}
+        return FleetSource.of(states.client, name_of(state))
     except NotFoundError:
         return None
 
 
-def _resolve(states: States, table: str, timeline: list[SnapshotInfo | None]) -> str:
+def _resolve(states: States, table: str, sources: list[FleetSource | None]) -> str:
     """The name means what it does in the newest state that has such a table."""
     known: set[str] = set()
-    for state in reversed(timeline):
-        known |= _tables(states, state) or set()
+    for source in filter(None, reversed(sources)):
+        known.update(source.tables)
         if any(names.matches(name, table) for name in known):
             break
     return names.resolve(table, known, states.client.model)
 
 
-def _entry(states: States, state: SnapshotInfo | None, table: str, ids: Ids, raw: bool) -> Row:
+def _entry(
+    states: States,
+    state: SnapshotInfo | None,
+    source: FleetSource | None,
+    table: str,
+    asked: Ids | list[str],
+    raw: bool,
+) -> Row:
     entry: Row = {
         "snapshot": name_of(state),
         "time": state and state.time,
         "labels": states.listing.labels_on(state.name) if state else [],
     }
-    if (tables := _tables(states, state)) is None:
+    if source is None:
         return {**entry, "status": "incomplete"}
-    if table not in tables:
+    if table not in source.tables:
         return {**entry, "status": "no table"}
+    if isinstance(asked, list) and not source.has_keys(table):
+        return {**entry, "status": "no keys"}
     try:
-        got = states.client.get(table, ids, by_raw_id=raw, snapshot=entry["snapshot"])
+        got = look_up(states.client, table, asked, by_raw_id=raw, snapshot=source.snapshot)
+        add_keys(source, table, [row := next(rows_of(got))])
     except NotFoundError:  # it has gone just now
         return {**entry, "status": "incomplete"}
     warn_if_loading(got.table)
     if not got.found[0]:
         return {**entry, "status": "missing"}
-    return {**entry, "status": "found", **next(rows_of(got)), "norm": norms(got.rows)[0]}
+    return {**entry, "status": "found", **row, "norm": norms(got.rows)[0]}
 
 
 def _add_drifts(entries: list[Row]) -> None:

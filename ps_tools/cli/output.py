@@ -47,9 +47,14 @@ def grid(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     return table
 
 
+def heading(field: str) -> str:
+    """For a field of a row, all of which but its text key are numbers."""
+    return field if field == "key" else f">{field}"
+
+
 def measured(rows: Sequence[dict[str, Any]]) -> Table:
     """Rows that have the same keys, each a column. Ids and steps are shown as they are typed."""
-    headings = [f">{key}" for key in rows[0]]
+    headings = list(map(heading, rows[0]))
     cells = ([number(v) if isinstance(v, float) else v for v in row.values()] for row in rows)
     return grid(headings, cells)
 

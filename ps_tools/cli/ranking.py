@@ -7,12 +7,14 @@ from typer import Option
 
 from ps_core.errors import InvalidInputError, NotFoundError
 from ps_tools.analysis import ranking
+from ps_tools.analysis.naming import add_keys, in_words
 from ps_tools.analysis.ranking import Metric
 from ps_tools.analysis.summaries import Extremes, Row
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Label, Snapshot
 from ps_tools.cli.meter import metering
-from ps_tools.cli.rows import Id, Raw, TableName, parse_id
+from ps_tools.cli.row_names import ByKey, Raw, RowName, ids_or_keys, look_up
+from ps_tools.cli.rows import TableName
 from ps_tools.cli.states import Since, States
 
 _Limit = Annotated[int, Option(min=1, max=10_000, help="How many rows to list.")]
@@ -59,6 +61,7 @@ def rank(
         else:
             find = ranking.by_norm if by is Measure.NORM else ranking.by_age
             rows = find(source, info, best, meter)
+    add_keys(source, info.name, rows)
     if invocation.json:
         output.show_json({**about, "rows": rows})
     else:
@@ -68,30 +71,33 @@ def rank(
 def neighbors(
     invocation: Invocation,
     table: TableName,
-    row_id: Id,
+    row_id: RowName,
     metric: Annotated[Metric, Option(help="What near means.")] = Metric.COSINE,
     limit: _Limit = 10,
+    by_key: ByKey = None,
     raw: Raw = False,
     snapshot: Snapshot = None,
     label: Label = None,
 ) -> None:
     """List the rows that are nearest to one row."""
-    wanted = parse_id(row_id)
     states = States(invocation)
     state = states.chosen(snapshot, label)
     source, info = states.open(state), states.table(table, state)
-    row = states.client.get(info.name, [wanted], by_raw_id=raw, snapshot=source.snapshot)
+    asked = ids_or_keys(source, info.name, [row_id], by_key=by_key, raw=raw)
+    row = look_up(states.client, info.name, asked, by_raw_id=raw, snapshot=source.snapshot)
     if not row.found[0]:
-        raise NotFoundError(
-            f"table {info.name!r} has no row with {'raw ' * raw}id {row_id}; try scan"
-        )
+        name = f"the key {row_id!r}" if isinstance(asked, list) else f"{'raw ' * raw}id {row_id}"
+        raise NotFoundError(f"table {info.name!r} has no row with {name}; try scan")
     with metering() as meter:
         rows = ranking.nearest(source, info, row, metric, limit, meter)
+    query: Row = {"id": int(row.ids[0])}
+    add_keys(source, info.name, [query, *rows])
     if invocation.json:
-        about = {"table": info.name, "snapshot": source.snapshot, "id": int(row.ids[0])}
+        about = {"table": info.name, "snapshot": source.snapshot, **query}
         output.show_json({**about, "metric": metric.value, "rows": rows})
     else:
-        _show(f"{info.name}: nearest to row {row.ids[0]}, by {metric}", rows, "No other rows.")
+        title = f"nearest to row {in_words(query['id'], query.get('key'))}, by {metric}"
+        _show(f"{info.name}: {title}", rows, "No other rows.")
 
 
 def _show(title: str, rows: list[Row], otherwise: str) -> None:

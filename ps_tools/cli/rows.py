@@ -1,6 +1,5 @@
 """`get` and `scan`: rows, for people or as JSON."""
 
-import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import Annotated, Any
@@ -8,60 +7,50 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
-from ps_client.sources.fleet import snapshot_name
-from ps_core.arrays import FLOAT_DTYPES, MAX_ID, MAX_UNSIGNED_ID, MIN_ID, Array, as_ids, id_bounds
+from ps_client.sources.fleet import FleetSource, snapshot_name
+from ps_core.arrays import FLOAT_DTYPES, MAX_ID, Array, id_bounds
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
 from ps_core.schema import NO_RAW_ID, TableInfo
+from ps_tools.analysis.naming import add_keys
 from ps_tools.analysis.summaries import Row
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Label, Snapshot
+from ps_tools.cli.row_names import ROW_HELP, ByKey, Raw, ids_or_keys, look_up, parse_id
 from ps_tools.cli.states import warn_if_loading
 
 TableName = Annotated[str, Argument(metavar="TABLE", help="A name, or its last dotted parts.")]
 _State = Annotated[bool, Option("--state", help="Also show optimizer state.")]
 Full = Annotated[bool, Option("--full", help="Show every value, with all its digits.")]
-Id = Annotated[str, Argument(metavar="ID", help="Such as 7, -7 or 0x1f.")]
-Raw = Annotated[bool, Option("--raw", help="Look up by the raw id of a managed-collision table.")]
 
-_ID = re.compile(r"([+-]?)(?:0x([0-9a-f]{1,32})|([0-9]{1,32}))", re.IGNORECASE)
 _SHOWN_ROWS = 20
 _SHOWN_VALUES = 5
 _PAGE_ROWS = 500
 
 
-def parse_id(text: str) -> int:
-    """Decimal or hex, and signed or unsigned, as it was typed."""
-    match = _ID.fullmatch(text)
-    if not match:
-        what = "an option of this command" if text.startswith("--") else "an id like 7, -7 or 0x1f"
-        raise InvalidInputError(f"{text!r} is not {what}; see --help")
-    sign, hexadecimal, decimal = match.groups()
-    value = int(sign + hexadecimal, 16) if hexadecimal else int(sign + decimal)
-    if not MIN_ID <= value <= MAX_UNSIGNED_ID:
-        raise InvalidInputError(f"{text} does not fit an id, which is from -2^63 to 2^64-1")
-    return value
-
-
 def get(
     invocation: Invocation,
     table: TableName,
-    ids: Annotated[list[str], Argument(metavar="ID", help="Such as 7, -7 or 0x1f.")],
+    ids: Annotated[list[str], Argument(metavar="ID", help=ROW_HELP)],
+    by_key: ByKey = None,
     raw: Raw = False,
     state: _State = False,
     full: Full = False,
     snapshot: Snapshot = None,
     label: Label = None,
 ) -> None:
-    """Look up rows by id."""
-    asked = as_ids([parse_id(text) for text in ids])
+    """Look up rows by id or by key."""
     client = invocation.connect()
-    got = client.get(table, asked, state=state, by_raw_id=raw, snapshot=snapshot, label=label)
+    source = FleetSource.of(client, snapshot_name(client, snapshot, label))
+    name = source.table(table).name
+    asked = ids_or_keys(source, name, ids, by_key=by_key, raw=raw)
+    got = look_up(client, name, asked, state=state, by_raw_id=raw, snapshot=source.snapshot)
+    field = "key" if isinstance(asked, list) else "raw_id" if raw else "id"
     rows = []
-    for wanted, found, row in zip(asked.tolist(), got.found.tolist(), rows_of(got), strict=True):
-        missing = dict.fromkeys(row) | {"raw_id" if raw else "id": wanted}
+    for wanted, found, row in zip(as_json(asked), got.found.tolist(), rows_of(got), strict=True):
+        missing = dict.fromkeys(row) | {field: wanted}
         rows.append({**(row if found else missing), "found": found})
-    _show(invocation, got.table, iter(rows), state, full)
+    _show(invocation, source, got.table, iter(rows), state, full)
 
 
 def scan(
@@ -83,12 +72,13 @@ def scan(
         raise InvalidInputError(f"--first {low} is above --last {high}; ids are signed")
     client = invocation.connect()
     snapshot = snapshot_name(client, snapshot, label)
-    info = client.table(table, snapshot=snapshot)
+    source = FleetSource.of(client, snapshot)
+    info = source.table(table)
     batches = client.scan(info.name, first=low, last=high, state=state, snapshot=snapshot)
     rows = (row for batch in batches for row in rows_of(batch))
     if limit is None:
         limit = 0 if invocation.json else _SHOWN_ROWS
-    _show(invocation, info, islice(rows, min(limit, MAX_ID) or None), state, full)
+    _show(invocation, source, info, islice(rows, min(limit, MAX_ID) or None), state, full)
     if not invocation.json and (following := next(rows, None)):
         output.say(f"More rows follow. Go on with --first {following['id']}, or use --limit 0.")
 
@@ -111,16 +101,28 @@ def as_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _with_keys(source: FleetSource, table: str, rows: Iterator[Row]) -> Iterator[Row]:
+    while page := list(islice(rows, _PAGE_ROWS)):
+        add_keys(source, table, page)
+        yield from page
+
+
 def _show(
-    invocation: Invocation, table: TableInfo, rows: Iterator[Row], state: bool, full: bool
+    invocation: Invocation,
+    source: FleetSource,
+    table: TableInfo,
+    rows: Iterator[Row],
+    state: bool,
+    full: bool,
 ) -> None:
     warn_if_loading(table)
+    rows = _with_keys(source, table.name, rows) if source.has_keys(table.name) else rows
     if invocation.json:
         output.show_json_array(map(as_json, rows))
         return
-    keys = ["id", *["raw_id"] * table.raw_ids, "step"]
+    keys = ["id", *["key"] * source.has_keys(table.name), *["raw_id"] * table.raw_ids, "step"]
     fields = [field.name for field in table.state] if state else []
-    headings = [*(f">{key}" for key in keys), "values", *(f"state {name}" for name in fields)]
+    headings = [*map(output.heading, keys), "values", *(f"state {name}" for name in fields)]
 
     def cells(row: Row) -> list[object]:
         if row["values"] is None:

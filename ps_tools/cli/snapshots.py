@@ -15,6 +15,7 @@ from ps_core.errors import InvalidInputError
 from ps_core.tags import TagValue
 from ps_core.units import format_size
 from ps_tools.analysis.difference import TableDifference, differences
+from ps_tools.analysis.naming import add_keys, in_words
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Yes, confirm
 from ps_tools.cli.meter import metering
@@ -145,6 +146,8 @@ def diff(
     was, now = (states.open(each, optimizer_state=state) for each in (first, second))
     with metering() as meter:
         found = list(differences(was, now, table or (), meter))
+    for each in found:
+        add_keys(now, each.table, each.movers)
     differing = [each for each in found if each.status != "same"]
     if invocation.json:
         output.show_json(
@@ -189,7 +192,11 @@ def _furthest_movers(tables: list[TableDifference]) -> list[list[object]]:
     movers = [(each.table, row) for each in tables for row in each.movers]
     movers.sort(key=lambda mover: -np.nan_to_num(mover[1]["drift"], nan=np.inf, posinf=np.inf))
     return [
-        [table, row["id"], *(output.number(row[key]) for key in ("drift", "norm_before", "norm"))]
+        [
+            table,
+            in_words(row["id"], row.get("key")),
+            *(output.number(row[key]) for key in ("drift", "norm_before", "norm")),
+        ]
         for table, row in movers[:_SHOWN_MOVERS]
     ]
 

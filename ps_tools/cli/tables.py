@@ -1,11 +1,11 @@
 """`tables` and `drop`."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ps_client.sources.fleet import snapshot_name
+from ps_client.sources.fleet import FleetSource, snapshot_name
 from ps_core import names
 from ps_core.schema import TableInfo
 from ps_tools.cli import output
@@ -24,9 +24,10 @@ def list_tables(
     client = invocation.connect_for_long() if count else invocation.connect()
     snapshot = snapshot_name(client, snapshot, label)
     tables = client.tables(snapshot=snapshot)
+    keyed = list(map(FleetSource.of(client, snapshot).has_keys, (table.name for table in tables)))
     stored = [client.count(table.name, snapshot=snapshot) if count else None for table in tables]
     if invocation.json:
-        output.show_json_array(map(_as_json, tables, stored))
+        output.show_json_array(map(_as_json, tables, stored, keyed))
     elif tables:
         headings = ["table", "kind", ">dim", "dtype", ">rows", ">step", "status"]
         rows = [_as_cells(table) for table in tables]
@@ -34,6 +35,11 @@ def list_tables(
             headings.insert(5, ">stored")
             for cells, rows_stored in zip(rows, stored, strict=True):
                 cells.insert(5, f"{rows_stored:,}")
+        if any(keyed):
+            headings.append("keys")
+            rows = [
+                [*cells, "text" if has else None] for cells, has in zip(rows, keyed, strict=True)
+            ]
         output.show(output.grid(headings, rows))
     else:
         others = sorted({model for shard in client.stats() for model in shard["models"]})
@@ -57,8 +63,8 @@ def _as_cells(table: TableInfo) -> list[object]:
     ]
 
 
-def _as_json(table: TableInfo, stored: int | None) -> dict[str, object]:
-    fields = asdict(table)
+def _as_json(table: TableInfo, stored: int | None, keyed: bool) -> dict[str, object]:
+    fields: dict[str, Any] = asdict(table) | ({"text_keys": True} if keyed else {})
     del fields["id"]
     for typed in (fields, *fields["state"]):
         typed["dtype"] = typed["dtype"].name
@@ -73,6 +79,7 @@ def drop(
     """Delete tables and their rows. Snapshots keep theirs."""
     client = invocation.connect_for_long()
     known = {table.name for table in client.tables()}
+    known.update(FleetSource.of(client).key_tables.keys() & set(tables))
     doomed = [names.resolve(n, known, client.model, exact=True) for n in dict.fromkeys(tables)]
     confirm(f"Drop {', '.join(map(repr, doomed))} from model {client.model!r}?", yes)
     for name in doomed:

@@ -61,6 +61,8 @@ def export(
         return
     if not state and any(table.raw_ids for table in source.tables.values()):
         output.warn("the rows' raw ids were left out, as in a state_dict; --state keeps them")
+    if not state and any(map(source.has_keys, source.tables)):
+        output.warn("the rows' text keys were left out, as in a state_dict; --state keeps them")
     for name, table in source.tables.items():
         if table.num_rows not in (None, count := source.count(name)):
             output.warn(
@@ -254,6 +256,9 @@ def _report_import(
         )
     if not invocation.json:
         headings = ["table", "kind", ">read", ">kept", ">repeated", "ids", "values", "ignored"]
+        if any(table["keys"] for table in tables):
+            headings.append("keys")
+            cells = [[*row, table["keys"]] for row, table in zip(cells, tables, strict=True)]
         output.show(output.grid(headings, cells))
     _sum_up(invocation, tables, source, "Imported", f"into model {model!r}")
     if repeated := sum(each.read - each.kept for each in counts.values()):

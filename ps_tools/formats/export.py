@@ -4,6 +4,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from ps_client.sources.fleet import FleetSource
@@ -30,7 +31,9 @@ def export_model(
     if prefix and format_ is not Format.DCP:
         raise InvalidInputError("--prefix is for --format dcp; leave it out")
     with drafting(path, folder=folder, overwrite=overwrite) as draft:
-        source = source.pinned(meter)
+        # Parquet has the keys as a column. Beside tensors they would fail a strict load.
+        chosen, has_key_tensors = source.tables, source.with_state and not is_parquet
+        source = (source.with_key_tables() if has_key_tensors else source).pinned(meter)
         advance = meter("Writing rows", sum(map(source.count, source.tables)))
         if format_ is Format.SAFETENSORS:
             write_safetensors(Plan(source, advance), draft)
@@ -50,7 +53,7 @@ def export_model(
                 f"a Parquet file holds one table, not {len(source.tables)}; name one, or give a "
                 "new folder and --format parquet"
             )
-    return source
+    return replace(source, tables={name: source.tables[name] for name in chosen})
 
 
 @contextmanager

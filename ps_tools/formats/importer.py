@@ -32,8 +32,10 @@ def import_source(
         tables = {name: replace(t, allow_non_finite=True) for name, t in source.tables.items()}
         source = replace(source, tables=tables)
     check_fits(source, client, overwrite=overwrite)
-    advance = meter("Checking rows", sum(map(source.expected_rows, source.tables)))
-    checked = {name: _check_rows(source, name, advance) for name in source.tables}
+    whole = source.with_key_tables()
+    advance = meter("Checking rows", sum(map(whole.expected_rows, whole.tables)))
+    checked = {name: _check_rows(whole, name, advance) for name in whole.tables}
+    checked = {name: checked[name] for name in source.tables}
     load(source, client, meter, takeover=takeover)
     # To find repeats here would take memory for every id. The servers have them sorted.
     advance, counts = meter("Counting the rows kept", len(checked)), {}

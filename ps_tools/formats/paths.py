@@ -58,7 +58,8 @@ def open_path(
         tables[name] = read
     if not tables:
         raise InvalidInputError(f"{url!r} holds no tables")
-    named = {_resolve(name, tables, url) for name in wanted}
+    visible = [name for name in tables if not key_tables.holds_keys(name)]
+    named = {_resolve(name, visible, url) for name in wanted}
     chosen = [name for name in tables if not named or {name, key_tables.owner_of(name)} & named]
     return FileSource.of(url, [tables[name]() for name in chosen], listing.progress)
 

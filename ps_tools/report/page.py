@@ -51,7 +51,11 @@ def write_page(
         lstrip_blocks=True,
     )
     environment.filters.update(
-        number=output.number, counted=output.counted, utc=output.utc, share=_share
+        number=output.number,
+        printable=output.printable,
+        counted=output.counted,
+        utc=output.utc,
+        share=_share,
     )
     environment.globals.update(
         bars=_bars, ticks=_ticks, place=_place, path=_path, count_ticks=_count_ticks

@@ -52,6 +52,7 @@ def test_get_takes_negative_and_hex_ids_and_keeps_their_order(any_client):
 
 @pytest.mark.parametrize("text", ["1.5", "abc", "--stat", str(2**64), "0x1" + "0" * 16, ""])
 def test_what_is_not_an_id_is_named(client, text):
+    client.create_table("t", 2)
     assert text in Inspector(client).error("get", "t", text)
 
 
