@@ -34,7 +34,13 @@ def _recent(history: History, keep: int) -> list[str]:
     whole = [each for each in history.whole() if each.lineage == history.lineage and each.expires]
     oldest = history.order(whole[-keep]) if len(whole) >= keep else 0
     abandoned = [each for each in ours if each.abandoned and each.complete]
-    tips = [*list(history.snapshots.values())[-1:], *abandoned[-1:], *history.whole()[-1:]]
+    kinds = (
+        history.snapshots.values(),
+        history.whole(),
+        abandoned,
+        [s for s in abandoned if s.whole],
+    )
+    tips = [last for kind in kinds for last in list(kind)[-1:]]
     return [each.name for each in (*whole[-keep:], *tips) if history.order(each) >= oldest]
 
 

@@ -72,6 +72,10 @@ def test_after_a_rollback_the_targets_ancestors_stay_and_the_abandoned_tip_for_a
     assert gone(history(*steps, "a 5 from a2", "a 6")) == ["a1", "a2", "a3", "a4"]
 
 
+def test_an_abandoned_tip_of_mixed_steps_does_not_stand_in_for_a_whole_one():
+    assert gone(history("a 1", "a 2", "a 3", "a 4 mixed", head="a1")) == ["a2"]
+
+
 def test_three_replaced_lineages_and_the_longest_keep_their_final_snapshot():
     known = history("a 1", "a 900", "b 5", "c 4", "c 5", "d 5", "e 5", "f 1")
     assert gone(known) == ["a1", "b5", "c4"]

@@ -278,7 +278,7 @@ def test_a_first_run_that_died_in_its_first_send_has_lost_nothing(to, client, ca
         job.resume(**to, **slow, snapshot_every=5)
     wait_until(client.tables)
     with Job().resume(**to, takeover=True) as stream:
-        assert stream.step == 0 and "died before its first step" in caplog.text
+        assert stream.step == 0 and "starts at step 0" in caplog.text
 
 
 def test_what_does_not_fit_the_snapshot_is_refused_before_the_model_is_touched(to):

@@ -69,7 +69,7 @@ def find_start(client: Client, backup: str | None, *, must_exist: bool) -> Start
     elif must_exist:
         raise NotFoundError(f"{live} does not exist; check the address and the model name")
     else:
-        _log.warning("no shard has a trace of %s, so training starts at step 0", live)
+        _log.warning("no shard has a trained step of %s, so training starts at step 0", live)
     return start
 
 
