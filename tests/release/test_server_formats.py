@@ -42,8 +42,8 @@ def test_format_1_has_its_rows_state_fences_and_snapshot(client):
     assert contents(client, "plain") == expected
 
 
-@pytest.mark.parametrize("sample", ["format2"])
-def test_format_2_has_its_rows_labels_and_changed_ids(client):
+@pytest.mark.parametrize("sample", ["format2", "format3"])
+def test_formats_2_and_3_have_their_rows_labels_and_changed_ids(client):
     early = rows_of(range(8), 0)
     later = rows_of([0, 1, 4, 5, 6, 7], 0) | rows_of([2], 20)
     assert contents(client, "plain") == later | rows_of([9], 50)
@@ -61,3 +61,17 @@ def test_format_2_has_its_rows_labels_and_changed_ids(client):
         assert mirror.tables == {"plain": rows}
     (moved,) = (event.batch for event in mirror.seen(events.Changes))
     assert (moved.ids.tolist(), moved.deleted.tolist()) == ([2], [3])
+
+
+@pytest.mark.parametrize("sample", ["format3"])
+def test_format_3_has_each_models_history(client):
+    about = [(each.name, each.parent, each.tags) for each in client.snapshots()]
+    assert about == [("early", None, {}), ("step-2-first", "early", {"loss": 0.5})]
+    with Client(client.address, "other") as other:
+        assert contents(other, "plain") == rows_of([7], 70)
+        assert {each.name: each.abandoned for each in other.snapshots()} == {
+            "good": False,
+            "bad": True,
+        }
+        (promotion,) = other.labels()["production"].history
+        assert (promotion.author, promotion.message) == ("sample", "approved")
