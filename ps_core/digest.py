@@ -51,6 +51,11 @@ def row_hashes(batch: RowBatch) -> Hashes:
     return hashes
 
 
+def hashes_with_steps(batch: RowBatch) -> Hashes:
+    """As `row_hashes`, for a copy that must keep the steps of its rows too."""
+    return row_hashes(batch) + mix(np.ascontiguousarray(batch.steps).view(np.uint64))
+
+
 def range_digests(ids: Ids, hashes: Hashes, starts: Ids) -> tuple[Hashes, Ids]:
     """The digest and row count of each range, for ascending ids, none below `starts[0]`."""
     edges = np.append(np.searchsorted(ids, starts), len(ids))

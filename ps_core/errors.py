@@ -53,6 +53,18 @@ class FencedError(PSError):
     status = "FAILED_PRECONDITION"
 
 
+class MovedError(PSError):
+    """The model has moved to another fleet. A `Client` looks for it there from now on."""
+
+    status = "FAILED_PRECONDITION"
+    transient = True
+
+    def __init__(self, message: str, address: str = "") -> None:
+        super().__init__(message)
+        self.address = address
+        """Some shards of the new fleet, with commas between."""
+
+
 class NotReadyError(PSError):
     """The model is loading, still changing or being rolled back, or a shard has lost history."""
 

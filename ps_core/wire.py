@@ -13,6 +13,8 @@ from ps_core.schema import Kind, Progress, StateField, TableInfo, TableSchema
 from ps_core.v1 import data_pb2 as pb
 
 ERROR_KEY = "ps-error"
+MOVED_KEY = "ps-moved-to"
+STAY_KEY = "ps-stay"
 SHARD_KEY = "ps-shard"
 PROTOCOL = 3
 """The newest that service.proto describes."""

@@ -31,6 +31,9 @@ class Shard:
         self.membership = membership
         self.first_record = engine.live.catalog.position + 1
         """Of this start of the server. Whatever history it has lost, it lost before that."""
+        models = engine.live.catalog.models.values()
+        self.has_moved_models = any(model.entry.residence.moved for model in models)
+        """While it is false, no call need be checked for its model having moved."""
         self.leases = Leases(lease_seconds)
         self.workers = Workers()
         self.counters: Counter[str] = Counter()

@@ -30,8 +30,10 @@ COPY_REASON_TABLE_CREATED: CopyReason
 COPY_REASON_ROLLED_BACK: CopyReason
 
 class DescribeFleetRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("address", "buckets")
@@ -60,7 +62,7 @@ class ListModelsRequest(_message.Message):
 class ListModelsResponse(_message.Message):
     __slots__ = ("models",)
     class Model(_message.Message):
-        __slots__ = ("name", "progress", "tables", "snapshots", "labels", "active_at", "row_bytes", "snapshot_bytes", "lost_tables")
+        __slots__ = ("name", "progress", "tables", "snapshots", "labels", "active_at", "row_bytes", "snapshot_bytes", "lost_tables", "residence")
         NAME_FIELD_NUMBER: _ClassVar[int]
         PROGRESS_FIELD_NUMBER: _ClassVar[int]
         TABLES_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +72,7 @@ class ListModelsResponse(_message.Message):
         ROW_BYTES_FIELD_NUMBER: _ClassVar[int]
         SNAPSHOT_BYTES_FIELD_NUMBER: _ClassVar[int]
         LOST_TABLES_FIELD_NUMBER: _ClassVar[int]
+        RESIDENCE_FIELD_NUMBER: _ClassVar[int]
         name: str
         progress: _data_pb2.Progress
         tables: int
@@ -79,7 +82,8 @@ class ListModelsResponse(_message.Message):
         row_bytes: int
         snapshot_bytes: int
         lost_tables: int
-        def __init__(self, name: _Optional[str] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., tables: _Optional[int] = ..., snapshots: _Optional[_Iterable[str]] = ..., labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., active_at: _Optional[float] = ..., row_bytes: _Optional[int] = ..., snapshot_bytes: _Optional[int] = ..., lost_tables: _Optional[int] = ...) -> None: ...
+        residence: Residence
+        def __init__(self, name: _Optional[str] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., tables: _Optional[int] = ..., snapshots: _Optional[_Iterable[str]] = ..., labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ..., active_at: _Optional[float] = ..., row_bytes: _Optional[int] = ..., snapshot_bytes: _Optional[int] = ..., lost_tables: _Optional[int] = ..., residence: _Optional[_Union[Residence, _Mapping]] = ...) -> None: ...
     MODELS_FIELD_NUMBER: _ClassVar[int]
     models: _containers.RepeatedCompositeFieldContainer[ListModelsResponse.Model]
     def __init__(self, models: _Optional[_Iterable[_Union[ListModelsResponse.Model, _Mapping]]] = ...) -> None: ...
@@ -500,7 +504,7 @@ class ScanResponse(_message.Message):
     def __init__(self, table: _Optional[_Union[_data_pb2.Table, _Mapping]] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., next: _Optional[int] = ...) -> None: ...
 
 class DigestRequest(_message.Message):
-    __slots__ = ("selection", "starts", "last", "modulus", "remainder", "each_row", "only_counts")
+    __slots__ = ("selection", "starts", "last", "modulus", "remainder", "each_row", "only_counts", "with_steps", "aside")
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
@@ -508,6 +512,8 @@ class DigestRequest(_message.Message):
     REMAINDER_FIELD_NUMBER: _ClassVar[int]
     EACH_ROW_FIELD_NUMBER: _ClassVar[int]
     ONLY_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    WITH_STEPS_FIELD_NUMBER: _ClassVar[int]
+    ASIDE_FIELD_NUMBER: _ClassVar[int]
     selection: Selection
     starts: bytes
     last: int
@@ -515,7 +521,9 @@ class DigestRequest(_message.Message):
     remainder: int
     each_row: bool
     only_counts: bool
-    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., starts: _Optional[bytes] = ..., last: _Optional[int] = ..., modulus: _Optional[int] = ..., remainder: _Optional[int] = ..., each_row: bool = ..., only_counts: bool = ...) -> None: ...
+    with_steps: bool
+    aside: bool
+    def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., starts: _Optional[bytes] = ..., last: _Optional[int] = ..., modulus: _Optional[int] = ..., remainder: _Optional[int] = ..., each_row: bool = ..., only_counts: bool = ..., with_steps: bool = ..., aside: bool = ...) -> None: ...
 
 class DigestResponse(_message.Message):
     __slots__ = ("hashes", "counts", "ids", "next")
@@ -667,7 +675,7 @@ class CreateSnapshotRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., token: _Optional[str] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("model", "name", "token", "time", "progress", "tables", "expires", "parent", "parent_name", "lineage", "order", "tags", "preserved", "damage", "bytes")
+    __slots__ = ("model", "name", "token", "time", "progress", "tables", "expires", "parent", "parent_name", "lineage", "order", "tags", "preserved", "damage", "bytes", "copied")
     class TagsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -690,6 +698,7 @@ class Snapshot(_message.Message):
     PRESERVED_FIELD_NUMBER: _ClassVar[int]
     DAMAGE_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
+    COPIED_FIELD_NUMBER: _ClassVar[int]
     model: str
     name: str
     token: str
@@ -705,7 +714,8 @@ class Snapshot(_message.Message):
     preserved: bool
     damage: str
     bytes: int
-    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., token: _Optional[str] = ..., time: _Optional[float] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., tables: _Optional[int] = ..., expires: bool = ..., parent: _Optional[str] = ..., parent_name: _Optional[str] = ..., lineage: _Optional[str] = ..., order: _Optional[int] = ..., tags: _Optional[_Mapping[str, Tag]] = ..., preserved: bool = ..., damage: _Optional[str] = ..., bytes: _Optional[int] = ...) -> None: ...
+    copied: bool
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., token: _Optional[str] = ..., time: _Optional[float] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., tables: _Optional[int] = ..., expires: bool = ..., parent: _Optional[str] = ..., parent_name: _Optional[str] = ..., lineage: _Optional[str] = ..., order: _Optional[int] = ..., tags: _Optional[_Mapping[str, Tag]] = ..., preserved: bool = ..., damage: _Optional[str] = ..., bytes: _Optional[int] = ..., copied: bool = ...) -> None: ...
 
 class Tag(_message.Message):
     __slots__ = ("json", "version")
@@ -876,6 +886,152 @@ class RollbackRequest(_message.Message):
 class RollbackResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class Residence(_message.Message):
+    __slots__ = ("role", "destination", "moved", "move", "source_cursor", "orphans")
+    class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        ROLE_HOME: _ClassVar[Residence.Role]
+        ROLE_MIRROR: _ClassVar[Residence.Role]
+        ROLE_ARRIVING: _ClassVar[Residence.Role]
+        ROLE_LEAVING: _ClassVar[Residence.Role]
+    ROLE_HOME: Residence.Role
+    ROLE_MIRROR: Residence.Role
+    ROLE_ARRIVING: Residence.Role
+    ROLE_LEAVING: Residence.Role
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    DESTINATION_FIELD_NUMBER: _ClassVar[int]
+    MOVED_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_CURSOR_FIELD_NUMBER: _ClassVar[int]
+    ORPHANS_FIELD_NUMBER: _ClassVar[int]
+    role: Residence.Role
+    destination: str
+    moved: bool
+    move: str
+    source_cursor: str
+    orphans: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, role: _Optional[_Union[Residence.Role, str]] = ..., destination: _Optional[str] = ..., moved: bool = ..., move: _Optional[str] = ..., source_cursor: _Optional[str] = ..., orphans: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class DescribeResidenceRequest(_message.Message):
+    __slots__ = ("model", "with_state")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    WITH_STATE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    with_state: bool
+    def __init__(self, model: _Optional[str] = ..., with_state: bool = ...) -> None: ...
+
+class DescribeResidenceResponse(_message.Message):
+    __slots__ = ("residence", "empty", "emptied", "holds", "changed", "has_aside", "state")
+    RESIDENCE_FIELD_NUMBER: _ClassVar[int]
+    EMPTY_FIELD_NUMBER: _ClassVar[int]
+    EMPTIED_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_FIELD_NUMBER: _ClassVar[int]
+    HAS_ASIDE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    residence: Residence
+    empty: bool
+    emptied: bool
+    holds: str
+    changed: int
+    has_aside: bool
+    state: bytes
+    def __init__(self, residence: _Optional[_Union[Residence, _Mapping]] = ..., empty: bool = ..., emptied: bool = ..., holds: _Optional[str] = ..., changed: _Optional[int] = ..., has_aside: bool = ..., state: _Optional[bytes] = ...) -> None: ...
+
+class SetResidenceRequest(_message.Message):
+    __slots__ = ("model", "expected", "residence")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_FIELD_NUMBER: _ClassVar[int]
+    RESIDENCE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    expected: Residence
+    residence: Residence
+    def __init__(self, model: _Optional[str] = ..., expected: _Optional[_Union[Residence, _Mapping]] = ..., residence: _Optional[_Union[Residence, _Mapping]] = ...) -> None: ...
+
+class CopySession(_message.Message):
+    __slots__ = ("model", "id", "aside")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ASIDE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    id: str
+    aside: bool
+    def __init__(self, model: _Optional[str] = ..., id: _Optional[str] = ..., aside: bool = ...) -> None: ...
+
+class BeginCopyRequest(_message.Message):
+    __slots__ = ("session", "tables", "recovering")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    RECOVERING_FIELD_NUMBER: _ClassVar[int]
+    session: CopySession
+    tables: _containers.RepeatedCompositeFieldContainer[_data_pb2.Table]
+    recovering: bool
+    def __init__(self, session: _Optional[_Union[CopySession, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[_data_pb2.Table, _Mapping]]] = ..., recovering: bool = ...) -> None: ...
+
+class BeginCopyResponse(_message.Message):
+    __slots__ = ("cursors", "holds", "empty_tables")
+    CURSORS_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
+    EMPTY_TABLES_FIELD_NUMBER: _ClassVar[int]
+    cursors: _containers.RepeatedScalarFieldContainer[str]
+    holds: str
+    empty_tables: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, cursors: _Optional[_Iterable[str]] = ..., holds: _Optional[str] = ..., empty_tables: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class CopyRowsRequest(_message.Message):
+    __slots__ = ("session", "table", "rows")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    session: CopySession
+    table: str
+    rows: _containers.RepeatedCompositeFieldContainer[_data_pb2.Rows]
+    def __init__(self, session: _Optional[_Union[CopySession, _Mapping]] = ..., table: _Optional[str] = ..., rows: _Optional[_Iterable[_Union[_data_pb2.Rows, _Mapping]]] = ...) -> None: ...
+
+class EndCopyRequest(_message.Message):
+    __slots__ = ("session", "tables", "cursors", "holds", "snapshot", "edited", "trained", "serve", "states", "handover")
+    class Handover(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        HANDOVER_EDITS: _ClassVar[EndCopyRequest.Handover]
+        HANDOVER_FENCES: _ClassVar[EndCopyRequest.Handover]
+        HANDOVER_WRITERS: _ClassVar[EndCopyRequest.Handover]
+    HANDOVER_EDITS: EndCopyRequest.Handover
+    HANDOVER_FENCES: EndCopyRequest.Handover
+    HANDOVER_WRITERS: EndCopyRequest.Handover
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    CURSORS_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    EDITED_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_FIELD_NUMBER: _ClassVar[int]
+    SERVE_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    HANDOVER_FIELD_NUMBER: _ClassVar[int]
+    session: CopySession
+    tables: _containers.RepeatedCompositeFieldContainer[_data_pb2.Table]
+    cursors: _containers.RepeatedScalarFieldContainer[str]
+    holds: str
+    snapshot: Snapshot
+    edited: _containers.RepeatedScalarFieldContainer[str]
+    trained: bool
+    serve: bool
+    states: _containers.RepeatedScalarFieldContainer[bytes]
+    handover: EndCopyRequest.Handover
+    def __init__(self, session: _Optional[_Union[CopySession, _Mapping]] = ..., tables: _Optional[_Iterable[_Union[_data_pb2.Table, _Mapping]]] = ..., cursors: _Optional[_Iterable[str]] = ..., holds: _Optional[str] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., edited: _Optional[_Iterable[str]] = ..., trained: bool = ..., serve: bool = ..., states: _Optional[_Iterable[bytes]] = ..., handover: _Optional[_Union[EndCopyRequest.Handover, str]] = ...) -> None: ...
+
+class CopyHistoryRequest(_message.Message):
+    __slots__ = ("model", "snapshots", "head", "labels")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
+    head: Head
+    labels: _containers.RepeatedCompositeFieldContainer[Label]
+    def __init__(self, model: _Optional[str] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., head: _Optional[_Union[Head, _Mapping]] = ..., labels: _Optional[_Iterable[_Union[Label, _Mapping]]] = ...) -> None: ...
 
 class GetStatsRequest(_message.Message):
     __slots__ = ("model",)

@@ -170,6 +170,36 @@ class TrainingParameterServerServiceStub(object):
                 request_serializer=ps__core_dot_v1_dot_service__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=ps__core_dot_v1_dot_service__pb2.Stats.FromString,
                 _registered_method=True)
+        self.DescribeResidence = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/DescribeResidence',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.DescribeResidenceRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.DescribeResidenceResponse.FromString,
+                _registered_method=True)
+        self.SetResidence = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/SetResidence',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.SetResidenceRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.ModelResponse.FromString,
+                _registered_method=True)
+        self.BeginCopy = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/BeginCopy',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.BeginCopyRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.BeginCopyResponse.FromString,
+                _registered_method=True)
+        self.CopyRows = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/CopyRows',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.CopyRowsRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.ModelResponse.FromString,
+                _registered_method=True)
+        self.EndCopy = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/EndCopy',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.EndCopyRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.ModelResponse.FromString,
+                _registered_method=True)
+        self.CopyHistory = channel.unary_unary(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/CopyHistory',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.CopyHistoryRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.ModelResponse.FromString,
+                _registered_method=True)
 
 
 class TrainingParameterServerServiceServicer(object):
@@ -359,6 +389,46 @@ class TrainingParameterServerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DescribeResidence(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetResidence(self, request, context):
+        """Replaces a model's Residence, if it is the expected one. Otherwise it is ALREADY_EXISTS.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def BeginCopy(self, request, context):
+        """These three make the shard's rows equal to one version of a model that is kept elsewhere. See
+        CopySession.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CopyRows(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EndCopy(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CopyHistory(self, request, context):
+        """Gives copied snapshots their place in the history, and their labels, in one log record.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TrainingParameterServerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -496,6 +566,36 @@ def add_TrainingParameterServerServiceServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=ps__core_dot_v1_dot_service__pb2.GetStatsRequest.FromString,
                     response_serializer=ps__core_dot_v1_dot_service__pb2.Stats.SerializeToString,
+            ),
+            'DescribeResidence': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeResidence,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.DescribeResidenceRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.DescribeResidenceResponse.SerializeToString,
+            ),
+            'SetResidence': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetResidence,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.SetResidenceRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.ModelResponse.SerializeToString,
+            ),
+            'BeginCopy': grpc.unary_unary_rpc_method_handler(
+                    servicer.BeginCopy,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.BeginCopyRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.BeginCopyResponse.SerializeToString,
+            ),
+            'CopyRows': grpc.unary_unary_rpc_method_handler(
+                    servicer.CopyRows,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.CopyRowsRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.ModelResponse.SerializeToString,
+            ),
+            'EndCopy': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndCopy,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.EndCopyRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.ModelResponse.SerializeToString,
+            ),
+            'CopyHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.CopyHistory,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.CopyHistoryRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.ModelResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1227,6 +1327,168 @@ class TrainingParameterServerService(object):
             '/raw_embedding_streaming.v1.TrainingParameterServerService/GetStats',
             ps__core_dot_v1_dot_service__pb2.GetStatsRequest.SerializeToString,
             ps__core_dot_v1_dot_service__pb2.Stats.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeResidence(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/DescribeResidence',
+            ps__core_dot_v1_dot_service__pb2.DescribeResidenceRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.DescribeResidenceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetResidence(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/SetResidence',
+            ps__core_dot_v1_dot_service__pb2.SetResidenceRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.ModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BeginCopy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/BeginCopy',
+            ps__core_dot_v1_dot_service__pb2.BeginCopyRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.BeginCopyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CopyRows(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/CopyRows',
+            ps__core_dot_v1_dot_service__pb2.CopyRowsRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.ModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EndCopy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/EndCopy',
+            ps__core_dot_v1_dot_service__pb2.EndCopyRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.ModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CopyHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/CopyHistory',
+            ps__core_dot_v1_dot_service__pb2.CopyHistoryRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.ModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -10,7 +10,7 @@ import os
 import shutil
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from ps_server.engine.committer import Committer
 from ps_server.engine.directory import CATALOG, DataDirectory, model_key
 from ps_server.engine.view import SnapshotView
 from ps_server.state.catalog import Catalog
+from ps_server.v1.store_pb2 import Checkpoint
 
 _BLOCK_CACHE_BYTES = 64 * limits.MIB
 """All views share it, and so the blocks of the table files that they have in common."""
@@ -72,13 +73,17 @@ class SnapshotFiles:
         """Folders that wait in the scratch folder for the last read of their view to end."""
         self._sizes: dict[Path, Array] = {}
 
-    def write(self, model: str, folder: Path) -> Catalog:
+    def write(
+        self, model: str, folder: Path, edit: Callable[[Checkpoint], None] = lambda _: None
+    ) -> Catalog:
         """Put all that has been committed to a model into an empty folder, and return its catalog.
 
+        `edit` may change the catalog before it is written.
         The caller may add files of its own, and then gives the folder its name durably.
         """
         self._committer.write_back_all()
         checkpoint = self._cold.checkpoint(model, folder / "rows")
+        edit(checkpoint)
         write_catalog(folder / CATALOG, checkpoint)
         return Catalog.restored(checkpoint)
 
@@ -125,7 +130,7 @@ class SnapshotFiles:
             rows = ColdRows(path, self._options, read_only=True, damaged=damaged)
             opened.callback(rows.close)
             earliest = max(last_changes(checkpoint).values(), default=0)
-            rows.check_position(earliest, checkpoint.position)
+            rows.check_position(earliest, checkpoint.rows_position or checkpoint.position)
             view = SnapshotView(Catalog.restored(checkpoint), rows)
             weakref.finalize(view, opened.pop_all().close).atexit = False
         return view

@@ -271,6 +271,7 @@ class Subscriber(ABC):
     def _check_running(self) -> None:
         if self._feed.stopping.is_set():
             raise UnavailableError("the server is shutting down")
+        self._feed.engine.live.catalog.model(self.request.model).check_here()
 
 
 def reason_for(table: StoredTable) -> rpc.CopyReason:

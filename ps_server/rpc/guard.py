@@ -15,10 +15,10 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from ps_core import framing, limits, wire
-from ps_core.errors import InvalidInputError, PSError, WrongShardError
+from ps_core.errors import InvalidInputError, MovedError, PSError, WrongShardError
 from ps_core.logs import Throttle
 from ps_server.engine.cold import storage_error
-from ps_server.rpc.access import AdmittedCall
+from ps_server.rpc.access import AdmittedCall, models_of
 from ps_server.rpc.bounds import Budget, Context, Intake, Seats
 from ps_server.rpc.secrets import Secrets
 from ps_server.rpc.tokens import Role
@@ -40,6 +40,7 @@ ROLES = {
     "ListModels": Role.READ,
     "ListWatermarks": Role.READ,
     "GetStats": Role.READ,
+    "DescribeResidence": Role.READ,
     "ServerReflectionInfo": Role.READ,
     "CreateTable": Role.WRITE,
     "Write": Role.WRITE,
@@ -55,11 +56,18 @@ ROLES = {
     "DropTable": Role.ADMIN,
     "DeleteSnapshot": Role.ADMIN,
     "Rollback": Role.ADMIN,
+    "SetResidence": Role.ADMIN,
+    "BeginCopy": Role.ADMIN,
+    "CopyRows": Role.ADMIN,
+    "EndCopy": Role.ADMIN,
+    "CopyHistory": Role.ADMIN,
 }
 """A method that is not listed needs ADMIN. Health checks alone are open to all."""
 MODEL_FREE = {"DescribeFleet", "ListModels", "ServerReflectionInfo"}
-"""Methods whose requests name no model, and that a token for only some models may yet call.
+"""Methods that need no model, and that a token for only some models may yet call.
 Their answers name only the models that `access.may_see` lets through."""
+_ABOUT_THE_SHARD = {"DescribeFleet", "ListWatermarks", "Witness", "Retire"}
+"""Methods that are answered here even for a model that has moved."""
 
 CALLS = 4096
 """Of each kind that has no flag of its own."""
@@ -97,6 +105,7 @@ class Guard(grpc.aio.ServerInterceptor):
             "Subscribe": kind(max_subscribers, "raise --max-subscribers", 128, 2),
             "SetEmbeddings": single_writes,
             "DeleteEmbeddings": single_writes,
+            "CopyRows": single_writes,
             "Check": kind(CALLS, later, 4, 0.25),
             "Watch": kind(CALLS, later, 2, 0.25),
         }
@@ -115,6 +124,10 @@ class Guard(grpc.aio.ServerInterceptor):
         method = path.rpartition("/")[2]
         kind = self._kinds.get(method, self._others)
 
+        def check_here(request: Any, context: Context) -> None:
+            if self.shard.has_moved_models and method not in _ABOUT_THE_SHARD:
+                self._check_here(request, context)
+
         async def call(_: object, context: Context) -> Any:
             try:
                 is_open = path.startswith(_HEALTH)
@@ -122,7 +135,7 @@ class Guard(grpc.aio.ServerInterceptor):
                 with kind.seats.taken():
                     if not (is_open or method == "ListWatermarks"):
                         await self.shard.peers_asked.wait()
-                    return await _serve(handler, kind.intake, admitted)
+                    return await _serve(handler, kind.intake, admitted, check_here)
             except grpc.aio.AbortError:
                 raise
             except grpc.aio.BaseError:
@@ -131,9 +144,11 @@ class Guard(grpc.aio.ServerInterceptor):
                 error = _named(method, cause)
                 self._report(method, error, context.peer())
                 refusal = grpc.StatusCode[error.status], _shortened(str(error))
-                trailers = ((wire.ERROR_KEY, type(error).__name__),)
+                trailers = [(wire.ERROR_KEY, type(error).__name__)]
+                if isinstance(error, MovedError):
+                    trailers.append((wire.MOVED_KEY, error.address))
                 traceback.clear_frames(cause.__traceback__)  # or a cycle would keep the request
-            return await context.abort(*refusal, trailers)
+            return await context.abort(*refusal, tuple(trailers))
 
         if handler.response_streaming:
             return grpc.stream_stream_rpc_method_handler(call, None, framing.serialize)
@@ -157,6 +172,11 @@ class Guard(grpc.aio.ServerInterceptor):
             )
         return context
 
+    def _check_here(self, request: Any, context: Context) -> None:
+        if wire.STAY_KEY not in dict(context.invocation_metadata() or ()):
+            for name in models_of(request):
+                self.shard.engine.live.catalog.model(name).check_here()
+
     def _report(self, method: str, error: PSError, peer: str) -> None:
         """Count each failure, but log one of a kind only now and then, since clients retry."""
         kind = type(error).__name__
@@ -165,7 +185,9 @@ class Guard(grpc.aio.ServerInterceptor):
             logger.warning("refused %s from %s: %s", method, peer, error)
 
 
-async def _serve(handler: Any, intake: Intake, context: Context) -> Any:
+async def _serve(
+    handler: Any, intake: Intake, context: Context, check: Callable[[Any, Context], None]
+) -> Any:
     """A stream gives its first request's share of the budget back before it begins."""
     if inspect.isasyncgenfunction(handler.stream_stream):  # reflection
         async for answer in handler.stream_stream(_requests(handler, intake, context), context):
@@ -176,9 +198,11 @@ async def _serve(handler: Any, intake: Intake, context: Context) -> Any:
             raise InvalidInputError("the call ended without a request")
         if handler.unary_unary:
             request, data = handler.request_deserializer(data), None
+            check(request, context)
             return await handler.unary_unary(request, context)
     if handler.unary_stream:
-        return await handler.unary_stream(handler.request_deserializer(data), context)
+        check(request := handler.request_deserializer(data), context)
+        return await handler.unary_stream(request, context)
     return await handler.stream_stream(data, context)  # which reads the rest by itself
 
 

@@ -9,7 +9,7 @@ import xxhash
 from ps_core import wire
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.shard import Shard
-from ps_server.state.entries import Model, edited
+from ps_server.state.entries import Model, edited, is_aside
 
 _WAIT_SECONDS = 5.0
 _REMEMBERED_MODELS = 64
@@ -30,6 +30,7 @@ class Listings:
                     if shard.stopping.is_set():
                         break
                     await shard.history_changed.wait()
+                    shard.engine.live.catalog.model(request.model).check_here()
         listing = self._listing(request.model)
         if request.with_sizes:
             _, sizes = await shard.workers.listings.run(shard.snapshots.disk_usage, request.model)
@@ -41,7 +42,7 @@ class Listings:
     def models(self, names: Iterable[str]) -> rpc.ListModelsResponse:
         response, catalog = rpc.ListModelsResponse(), self._shard.engine.live.catalog
         for model in map(catalog.model, names):
-            if model.tables or model.snapshots or model.lost:
+            if (model.tables or model.snapshots or model.lost) and not is_aside(model.entry.name):
                 usage, _ = self._shard.snapshots.disk_usage(model.entry.name)
                 response.models.add(
                     name=model.entry.name,
@@ -53,6 +54,11 @@ class Listings:
                     row_bytes=usage.live,
                     snapshot_bytes=usage.snapshots,
                     lost_tables=len(model.lost),
+                    residence={
+                        "role": model.entry.residence.role,
+                        "destination": model.entry.residence.destination,
+                        "moved": model.entry.residence.moved,
+                    },
                 )
         return response
 

@@ -10,7 +10,7 @@ import numpy as np
 from ps_core import framing, limits, wire
 from ps_core.arrays import MAX_ID, MIN_ID, Ids
 from ps_core.batch import RowBatch
-from ps_core.digest import IdRange, range_digests, row_hashes
+from ps_core.digest import IdRange, hashes_with_steps, range_digests, row_hashes
 from ps_core.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError
 from ps_core.schema import Columns
 from ps_core.v1 import data_pb2
@@ -96,7 +96,8 @@ class Reads:
         view: View = self._live
         if request.snapshot:
             view = self._shard.snapshots.open(request.model, request.snapshot, for_rows=False)
-        model = view.catalog.model(request.model)
+        catalog = view.catalog
+        model = catalog.model(request.model)
         model.check_whole()
         response = rpc.ListTablesResponse(
             tables=map(model.describe, model.ordered_tables(with_keys=request.with_key_tables)),
@@ -108,15 +109,15 @@ class Reads:
             base = self._shard.snapshots.open(request.model, request.edits_since, for_rows=False)
             since = base.catalog.position
         for table, edit, unfinished in outside_edits.pending(model, since):
-            before = replace(view.catalog, position=edit.position - 1)
+            before = replace(catalog, position=edit.position - 1)
             cursor = Cursor.of_snapshot(request.model, before).encode()
             found = rpc.Edit(cursor=cursor, whole_table=edit.whole_table, unfinished=unfinished)
             response.edits[table.name].CopyFrom(found)
         for table in model.tables.values():
             if len(boundaries := table.rows.layout.boundaries) > 2:
                 response.slices[table.name].starts.extend(boundaries[1:-1].tolist())
+        response.cursor = Cursor.of_snapshot(request.model, catalog).encode()
         if request.snapshot:
-            response.cursor = Cursor.of_snapshot(request.model, view.catalog).encode()
             response.snapshot.CopyFrom(
                 self._shard.snapshots.describe(request.model, request.snapshot)
             )
@@ -146,7 +147,8 @@ class Reads:
             batch, following = reading.page(int(starts[0]), request.last, limit)
         if scope.modulus > 1:
             batch = batch.take(scope.holds(batch.ids))
-        hashes = np.zeros(len(batch), np.uint64) if request.only_counts else row_hashes(batch)
+        hash_rows = hashes_with_steps if request.with_steps else row_hashes
+        hashes = np.zeros(len(batch), np.uint64) if request.only_counts else hash_rows(batch)
         response = rpc.DigestResponse(next=following)
         if request.each_row:
             response.hashes, response.ids = hashes.tobytes(), batch.ids.tobytes()

@@ -10,6 +10,7 @@ from ps_server.feed.live import LiveSubscriber
 from ps_server.feed.snapshot import SnapshotSubscriber
 from ps_server.rpc.access import may_see
 from ps_server.rpc.bounds import Budget, Context
+from ps_server.rpc.copies import Copies
 from ps_server.rpc.listings import Listings
 from ps_server.rpc.lookups import Lookups
 from ps_server.rpc.reads import Reads
@@ -19,7 +20,8 @@ from ps_server.rpc.write_stream import WriteStream
 from ps_server.rpc.writes import Writes
 from ps_server.shard import Shard
 from ps_server.snapshots.rollback import roll_back
-from ps_server.state import losses, tables
+from ps_server.state import losses, residence, tables
+from ps_server.state.entries import aside
 
 _WRITE_BYTES = 96 * limits.MIB
 
@@ -39,9 +41,14 @@ class Service:
         self._lookups = Lookups(shard, self._reads.lookups)
         self._listings = Listings(shard)
         self._writes = Writes(shard)
+        self._copies = Copies(shard)
         self._write_budget = Budget(_WRITE_BYTES)
 
-    async def DescribeFleet(self, *_: object) -> rpc.DescribeFleetResponse:
+    async def DescribeFleet(
+        self, request: rpc.DescribeFleetRequest, context: Context
+    ) -> rpc.DescribeFleetResponse:
+        if may_see(context)(request.model):
+            self._committer.catalog.model(request.model).check_here()
         membership = self._shard.membership
         response = rpc.DescribeFleetResponse(
             index=membership.index,
@@ -149,6 +156,8 @@ class Service:
 
     async def Digest(self, request: rpc.DigestRequest, context: Context) -> bytes:
         request.selection.model = _model(request.selection.model)
+        if request.aside:
+            request.selection.model = aside(request.selection.model)
         return await self._reads.paged(self._reads.digest, request, context)
 
     async def ListChanges(self, request: rpc.ListChangesRequest, context: Context) -> bytes:
@@ -217,3 +226,35 @@ class Service:
             roll_back, shard.engine, shard.snapshots, shard.reclaimer, request
         )
         return rpc.RollbackResponse()
+
+    # Copies and moves
+
+    async def DescribeResidence(
+        self, request: rpc.DescribeResidenceRequest, _: Context
+    ) -> rpc.DescribeResidenceResponse:
+        request.model, catalog = _model(request.model), self._committer.catalog
+        return await self._workers.listings.run(residence.describe, catalog, request)
+
+    async def SetResidence(self, request: rpc.SetResidenceRequest, _: Context) -> rpc.ModelResponse:
+        request.model = _model(request.model)
+        await self._copies.set_residence(request)
+        return rpc.ModelResponse()
+
+    async def BeginCopy(self, request: rpc.BeginCopyRequest, _: Context) -> rpc.BeginCopyResponse:
+        request.session.model = _model(request.session.model)
+        return await self._copies.begin(request)
+
+    async def CopyRows(self, request: rpc.CopyRowsRequest, _: Context) -> rpc.ModelResponse:
+        request.session.model = _model(request.session.model)
+        await self._copies.rows(request)
+        return rpc.ModelResponse()
+
+    async def EndCopy(self, request: rpc.EndCopyRequest, _: Context) -> rpc.ModelResponse:
+        request.session.model = _model(request.session.model)
+        await self._copies.end(request)
+        return rpc.ModelResponse()
+
+    async def CopyHistory(self, request: rpc.CopyHistoryRequest, _: Context) -> rpc.ModelResponse:
+        request.model = _model(request.model)
+        await self._copies.set_history(request)
+        return rpc.ModelResponse()

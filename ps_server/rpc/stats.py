@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.shard import Shard
-from ps_server.state.entries import Model
+from ps_server.state.entries import Model, is_aside
 
 COUNTERS = {
     "batches": "Batches stored.",
@@ -58,8 +58,9 @@ def collect_stats(shard: Shard, model: str | None) -> rpc.Stats:
     counters = {name: counted.get(name, 0) for name in COUNTERS}
     counters["errors"] = sum(list(shard.errors.values()))
     stats = rpc.Stats(shard=shard.membership.index, counters=counters, gauges=engine.gauges())
-    stats.models.extend(sorted(name for name, each in catalog.models.items() if each.tables))
-    for name in sorted(catalog.models) if model is None else [model]:
+    names = sorted(name for name in catalog.models if not is_aside(name))
+    stats.models.extend(name for name in names if catalog.models[name].tables)
+    for name in names if model is None else [model]:
         _add_model(stats, shard, catalog.model(name))
     for subscriber in list(shard.subscribers):
         request = subscriber.request
@@ -137,7 +138,7 @@ def _history_metrics(shard: Shard) -> Iterator[Metric]:
     for name, model in shard.engine.live.catalog.models.items():
         if newest := shard.snapshots.latest(name):
             ages.add_metric([name], time.time() - newest.time)
-        if model.tables or model.snapshots or model.lost:
+        if (model.tables or model.snapshots or model.lost) and not is_aside(name):
             lost.add_metric([name], len(model.lost))
             damaged.add_metric([name], sum(bool(s.damage) for s in shard.snapshots.of_model(name)))
     yield from (ages, lost, damaged)

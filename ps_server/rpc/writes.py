@@ -11,7 +11,7 @@ from ps_server.engine.committer import Transaction
 from ps_server.engine.pacer import Pacer
 from ps_server.engine.workers import outcome
 from ps_server.shard import Shard
-from ps_server.state import batches, garbage_collection, history, loads, losses, runs
+from ps_server.state import batches, garbage_collection, history, loads, losses, residence, runs
 from ps_server.state.batches import CheckedChange
 from ps_server.state.catalog import Catalog
 
@@ -36,6 +36,7 @@ class Writes:
         """Take a snapshot of the model, if this Hello is about to begin overwriting it."""
 
         def needed(transaction: Transaction) -> rpc.Snapshot | None:
+            transaction.commit(residence.admit(transaction.catalog, hello))
             catalog = transaction.catalog
             if runs.has_lost(catalog, hello) or not (wanted := history.to_preserve(catalog, hello)):
                 return None
@@ -73,8 +74,8 @@ class Writes:
 
     def _acknowledge(self, catalog: Catalog, writer_id: str) -> rpc.Ack:
         writer = runs.admitted(catalog, writer_id)
-        if losses.must_refill(catalog, writer):
-            raise UnavailableError("this shard has found that it lost history; say Hello again")
+        if writer.reset or losses.must_refill(catalog, writer):
+            raise _must_greet()
         sweeping = self._shard.sweeper.is_sweeping((writer.model, writer.run))
         ack = rpc.Ack(sequence=writer.sequence, sweeping=sweeping, protocol=wire.PROTOCOL)
         if run := catalog.run(writer.model, writer.run):
@@ -84,6 +85,7 @@ class Writes:
     # On the committer.
 
     def _greet(self, hello: rpc.Hello, transaction: Transaction) -> rpc.Ack:
+        transaction.commit(residence.admit(transaction.catalog, hello))
         catalog = transaction.catalog
         if runs.has_lost(catalog, hello):
             logger.warning("batches acknowledged to run %r are not in this store", hello.run)
@@ -109,6 +111,8 @@ class Writes:
     def _write(self, writer_id: str, batch: rpc.Batch, transaction: Transaction) -> rpc.Ack:
         catalog = transaction.catalog
         writer = runs.admitted(catalog, writer_id)
+        if writer.reset:
+            raise _must_greet()
         checked = batches.check(
             batch,
             lambda name: batches.claimed(catalog, writer_id, name).schema,
@@ -149,3 +153,7 @@ class Writes:
                 if not counters["rows_refused"]:
                     logger.warning("refusing rows of %r with NaN or infinity", item.change.table)
                 counters["rows_refused"] += refused
+
+
+def _must_greet() -> UnavailableError:
+    return UnavailableError("this shard has found that it lost history; say Hello again")

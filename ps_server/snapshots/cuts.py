@@ -123,6 +123,7 @@ class Cuts:
         before = None
         while True:
             run, now = self._live.catalog.run(cut.model, cut.run), time.monotonic()
+            self._live.catalog.model(cut.model).check_writable()
             if cut.failure or run is None or run.entry.fenced:
                 raise NotReadyError(cut.failure or "the run has been fenced")
             sweeping = self._sweeper.is_sweeping((cut.model, cut.run))

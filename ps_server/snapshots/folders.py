@@ -10,7 +10,7 @@ from google.protobuf import json_format
 from ps_core import limits, names
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.engine import Engine
-from ps_server.state import history
+from ps_server.state import copies, history
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
 from ps_server.state.entries import edited
@@ -65,6 +65,8 @@ def reconcile(engine: Engine) -> dict[Path, str]:
 
 
 def _adopt(catalog: Catalog, manifest: rpc.Snapshot) -> Commit:
+    if manifest.copied:
+        return copies.record(catalog, manifest)
     if manifest.order:
         return history.record(catalog, manifest)
     model = catalog.model(manifest.model)

@@ -31,6 +31,7 @@ def roll_back(
     if request.phase not in request.Phase.values():
         raise InvalidInputError(f"{request.phase} is no phase of a rollback; see service.proto")
     epochs.check(request.epoch)
+    engine.live.catalog.model(request.model).check_writable()
     with snapshots.reading(request.model, request.snapshot):
         if request.phase in (request.PHASE_PREPARE, request.PHASE_FINISH):
             engine.committer.apply(lambda now: rollback.lock(now, request)).result()

@@ -24,7 +24,7 @@ from ps_server.engine.engine import Engine
 from ps_server.engine.snapshot_files import DiskUsage
 from ps_server.engine.view import SnapshotView
 from ps_server.snapshots import folders
-from ps_server.state import history, labels, rollback
+from ps_server.state import copies, history, labels, rollback
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
 from ps_server.state.entries import Model, StoredTable, edited
@@ -37,8 +37,9 @@ _DOOMED_SECONDS = 30.0
 class Snapshots:
     """The catalog lists them, and each has a folder, which is made in scratch and renamed.
 
-    `create` and `retire` run on one thread, and `promote`, `tag`, `delete` and `expire` on one
-    other. Any thread may call the rest, of which only `open` and `disk_usage` wait for the disk.
+    `create`, `keep_copy` and `retire` run on one thread, and `promote`, `tag`, `delete`
+    and `expire` on one other. Any thread may call the rest, of which only `open` and `disk_usage`
+    wait for the disk.
     """
 
     def __init__(self, engine: Engine, lease_seconds: float) -> None:
@@ -134,8 +135,34 @@ class Snapshots:
             if not (wanted.token and existing.token == wanted.token):
                 raise ConflictError(f"snapshot {wanted.name!r} exists; delete it or use a new name")
         else:
-            self._write(wanted, folder)
+            self._model(wanted.model).check_writable()
+            _current_tables(self._model(wanted.model), wanted)
+
+            def write(draft: Path) -> rpc.Snapshot:
+                return _describe(self._files.write(wanted.model, draft).model(wanted.model), wanted)
+
+            self._write(wanted.name, folder, write, _record)
         return self.describe(wanted.model, wanted.name)
+
+    def keep_copy(self, request: rpc.EndCopyRequest) -> None:
+        """Make a snapshot of the rows that a copy has brought, under the identity that it gives."""
+        snapshot, source = copies.checked_snapshot(request), copies.target_name(request.session)
+        model, name = snapshot.model, snapshot.name
+        copies.in_session(self._engine.live.catalog, request.session)
+        folder = self._folder(model, name)
+        if (existing := self.find(model, name)) and folder not in self._damage:
+            if existing.token == snapshot.token:
+                return
+            if self._model(model).entry.residence.role == rpc.Residence.ROLE_HOME:
+                raise ConflictError(f"another snapshot has the name {name!r}; delete it first")
+        if existing or folder in self._damage:
+            self._remove(model, name)
+
+        def write(draft: Path) -> rpc.Snapshot:
+            self._files.write(source, draft, lambda found: copies.as_snapshot(found, request))
+            return snapshot
+
+        self._write(name, folder, write, copies.record)
 
     def promote(self, request: rpc.PromoteRequest) -> rpc.Label:
         if request.snapshot:
@@ -155,6 +182,7 @@ class Snapshots:
         if self._folder(model, name) not in self._damage:
             history.find(current, name)
         if phase != _Phase.PHASE_CANCEL:
+            _check_may_delete(current)
             if current.entry.rolling_back == name:
                 raise NotReadyError(f"a rollback to {name!r} is unfinished; run it again first")
             if found := labels.labels_on(current, name):
@@ -169,6 +197,8 @@ class Snapshots:
         if (snapshot := current.snapshots.get(name)) is None:
             return ""
         if phase != _Phase.PHASE_CANCEL:
+            if current.entry.residence.role == rpc.Residence.ROLE_LEAVING:
+                return "its model is being moved"
             if not snapshot.expires:
                 return "it was given a name"
             if found := labels.labels_lately_on(current, name):
@@ -193,27 +223,33 @@ class Snapshots:
             self._remove(model, name)
         self._latest.pop(model, None)
 
-    def _write(self, wanted: rpc.Snapshot, folder: Path) -> None:
+    def _write(
+        self,
+        name: str,
+        folder: Path,
+        write: Callable[[Path], rpc.Snapshot],
+        record: Callable[[Catalog, rpc.Snapshot], Commit],
+    ) -> None:
+        """`write` fills a draft of the folder, and `record` plans the entry in the catalog."""
         if folder.exists():
-            raise ConflictError(f"a damaged snapshot has the name {wanted.name!r}; delete it first")
+            raise ConflictError(f"a damaged snapshot has the name {name!r}; delete it first")
         if (
             sum(len(m.snapshots) for m in self._engine.live.catalog.models.values())
             >= limits.SNAPSHOTS
         ):
             raise InvalidInputError(f"a server keeps {limits.SNAPSHOTS} snapshots; delete some")
-        _current_tables(self._model(wanted.model), wanted)
         draft = self._engine.directory.scratch / uuid.uuid4().hex
         try:
             draft.mkdir()
-            snapshot = _describe(self._files.write(wanted.model, draft).model(wanted.model), wanted)
+            snapshot = write(draft)
             folders.write_manifest(draft, snapshot)
             rename_durably(draft, folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         try:
-            self._commit(lambda now: history.record(now, snapshot))
+            self._commit(lambda now: record(now, snapshot))
         finally:
-            if not self.find(wanted.model, wanted.name):  # as when the disk is full
+            if not self.find(snapshot.model, name):  # as when the disk is full
                 self._files.remove(folder)
 
     def _take_phase(self, model: str, name: str, phase: _Phase) -> None:
@@ -268,6 +304,16 @@ class Snapshots:
             parent_name=parent.name if parent and parent.lineage == snapshot.lineage else "",
             damage=self._damage.get(self._folder(snapshot.model, snapshot.name), ""),
         )
+
+
+def _check_may_delete(model: Model) -> None:
+    if model.entry.residence.role == rpc.Residence.ROLE_LEAVING:
+        model.check_writable()
+
+
+def _record(catalog: Catalog, snapshot: rpc.Snapshot) -> Commit:
+    catalog.model(snapshot.model).check_writable()  # or a move that has just begun would miss it
+    return history.record(catalog, snapshot)
 
 
 def _current_tables(model: Model, wanted: rpc.Snapshot) -> list[StoredTable]:

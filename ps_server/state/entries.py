@@ -18,7 +18,7 @@ from google.protobuf.message import Message
 from rpds import HashTrieMap as Map
 
 from ps_core import key_tables, names, wire
-from ps_core.errors import NotReadyError, lost_history
+from ps_core.errors import ConflictError, MovedError, NotReadyError, UnavailableError, lost_history
 from ps_core.schema import Progress, TableSchema
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
@@ -28,6 +28,17 @@ from ps_server.v1 import store_pb2 as pb
 _Entry = TypeVar("_Entry", bound=Message)
 _Key = TypeVar("_Key", bound=Hashable)
 _INDEX_LAYOUT = Layout(0, np.dtype(np.int64), pb.Layout(boundaries=[0, 1]))
+_ASIDE = "\taside"
+"""No client can give a name that has a tab."""
+
+
+def aside(model: str) -> str:
+    """The name of a hidden model, in which snapshots are rebuilt while a trainer has this one."""
+    return model + _ASIDE
+
+
+def is_aside(model: str) -> bool:
+    return model.endswith(_ASIDE)
 
 
 def edited(entry: _Entry, **changes: Any) -> _Entry:
@@ -163,6 +174,32 @@ class Model:
                 "that was cut short, run the same rollback again to complete it"
             )
 
+    def check_here(self) -> None:
+        if (residence := self.entry.residence).moved:
+            raise MovedError(
+                f"model {self.entry.name!r} has moved to the fleet at {residence.destination}; "
+                "use that address",
+                residence.destination,
+            )
+
+    def check_writable(self, *, as_mirror: bool = False) -> None:
+        """`as_mirror` is for the changes that a mirror takes too."""
+        residence, name = self.entry.residence, self.entry.name
+        if residence.role == residence.ROLE_HOME:
+            return
+        self.check_here()
+        if residence.role != residence.ROLE_MIRROR:
+            where = "here" if residence.role == residence.ROLE_ARRIVING else "away"
+            raise UnavailableError(
+                f"model {name!r} is being moved {where}, and takes no writes until that ends; if "
+                "`ps-inspect move` was cut short, run it again"
+            )
+        if not as_mirror:
+            raise ConflictError(
+                f"model {name!r} is a mirror here; write to its source, or end the mirroring by "
+                "starting a run with takeover=True or PS_TAKEOVER=1"
+            )
+
     @cached_property
     def lost(self) -> frozenset[str]:
         """`lost_with_keys`, less the keys: no trainer sends those, so none may wait for them."""
@@ -182,7 +219,8 @@ class Model:
     def has_same_history(self, other: Model) -> bool:
         """True if a listing of its snapshots and labels would be the same."""
         same = self.snapshots is other.snapshots and self.labels is other.labels
-        entries = self.entry is other.entry or self.entry.head == other.entry.head
+        ours, theirs = self.entry, other.entry
+        entries = ours is theirs or (ours.head, ours.residence) == (theirs.head, theirs.residence)
         return same and entries and self.lost == other.lost
 
     def check_not_lost(self, wanted: Collection[str] | None = None) -> None:

@@ -104,7 +104,7 @@ def _forget_models(catalog: Catalog) -> Commit:
         name: model.entry
         for name, model in catalog.models.items()
         if not (model.tables or model.runs or model.labels or model.snapshots)
-        and not (model.entry.rolling_back or model.lost_with_keys)
+        and not (model.entry.rolling_back or model.lost_with_keys or model.entry.residence.role)
     }
     for table in catalog.dropped.values() if empty else ():
         empty.pop(table.model, None)

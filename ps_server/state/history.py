@@ -92,6 +92,7 @@ def forget(catalog: Catalog, model_name: str, name: str) -> Commit:
 
 def tag(catalog: Catalog, request: rpc.TagSnapshotRequest) -> Commit:
     tags.check({key: value.json for key, value in request.tags.items()})
+    catalog.model(request.model).check_writable()
     snapshot = edited(find(catalog.model(request.model), request.name))
     for key, value in request.tags.items():
         if key not in snapshot.tags or value.version >= snapshot.tags[key].version:
@@ -125,7 +126,7 @@ def begin(model: pb.Model, run: pb.Run, hello: rpc.Hello, *, takes_tables: bool)
     origin, head = hello.origin, model.head
     if origin.number <= run.origin or not hello.claims:
         return
-    lowest_order = 0 if origin.repeated else run.epoch
+    lowest_order = origin.snapshot.order if origin.repeated else run.epoch
     if origin.repeated and model.of_peers and head.order:
         pass  # the head is the one that a peer has shown
     elif origin.HasField("snapshot"):

@@ -35,6 +35,7 @@ def promote(catalog: Catalog, request: rpc.PromoteRequest) -> Commit:
         raise InvalidInputError(
             f"a promotion's message may take {limits.NOTE_BYTES} bytes; shorten it"
         )
+    catalog.model(request.model).check_writable(as_mirror=True)
     commit, labels = Commit(), catalog.model(request.model).labels
     history = list(labels.get(request.label, rpc.Label()).history)
     if request.label not in labels and len(labels) >= limits.LABELS:
@@ -59,3 +60,14 @@ def promote(catalog: Catalog, request: rpc.PromoteRequest) -> Commit:
         label = rpc.Label(name=request.label, history=history[-_HISTORY:])
         commit.stored.labels.add(model=request.model, label=label)
     return commit
+
+
+def merge_promotions(commit: Commit, model: Model, given: rpc.Label) -> None:
+    """Have the commit join the promotions of a label from elsewhere with those that are here."""
+    known = model.labels.get(names.check_name(given.name, "label"), rpc.Label(name=given.name))
+    by_key = {(each.version, each.snapshot): each for each in (*given.history, *known.history)}
+    for version, _ in by_key:
+        epochs.check(version, "a label's version")
+    label = rpc.Label(name=given.name, history=[by_key[key] for key in sorted(by_key)[-_HISTORY:]])
+    if label != known and given.name != "latest":
+        commit.stored.labels.add(model=model.entry.name, label=label)

@@ -48,6 +48,10 @@ class Leases:
         """On the committer, for a writer that the catalog has."""
         self._joined.setdefault(writer, time.monotonic() if new else 0)
 
+    def renew(self, writer: str) -> None:
+        """On the committer, for a writer that has yet to find this shard."""
+        self._joined[writer] = time.monotonic()
+
     def note_wait(self, run: RunKey, rival: RunKey) -> None:
         self._waits.pop(run, None)
         self._waits[run] = (rival, time.monotonic())
@@ -65,6 +69,10 @@ class Leases:
 
     def is_live(self, writer: pb.Writer) -> bool:
         return not writer.closed and self.idle_seconds(writer.id) < self.seconds
+
+    def is_connected(self, writer: pb.Writer) -> bool:
+        """True if it is live, and has said Hello since the server started."""
+        return writer.id in self._joined and self.is_live(writer)
 
     def holds(self, run: Run | None) -> bool:
         return run is not None and not run.entry.fenced and any(map(self.is_live, run.writers))

@@ -7,7 +7,7 @@ from ps_core.v1 import service_pb2 as rpc
 from ps_server.state import epochs
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
-from ps_server.state.entries import edited
+from ps_server.state.entries import edited, is_aside
 from ps_server.v1 import store_pb2 as pb
 
 logger = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ _NOTED_INCARNATIONS = 64
 
 def report(catalog: Catalog, name: str, shard: int) -> rpc.ModelWatermarks | None:
     model = catalog.model(name)
-    if not (model.tables or model.snapshots):
+    if not (model.tables or model.snapshots) or is_aside(name):
         return None
     position = max(model.changed, model.entry.snapshot_noted)
     return rpc.ModelWatermarks(

@@ -54,4 +54,5 @@ def pending(model: Model, since: int | None) -> Iterator[tuple[StoredTable, pb.E
         if later and (held or since is not None):
             whole_table = any(edit.whole_table for edit in later)
             unfinished = held and (table.entry.loading or not model.progress(table).settled)
-            yield table, pb.Edit(position=later[0].position, whole_table=whole_table), unfinished
+            position = 1 if any(edit.rows_unknown for edit in later) else later[0].position
+            yield table, pb.Edit(position=position, whole_table=whole_table), unfinished

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ps_core import wire
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.state import history, runs
+from ps_server.state import copies, history, runs
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
 from ps_server.state.entries import Model, StoredTable, edited
@@ -16,6 +16,7 @@ from ps_server.state.entries import Model, StoredTable, edited
 
 def lock(catalog: Catalog, request: rpc.RollbackRequest) -> Commit:
     commit, model = Commit(), catalog.model(request.model)
+    model.check_writable()
     unfinished = request.phase in (request.PHASE_PREPARE, request.PHASE_APPLY)
     entry = edited(model.entry, locked=True, epoch=request.epoch or catalog.next_epoch())
     entry.rolling_back = request.snapshot if unfinished else ""
@@ -26,16 +27,16 @@ def lock(catalog: Catalog, request: rpc.RollbackRequest) -> Commit:
 
 
 def swap(
-    catalog: Catalog, request: rpc.RollbackRequest, old: Model, copies: Mapping[int, StoredTable]
+    catalog: Catalog, request: rpc.RollbackRequest, old: Model, refills: Mapping[int, StoredTable]
 ) -> Commit:
-    """`copies` are the tables of the snapshot's model, by the ids to which their rows have gone."""
+    """`refills` are the snapshot's tables, by the ids to which their rows have gone."""
     commit, position = lock(catalog, request), catalog.position + 1
     model, overall = commit.stored.models[0], old.overall_progress()
     epoch = model.epoch
     history.rewind(model, history.find(catalog.model(request.model), request.snapshot), epoch)
     del model.loss.tables[:]
     commit.removed.tables.extend(t.entry for t in catalog.model(request.model).tables.values())
-    for table_id, table in copies.items():
+    for table_id, table in refills.items():
         entry = edited(table.entry, id=table_id, run="", epoch=epoch, stale=True, restored=True)
         entry.created, entry.loaded, entry.redeclared = position, position, 0
         entry.filled = position
@@ -60,4 +61,5 @@ def retire(catalog: Catalog, name: str) -> Commit:
     for label in model.labels.values():
         commit.removed.labels.add(model=name, label=label)
     commit.stored.models.add(name=name)
+    copies.drop_aside(catalog, commit, name)
     return commit

@@ -30,6 +30,7 @@ def admitted(catalog: Catalog, writer_id: str) -> pb.Writer:
     """The entry of a writer that may still write, or repeat what it wrote."""
     writer = catalog.writers.get(writer_id)
     if writer:
+        catalog.model(writer.model).check_writable()
         check_unfenced(catalog.run(writer.model, writer.run))
     if writer is None or (writer.retired and not writer.closed):
         raise FencedError("this writer's lease ran out and it was replaced; start a new run")
@@ -68,6 +69,7 @@ def join(catalog: Catalog, leases: Leases, hello: rpc.Hello) -> Commit:
         known or pb.Writer(id=hello.writer, model=hello.model, run=hello.run, rank=hello.rank)
     )
     entry.flushed &= not commit.stored.claims
+    entry.reset = False
     if not known or (not hello.acknowledged and catalog.model(hello.model).lost):
         entry.joined = catalog.position + 1
     if entry != known:

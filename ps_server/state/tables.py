@@ -72,6 +72,7 @@ def redeclared(catalog: Catalog, table: StoredTable, schema: TableSchema) -> pb.
 
 
 def create(catalog: Catalog, model: str, schema: TableSchema) -> Commit:
+    catalog.model(model).check_writable()
     catalog.model(model).check_whole()
     table = catalog.model(model).tables.get(schema.name)
     if table is None:
@@ -95,6 +96,7 @@ def _merged(table: StoredTable, schema: TableSchema) -> TableSchema:
 def drop(catalog: Catalog, name: str, table: str) -> Commit:
     """Its keys go too. A table that was lost is no longer missed, even if none of it is here."""
     commit, model = Commit(), catalog.model(name)
+    model.check_writable()
     doomed = {table, *key_tables.names_for(key_tables.owner_of(table) or table)}
     if doomed.intersection(model.entry.loss.tables):
         entry = edited(model.entry)

@@ -64,12 +64,14 @@ class Table(_message.Message):
     def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., created: _Optional[int] = ..., restored: bool = ..., run: _Optional[str] = ..., epoch: _Optional[int] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., last_stamp: _Optional[int] = ..., first_stamp: _Optional[int] = ..., written: bool = ..., stale: bool = ..., loading: bool = ..., loaded: _Optional[int] = ..., redeclared: _Optional[int] = ..., leftover: bool = ..., repairing: bool = ..., filled: _Optional[int] = ..., edits: _Optional[_Iterable[_Union[Edit, _Mapping]]] = ..., trained: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ...) -> None: ...
 
 class Edit(_message.Message):
-    __slots__ = ("position", "whole_table")
+    __slots__ = ("position", "whole_table", "rows_unknown")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     WHOLE_TABLE_FIELD_NUMBER: _ClassVar[int]
+    ROWS_UNKNOWN_FIELD_NUMBER: _ClassVar[int]
     position: int
     whole_table: bool
-    def __init__(self, position: _Optional[int] = ..., whole_table: bool = ...) -> None: ...
+    rows_unknown: bool
+    def __init__(self, position: _Optional[int] = ..., whole_table: bool = ..., rows_unknown: bool = ...) -> None: ...
 
 class DroppedTable(_message.Message):
     __slots__ = ("id", "model", "name", "created", "dropped", "freed")
@@ -88,7 +90,7 @@ class DroppedTable(_message.Message):
     def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., name: _Optional[str] = ..., created: _Optional[int] = ..., dropped: _Optional[int] = ..., freed: bool = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "locked", "rolling_back", "epoch", "known_from", "head", "snapshot_noted", "of_peers", "loss", "trained")
+    __slots__ = ("name", "locked", "rolling_back", "epoch", "known_from", "head", "snapshot_noted", "of_peers", "loss", "trained", "residence", "copy")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LOCKED_FIELD_NUMBER: _ClassVar[int]
     ROLLING_BACK_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +101,8 @@ class Model(_message.Message):
     OF_PEERS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     TRAINED_FIELD_NUMBER: _ClassVar[int]
+    RESIDENCE_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
     name: str
     locked: bool
     rolling_back: str
@@ -109,7 +113,23 @@ class Model(_message.Message):
     of_peers: _containers.RepeatedCompositeFieldContainer[_service_pb2.Watermark]
     loss: Loss
     trained: bool
-    def __init__(self, name: _Optional[str] = ..., locked: bool = ..., rolling_back: _Optional[str] = ..., epoch: _Optional[int] = ..., known_from: _Optional[int] = ..., head: _Optional[_Union[_service_pb2.Head, _Mapping]] = ..., snapshot_noted: _Optional[int] = ..., of_peers: _Optional[_Iterable[_Union[_service_pb2.Watermark, _Mapping]]] = ..., loss: _Optional[_Union[Loss, _Mapping]] = ..., trained: bool = ...) -> None: ...
+    residence: _service_pb2.Residence
+    copy: Copy
+    def __init__(self, name: _Optional[str] = ..., locked: bool = ..., rolling_back: _Optional[str] = ..., epoch: _Optional[int] = ..., known_from: _Optional[int] = ..., head: _Optional[_Union[_service_pb2.Head, _Mapping]] = ..., snapshot_noted: _Optional[int] = ..., of_peers: _Optional[_Iterable[_Union[_service_pb2.Watermark, _Mapping]]] = ..., loss: _Optional[_Union[Loss, _Mapping]] = ..., trained: bool = ..., residence: _Optional[_Union[_service_pb2.Residence, _Mapping]] = ..., copy: _Optional[_Union[Copy, _Mapping]] = ...) -> None: ...
+
+class Copy(_message.Message):
+    __slots__ = ("session", "cursors", "snapshot", "position", "served")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    CURSORS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    SERVED_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    cursors: _containers.RepeatedScalarFieldContainer[str]
+    snapshot: str
+    position: int
+    served: bool
+    def __init__(self, session: _Optional[str] = ..., cursors: _Optional[_Iterable[str]] = ..., snapshot: _Optional[str] = ..., position: _Optional[int] = ..., served: bool = ...) -> None: ...
 
 class Loss(_message.Message):
     __slots__ = ("tables", "since", "incarnations")
@@ -148,7 +168,7 @@ class Run(_message.Message):
     def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., epoch: _Optional[int] = ..., world_size: _Optional[int] = ..., fenced: _Optional[str] = ..., ended: _Optional[int] = ..., origin: _Optional[int] = ...) -> None: ...
 
 class Writer(_message.Message):
-    __slots__ = ("id", "model", "run", "rank", "sequence", "step", "flushed", "closed", "retired", "retired_at", "joined", "time")
+    __slots__ = ("id", "model", "run", "rank", "sequence", "step", "flushed", "closed", "retired", "retired_at", "joined", "time", "reset")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
@@ -161,6 +181,7 @@ class Writer(_message.Message):
     RETIRED_AT_FIELD_NUMBER: _ClassVar[int]
     JOINED_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
+    RESET_FIELD_NUMBER: _ClassVar[int]
     id: str
     model: str
     run: str
@@ -173,7 +194,8 @@ class Writer(_message.Message):
     retired_at: int
     joined: int
     time: float
-    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., flushed: bool = ..., closed: bool = ..., retired: bool = ..., retired_at: _Optional[int] = ..., joined: _Optional[int] = ..., time: _Optional[float] = ...) -> None: ...
+    reset: bool
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., run: _Optional[str] = ..., rank: _Optional[int] = ..., sequence: _Optional[int] = ..., step: _Optional[int] = ..., flushed: bool = ..., closed: bool = ..., retired: bool = ..., retired_at: _Optional[int] = ..., joined: _Optional[int] = ..., time: _Optional[float] = ..., reset: bool = ...) -> None: ...
 
 class Claim(_message.Message):
     __slots__ = ("writer", "name", "table", "stamp", "load", "loading", "repair", "partial", "began")
@@ -249,7 +271,7 @@ class Commit(_message.Message):
     def __init__(self, removed: _Optional[_Union[Entries, _Mapping]] = ..., stored: _Optional[_Union[Entries, _Mapping]] = ..., blocks: _Optional[_Iterable[_Union[Commit.Block, _Mapping]]] = ...) -> None: ...
 
 class Checkpoint(_message.Message):
-    __slots__ = ("position", "entries", "changed", "forgotten")
+    __slots__ = ("position", "entries", "changed", "forgotten", "rows_position")
     class ChangedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -261,11 +283,13 @@ class Checkpoint(_message.Message):
     ENTRIES_FIELD_NUMBER: _ClassVar[int]
     CHANGED_FIELD_NUMBER: _ClassVar[int]
     FORGOTTEN_FIELD_NUMBER: _ClassVar[int]
+    ROWS_POSITION_FIELD_NUMBER: _ClassVar[int]
     position: int
     entries: Entries
     changed: _containers.ScalarMap[str, int]
     forgotten: int
-    def __init__(self, position: _Optional[int] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., changed: _Optional[_Mapping[str, int]] = ..., forgotten: _Optional[int] = ...) -> None: ...
+    rows_position: int
+    def __init__(self, position: _Optional[int] = ..., entries: _Optional[_Union[Entries, _Mapping]] = ..., changed: _Optional[_Mapping[str, int]] = ..., forgotten: _Optional[int] = ..., rows_position: _Optional[int] = ...) -> None: ...
 
 class ChangedIds(_message.Message):
     __slots__ = ("sections",)

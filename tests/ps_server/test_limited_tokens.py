@@ -70,7 +70,7 @@ def is_denied(server, method, request):
 @pytest.mark.parametrize("method", list(METHODS), ids=lambda method: method.name)
 def test_every_call_is_limited_to_the_tokens_models(shared, method):
     request = getattr(rpc, method.input_type.name)
-    if naming(request(), "any") is None:
+    if naming(request(), "any") is None or method.name in MODEL_FREE:
         assert is_denied(shared, method, request()) == (method.name not in MODEL_FREE)
         return
     denied = [is_denied(shared, method, naming(request(), m)) for m in ("ads-1", "search", "")]
