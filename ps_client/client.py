@@ -1,13 +1,14 @@
 """`Client`: one model on a ps-server, or on a fleet of them."""
 
+import copy
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, wraps
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, cast
 
 from ps_client import text_keys
 from ps_client.connection import Connection, resolve_address
@@ -16,6 +17,7 @@ from ps_client.lookup.lookups import Lookups
 from ps_client.lookup.results import Lookup, Pooled
 from ps_client.lookup.tables import TableReader, decode_tables
 from ps_client.snapshots import labels, models, operations
+from ps_client.snapshots.failover import PATIENCE_SECONDS, Failover
 from ps_client.snapshots.history import History, LabelInfo, SnapshotInfo
 from ps_client.snapshots.leases import leased
 from ps_client.snapshots.models import ModelInfo
@@ -28,7 +30,7 @@ from ps_core import limits, names, wire
 from ps_core.arrays import as_ids, id_bounds, reuse_large_blocks
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
-from ps_core.errors import InvalidInputError, UnavailableError
+from ps_core.errors import InvalidInputError, MovedError, UnavailableError
 from ps_core.placement import Placement
 from ps_core.quantize import Encoding
 from ps_core.schema import Columns, Progress, TableInfo, TableSchema
@@ -37,7 +39,29 @@ from ps_core.v1 import service_pb2 as rpc
 
 _Result = TypeVar("_Result")
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
 _HOUR = 3600.0
+_FALLBACK_SECONDS = 5.0
+
+
+def _following(method: _Method) -> _Method:
+    """The call follows its model to another fleet. A read of a snapshot or label may fail over."""
+
+    @wraps(method)
+    def call(self: "Client", *arguments: Any, **options: Any) -> Any:
+        def work(client: "Client") -> Any:
+            return client._connection.following(lambda: method(client, *arguments, **options))
+
+        snapshot, label = options.get("snapshot"), options.get("label")
+        if self._failover and (snapshot or label) and method.__name__ in _READS:
+            return self._failover.read(work, snapshot, label)
+        return work(self)
+
+    return cast(_Method, call)
+
+
+_READS = {"tables", "get", "get_many", "pool", "scan", "count"}
 
 
 class Client:
@@ -47,6 +71,8 @@ class Client:
     and with `label` the one that it points at. Writes and destructive calls take the exact name.
     """
 
+    _failover: "Failover[Client] | None"
+
     def __init__(
         self,
         address: str | None = None,
@@ -54,8 +80,13 @@ class Client:
         *,
         credentials: Credentials | None = None,
         timeout: float = 30.0,
+        fallback: str | None = None,
     ) -> None:
-        """`address` is any one shard's, or several with commas between."""
+        """`address` is any one shard's, or several with commas between.
+
+        `fallback`, by default PS_FALLBACK, is the address of a mirror. Reads of a label or of a
+        snapshot go there while this fleet cannot answer them.
+        """
         if not 0 < timeout <= 1e6:
             raise InvalidInputError(f"timeout must be a positive number of seconds, not {timeout}")
         self.address = resolve_address(address)
@@ -65,7 +96,24 @@ class Client:
         credentials = credentials or Credentials.from_env()
         channel_credentials(credentials)  # so that a missing file is reported now
         reuse_large_blocks()
-        self._connection = Connection(self.address, self.model, credentials, timeout)
+        fallback = fallback or os.environ.get("PS_FALLBACK") or None
+        fallback = fallback and resolve_address(fallback)
+        connection = Connection(self.address, self.model, credentials, timeout, fallback)
+        self._use(connection)
+        if fallback:
+            hasty = connection.another(min(timeout, PATIENCE_SECONDS))
+            other = connection.apart(fallback, min(timeout, _FALLBACK_SECONDS))
+            self._failover = Failover(*map(self._through, (connection, hasty, other)))
+
+    def _through(self, connection: Connection) -> Self:
+        """A client like this one that makes its calls through that connection."""
+        other = copy.copy(self)
+        other._use(connection)
+        return other
+
+    def _use(self, connection: Connection) -> None:
+        self._connection, self.model = connection, connection.model
+        self._failover = None
         self._reader = TableReader(self._connection)
         self._lookups = Lookups(self._connection)
         self._schemas: dict[str, TableSchema] = {}
@@ -82,6 +130,8 @@ class Client:
         for subscription in list(self._subscriptions):
             subscription.close()
         self._connection.close()
+        if self._failover:
+            self._failover.close()
 
     def models(self) -> list[ModelInfo]:
         """Every model of the fleet that the token may see, in order of name."""
@@ -89,6 +139,7 @@ class Client:
 
     # Tables
 
+    @_following
     def create_table(
         self,
         name: str,
@@ -108,6 +159,7 @@ class Client:
         self._schemas[name] = table.schema
         return table
 
+    @_following
     def tables(self, *, snapshot: str | None = None, label: str | None = None) -> list[TableInfo]:
         """In order of name. A table that some shard lacks counts as loading."""
         if label is not None:
@@ -121,6 +173,7 @@ class Client:
         tables = {table.name: table for table in self.tables(snapshot=snapshot, label=label)}
         return tables[names.resolve(name, tables, self.model)]
 
+    @_following
     def drop_table(self, name: str) -> None:
         """Delete a table and its rows. A writer that holds it fails."""
         request = rpc.DropTableRequest(model=self.model, table=names.check_name(name, "table"))
@@ -137,6 +190,7 @@ class Client:
 
     # Reading
 
+    @_following
     def get(
         self,
         table: str,
@@ -169,6 +223,7 @@ class Client:
         selection = self._selection(table, columns, state, snapshot)
         return self._reader.get(selection, as_ids(ids), by_raw_id)
 
+    @_following
     def get_many(
         self,
         ids: Mapping[str, Any] | None = None,
@@ -203,6 +258,7 @@ class Client:
             )
         return self._keys_at(snapshot).keys_of(table, as_ids(ids))
 
+    @_following
     def pool(
         self,
         bags: Mapping[str, Sequence[Any]],
@@ -222,6 +278,7 @@ class Client:
         """
         return self._lookups.pool(bags, mode, include_last_offset, encoding, snapshot, label)
 
+    @_following
     def scan(
         self,
         table: str,
@@ -238,12 +295,20 @@ class Client:
         selection = self._selection(table, columns, state, self._snapshot_name(snapshot, label))
 
         def batches() -> Iterator[RowBatch]:
-            name = selection.snapshot
-            with leased(self._connection, name) if name else nullcontext():
-                yield from self._reader.scan(selection, scope.first, scope.last)
+            name, start = selection.snapshot, scope.first
+            while start <= scope.last:
+                try:
+                    with leased(self._connection, name) if name else nullcontext():
+                        for batch in self._reader.scan(selection, start, scope.last):
+                            start = int(batch.ids[-1]) + 1 if len(batch) else start
+                            yield batch
+                    return
+                except MovedError:
+                    continue  # on the new fleet, from the first id that has not come
 
         return batches()
 
+    @_following
     def count(
         self,
         table: str,
@@ -300,6 +365,7 @@ class Client:
         """Its `bucket_of(ids)` and `shard_of(ids)` say where rows live."""
         return self._connection.fleet.placement
 
+    @_following
     def stats(self) -> list[ShardStats]:
         return ask_for_stats(self._connection)
 
@@ -369,6 +435,7 @@ class Client:
 
     # Snapshots
 
+    @_following
     def create_snapshot(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
         """Keep all that the servers have acknowledged. Refused while a table is loading."""
         return operations.create(self._connection, names.check_name(name, "snapshot"), timeout)
@@ -377,19 +444,23 @@ class Client:
         """Oldest first, abandoned ones included."""
         return list(History.of(self._connection).snapshots.values())
 
+    @_following
     def tag(self, snapshot: str, tags: Mapping[str, Any]) -> SnapshotInfo:
         """Add tags to a snapshot, or to that of a label. A value of None removes its tag."""
         return operations.tag(self._connection, names.check_name(snapshot, "snapshot"), tags)
 
+    @_following
     def delete_snapshot(self, name: str) -> None:
         operations.delete(self._connection, names.check_name(name, "snapshot"))
 
+    @_following
     def rollback(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
         """Replace the model with a snapshot and fence its runs. If cut short, call it again."""
         return operations.roll_back(self._connection, name, timeout)
 
     # Labels
 
+    @_following
     def promote(self, snapshot: str, label: str = "production", *, message: str = "") -> LabelInfo:
         """Point a label at a snapshot, newer or older, or at that of another label."""
         return labels.promote(
@@ -400,6 +471,7 @@ class Client:
         """By name, with "latest" if there is a snapshot that is at one step and complete."""
         return History.of(self._connection).labels
 
+    @_following
     def remove_label(self, label: str) -> None:
         """Its followers keep the snapshot that they have, and wait for the label to come back."""
         labels.remove(self._connection, label)

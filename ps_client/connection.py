@@ -4,16 +4,19 @@ import contextlib
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
 import grpc
 
 from ps_client.credentials import Bearer, Credentials, channel_credentials
+from ps_client.whereabouts import Whereabouts
 from ps_core import errors, framing, limits, wire
 from ps_core.backoff import backoff
-from ps_core.errors import InvalidInputError, PSError, UnavailableError
+from ps_core.errors import InvalidInputError, MovedError, PSError, UnavailableError
 from ps_core.placement import Placement
 from ps_core.v1 import service_pb2 as rpc
 from ps_core.v1.service_pb2_grpc import TrainingParameterServerServiceStub
@@ -57,6 +60,8 @@ _FROM_PROXIES = (
 """What gRPC makes of HTTP's 404, 403 and 401. A shard's own refusals carry our trailer."""
 
 _RENEWAL_SECONDS = 1.0
+_FORMER_FLEETS = 4
+_MOVES_IN_A_ROW = 16
 
 _grpc_process: int | None = None
 
@@ -116,13 +121,24 @@ class Endpoint:
     a minute or more, and the server may have moved.
     """
 
-    def __init__(self, address: str, credentials: Credentials, shard: str | None = None) -> None:
-        """`shard` is "INDEX/COUNT", which any other shard refuses."""
+    def __init__(
+        self,
+        address: str,
+        credentials: Credentials,
+        shard: str | None = None,
+        on_move: Callable[[str], None] | None = lambda _: None,
+    ) -> None:
+        """`shard` is "INDEX/COUNT", which any other shard refuses.
+
+        `on_move` is told where a model has gone. With None, calls read what is left of it here.
+        """
         _check_not_forked()
         self.address = address
         self._credentials = credentials
         self._shard = shard
-        self._place = ((wire.SHARD_KEY, shard),) if shard else ()
+        self._on_move = on_move
+        self._place: tuple[tuple[str, str], ...] = ((wire.SHARD_KEY, shard),) if shard else ()
+        self._place += () if on_move else ((wire.STAY_KEY, "1"),)
         self._bearer = Bearer(credentials, address)
         self._lock = threading.Lock()  # guards the rest, and each channel's `calls` and `failed`
         self._channel = _Channel(address, credentials)
@@ -147,7 +163,7 @@ class Endpoint:
 
     def reconnected(self) -> "Endpoint":
         """The same server by a new connection, which the caller must close."""
-        return Endpoint(self.address, self._credentials, self._shard)
+        return Endpoint(self.address, self._credentials, self._shard, self._on_move)
 
     def attempt(self, method: str, request: Any, timeout: float) -> Any:
         _check_not_forked()
@@ -166,9 +182,9 @@ class Endpoint:
         self._bearer.note_accepted()
         return answer
 
-    def describe_fleet(self, timeout: float) -> Any:
+    def describe_fleet(self, timeout: float, model: str = "") -> Any:
         """One attempt, which refuses a server of an older release."""
-        answer = self.attempt("DescribeFleet", rpc.DescribeFleetRequest(), timeout)
+        answer = self.attempt("DescribeFleet", rpc.DescribeFleetRequest(model=model), timeout)
         if answer.protocol < wire.PROTOCOL:
             raise older_release(self.name)
         return answer
@@ -235,6 +251,11 @@ class Endpoint:
                 f"cannot reach {self.name} ({details.rpartition('last error: ')[2]}); "
                 "check that it runs there, and that both ends agree on TLS"
             )
+        if kind is MovedError:
+            address = resolve_address(str(dict(trailers).get(wire.MOVED_KEY)))
+            if self._on_move:
+                self._on_move(address)
+            return MovedError(details, address)
         lone = sent and self._shard in (None, "0/1")
         return kind(details if lone else f"{self.name}: {details}")
 
@@ -270,13 +291,21 @@ def retrying(attempt: Callable[[float], _Result], timeout: float) -> _Result:
 class FleetEndpoints:
     """The shards that one answer to DescribeFleet named. Thread-safe."""
 
-    def __init__(self, address: str, credentials: Credentials, timeout: float) -> None:
-        """Ask each of the comma-separated addresses in turn, once."""
+    def __init__(
+        self,
+        address: str,
+        credentials: Credentials,
+        timeout: float,
+        model: str = "",
+        on_move: Callable[[str], None] | None = lambda _: None,
+    ) -> None:
+        """Ask each of the comma-separated addresses in turn, once. Raises if `model` has moved."""
+        self.address = address
         seeds = [seed.strip() for seed in address.split(",")]
         for left, seed in enumerate(seeds, 1 - len(seeds)):
-            endpoint = Endpoint(seed, credentials)
+            endpoint = Endpoint(seed, credentials, None, on_move)
             try:
-                answer = endpoint.describe_fleet(timeout / len(seeds))
+                answer = endpoint.describe_fleet(timeout / len(seeds), model if on_move else "")
                 break
             except UnavailableError:
                 if not left:
@@ -287,7 +316,7 @@ class FleetEndpoints:
         self.placement = Placement(tuple(shard.buckets for shard in answer.shards))
         self.highest_epoch: int = answer.highest_epoch
         self.shards = [
-            Endpoint(shard.address or seed, credentials, f"{index}/{count}")
+            Endpoint(shard.address or seed, credentials, f"{index}/{count}", on_move)
             for index, shard in enumerate(answer.shards)
         ]
         self._pool = ThreadPoolExecutor(min(4 * count, 64), "ps-client")
@@ -299,8 +328,9 @@ class FleetEndpoints:
         if len(items) == 1:
             return [work(items[0])]
         futures = [self._submit(work, item) for item in items]
-        for future in futures:
-            future.exception()
+        for error in [future.exception() for future in futures]:
+            if isinstance(error, MovedError):  # which makes the other shards' failures moot
+                raise error
         return [future.result() for future in futures]
 
     def _submit(self, work: Callable[[_Item], _Result], item: _Item) -> Future[_Result]:
@@ -320,15 +350,32 @@ class FleetEndpoints:
 
 
 class Connection:
-    """What a `Client` knows of its server. The fleet is looked up at the first call."""
+    """What a `Client` knows of its server. The fleet is looked up at the first call.
 
-    def __init__(self, address: str, model: str, credentials: Credentials, timeout: float) -> None:
+    It is looked up again when a shard has said that the model has moved. The call that hears so
+    raises `MovedError`, unless it is made through `following`.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        model: str,
+        credentials: Credentials,
+        timeout: float,
+        fallback: str | None = None,
+    ) -> None:
         self.address = address
+        """As it was given. `whereabouts` has the present one."""
         self.model = model
         self.credentials = credentials
         self.timeout = timeout
+        self.fallback = fallback
+        self.whereabouts = Whereabouts(address)
+        self._stays = False
         self._lock = threading.Lock()
         self._fleet: FleetEndpoints | None = None
+        self._former: deque[FleetEndpoints] = deque()
+        """They stay open, since other threads may be in the middle of calls to them."""
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -337,29 +384,70 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def _connection(self) -> "Connection":
+        return self
+
     def another(self, timeout: float | None = None) -> "Connection":
         """One like this, which the caller must close, and which may outlive this one."""
-        return Connection(self.address, self.model, self.credentials, timeout or self.timeout)
+        other = self.apart(self.address, timeout, stays=self._stays)
+        other.whereabouts = self.whereabouts
+        return other
+
+    def apart(
+        self, address: str, timeout: float | None = None, *, stays: bool = False
+    ) -> "Connection":
+        """One that follows the model by itself or, if it `stays`, keeps to that fleet."""
+        other = Connection(address, self.model, self.credentials, timeout or self.timeout)
+        other._stays = stays
+        return other
 
     def discover(self, timeout: float) -> FleetEndpoints:
         """One attempt at a fleet of the caller's own, to outlive this connection if need be."""
-        return FleetEndpoints(self.address, self.credentials, timeout)
+
+        def ask() -> FleetEndpoints:
+            address = self.whereabouts.address
+            on_move = None if self._stays else partial(self.whereabouts.note_move, address)
+            return FleetEndpoints(address, self.credentials, timeout, self.model, on_move)
+
+        return self.following(ask)
+
+    def following(self, work: Callable[[], _Result]) -> _Result:
+        """Do the work, and do it over if the model moves to another fleet meanwhile."""
+        for _ in range(0 if self._stays else _MOVES_IN_A_ROW):
+            try:
+                return work()
+            except MovedError:
+                continue
+        return work()
 
     @property
     def fleet(self) -> FleetEndpoints:
         if self._closed:
             raise PSError("the client is closed; make a new one")
-        if self._fleet is None:
-            found = retrying(self.discover, self.timeout)
-            with self._lock:
-                self._fleet = self._fleet or found
-            if self._fleet is not found:
-                found.close()
-        return self._fleet
+        known = self._fleet
+        if known is not None and known.address == self.whereabouts.address:
+            return known
+        found = retrying(self.discover, self.timeout)
+        with self._lock:
+            if self._fleet is known:
+                self._former.extend([known] if known else [])
+                self._fleet = found
+            fleet = self._fleet or found
+            if len(self._former) > _FORMER_FLEETS:
+                self._former.popleft().close()
+        if fleet is not found:
+            found.close()
+        return fleet
 
     def ask_all(self, method: str, request: Any, patience: float | None = None) -> list[Any]:
-        fleet = self.fleet
-        return fleet.each(lambda s: s.call(method, request, self.timeout, patience), fleet.shards)
+        def ask() -> list[Any]:
+            fleet = self.fleet
+            return fleet.each(
+                lambda shard: shard.call(method, request, self.timeout, patience), fleet.shards
+            )
+
+        return self.following(ask)
 
     def ask_any(self, method: str, request: Any, timeout: float) -> Any:
         """The answer of the first shard that can be reached."""
@@ -373,7 +461,7 @@ class Connection:
                     continue
             return last.attempt(method, request, left)
 
-        return retrying(attempt, timeout)
+        return self.following(lambda: retrying(attempt, timeout))
 
     def remove_from_all(self, method: str, request: Any) -> None:
         """Delete something wherever it is, which may be on only some shards after a failure.
@@ -395,11 +483,12 @@ class Connection:
 
     def close(self) -> None:
         self._closed = True
-        if self._fleet:
-            self._fleet.close()
+        for fleet in filter(None, (self._fleet, *self._former)):
+            fleet.close()
 
 
 class HasConnection(Protocol):
     """A `Client`, for the modules that it is built from."""
 
-    _connection: Connection
+    @property
+    def _connection(self) -> Connection: ...

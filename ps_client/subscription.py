@@ -21,7 +21,7 @@ from ps_client.connection import Connection, Endpoint, wait_limit
 from ps_client.events import Event
 from ps_core import wire
 from ps_core.backoff import backoff
-from ps_core.errors import InvalidInputError, PSError, UnavailableError
+from ps_core.errors import InvalidInputError, MovedError, PSError, UnavailableError
 from ps_core.logs import Throttle
 from ps_core.placement import Placement
 from ps_core.schema import Progress
@@ -61,7 +61,11 @@ class Subscription:
         self._request = request
         self.snapshot = request.snapshot or None
         """The snapshot that it leads to, or None if it follows the live model."""
+        self.follows_moves = True
+        """If the model moves, a copy from the new fleet follows. Otherwise `poll` raises."""
         self._cursors = split_cursor(cursor)
+        self._address: str | None = None
+        self._threads: list[threading.Thread] = []
         self._lock = threading.Condition()  # guards the fields from here to `last_error`
         self._queue: deque[tuple[int, rpc.Event]] = deque()
         self._open: dict[int, Endpoint] = {}
@@ -73,7 +77,7 @@ class Subscription:
         """How often a shard could not be reached, or its stream broke."""
         self.last_error: str | None = None
         self.placement: Placement | None = None
-        """Known from the first event on."""
+        """Known from the first event on. After a move, it changes before the next `Resynced`."""
         self._decoded: deque[tuple[Event, bytes | None]] = deque()
         self._decoded_shard = 0
         self._positions: dict[int, rpc.Position] = {}
@@ -108,14 +112,15 @@ class Subscription:
         """The next event, or None if none comes in time or the subscription is closed."""
         timeout = wait_limit(timeout)
         while not self._decoded:
-            with self._lock:
-                self._lock.wait_for(lambda: self._queue or self._closed or self._failure, timeout)
-                if self._failure and not self._queue:
-                    raise self._failure
-                if self._closed or not self._queue:
+            try:
+                if (taken := self._take(timeout)) is None:
                     return None
-                self._decoded_shard, message = self._queue.popleft()
-                self._lock.notify_all()
+            except MovedError:
+                if not self.follows_moves:
+                    raise
+                self._start_over()
+                continue
+            self._decoded_shard, message = taken
             *rest, last = self._decode(self._decoded_shard, message)
             self._decoded.extend([*((event, None) for event in rest), (last, message.cursor)])
         event, cursor = self._decoded.popleft()
@@ -130,6 +135,29 @@ class Subscription:
             self._lock.notify_all()
         for endpoint in endpoints:
             endpoint.close()
+
+    def _take(self, timeout: float | None) -> tuple[int, rpc.Event] | None:
+        with self._lock:
+            self._lock.wait_for(lambda: self._queue or self._closed or self._failure, timeout)
+            if self._failure and not self._queue:
+                raise self._failure
+            if self._closed or not self._queue:
+                return None
+            self._lock.notify_all()
+            return self._queue.popleft()
+
+    def _start_over(self) -> None:
+        """On the new fleet, once the threads that followed the old one have ended."""
+        with self._lock:
+            endpoints = list(self._open.values())
+        for endpoint in endpoints:
+            endpoint.close()
+        while self._threads:
+            self._threads.pop(0).join()
+        with self._lock:
+            self._failure, self._address = None, None
+            self._positions.clear()
+        self._spawn(self._start, "ps-subscribe")
 
     def _decode(self, shard: int, message: rpc.Event) -> Iterator[Event]:
         kind = message.WhichOneof("event")
@@ -165,6 +193,10 @@ class Subscription:
 
     # On background threads.
 
+    @property
+    def _has_ended(self) -> bool:
+        return self._closed or self._failure is not None
+
     def _start(self) -> None:
         pauses = backoff()
         while True:
@@ -178,7 +210,7 @@ class Subscription:
         if len(self._cursors) != len(fleet.shards):
             # Another fleet's cursor, which tells each shard that it lacks the subscriber's history.
             self._cursors = [max(self._cursors, default=b"")] * len(fleet.shards)
-        self.placement = fleet.placement
+        self.placement, self._address = fleet.placement, fleet.address
         for index, shard in enumerate(fleet.shards):
             follow = partial(self._follow, index, shard, self._cursors[index])
             self._spawn(follow, f"ps-subscribe-{index}")
@@ -194,7 +226,9 @@ class Subscription:
                 error.__cause__ = cause
                 self._may_retry(error, 0)
 
-        threading.Thread(target=run, name=name, daemon=True).start()
+        thread = threading.Thread(target=run, name=name, daemon=True)
+        thread.start()
+        self._threads.append(thread)
 
     def _follow(self, index: int, shard: Endpoint, cursor: bytes) -> None:
         request = rpc.SubscribeRequest()
@@ -208,8 +242,10 @@ class Subscription:
                     with self._lock:
                         self._heard.add(index)
                         self._lock.wait_for(
-                            lambda: len(self._queue) < _QUEUED_MESSAGES or self._closed
+                            lambda: len(self._queue) < _QUEUED_MESSAGES or self._has_ended
                         )
+                        if self._has_ended:
+                            break
                         self._queue.append((index, message))
                         self._lock.notify_all()
                     request.cursor, request.copy = message.cursor, False
@@ -229,14 +265,18 @@ class Subscription:
 
     def _call(self, index: int, shard: Endpoint, request: rpc.SubscribeRequest) -> Any:
         with self._lock:  # so that `close` either finds the call or forestalls it
-            if self._closed:
+            if self._has_ended:
                 return ()
             endpoint = self._open[index] = shard.reconnected()
             return endpoint.stub.Subscribe(request, metadata=endpoint.metadata)
 
     def _may_retry(self, error: PSError, pause: float) -> bool:
         with self._lock:
-            if self._closed:
+            if self._has_ended:
+                return False
+            if self._address not in (None, address := self._connection.whereabouts.address):
+                self._failure = MovedError(f"the model is now followed at {address}", address)
+                self._lock.notify_all()
                 return False
             self.errors += 1
             self.last_error = str(error)
@@ -245,7 +285,7 @@ class Subscription:
                 self._lock.notify_all()
             elif self._log_throttle.allows():
                 logger.warning("%s (the subscription resumes once that passes)", error)
-            return not self._lock.wait_for(lambda: self._closed or self._failure, pause)
+            return not self._lock.wait_for(lambda: self._has_ended, pause)
 
 
 def _reason(message: rpc.Resynced | rpc.CopyStarted) -> Any:

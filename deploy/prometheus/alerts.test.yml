@@ -261,6 +261,21 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'ps_mirror_lag_seconds{model="well"}', values: "0x40" }
+      - { series: 'ps_mirror_lag_seconds{model="stuck"}', values: "0x10 0+60x30" }
+      - { series: 'ps_mirror_lag_seconds{model="dead"}', values: "0x10 stale" }
+    alert_rule_test:
+      - { alertname: PsMirrorBehind, eval_time: 25m }
+      - alertname: PsMirrorBehind
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: { severity: warning, model: stuck }
+            exp_annotations: { summary: "The mirror of stuck is not keeping up." }
+          - exp_labels: { severity: warning, model: dead }
+            exp_annotations: { summary: "The mirror of dead is not keeping up." }
+
+  - interval: 1m
+    input_series:
       - { series: 'ps_backup_current_timestamp_seconds{model="well",label="latest"}', values: "0+60x90" }
       - { series: 'ps_backup_current_timestamp_seconds{model="stuck",label="latest"}', values: "0+60x10 600x80" }
       - { series: 'ps_backup_current_timestamp_seconds{model="dead",label="latest"}', values: "0+60x10 stale" }

@@ -146,6 +146,16 @@ groups:
 
   - name: ps-backups
     rules:
+      - alert: PsMirrorBehind
+        # The second half is for a process that has died.
+        expr: >-
+          max by (model) (ps_mirror_lag_seconds) > 900
+          or (max by (model) (present_over_time(ps_mirror_lag_seconds[1d]))
+          unless max by (model) (present_over_time(ps_mirror_lag_seconds[15m])))
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The mirror of {{ $labels.model }} is not keeping up."
       - alert: PsBackupBehind
         # Over a day, so that it also fires for a process that has died, or keeps restarting.
         expr: time() - max by (model, label) (max_over_time(ps_backup_current_timestamp_seconds[1d])) > 1800

@@ -13,7 +13,7 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from ps_client.slices import Slices
-from ps_client.snapshots.history import History, SnapshotInfo
+from ps_client.snapshots.history import FIRST_LINEAGE, History, SnapshotInfo
 from ps_core import wire
 from ps_core.arrays import MAX_ID, MIN_ID
 from ps_core.errors import CorruptionError, InvalidInputError
@@ -24,8 +24,6 @@ from ps_core.v1 import service_pb2 as rpc
 FORMAT = 2
 FILE_KEY = re.compile(r"parts/([0-9]{10})-[0-9a-f]{16}-[0-9]{6,}\.parquet")
 """The number of the backup that wrote it, a hash of its snapshot's id, and its checksum."""
-FIRST_LINEAGE = "first"
-"""What the shards call the lineage of a snapshot that no trainer's lineage has a claim to."""
 UNKNOWN_ID = "format-1-"
 """Begins the id that stands in for a snapshot's own, which format 1 did not record."""
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ps_client.backup.manifest import Backup, SavedSnapshot, oldest_first
-from ps_client.backup.standing import Standing, add_tags, ancestry, lineage_of, record_of, tip_of
-from ps_client.snapshots.history import History
+from ps_client.backup.standing import Standing, ancestry, lineage_of, tip_of
+from ps_client.snapshots.history import History, add_tags
 from ps_core.errors import ConflictError
 from ps_core.releases import recent_targets
 from ps_core.v1 import service_pb2 as rpc
@@ -102,7 +102,7 @@ def _carried_over(
         record = _copy(saved.record)
         if (same := on_fleet.get(saved.id)) is not None:
             record.name = same.name
-            add_tags(record, record_of(history, same))
+            add_tags(record, history.record(same))
         elif saved.name in history.snapshots:  # the fleet has used the name again
             record.name = f"{saved.name[:48]}~{saved.id[-8:]}"
         if record.name != saved.name:

@@ -7,11 +7,10 @@ writer and `resume` both tell these apart here, by ids, cursors and orders, and 
 from dataclasses import replace
 from enum import Enum, auto
 
-from ps_client.backup.manifest import FIRST_LINEAGE, UNKNOWN_ID, Backup, SavedSnapshot
+from ps_client.backup.manifest import UNKNOWN_ID, Backup, SavedSnapshot
 from ps_client.client import Client
-from ps_client.snapshots.history import History, SnapshotInfo
+from ps_client.snapshots.history import FIRST_LINEAGE, History, SnapshotInfo
 from ps_client.sources.fleet import knows_cursor
-from ps_core import wire
 from ps_core.v1 import service_pb2 as rpc
 
 
@@ -71,30 +70,10 @@ def identified(backup: Backup, history: History) -> Backup:
     same = history.snapshots.get(main.name)
     if not main.id.startswith(UNKNOWN_ID) or not same or same.time != main.record.time:
         return backup
-    main = replace(main, record=record_of(history, same))
+    main = replace(main, record=history.record(same))
     main.record.parent = ""
     head = rpc.Head(snapshot=main.id, lineage=same.lineage, order=main.record.order)
     return replace(backup, snapshots=(main,), main=main, head=head)
-
-
-def record_of(history: History, snapshot: SnapshotInfo) -> rpc.Snapshot:
-    """The snapshot as one message, from those of its parts."""
-    parts = list(history.parts[snapshot.name].values())
-    record = rpc.Snapshot()
-    record.CopyFrom(max(parts, key=lambda part: part.order))
-    record.time = snapshot.time
-    record.progress.CopyFrom(wire.encode_progress(snapshot.progress))
-    record.damage, record.bytes = "", 0
-    for part in parts:
-        add_tags(record, part)
-    return record
-
-
-def add_tags(record: rpc.Snapshot, other: rpc.Snapshot) -> None:
-    """Take the other's tags, where they are of a later version."""
-    for key, tag in other.tags.items():
-        if key not in record.tags or tag.version > record.tags[key].version:
-            record.tags[key].CopyFrom(tag)
 
 
 def ancestry(backup: Backup, history: History) -> set[str]:

@@ -10,7 +10,7 @@ from ps_client.backup.archive import Archive, NoBackupError, Retention
 from ps_client.backup.files import FileWriter, key_prefix
 from ps_client.backup.layers import LayerWriter
 from ps_client.backup.manifest import Backup, DataFile, SavedSnapshot
-from ps_client.backup.standing import Standing, compare, identified, record_of, tip_of
+from ps_client.backup.standing import Standing, compare, identified, tip_of
 from ps_client.backup.stores import Entry
 from ps_client.client import Client
 from ps_client.snapshots.history import LATEST, History, SnapshotInfo, history_of
@@ -210,7 +210,7 @@ class _Writer:
         update: registry.Update,
         parts: Mapping[str, Entry],
     ) -> SavedSnapshot:
-        job, record = self._job, record_of(update.history, snapshot)
+        job, record = self._job, update.history.record(snapshot)
         store = job.archive.store
         if last and update.standing is not Standing.CONTINUES:
             logger.warning(

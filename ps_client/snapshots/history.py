@@ -19,6 +19,8 @@ from ps_core.v1 import service_pb2 as rpc
 
 LATEST = "latest"
 """The built-in label, which points at `History.newest`."""
+FIRST_LINEAGE = "first"
+"""That of the snapshots of a model that no trainer has written."""
 _SHOWN = 5
 
 
@@ -107,9 +109,16 @@ def merge_labels(of_shards: Sequence[Sequence[rpc.Label]]) -> dict[str, list[rpc
     return {name: [found[key] for key in sorted(found)] for name, found in sorted(known.items())}
 
 
+def add_tags(record: rpc.Snapshot, other: rpc.Snapshot) -> None:
+    """Take the other's tags, where they are of a later version."""
+    for key, tag in other.tags.items():
+        if key not in record.tags or tag.version > record.tags[key].version:
+            record.tags[key].CopyFrom(tag)
+
+
 class History:
     def __init__(self, model: str, answers: Sequence[rpc.ListSnapshotsResponse]) -> None:
-        self.model = model
+        self.model, self.answers = model, answers
         self.head = max((answer.head for answer in answers), key=lambda head: head.order)
         self.lost = {
             at: list(each.lost_tables) for at, each in enumerate(answers) if each.lost_tables
@@ -153,6 +162,17 @@ class History:
     def size(self, snapshot: SnapshotInfo) -> int:
         """The bytes of its files on all shards, if they were asked for."""
         return sum(part.bytes for part in self.parts[snapshot.name].values())
+
+    def record(self, snapshot: SnapshotInfo) -> rpc.Snapshot:
+        """The snapshot as one message, from those of its parts."""
+        parts = list(self.parts[snapshot.name].values())
+        record = rpc.Snapshot()
+        record.CopyFrom(max(parts, key=lambda part: part.order))
+        record.time, record.damage, record.bytes = snapshot.time, "", 0
+        record.progress.CopyFrom(wire.encode_progress(snapshot.progress))
+        for part in parts:
+            add_tags(record, part)
+        return record
 
     def is_preserved(self, snapshot: SnapshotInfo) -> bool:
         """True if the shards took it by themselves, before a run overwrote the model."""
@@ -266,3 +286,9 @@ class History:
 
 def history_of(client: HasConnection, *, with_sizes: bool = False) -> History:
     return History.of(client._connection, with_sizes=with_sizes)
+
+
+def listing_versions(client: HasConnection) -> list[int]:
+    """A number from each shard that changes whenever its snapshots, labels or losses do."""
+    request = rpc.ListSnapshotsRequest(model=client._connection.model)
+    return [answer.version for answer in client._connection.ask_all("ListSnapshots", request)]

@@ -2,14 +2,16 @@
 
 import logging
 import threading
+import time
 from collections.abc import Sequence
 
-from ps_client.connection import HasConnection, wait_limit
+from ps_client.connection import FleetEndpoints, HasConnection, wait_limit
 from ps_client.snapshots.history import LATEST, History, SnapshotInfo
 from ps_core import names
 from ps_core.backoff import backoff
 from ps_core.errors import (
     CorruptionError,
+    MovedError,
     NotFoundError,
     NotReadyError,
     PSError,
@@ -40,8 +42,13 @@ class LabelWatch:
         self._absence: str | None = "the server has not answered"
         self._failure: PSError | None = None
         self._log_throttle = Throttle()
-        self._closed = False
-        self._spawn(0)
+        self._fleet: FleetEndpoints | None = None
+        self.version = 0
+        """Rises whenever the label moves, alike on a fleet and on its mirrors."""
+        self.has_tried = False
+        """The shards have answered, or have failed to."""
+        self.closed = False
+        self._spawn(0, None)
 
     @property
     def reason(self) -> str | None:
@@ -53,7 +60,7 @@ class LabelWatch:
         """The label's snapshot, as soon as it is another than last time, or after `timeout`."""
         with self._lock:
             self._lock.wait_for(
-                lambda: self._found != self._handed_out or self._failure or self._closed,
+                lambda: self._found != self._handed_out or self._failure or self.closed,
                 wait_limit(timeout),
             )
             if self._failure:
@@ -69,38 +76,51 @@ class LabelWatch:
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self.closed = True
             self._lock.notify_all()
         self._connection.close()
 
-    def _spawn(self, index: int) -> None:
-        threading.Thread(target=self._watch, args=(index,), name="ps-label", daemon=True).start()
+    def _spawn(self, index: int, fleet: FleetEndpoints | None) -> None:
+        arguments = (index, fleet)
+        threading.Thread(target=self._watch, args=arguments, name="ps-label", daemon=True).start()
 
-    def _watch(self, index: int) -> None:
+    def _watch(self, index: int, fleet: FleetEndpoints | None) -> None:
+        """The thread of shard 0 has no `fleet`, and goes wherever the model does."""
         pauses = backoff()
-        while not self._closed and not self._failure:
+        while not self.closed and not self._failure and fleet in (None, self._fleet):
             try:
-                self._poll(index)
+                self._poll(index, fleet or self._present_fleet())
                 pauses = backoff()
+            except MovedError:
+                time.sleep(next(pauses))
             except PSError as error:
-                self._note(index, error, next(pauses))
+                if fleet in (None, self._fleet):
+                    self._note(index, error, next(pauses))
             except Exception as cause:  # or `wait` would go on giving the old snapshot
                 self._note(index, PSError(f"watching the label failed: {cause!r}"), 0)
-        if self._closed:
+        if self.closed:
             self._connection.close()  # again, in case the fleet was found after `close`
 
-    def _poll(self, index: int) -> None:
-        connection = self._connection
-        if not self._answers:
-            self._answers = [None] * len(connection.fleet.shards)
-            for other in range(1, len(self._answers)):
-                self._spawn(other)
-        last = None if index in self._outages else self._answers[index]
+    def _present_fleet(self) -> FleetEndpoints:
+        if (fleet := self._connection.fleet) is not self._fleet:
+            with self._lock:
+                self._fleet, self._answers, self._outages = fleet, [None] * len(fleet.shards), {}
+            for other in range(1, len(fleet.shards)):
+                self._spawn(other, fleet)
+        return fleet
+
+    def _poll(self, index: int, fleet: FleetEndpoints) -> None:
+        connection, known = self._connection, self._answers
+        if fleet is not self._fleet:
+            return
+        last = None if index in self._outages else known[index]
         request = rpc.ListSnapshotsRequest(
             model=connection.model, unless_version=last.version if last else 0
         )
-        answer = connection.fleet.shards[index].attempt("ListSnapshots", request, _POLL_SECONDS)
+        answer = fleet.shards[index].attempt("ListSnapshots", request, _POLL_SECONDS)
         with self._lock:
+            if fleet is not self._fleet:
+                return
             self._answers[index] = answer
             self._outages.pop(index, None)
             answers = [each for each in self._answers if each is not None]
@@ -125,14 +145,18 @@ class LabelWatch:
         if old and not fresh and (not new or is_back):
             return False
         self._found, self._absence, self._history = new, absence, history
+        self.has_tried = True
+        promotions = history.promotions.get(self._label)
+        self.version = promotions[-1].version if promotions else 0
+        self.version = history.head.order if self._label == LATEST else self.version
         self._lock.notify_all()
         return True
 
     def _note(self, index: int, error: PSError, pause: float) -> None:
         with self._lock:
-            if self._closed:
+            if self.closed:
                 return
-            self._outages[index] = str(error)
+            self._outages[index], self.has_tried = str(error), True
             if not error.transient:
                 self._failure = error
                 self._lock.notify_all()
@@ -140,4 +164,4 @@ class LabelWatch:
                 logger.warning(
                     "%s (label %r is watched again once that passes)", error, self._label
                 )
-            self._lock.wait_for(lambda: self._closed or self._failure, pause)
+            self._lock.wait_for(lambda: self.closed or self._failure, pause)

@@ -28,11 +28,16 @@ class ModelInfo:
     """The disk that its snapshots take beyond the files that they share with its live rows."""
     lost_shards: tuple[int, ...]
     """The shards that have lost history of it, and have yet to be refilled."""
+    role: str = "home"
+    """Or "mirror", or in a move "arriving", "leaving" or "moved"."""
+    destination: str | None = None
+    """The fleet for which it is leaving, or to which it has moved."""
 
 
 def list_models(connection: Connection) -> list[ModelInfo]:
     by_name: defaultdict[str, dict[int, rpc.ListModelsResponse.Model]] = defaultdict(dict)
-    answers = connection.ask_all("ListModels", rpc.ListModelsRequest())
+    with connection.apart(connection.address, stays=True) as here:
+        answers = here.ask_all("ListModels", rpc.ListModelsRequest())
     for index, answer in enumerate(answers):
         for part in answer.models:
             by_name[part.name][index] = part
@@ -42,8 +47,10 @@ def list_models(connection: Connection) -> list[ModelInfo]:
 def retire(client: HasConnection) -> None:
     """Remove the model with its snapshots and labels. If that is cut short, call it again."""
     connection = client._connection
-    History.of(connection)  # so that nothing is removed unless every shard is there
-    connection.ask_all("Retire", rpc.ModelRequest(model=connection.model), _HOUR)
+    # Of a model that has moved, this removes what the old fleet has left, and never the model.
+    with connection.apart(connection.address, stays=True) as here:
+        History.of(here)  # so that nothing is removed unless every shard is there
+        here.ask_all("Retire", rpc.ModelRequest(model=here.model), _HOUR)
 
 
 def accept_loss(client: HasConnection) -> dict[int, list[str]]:
@@ -65,6 +72,8 @@ def _merge(name: str, by_shard: dict[int, rpc.ListModelsResponse.Model]) -> Mode
     parts = list(by_shard.values())
     sound = [part for part in parts if not part.lost_tables]
     promotions = merge_labels([part.labels for part in parts])
+    residence = max((part.residence for part in parts), key=lambda each: (each.moved, each.role))
+    role = residence.Role.Name(residence.role).removeprefix("ROLE_").lower()
     return ModelInfo(
         name,
         Progress.of_shards(wire.decode_progress(part.progress) for part in sound or parts),
@@ -75,4 +84,6 @@ def _merge(name: str, by_shard: dict[int, rpc.ListModelsResponse.Model]) -> Mode
         sum(part.row_bytes for part in parts),
         sum(part.snapshot_bytes for part in parts),
         tuple(index for index, part in by_shard.items() if part.lost_tables),
+        "moved" if residence.moved else role,
+        residence.destination or None,
     )

@@ -5,9 +5,10 @@ import time
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from ps_client.connection import Connection, Endpoint
+from ps_client.connection import Connection, Endpoint, HasConnection
 from ps_client.snapshots import retention
 from ps_client.snapshots.history import History, SnapshotInfo, merge
 from ps_client.snapshots.watermarks import compare_watermarks
@@ -65,12 +66,18 @@ def delete(connection: Connection, name: str) -> None:
 
 def expire(connection: Connection, keep: int) -> None:
     """Delete the snapshots that retention does not spare, unless they are being read."""
+    for snapshot in retention.expired(History.of(connection), keep):
+        connection.following(partial(expire_one, connection, snapshot.name))
+
+
+def expire_one(client: HasConnection, name: str) -> bool:
+    """Delete a snapshot unless some shard wants to keep it. Returns whether it is gone."""
+    connection = client._connection
 
     def ask(shard: Endpoint, request: rpc.DeleteSnapshotRequest) -> str:
         return str(shard.call("ExpireSnapshot", request, connection.timeout).kept)
 
-    for snapshot in retention.expired(History.of(connection), keep):
-        _remove(connection, snapshot.name, ask)
+    return _remove(connection, name, ask)
 
 
 def roll_back(connection: Connection, name: str, patience: float) -> SnapshotInfo:
@@ -92,7 +99,7 @@ def roll_back(connection: Connection, name: str, patience: float) -> SnapshotInf
 
 def _remove(
     connection: Connection, name: str, ask: Callable[[Endpoint, rpc.DeleteSnapshotRequest], str]
-) -> None:
+) -> bool:
     """Delete on every shard or on none. `ask` raises, or says why a shard keeps the snapshot."""
 
     def in_phase(phase: _Phase) -> list[str]:
@@ -108,3 +115,4 @@ def _remove(
                 in_phase(_Phase.PHASE_CANCEL)
     if agreed:
         in_phase(_Phase.PHASE_DELETE)
+    return agreed

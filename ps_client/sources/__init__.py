@@ -2,7 +2,10 @@
 
 source   `Source`, the interface: a pinned version, its tables, its rows, and its changes
 fleet    a source on the shards, live or in a snapshot
-loader   writes any source to a fleet
+loader   writes any source to a fleet, as a run
+
+replication  puts any source on shards as the same version, with its identity
+residence    says whether a model is at home on a fleet, a mirror, or on the move
 
 The source that reads a backup is `ps_client.backup.source`.
 """

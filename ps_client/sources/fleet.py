@@ -47,6 +47,17 @@ def open_fleet(
         yield FleetSource.of(client, name)
 
 
+def tables_by_shard(client: Client, edits_since: str | None = None) -> list[rpc.ListTablesResponse]:
+    """What each shard says of the live model."""
+    request = rpc.ListTablesRequest(model=client.model, edits_since=edits_since)
+    return client._connection.ask_all("ListTables", request)
+
+
+def live_cursor(client: Client) -> str:
+    """The present position of the shards' logs, for `Source.changes`."""
+    return join_cursor([answer.cursor for answer in tables_by_shard(client)])
+
+
 def snapshot_name(client: Client, snapshot: str | None, label: str | None) -> str | None:
     """The snapshot that one of these means, or None for the live model."""
     return client._snapshot_name(snapshot, label)
@@ -124,6 +135,8 @@ class FleetSource(Source):
     def changes(self, table: str, since: str | None = None) -> Iterator[RowBatch]:
         if since is None:
             batches = self.rows(table)
+        elif len(split_cursor(since)) != len(self._shards):
+            raise UnknownChangesError("the cursor is of another fleet")
         else:
             places = zip(self._shards, split_cursor(since), strict=True)
             batches = merge(read_ahead(self._changed_rows(s, table, at)) for s, at in places)

@@ -80,6 +80,12 @@ def copy_model(
     check_fits(source, client, overwrite=overwrite)
     chosen, source = source.tables, source.with_key_tables().pinned(meter)
     load(source, client, meter, takeover=takeover)
+    check_digests(source, client, meter)
+    return replace(source, tables={name: source.tables[name] for name in chosen})
+
+
+def check_digests(source: FleetSource, client: Client, meter: Meter) -> None:
+    """Raise unless the client's live tables equal those of a source that was pinned."""
     copy = FleetSource.of(client).with_key_tables()
     advance = meter("Comparing digests", len(source.tables))
     for name, digest in source.digests.items():
@@ -89,7 +95,6 @@ def copy_model(
                 "writes to it, and copy again with --replace"
             )
         advance(1)
-    return replace(source, tables={name: source.tables[name] for name in chosen})
 
 
 def _shape(schema: TableSchema) -> str:

@@ -212,7 +212,7 @@ class Batcher:
                 yield _Piece(lane.table, load, withheld=ids[start : start + count])
         for lane in dict.fromkeys([*(spill.lanes if spill else ()), *backlog.rows]):
             self.handed_over.add(lane.table.schema.name)
-            for batch in _newest_rows(backlog, lane, self._rows_per_piece(lane)):
+            for batch in newest_rows(backlog, lane, self._rows_per_piece(lane)):
                 mine = self._own_rows(batch) if current.shared else batch
                 yield _Piece(lane.table, current.loads[lane.table], mine)
 
@@ -322,7 +322,7 @@ class Batcher:
         return min(max(self._batch_bytes // lane.table.schema.row_bytes, 1), lane.rows_per_piece)
 
 
-def _newest_rows(backlog: Backlog, lane: Lane, count: int) -> Iterator[RowBatch]:
+def newest_rows(backlog: Backlog, lane: Lane, count: int) -> Iterator[RowBatch]:
     """The rows that were handed over, from the disk and from memory, each id's newest only."""
     chunks = backlog.rows[lane].chunks if lane in backlog.rows else ()
     newer = RowBatch.coalesce(chunks) if len(chunks) > 1 else next(iter(chunks), None)

@@ -33,6 +33,7 @@ class TrainerControls:
         with self._state.lock:
             origin.number = self._state.origin.number + 1 if self._state.origin else 1
             self._state.origin, self._state.first_keep = origin, keep
+            self._state.last_snapshot = None
 
     def settle_only_if(self, at_rest: Callable[[int], bool]) -> None:
         """Report a flushed step as settled only while `at_rest(step)` is true.

@@ -140,6 +140,7 @@ class Cutter:
             if not cut.error:
                 shards = sorted(cut.snapshots)
                 snapshot = merge([cut.snapshots[i] for i in shards], len(shards))
+                state.last_snapshot = max(cut.snapshots.values(), key=lambda part: part.order)
         except Exception as error:  # the future must end, whatever happens here
             cut.fail(unforeseen(error))
         if not state.stopped:

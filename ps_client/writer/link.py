@@ -18,7 +18,14 @@ from ps_client.writer.state import WriterState, unforeseen
 from ps_client.writer.tables import PIECE_BYTES, HeldTable
 from ps_core import limits, wire
 from ps_core.backoff import backoff
-from ps_core.errors import DataLostError, FencedError, NotReadyError, PSError, UnavailableError
+from ps_core.errors import (
+    DataLostError,
+    FencedError,
+    MovedError,
+    NotReadyError,
+    PSError,
+    UnavailableError,
+)
 from ps_core.placement import BUCKETS
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
@@ -33,7 +40,7 @@ _SILENCE_SECONDS = 10.0
 
 
 class _Done(Exception):
-    """The writer has stopped, or the shard has acknowledged its last batch."""
+    """The writer has stopped, its model has moved, or the shard has acknowledged its last batch."""
 
 
 class Link:
@@ -106,9 +113,13 @@ class Link:
             return True
         return self._state.joined and all(table.granted for table in self.queue.loads)
 
+    @property
+    def _is_over(self) -> bool:
+        return self._state.stopped or self._state.moved or self.closed
+
     def _run(self) -> None:
         state, pauses = self._state, backoff()
-        while not state.stopped and not self.closed:
+        while not self._is_over:
             before, error = self._acknowledged, None
             try:
                 self._converse()
@@ -122,20 +133,22 @@ class Link:
                 pauses = backoff()
             with state.lock:
                 self.call, self.connected, self.error = None, False, error
-                if isinstance(error, FencedError) and state.closing:
-                    self.closed = True  # the next run has seen us close on a lower shard
+                if isinstance(error, FencedError | MovedError) and state.closing:
+                    self.closed = True  # the next run, or the mover, has taken what we had
+                elif isinstance(error, MovedError):
+                    state.moved, self.error = True, None
                 elif error:
                     state.report(error)
                 state.lock.notify_all()
-                state.lock.wait_for(lambda: state.stopped or self.closed, next(pauses))
+                state.lock.wait_for(lambda: self._is_over, next(pauses))
         self._batcher.abandon()
 
     def _converse(self) -> None:
         with self._state.lock:
             self._take_claims()
             self._prompt_lower_links()
-            self._state.lock.wait_for(lambda: self._state.stopped or self.may_claim)
-            if self._state.stopped:
+            self._state.lock.wait_for(lambda: self._is_over or self.may_claim)
+            if self._is_over:
                 raise _Done
         call = self.call = WriteCall(self.shard, self._state.lock)
         try:
@@ -186,6 +199,9 @@ class Link:
             hello.origin.CopyFrom(state.origin)
             if state.origin.number == self._origin_taken:
                 hello.origin.repeated, hello.origin.preserve = True, False
+                if last := state.last_snapshot:
+                    place = rpc.Snapshot(token=last.token, lineage=last.lineage, order=last.order)
+                    hello.origin.snapshot.CopyFrom(place)
         hello.epoch, hello.acknowledged = state.epoch, self._acknowledged
         for table in tables:
             hello.claims.add(
@@ -292,7 +308,7 @@ class Link:
         """Keep the lease alive until `ready`. Raises if the call has ended, or the link has."""
         state = self._state
         with state.lock:
-            while not state.stopped and not self.closed:
+            while not self._is_over:
                 if call.error:
                     raise call.error
                 delay, done, now = self.rate.delay, ready(), time.monotonic()

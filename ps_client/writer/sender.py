@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 
 from ps_client import exits
-from ps_client.connection import Connection
+from ps_client.connection import Connection, FleetEndpoints
 from ps_client.writer.link import Link
+from ps_client.writer.relocation import relocate
 from ps_client.writer.state import WriterState
 from ps_client.writer.status import cause, collect_stats, main_cause, oldest_change
 from ps_core.backoff import backoff
@@ -26,7 +27,7 @@ _PARTING_SECONDS = 3.0
 
 
 class Sender:
-    """Its thread finds the fleet, and then logs stalls. Its public methods need the lock."""
+    """Its thread finds the fleet, follows moves and logs stalls. Public methods need the lock."""
 
     def __init__(self, state: WriterState, connection: Connection, identity: rpc.Hello) -> None:
         self._state = state
@@ -128,12 +129,13 @@ class Sender:
         )
 
     def _run(self) -> None:
-        self._start_links()
-        for link in self.links:
-            while link.thread.is_alive():
-                link.thread.join(_STALL_SECONDS / 10)
-                with self._state.lock:
-                    self._log_stall()
+        while not self._state.stopped and (self._state.moved or not self.links):
+            self._start_links()
+            for link in self.links:
+                while link.thread.is_alive():
+                    link.thread.join(_STALL_SECONDS / 10)
+                    with self._state.lock:
+                        self._log_stall()
 
     def _start_links(self) -> None:
         state, pauses = self._state, backoff()
@@ -146,15 +148,35 @@ class Sender:
                     state.lock.wait_for(lambda: state.stopped, next(pauses))
                 continue
             fleet.close()  # each link makes its own connections
-            state.before_claims()
-            with state.lock:
-                state.epoch = max(time.time_ns() // 1000, fleet.highest_epoch + 1)
-                state.spread(fleet.placement)
-                for shard in fleet.shards:
-                    self.links.append(Link(state, self._identity, shard, tuple(self.links)))
+            if not self.links:
+                state.before_claims()
+            try:
+                with state.lock:
+                    self._link_to(fleet)
+            except PSError as error:  # half a relocation cannot be tried again
+                state.report(PSError(str(error)) if error.transient else error)
+                return
             for link in self.links:
                 link.thread.start()
             return
+
+    def _link_to(self, fleet: FleetEndpoints) -> None:
+        state, former = self._state, self.links
+        if not state.joined:
+            state.epoch = max(time.time_ns() // 1000, fleet.highest_epoch + 1)
+        if former:
+            relocate(state, former, fleet.placement)
+        else:
+            state.spread(fleet.placement)
+        links: list[Link] = []
+        for shard in fleet.shards:
+            links.append(Link(state, self._identity, shard, tuple(links)))
+        for link in former:
+            links[0].rows_sent += link.rows_sent
+            links[0].rows_deleted += link.rows_deleted
+            links[0].bytes_sent += link.bytes_sent
+        self.links, state.moved = links, False
+        state.lock.notify_all()
 
     def _log_stall(self) -> None:
         now = time.monotonic()

@@ -50,6 +50,8 @@ class WriterState:
         self.before_claims: Callable[[], None] = lambda: None
         self.origin: rpc.Origin | None = None
         """Where a trainer's rows came from, for its Hellos."""
+        self.last_snapshot: rpc.Snapshot | None = None
+        """The last that the run has taken since then."""
         self.first_keep: int | None = None
         """If set, retention runs once with this `keep` when the run has joined."""
         self.at_rest: Callable[[int], bool] = lambda step: True
@@ -70,6 +72,8 @@ class WriterState:
         self.epoch = 0
         self.joined = False
         """Some shard has accepted a Hello, so `epoch` is the run's and no longer our own guess."""
+        self.moved = False
+        """The model has gone to another fleet, so the links end, and the sender makes new ones."""
         self.fatal: PSError | None = None
         self.loss: PSError | None = None
         self.errors = 0
@@ -161,6 +165,7 @@ class WriterState:
             queue.repair(lane, since)
 
     def end_load(self, table: HeldTable) -> None:
+        table.replacing = False
         for queue in self.queues:
             queue.touch()
             queue.to_end[table] = None

@@ -25,6 +25,8 @@ class HeldTable:
     lanes: list["Lane"] = field(default_factory=list)
     granted: bool = False
     """By some shard."""
+    replacing: bool = False
+    """It was declared with `replace`, and more of its rows may yet be put."""
 
     @property
     def sources(self) -> list["Lane"]:

@@ -118,6 +118,7 @@ class Writer:
             if replace:
                 if table.lanes:
                     raise InvalidInputError(f"replace {schema.name!r} before writing to it")
+                table.replacing = True
                 self._shared.load(table, at_once=True)
 
     def end_replace(self, table: str) -> None:

@@ -10,6 +10,7 @@ from ps_tools.cli import (
     describe,
     history,
     labels,
+    mobility,
     models,
     ranking,
     report,
@@ -58,6 +59,8 @@ _move = partial(app.command, rich_help_panel="Move")
 _move("export")(command(transfer.export))
 _move("import")(command(transfer.import_))
 _move("copy")(command(transfer.copy))
+_move("mirror")(command(mobility.mirror))
+_move("move")(command(mobility.move))
 _move("drop")(command(tables.drop))
 _move("retire")(command(models.retire))
 
@@ -72,6 +75,7 @@ _keep = partial(app.command, rich_help_panel="Go back")
 _keep("diff")(command(snapshots.diff))
 _keep("rollback")(command(snapshots.rollback))
 _keep("accept-loss")(command(models.accept_loss))
+_keep("recover")(command(mobility.recover))
 _keep("backup")(command(backups.backup))
 _keep("backups")(command(backups.list_backups))
 app.add_typer(snapshot_app, name="snapshot", rich_help_panel="Go back")

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Collection
 from dataclasses import asdict, replace
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -27,6 +28,8 @@ from ps_core.units import format_size
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Yes, confirm
 from ps_tools.cli.meter import logged, metering
+from ps_tools.mobility import recovery
+from ps_tools.mobility.recovery import Recovery
 
 if TYPE_CHECKING:
     from ps_client.backup.writer import Job, Outcome
@@ -110,7 +113,7 @@ def backup(
     patient = Client(invocation.address, invocation.model, timeout=invocation.patience)
     client = invocation.cleanup.enter_context(patient)  # which waits for shards that are absent
     job = writer.Job(client, root, label, None, retention, full)
-    refill = (lambda client: None) if recover else None
+    refill = partial(_recover, url) if recover else None
     if metrics_port:
         serve_metrics(metrics_host, metrics_port)
     try:
@@ -119,6 +122,13 @@ def backup(
             sys.stdout.flush()
     except KeyboardInterrupt:  # which SIGTERM raises too, and is how a watch is meant to end
         return
+
+
+def _recover(url: str, client: Client) -> Recovery:
+    done = recovery.recover(client, url, logged, unattended=True)
+    for warning in done.warnings:
+        output.warn(f"model {done.model!r}: {warning}")
+    return done
 
 
 def _back_up(invocation: Invocation, url: str, job: "Job", *, shared: bool) -> "Outcome":

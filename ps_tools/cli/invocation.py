@@ -14,6 +14,7 @@ import typer
 from typer import Argument, Option
 
 from ps_client import Client, Credentials
+from ps_client.sources.residence import staying
 from ps_core.errors import InvalidInputError, PSError
 from ps_tools.cli import output
 
@@ -56,13 +57,23 @@ class Invocation:
         address: str | None = None,
         model: str | None = None,
         credentials: Credentials | None = None,
+        *,
+        stay: bool = False,
     ) -> Client:
-        """For work that should outlast a shard's restart, yet not wait for one that is absent."""
+        """For work that should outlast a shard's restart, yet not wait for one that is absent.
+
+        With `stay`, it is about that fleet, even if the model has moved to another.
+        """
         where = (address or self.address, self.model if model is None else model)
         quick, patient = _QUICK_SECONDS if self.timeout is None else self.timeout, self.patience
-        with Client(*where, credentials=credentials, timeout=quick) as probe:
+
+        def connect(timeout: float) -> Client:
+            client = Client(*where, credentials=credentials, timeout=timeout)
+            return staying(client) if stay else client
+
+        with connect(quick) as probe:
             probe.snapshots()  # asks every shard, and works in the middle of a rollback too
-        return self.cleanup.enter_context(Client(*where, credentials=credentials, timeout=patient))
+        return self.cleanup.enter_context(connect(patient))
 
 
 def take_shared_options(

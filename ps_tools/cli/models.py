@@ -9,6 +9,13 @@ from ps_core.units import format_size
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Yes, confirm
 
+_ROLES = {
+    "mirror": "is a mirror",
+    "arriving": "is being moved here",
+    "leaving": "is being moved to ",
+    "moved": "has moved to ",
+}
+
 
 def list_models(invocation: Invocation) -> None:
     """List every model, with its step, its labels and the disk that it takes."""
@@ -23,6 +30,8 @@ def list_models(invocation: Invocation) -> None:
     else:
         output.say("The fleet has no models.")
     for model in found:
+        if model.role != "home" and not invocation.json:
+            output.say(f"Model {model.name!r} {_ROLES[model.role]}{model.destination or ''}.")
         for shard in model.lost_shards:
             output.warn(f"shard {shard} has lost history of model {model.name!r}")
 
@@ -42,13 +51,14 @@ def _cells(model: ModelInfo) -> list[object]:
 
 def retire(invocation: Invocation, yes: Yes = False) -> None:
     """Delete a model with all its snapshots and labels. If cut short, run it again."""
-    client = invocation.connect_for_long()
+    client = invocation.connect_for_long(stay=True)
     known = {model.name: model for model in client.models()}
     if (model := known.get(client.model)) is None:
         raise NotFoundError(f"there is no model {client.model!r}; `ps-inspect models` lists them")
     counts = (model.tables, "table"), (model.snapshots, "snapshot"), (len(model.labels), "label")
     contents = "{}, {} and {}".format(*(output.counted(*each) for each in counts))
-    confirm(f"Delete model {model.name!r} for good, with {contents}?", yes, always=True)
+    left = " left here by its move" * (model.role == "moved")
+    confirm(f"Delete model {model.name!r}{left} for good, with {contents}?", yes, always=True)
     models.retire(client)
     if invocation.json:
         output.show_json(asdict(model))

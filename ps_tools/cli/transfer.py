@@ -1,18 +1,18 @@
 """`export`, `import` and `copy`."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ps_client import Credentials
 from ps_client.sources.fleet import FleetSource, open_fleet
 from ps_client.sources.loader import copy_model
 from ps_client.sources.source import Source
 from ps_core.arrays import as_dtype
 from ps_core.errors import InvalidInputError
 from ps_tools.cli import output
+from ps_tools.cli.destination import ToFile, destination_credentials
 from ps_tools.cli.invocation import Invocation, Label, Snapshot, Tables
 from ps_tools.cli.meter import metering
 from ps_tools.formats.export import export_model
@@ -21,6 +21,7 @@ from ps_tools.formats.importer import RowCounts, import_source
 from ps_tools.formats.kinds import Format, format_for
 from ps_tools.formats.paths import open_path
 from ps_tools.formats.source import FileSource, Provenance
+from ps_tools.mobility.copy import copy_for_resuming
 
 _Replace = Annotated[bool, Option("--replace", help="Replace all the rows of tables that exist.")]
 _Takeover = Annotated[
@@ -28,8 +29,6 @@ _Takeover = Annotated[
 ]
 _SHOWN_COLUMNS = 4
 _FOREIGN = "For files of other programs"
-_DESTINATION = "If the destination takes other credentials"
-_ToFile = Annotated[Path | None, Option(rich_help_panel=_DESTINATION)]
 
 
 def export(
@@ -188,23 +187,18 @@ def copy(
     label: Label = None,
     overwrite: _Replace = False,
     takeover: _Takeover = False,
-    to_token_file: _ToFile = None,
-    to_tls_ca: _ToFile = None,
-    to_tls_cert: _ToFile = None,
-    to_tls_key: _ToFile = None,
+    to_token_file: ToFile = None,
+    to_tls_ca: ToFile = None,
+    to_tls_cert: ToFile = None,
+    to_tls_key: ToFile = None,
 ) -> None:
     """Copy tables to another fleet or model, and check the copy by digest."""
-    credentials = Credentials.from_env()
-    if to_token_file:
-        credentials = replace(credentials, token=None, token_file=to_token_file)
-    if to_tls_ca:
-        credentials = replace(credentials, ca=to_tls_ca, server_name=None)
-    if to_tls_cert or to_tls_key:
-        credentials = replace(credentials, cert=to_tls_cert, key=to_tls_key)
+    credentials = destination_credentials(to_token_file, to_tls_ca, to_tls_cert, to_tls_key)
     source = _source(invocation, tables, snapshot, label, state=True)
     client = invocation.connect_for_long(to, to_model, credentials)
     with metering() as meter:
-        source = copy_model(source, client, meter, overwrite=overwrite, takeover=takeover)
+        copied = None if tables or source.snapshot else copy_for_resuming(source, client, meter)
+        source = copied or copy_model(source, client, meter, overwrite=overwrite, takeover=takeover)
     where = f"to model {client.model!r} at {client.address}, and the digests match"
     _report(invocation, source, "Copied", where)
     _warn_if_unsettled(source)

@@ -17,7 +17,7 @@ from ps_client.backup.source import BackupSource
 from ps_client.events import Changes, CopyFinished, Resynced
 from ps_client.sources.fleet import FleetSource
 from ps_core.backoff import backoff
-from ps_core.errors import ConflictError, NotFoundError, NotReadyError, PSError
+from ps_core.errors import ConflictError, MovedError, NotFoundError, NotReadyError, PSError
 from ps_core.quantize import contain_overflow
 from serving_hooks.follower.backups import (
     Backups,
@@ -108,6 +108,9 @@ class Follower:
                 self._subscribe(None)
             else:
                 self._keep_to(self._choice)
+        except MovedError:
+            self._abandon()
+            self._reached = None
         except PSError as error:
             gone = self._choice is not None and isinstance(error, NotFoundError)
             if not error.transient and not gone:
@@ -237,6 +240,7 @@ class Follower:
             snapshot=snapshot.name if snapshot else None,
             table_changes=True,
         )
+        subscription.follows_moves = False  # the new fleet may know our snapshot
         self._status.opened(subscription, request, self._sink.needs_every_table, snapshot)
         try:
             if snapshot is None:
@@ -326,6 +330,8 @@ class Follower:
                 return group.position.time if group.position and group.caught_up else None
         except NotFoundError as error:
             self._status.count_error(f"the snapshot that it serves is gone: {error}")
+        except MovedError:
+            pass  # it is held again on the new fleet
         # Or else another has taken its name, and the sink gets that by a switch of its own.
         self._hold(None)
         self._reached = None

@@ -4,8 +4,8 @@ import time
 from abc import ABC, abstractmethod
 
 from ps_client import Client, SnapshotInfo
+from ps_client.snapshots.failover import watch_label
 from ps_client.snapshots.history import LATEST, history_of
-from ps_client.snapshots.label_watch import LabelWatch
 from ps_core.errors import CorruptionError, InvalidInputError, NotFoundError, PSError
 from ps_core.names import check_name
 
@@ -58,7 +58,7 @@ def choose_snapshot(
 
 class _Labelled(SnapshotChoice):
     def __init__(self, client: Client, label: str) -> None:
-        self._watch, self._label = LabelWatch(client, label), label
+        self._watch, self._label = watch_label(client, label), label
 
     @property
     def reason(self) -> str | None:

@@ -64,6 +64,7 @@ def follow(
     snapshot: str | None = None,
     on_update: Callable[[Update], object] | None = None,
     start_from: str | Path | None = None,
+    fallback: str | None = None,
     memory_limit: int = 256 * limits.MIB,
     spill_dir: str | Path | None = None,
 ) -> "Replica":
@@ -87,6 +88,8 @@ def follow(
         start_from: The URL or folder of `ps-inspect backup`; by default `PS_BACKUP`. The first copy
             is read there, even while the shards are down, and they send only what differs. If that
             fails, they send all, and an error is counted.
+        fallback: The address of a mirror; by default `PS_FALLBACK`. A replica of a label follows it
+            there while its own fleet cannot serve that label.
         memory_limit: Bytes of a switch to stage in memory. The rest waits in `spill_dir`, which is
             by default `TMPDIR`.
     """
@@ -102,7 +105,9 @@ def follow(
     caches, live = binding.caches, label is None and snapshot is None
 
     def connect(timeout: float) -> Client:
-        return Client(address, model_name, credentials=credentials, timeout=timeout)
+        return Client(
+            address, model_name, credentials=credentials, timeout=timeout, fallback=fallback
+        )
 
     with ExitStack() as cleanup:
         client = cleanup.enter_context(connect(CALL_SECONDS))

@@ -18,6 +18,7 @@ from ps_tools import secrets as secret_files
 from tests.support.certificates import Secrets
 from tests.support.deployments import ROOT, run, tool
 from tests.support.gateway import Gateway
+from tests.support.inspecting import Inspector
 from tests.support.raw import raw_stub
 from tests.support.servers import wait_until
 
@@ -392,3 +393,11 @@ def test_a_read_outlasts_new_tokens_and_certificates(connect, start_server, tmp_
     server.start()
     shutil.copytree(tmp_path / "new", own, dirs_exist_ok=True)
     assert np.array_equal(cpp.read("get", {"user": IDS})["user"]["values"], rows)
+
+
+def test_a_model_that_has_moved_fails_with_its_new_address(python, cpp, shared_server):
+    fill(python, schemas=POOLABLE[:1])
+    Inspector(python).text("move", "--yes", "--to", shared_server.address)
+    said = f"^FAILED_PRECONDITION: .*has moved to the fleet at {shared_server.address}"
+    with pytest.raises(CppError, match=said):
+        cpp.read("get", {"user": IDS})

@@ -3,9 +3,11 @@
 import json
 
 import pytest
+import typer
 import yaml
 
 from ps_tools import secrets
+from ps_tools.cli.app import app
 from tests.support.cluster import Cluster
 from tests.support.deployments import CHART, DEPLOY, dockerfile, helm_values, rendered
 from tests.support.servers import wait_until
@@ -141,3 +143,14 @@ def test_an_upgrade_that_would_break_the_fleet_is_refused(cluster, shards, cause
     refused = cluster.attempt(*helm("upgrade", shards=shards))
     assert refused.returncode and cause in refused.stderr
     assert cluster.get("recsys", "statefulsets")["ps-shard"]["spec"]["replicas"] == 5
+
+
+@pytest.mark.parametrize("name", ["ps-backup", "ps-mirror"])
+def test_ps_inspect_takes_the_arguments_of_the_watcher_and_the_mirror(name):
+    (container,) = rendered(**EVERYTHING)["Deployment", name]["spec"]["template"]["spec"][
+        "containers"
+    ]
+    word, *arguments = container["args"]
+    command = typer.main.get_command(app).commands[word]
+    known = {flag for parameter in command.params for flag in parameter.opts}
+    assert {each.partition("=")[0] for each in arguments if each.startswith("--")} <= known

@@ -20,6 +20,7 @@ from ps_client import Client, errors
 from ps_core import limits
 from ps_server.process.cli import app as server_app
 from tests.support.backups import start_backup
+from tests.support.copies import start_mirror
 from tests.support.deployments import DEPLOY, ROOT
 from tests.support.raw import RawWriter, raw_stub
 from tests.support.servers import ServerProcess, free_port, wait_until
@@ -64,13 +65,20 @@ def exposed(tmp_path_factory):
         cleanup.callback(backup.wait)
         cleanup.callback(backup.kill)
 
+        mirror = ServerProcess(folder / "mirror")
+        cleanup.callback(mirror.kill)
+        mirroring = start_mirror(server.address, mirror.start().address, mirror_port := free_port())
+        cleanup.callback(mirroring.wait)
+        cleanup.callback(mirroring.kill)
+
         def ours():
             return prometheus_client.generate_latest().decode()
 
         wait_until(lambda: "ps_valkey_lag_steps{" in scrape(valkey_port))
         wait_until(lambda: "ps_replica_lag_steps{" in ours())
         wait_until(lambda: "ps_backup_duration_seconds{" in scrape(backup_port))
-        texts = [scrape(server_port), scrape(backup_port), scrape(valkey_port), ours()]
+        wait_until(lambda: "ps_mirror_lag_seconds{" in scrape(mirror_port))
+        texts = [*map(scrape, (server_port, backup_port, mirror_port, valkey_port)), ours()]
     labels = defaultdict(set)
     for family in (family for text in texts for family in text_string_to_metric_families(text)):
         for sample in family.samples:
@@ -122,7 +130,7 @@ def test_the_alerts_name_real_errors():
 @pytest.mark.slow
 def test_the_docs_list_exactly_the_metrics_that_exist(exposed):
     page = (ROOT / "docs" / "monitoring.md").read_text()
-    listed = set(re.findall(r"`(ps_(?:server|trainer|replica|valkey|backup)_\w+)`", page))
+    listed = set(re.findall(r"`(ps_(?:server|trainer|replica|valkey|backup|mirror)_\w+)`", page))
     for name in re.findall(r"`\*_(\w+)`", page):
         listed |= {f"ps_replica_{name}", f"ps_valkey_{name}"}
     assert listed == {name for name in exposed if name.startswith("ps_")}

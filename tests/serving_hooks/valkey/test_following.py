@@ -10,6 +10,7 @@ from serving_hooks.follower.snapshots import choose_snapshot
 from serving_hooks.valkey.keys import KeyScheme
 from serving_hooks.valkey.sink import ValkeySink
 from tests.serving_hooks.valkey.helpers import EDGES, RIGHTS, Table, follow_here, on
+from tests.support.inspecting import Inspector
 from tests.support.servers import free_port, wait_until
 from tests.support.valkey import Reader
 
@@ -142,3 +143,17 @@ def test_num_rows_follows_a_table_that_grows_and_overflowing_rows_are_zeros(clie
     with client.writer() as writer:
         writer.put("user", [7], np.array([[-7e4, 0]], np.float32), 1)
     assert wait_until(lambda: reader.rows("user")) == {7: bytes(6)}
+
+
+@pytest.mark.parametrize("label", [(), ("--label", "production")])
+def test_it_follows_a_move_to_a_fleet_of_another_size(client, shared_fleet, node, start, label):
+    table, reader = Table(client), Reader(node.client, client.model)
+    table.change(put=range(200))
+    client.promote(client.create_snapshot("a").name)
+    follower = start(client, *node.flags, *label)
+    table.check(reader)
+    Inspector(client).text("move", "--yes", "--to", shared_fleet[0].address)
+    table.change(put=range(190, 210), delete=range(10))
+    client.promote(client.create_snapshot("b").name)
+    table.check(reader)
+    assert not label or follower.output.count("taking a full copy") == 1

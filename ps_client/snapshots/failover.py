@@ -1,0 +1,162 @@
+"""Reading snapshots from a fallback fleet, usually a mirror, while the model's own cannot serve."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Generic, TypeVar
+
+from ps_client.connection import Connection, HasConnection, wait_limit
+from ps_client.snapshots.history import History, SnapshotInfo
+from ps_client.snapshots.label_watch import LabelWatch
+from ps_core.errors import CorruptionError, NotFoundError, NotReadyError, PSError, UnavailableError
+from ps_core.logs import Throttle
+
+logger = logging.getLogger(__name__)
+
+_Reader = TypeVar("_Reader", bound=HasConnection)
+_Result = TypeVar("_Result")
+
+PATIENCE_SECONDS = 1.0
+"""For how long a read waits for the model's own fleet before it asks the fallback."""
+_PROBE_SECONDS = 2.0
+_POLL_SECONDS = 0.05
+_OUTAGES = (UnavailableError, NotReadyError, CorruptionError)
+
+
+class Failover(Generic[_Reader]):
+    """Chooses the fleet for each read of a snapshot or a label. Thread-safe."""
+
+    def __init__(self, home: _Reader, hasty: _Reader, fallback: _Reader) -> None:
+        """`hasty` reads the same fleet as `home`. It and `fallback` give up within seconds."""
+        self._home, self._hasty, self._fallback = home, hasty, fallback
+        self._away = False
+        self._probe_due = 0.0
+        self._probing = threading.Lock()
+        self._warnings = Throttle()
+
+    def read(
+        self, work: Callable[[_Reader], _Result], snapshot: str | None, label: str | None
+    ) -> _Result:
+        """If neither fleet answers in time, the model's own gets the client's whole timeout."""
+        cause: PSError | None = None
+        if self._away:
+            self._probe_soon(snapshot, label)
+        else:
+            try:
+                return work(self._hasty)
+            except _OUTAGES as error:
+                cause = error
+            except NotFoundError as error:
+                if not self._is_lost(snapshot, label):
+                    raise
+                cause = error
+        try:
+            result = work(self._fallback)
+        except (*_OUTAGES, NotFoundError):
+            result = work(self._home)
+            self._away = False
+            return result
+        if cause:
+            self._away, self._probe_due = True, time.monotonic() + _PROBE_SECONDS
+            if self._warnings.allows():
+                logger.warning("%s (reads go to the fallback meanwhile)", cause)
+        return result
+
+    def close(self) -> None:
+        self._hasty._connection.close()
+        self._fallback._connection.close()
+
+    def _is_lost(self, snapshot: str | None, label: str | None) -> bool:
+        """False if the fleet can read that version, or if somebody has removed it on purpose."""
+        try:
+            history = History.of(self._hasty._connection)
+        except _OUTAGES:
+            return True
+        if label is None and snapshot not in history.snapshots:
+            return not history.snapshots or bool(history.lost)
+        if label in history.promotions and label not in history.labels:
+            return False
+        try:
+            history.complete(history.label(label).snapshot if label else str(snapshot))
+        except (*_OUTAGES, NotFoundError):
+            return True
+        return False
+
+    def _probe_soon(self, snapshot: str | None, label: str | None) -> None:
+        """A thread finds out whether the fleet is back, so that no read has to wait for that."""
+
+        def probe() -> None:
+            try:
+                with suppress(PSError):
+                    self._away = self._is_lost(snapshot, label)
+                self._probe_due = time.monotonic() + _PROBE_SECONDS
+            finally:
+                self._probing.release()
+
+        if time.monotonic() >= self._probe_due and self._probing.acquire(blocking=False):
+            threading.Thread(target=probe, name="ps-failover", daemon=True).start()
+
+
+class FailoverWatch:
+    """A `LabelWatch` of two fleets, which sends its client to the one that serves the label.
+
+    A fallback that lags is not followed back in time: its label may be one that was withdrawn.
+    """
+
+    def __init__(self, connection: Connection, fallback: Connection, label: str) -> None:
+        self._whereabouts, self._address = connection.whereabouts, fallback.address
+        self._home = LabelWatch(connection.apart(self._whereabouts.home), label)
+        self._fallback = LabelWatch(fallback, label)
+        self._lock = threading.Lock()  # guards the rest
+        self._highest = 0
+        self._handed_out: SnapshotInfo | None = None
+
+    @property
+    def reason(self) -> str | None:
+        return self._choose().reason
+
+    def wait(self, timeout: float | None) -> SnapshotInfo | None:
+        """As `LabelWatch.wait`."""
+        limit = wait_limit(timeout)
+        deadline = None if limit is None else time.monotonic() + limit
+        while True:
+            found = self._choose().wait(0)
+            late = deadline is not None and time.monotonic() >= deadline
+            if found != self._handed_out or late or self._home.closed:
+                self._handed_out = found
+                return found
+            time.sleep(_POLL_SECONDS)
+
+    def has_passed(self, snapshot: SnapshotInfo) -> bool:
+        return self._choose().has_passed(snapshot)
+
+    def close(self) -> None:
+        self._home.close()
+        self._fallback.close()
+
+    def _choose(self) -> LabelWatch:
+        home, fallback = self._home, self._fallback
+        with self._lock:
+            self._highest = max(self._highest, home.version)
+            is_sound = home.reason is None and home.version >= self._highest
+            is_fit = fallback.reason is None and fallback.version >= self._highest
+            detour = self._address if home.has_tried and not is_sound and is_fit else None
+            if bool(detour) != bool(self._whereabouts.detour):
+                why = home.reason or "the label is newest there"
+                logger.warning("following the label at %s: %s", detour or "its own fleet", why)
+                self._whereabouts.detour = detour
+            if detour:
+                self._highest = fallback.version
+            # Without an answer from either, what was last chosen stays.
+            stays = home.reason is not None and home.version < self._highest
+            return fallback if detour or (stays and fallback.version >= self._highest) else home
+
+
+def watch_label(client: HasConnection, label: str) -> LabelWatch | FailoverWatch:
+    """For a follower, whose client then goes wherever the watch finds the label."""
+    connection = client._connection
+    if connection.fallback is None:
+        return LabelWatch(client, label)
+    return FailoverWatch(connection, connection.apart(connection.fallback), label)

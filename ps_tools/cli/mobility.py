@@ -1,0 +1,189 @@
+"""`mirror`, `move` and `recover`. The work is in `ps_tools.mobility`."""
+
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ps_client import Client
+from ps_client.backup.archive import models_at
+from ps_client.sources import residence
+from ps_core.errors import InvalidInputError, NotFoundError, PSError
+from ps_core.metrics import serve_metrics
+from ps_tools.cli import output
+from ps_tools.cli.destination import ToFile, destination_credentials
+from ps_tools.cli.invocation import Invocation, Yes, confirm
+from ps_tools.cli.meter import logged, metering
+from ps_tools.mobility import move as moves
+from ps_tools.mobility import recovery
+from ps_tools.mobility.mirror import Mirror, Update
+from ps_tools.mobility.watch import watch as watch_models
+
+_AllModels = Annotated[bool, Option("--all-models", help="Every model, and not only --model.")]
+_WATCHING = "With --watch"
+
+
+def mirror(
+    invocation: Invocation,
+    to: Annotated[str, Option(metavar="HOST:PORT", help="Any shard of the other fleet.")],
+    all_models: _AllModels = False,
+    watch: Annotated[bool, Option("--watch", help="Go on whenever the source changes.")] = False,
+    metrics_port: Annotated[
+        int | None,
+        Option(min=1, max=65535, help="Serve Prometheus metrics here.", rich_help_panel=_WATCHING),
+    ] = None,
+    metrics_host: Annotated[
+        str, Option(help="Address for the metrics.", rich_help_panel=_WATCHING)
+    ] = "127.0.0.1",
+    to_token_file: ToFile = None,
+    to_tls_ca: ToFile = None,
+    to_tls_cert: ToFile = None,
+    to_tls_key: ToFile = None,
+) -> None:
+    """Keep another fleet's snapshots and labels equal to this one's, by sending what changed."""
+    if metrics_port and not watch:
+        raise InvalidInputError("--metrics-port is for --watch; add that")
+    credentials = destination_credentials(to_token_file, to_tls_ca, to_tls_cert, to_tls_key)
+    if watch:  # which waits for shards that are absent
+        patience, keep = invocation.patience, invocation.cleanup.enter_context
+        source = keep(Client(invocation.address, invocation.model, timeout=patience))
+        target = keep(Client(to, invocation.model, credentials=credentials, timeout=patience))
+    else:
+        source = invocation.connect_for_long()
+        target = invocation.connect_for_long(to, None, credentials, stay=True)
+
+    def models() -> list[str]:
+        return [each.name for each in source.models()] if all_models else [source.model]
+
+    if not watch:
+        _mirror_once(invocation, source, target, models())
+        return
+    if metrics_port:
+        serve_metrics(metrics_host, metrics_port)
+    try:
+        for update in watch_models(source, target, models, logged):
+            _report_update(invocation, update)
+            sys.stdout.flush()
+    except KeyboardInterrupt:  # which SIGTERM raises too, and is how a watch is meant to end
+        return
+
+
+def _mirror_once(invocation: Invocation, source: Client, target: Client, models: list[str]) -> None:
+    failures = []
+    for model in models:
+        try:
+            with residence.for_model(source, model) as here, metering() as meter:
+                if not here.snapshots() and (len(models) == 1 or not here.tables()):
+                    raise NotFoundError(f"model {model!r} has no snapshot to mirror; take one")
+                with residence.staying(target, model) as there:
+                    update = Mirror(here, there, meter).update()
+            _report_update(invocation, update)
+        except PSError as error:
+            failures.append(error)
+    for failure in failures[:-1]:
+        output.warn(str(failure))
+    if failures:
+        raise failures[-1]
+
+
+def _report_update(invocation: Invocation, update: Update) -> None:
+    if invocation.json:
+        output.show_json(asdict(update))
+    elif not update:
+        output.say(f"The mirror of model {update.model!r} is up to date.")
+    else:
+        labels = "".join(f" {name} is {at}." for name, at in update.labels.items())
+        output.say(
+            f"Model {update.model!r}: copied {output.counted(len(update.copied), 'snapshot')} in "
+            f"{output.counted(update.rows, 'row')}, and deleted {len(update.deleted)}.{labels}"
+        )
+
+
+def move(
+    invocation: Invocation,
+    to: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Any shard of the new fleet.")
+    ] = None,
+    yes: Yes = False,
+    cancel: Annotated[
+        bool, Option("--cancel", help="Take writes here again, after a move that was cut short.")
+    ] = False,
+    to_token_file: ToFile = None,
+    to_tls_ca: ToFile = None,
+    to_tls_cert: ToFile = None,
+    to_tls_key: ToFile = None,
+) -> None:
+    """Move every model, or that of --model, to another fleet. If cut short, run it again."""
+    if bool(to) == cancel:
+        raise InvalidInputError("give either --to with the new fleet's address, or --cancel")
+    keep, source = invocation.cleanup.enter_context, invocation.connect_for_long(stay=True)
+    known = {each.name: each for each in source.models()}
+    if invocation.model is not None and invocation.model not in known:
+        raise NotFoundError(f"there is no model {source.model!r}; `ps-inspect models` lists them")
+    if not known:
+        raise NotFoundError(f"the fleet at {source.address} has no models; check the address")
+    names = list(known) if invocation.model is None else [invocation.model]
+    sources = [keep(residence.staying(source, name)) for name in names]
+    if cancel:
+        _cancel(invocation, sources)
+        return
+    credentials = destination_credentials(to_token_file, to_tls_ca, to_tls_cert, to_tls_key)
+    target = invocation.connect_for_long(to, None, credentials, stay=True)
+    what = f"model {names[0]!r}" if len(names) == 1 else output.counted(len(names), "model")
+    shards = output.counted(len(target.placement()), "shard")
+    confirm(f"Move {what} to the {shards} at {to}, and send all clients there?", yes, always=True)
+    with metering() as meter:
+        begun = [moves.Move(s, keep(residence.staying(target, s.model)), meter) for s in sources]
+        for each in begun if len(begun) > 1 else ():  # the bulk of all, before any is switched
+            each.prepare()
+        done = []
+        for each in begun:
+            each.prepare()
+            done.append(each.finish())
+    if invocation.json:
+        output.show_json_array(map(asdict, done))
+        return
+    for moved in done:
+        rows = output.counted(moved.rows, "row")
+        output.say(f"Model {moved.model!r} is at {moved.destination}, after {rows} sent.")
+    output.say("Keep the old fleet running until every client has been given the new address.")
+
+
+def _cancel(invocation: Invocation, sources: list[Client]) -> None:
+    cancelled = [source.model for source in sources if moves.cancel(source)]
+    if invocation.json:
+        output.show_json({"cancelled": cancelled})
+        return
+    for model in cancelled:
+        output.say(f"Model {model!r} takes writes here again.")
+    if not cancelled:
+        output.say("No move can be cancelled. One that has switched is finished with --to.")
+
+
+def recover(
+    invocation: Invocation,
+    url: Annotated[str, Argument(metavar="URL", help="Where `ps-inspect backup` writes.")],
+    all_models: _AllModels = False,
+) -> None:
+    """Refill from a backup whatever the shards have lost. It is safe to repeat."""
+    client = invocation.connect_for_long()
+    for model in models_at(url, invocation.patience) if all_models else [client.model]:
+        with residence.for_model(client, model) as one, metering() as meter:
+            done = recovery.recover(one, url, meter, unattended=all_models)
+        _report_recovery(invocation, done)
+
+
+def _report_recovery(invocation: Invocation, done: recovery.Recovery) -> None:
+    if invocation.json:
+        output.show_json(asdict(done))
+    elif done:
+        counts = (done.snapshots, "snapshot"), (done.labels, "label"), (done.shards, "shard")
+        snapshots, labels, shards = (output.counted(len(found), noun) for found, noun in counts)
+        live = f" The live rows of {shards} are those of {done.live!r}." if done.live else ""
+        rows = output.counted(done.rows, "row")
+        output.say(f"Recovered {snapshots} and {labels} of model {done.model!r} in {rows}.{live}")
+    else:
+        output.say(f"The shards lack nothing of model {done.model!r} that the backup has.")
+    for warning in done.warnings:
+        output.warn(warning)
