@@ -91,6 +91,8 @@ def ancestry(backup: Backup, history: History) -> set[str]:
         """The shards forget a deleted snapshot's place, so what came after it has to tell."""
         order = backup.history.order(gone)
         later = next((each for each in line if history.order(each) > order), None)
+        if gone.id.startswith(UNKNOWN_ID) and line:  # which has no true order
+            later = line[-1]
         if later is None and history.head.snapshot not in on_fleet:
             later = held.get(history.head.snapshot)
         if later is None:  # it was deleted, unless the head has been moved since

@@ -16,6 +16,7 @@ from ps_client.snapshots.history import history_of
 from ps_core.digest import IdRange
 from tests.support.backups import SCHEMAS, Model, files, named, row_of, rows_of
 from tests.support.inspecting import Inspector
+from tests.support.released import run_python
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 LEAN = ("--keep", 1, "--keep-hours", 0)
@@ -324,7 +325,7 @@ def test_one_url_holds_many_models_whatever_their_names(server, restored, url):
     assert restored(Archive.of_model(url, "..").url) == models[".."].rows
 
 
-def test_a_backup_of_format_1_is_built_on_and_kept(model, url):
+def test_a_backup_of_format_1_from_other_shards_is_kept(model, url):
     shutil.copytree(FIXTURES / "backup1", url)
     old = BackupSource.open(url)
     with Client(model.client.address, old.model) as client:
@@ -334,3 +335,20 @@ def test_a_backup_of_format_1_is_built_on_and_kept(model, url):
         Inspector(client).text("retire", "--yes")
     assert rows_of(BackupSource.open(url, snapshot=old.snapshot)) == rows
     assert rows_of(BackupSource.open(url)) == ours.rows
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_gone", [False, True])
+def test_a_backup_of_the_last_release_is_built_on(model, url, released, is_gone):
+    model.train()
+    model.client.create_snapshot("early")
+    old = model.train(written=3)
+    command = ["-c", "from ps_client.inspect import main; main()", "backup", url]
+    run_python(released, *command, *Inspector(model.client).options, cwd=released)
+    if is_gone:
+        model.client.delete_snapshot(old)
+    new = model.train(written=2)
+    assert save(model, url)["rows_written"] == 2 * 2
+    source = BackupSource.open(url)
+    assert (source.snapshot, source.info.parent, rows_of(source)) == (new, old, model.rows)
+    assert rows_of(source.at(old)) == model.at[old]

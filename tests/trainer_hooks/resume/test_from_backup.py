@@ -125,6 +125,23 @@ def test_a_rollback_that_the_backup_knows_of_outlives_the_shards(own, server, ur
     assert train(own, 3, seed=2)[0] == 2
 
 
+def test_a_new_lineage_does_not_expire_the_last_backup_of_the_old_one(client, url):
+    _, state = train(client, 3)
+    back_up(client, url)
+    job = Job(seed=1)
+    with trainer_hooks.attach(
+        job.model, client.address, model_name=client.model, takeover=True
+    ) as stream:
+        for step in range(3):
+            job.fit(step, step + 1)
+            newest = stream.async_snapshot().result(60).name
+            Inspector(client).text("backup", url, "--keep", 1, "--keep-hours", 0)
+    assert list(Archive(url).newest().history.snapshots) == ["at-3-of-0", newest]
+    options = {"model_name": client.model, "snapshot": "at-3-of-0", "progress": False}
+    trainer_hooks.restore(model := Job(seed=2).model, client.address, backup=url, **options)
+    assert_same_bits(model.state_dict(), state)
+
+
 def test_a_backup_that_cannot_be_read_keeps_a_job_from_starting_at_step_0(client, url):
     (Path(url) / "manifests").mkdir(parents=True)
     (Path(url) / "manifests" / "0000000001.json").write_text("{")
