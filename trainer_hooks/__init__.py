@@ -6,7 +6,7 @@ Its folders:
 
     loops/       a place in the data, and what the callbacks in `lightning` and `transformers` share
     checkpoint/  restore and resume, and checkpoints of SSD-backed tables
-    model/       finds the tables of a whole model, for attach and install
+    model/       finds the tables of a whole model and the job's state around it, for attach
     stream/      `Stream`: when a rank's changed rows are sent, and when snapshots are taken
     capture/     which rows a step changed, with one file for each kind of table
     ssd/         tables that live in RocksDB on the trainer's disk

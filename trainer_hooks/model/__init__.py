@@ -1,1 +1,1 @@
-"""Finds the tables of a whole model, and gives the model its stream: `attach` and `install`."""
+"""Finds a model's tables and the job's state around them, and gives the model its stream."""

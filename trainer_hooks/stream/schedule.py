@@ -62,6 +62,10 @@ class SnapshotSchedule:
         self._requests.append(request := _Request(take))
         return request
 
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._requests)
+
     def take_requested(self) -> None:
         requests, self._requests = self._requests, []
         for request in requests:

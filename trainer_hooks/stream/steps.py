@@ -47,7 +47,8 @@ class Steps:
         self._take, self._flush = take, flush
         self.state, self.schedule = StatePart(ranks), SnapshotSchedule(options.snapshot_every)
         self.job: Job | None = None
-        self._preemption = Preemption(ranks)
+        self._ranks, self._preemption = ranks, Preemption(ranks)
+        self._verdict = Verdict.GO_ON  # which waits for a step that can be saved
         self._implicit: ImplicitLoop | None = None
         self._loaded: Mapping[str, Any] = {}  # the generators and notes, until the first step
         self._overrides: dict[str, Any] = {}  # for the snapshot that is being taken
@@ -179,7 +180,8 @@ class Steps:
                 yield step
                 if self._in_body:  # or else the body has ended the step itself
                     end_step()
-            self._act_on(self._preemption.finish())
+            self._verdict = max(self._verdict, self._preemption.finish())
+            self._act_on_verdict()
         except GeneratorExit:  # by `break`, which ends a step, or by an error, which a flush sees
             if self._clock.has_open_step and not self._clock.open_step.is_unfinished:
                 self._clock.end_step(vouched=False)
@@ -200,13 +202,21 @@ class Steps:
         self._clock.end_step()
 
     def save_if_due(self) -> None:
-        if self.job and not self.job.can_be_saved():
+        """A collective."""
+        self._verdict = max(self._verdict, self._preemption.poll())
+        due = self._owes_snapshot or self.schedule.is_due(self._clock.step)
+        if (due or self._verdict or self.schedule.has_requests) and self._all_can_save():
+            self.schedule.take_requested()
+            if self._owes_snapshot or self.schedule.is_due(self._clock.step):
+                self._take()
+            self._act_on_verdict()
+
+    def _all_can_save(self) -> bool:
+        """A collective, since only some ranks may have gradients that they cannot read."""
+        able = not self._ranks.vote(self.job is not None and not self.job.can_be_saved())()
+        if not able:
             self._complain_if_overdue("every step ends with gradients that await an optimizer")
-            return
-        self.schedule.take_requested()
-        if self._owes_snapshot or self.schedule.is_due(self._clock.step):
-            self._take()
-        self._act_on(self._preemption.poll())
+        return able
 
     def _become_explicit(self) -> None:
         self._clock.become_explicit()
@@ -216,7 +226,8 @@ class Steps:
         if not self._resume_sigterm:
             self._resume_sigterm = exits.postpone_sigterm(self._options.exit_timeout)
 
-    def _act_on(self, verdict: Verdict) -> None:
+    def _act_on_verdict(self) -> None:
+        verdict, self._verdict = self._verdict, Verdict.GO_ON
         if verdict is Verdict.GO_ON:
             return
         undo = exits.postpone_sigterm(float("inf"))  # each wait below has a limit of its own

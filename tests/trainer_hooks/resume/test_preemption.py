@@ -12,7 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import trainer_hooks
 from ps_client import errors
+from tests.support import recsys
 from tests.support.ranks import RankError, RankPool, pool_fixture
+from tests.support.resuming import await_snapshot
 from tests.trainer_hooks.resume.plain_jobs import adam_for, fit, net
 from trainer_hooks.base.ranks import Ranks
 
@@ -111,3 +113,22 @@ def test_a_rank_that_finishes_early_does_not_wait_in_a_collective(two_ranks):
 
 def test_a_rank_that_waits_learns_of_a_late_failure(two_ranks):
     assert two_ranks.run(outlast_the_group, True) == ["on rank 1: no such row", "no such row"]
+
+
+def accumulate_on_the_dense_kernel(to):
+    """Only the first rank holds the tables, whose gradients cannot be saved."""
+    model = recsys.shard(recsys.Model(), "table_wise", "dense")
+    optimizer = recsys.dense_optimizer(model)
+    with trainer_hooks.resume(model, **to, snapshot_every=2) as stream:
+        for step in stream.steps(6):
+            await_snapshot(stream)
+            recsys.train(model, optimizer, [step], accumulate=3)
+        await_snapshot(stream)
+
+
+@pytest.mark.torchrec
+def test_all_ranks_put_a_snapshot_off_while_one_cannot_save_its_gradients(two_ranks, to, client):
+    two_ranks.run(accumulate_on_the_dense_kernel, to)
+    assert [(s.whole, s.progress.step) for s in client.snapshots()] == [
+        (True, n) for n in (0, 3, 6)
+    ]
