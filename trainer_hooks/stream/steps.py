@@ -47,6 +47,8 @@ class Steps:
         self._take, self._flush = take, flush
         self.state, self.schedule = StatePart(ranks), SnapshotSchedule(options.snapshot_every)
         self.job: Job | None = None
+        self.saves_state = options._resumable
+        """Any other stream of a model begins to at its first snapshot."""
         self._ranks, self._preemption = ranks, Preemption(ranks)
         self._verdict = Verdict.GO_ON  # which waits for a step that can be saved
         self._implicit: ImplicitLoop | None = None
@@ -119,11 +121,23 @@ class Steps:
         """Take a snapshot at the end of this step, whatever the schedule says."""
         self._owes_snapshot = True
 
-    def take_owed(self) -> None:
-        """For a flush, whose caller vouches that the step has ended."""
-        self.schedule.take_requested()
-        if self._implicit and self._implicit.owes_snapshot:
-            self._take()
+    def save_for_flush(self) -> None:
+        """So that a run can go on from a flush, whose caller vouches that the step has ended.
+
+        After a signal this saves nothing, because a loader may already have drawn the next batch.
+        """
+        open_step, job = self._clock.open_step, self.job
+        if self.is_inside_step or open_step.is_unfinished or (job and not job.can_be_saved()):
+            self.state.invalidate()
+        elif job and not open_step.signalled:
+            self.schedule.take_requested()
+            if self._implicit and self._implicit.owes_snapshot:
+                self._take()
+            try:
+                if self.saves_state:
+                    self.capture()
+            except Exception as error:  # which must not keep the rows from going
+                _log.error("resume() cannot go on from step %d: %r", self._clock.step, error)
 
     # Implicit loops
 

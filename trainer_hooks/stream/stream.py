@@ -76,8 +76,8 @@ class Stream:
         self._steps = Steps(
             options, self._clock, self._ranks, self._cleanup, take=self._take, flush=self.flush
         )
-        self._state, self._saves_state = self._steps.state, options._resumable
-        if self._saves_state:
+        self._state = self._steps.state
+        if self._steps.saves_state:
             self._loop.tables.append(self._state)
         self._jump_to(self._origin.step)
 
@@ -300,10 +300,10 @@ class Stream:
                     "it was asked for in mid-step; take it after the last optimizer.step(), and "
                     "zero any gradients that no step will apply"
                 )
-            if not self._saves_state and self._steps.job:
+            if not self._steps.saves_state and self._steps.job:
                 self._loop.add_late(self._state)
-                self._saves_state = True
-            if self._saves_state:
+                self._steps.saves_state = True
+            if self._steps.saves_state:
                 self._steps.capture()
             self._clock.settle()
             self._loop.send_all(self.step, self._options.timeout, for_cut=True)
@@ -399,7 +399,7 @@ class Stream:
     def _send_all(self, timeout: float, *, whole: bool) -> None:
         self._clock.settle()
         if whole:
-            self._save_state()
+            self._steps.save_for_flush()
             self._clock.open_step.vouched_for()
         else:
             _log.warning(
@@ -408,26 +408,6 @@ class Stream:
                 self.model_name,
             )
         self._loop.send_all(self.step if whole else self._clock.finished(paused=True), timeout)
-
-    def _save_state(self) -> None:
-        """So that a run can go on from a flush.
-
-        After a signal this saves nothing, because a loader may already have drawn the next batch.
-        """
-        open_step, job = self._clock.open_step, self._steps.job
-        if (
-            self._steps.is_inside_step
-            or open_step.is_unfinished
-            or (job and not job.can_be_saved())
-        ):
-            self._state.invalidate()
-        elif job and not open_step.signalled:
-            self._steps.take_owed()
-            try:
-                if self._saves_state:
-                    self._steps.capture()
-            except Exception as error:  # which must not keep the rows from going
-                _log.error("resume() cannot go on from step %d: %r", self.step, error)
 
     def _close(self, timeout: float, *, whole: bool) -> None:
         if self._closed or os.getpid() != self._process:

@@ -370,11 +370,11 @@ def loader_with_a_generator(run):
 
 
 def prefetching_workers(run):
-    loading(run, Noisy(), num_workers=2)
+    loading(run, Noisy(), num_workers=2, multiprocessing_context="fork")
 
 
 def persistent_workers(run):
-    loading(run, range(20), num_workers=1, persistent_workers=True)
+    loading(run, range(20), num_workers=1, persistent_workers=True, multiprocessing_context="fork")
 
 
 def batches_drawn_ahead(run):

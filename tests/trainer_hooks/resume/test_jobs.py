@@ -5,8 +5,11 @@ from functools import partial
 import pytest
 import torch
 import torchrec.optim
+from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 
-from tests.support import resuming
+import trainer_hooks
+from ps_client import errors
+from tests.support import pipelines, recsys, resuming
 from tests.support.ranks import pool_fixture
 from tests.support.state_dicts import assert_same_bits
 from tests.trainer_hooks.resume import plain_jobs as plain
@@ -101,3 +104,14 @@ def test_a_killed_job_ends_like_an_unbroken_one(request, to, tmp_path, job, size
     for (first, state), (_, expected) in zip(twins.resume(), twins.unbroken(), strict=True):
         assert first == resuming.RESUMED_AT
         assert_same_bits(state, expected)
+
+
+def draw_ahead_without_saying():
+    model, data = pipelines.build(torch.device("cpu")), trainer_hooks.Batches([None])
+    pipeline = TrainPipelineSparseDist(model, recsys.dense_optimizer(model), torch.device("cpu"))
+    with pytest.raises(errors.InvalidInputError, match="ahead=N"):
+        pipeline.progress(data)
+
+
+def test_a_pipeline_that_draws_ahead_of_its_saved_place_is_refused(one_rank):
+    one_rank.run(draw_ahead_without_saying)

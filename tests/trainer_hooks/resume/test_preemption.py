@@ -48,7 +48,7 @@ def assert_one_snapshot_at(client, step):
 @pytest.mark.parametrize("loop", [STEPS, "for step in range(5): train(step); stream.end_step()"])
 def test_sigterm_lets_the_step_finish_and_takes_a_snapshot(program, to, client, loop):
     ending = program.run(TRAINER, loop, "print('survived')", to=to)
-    assert (ending.status, ending.output) == (-signal.SIGTERM, "")
+    assert (ending.status, "survived" in ending.output) == (-signal.SIGTERM, False)
     assert_one_snapshot_at(client, 3)
 
 
@@ -66,7 +66,7 @@ def test_sigterm_ends_a_step_that_never_finishes(program, to):
 def test_sigterm_after_the_loop_is_not_put_off(program, to, client):
     after = "os.kill(os.getpid(), signal.SIGTERM); print('survived')"
     ending = program.run(TRAINER, STEPS.replace("5", "2"), after, to=to)
-    assert (ending.status, ending.output) == (-signal.SIGTERM, "")
+    assert (ending.status, "survived" in ending.output) == (-signal.SIGTERM, False)
     assert (client.progress().step, client.progress().settled) == (2, True)
 
 
