@@ -183,9 +183,11 @@ class Follower:
         snapshot, cursor = self._exactly_at
         if request.cursor != cursor:
             return request
+        # Asked first, so that a refill cannot end unseen between the two questions.
+        being_filled = self.live and is_being_filled(FleetSource.of(self._client))
         if same := same_on_shards(self._client, snapshot):
             return replace(request, cursor=same.cursor)
-        if self.live and is_being_filled(FleetSource.of(self._client)):
+        if being_filled:
             self._await_filling()
             return None
         return request

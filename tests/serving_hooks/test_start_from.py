@@ -10,8 +10,6 @@ from torch import nn
 
 import serving_hooks
 from ps_client import Client, TableSchema, errors
-from serving_hooks.follower import backups
-from tests.support.followers import out_of_reach
 from tests.support.inspecting import Inspector
 from tests.support.servers import wait_until
 
@@ -213,19 +211,15 @@ def test_no_backup_stands_in_for_what_it_lacks_or_for_a_cached_table(outage, ser
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"snapshot": "s3"}], ids=["live", "snapshot"])
 def test_it_takes_only_the_changes_from_shards_that_were_refilled_from_its_backup(
-    outage, server, tmp_path, monkeypatch, options
+    outage, server, tmp_path, options
 ):
-    monkeypatch.setattr(backups, "is_same", lambda one, other: one.name == other.name)
     with outage.follow(model := Model(), None, **options) as replica:
         replica.wait_until_ready(60)
         server.wipe()
         server.start()
-        with out_of_reach(server) as client:
-            Inspector(client).text("import", tmp_path / "backup")
-            client.create_snapshot("s3")
-            outage.client, outage.weights = client, outage.at[3]
-            outage.at[3] = {name: weight.copy() for name, weight in outage.weights.items()}
-            outage.train(5)
+        Inspector(outage.client).text("recover", tmp_path / "backup")
+        outage.weights = {name: weight.copy() for name, weight in outage.at[3].items()}
+        outage.train(5)
         wait_until(lambda: not replica.stats().waiting_for and replica.stats().connected)
         replica.wait_for_step(step := 3 if options else 5, 60)
         assert outage.is_in(model, step) and replica.stats().table_copies == 0
