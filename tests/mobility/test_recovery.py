@@ -152,3 +152,16 @@ def test_what_was_deleted_on_purpose_does_not_come_back_unattended(client, url):
     Inspector(client).text("retire", "--yes")
     assert not recover(client, url, logged, unattended=True)
     assert client.tables() == client.snapshots() == []
+
+
+@pytest.mark.parametrize("lost", [[1], [0, 1]])
+def test_text_keys_come_back_with_their_rows(shards, client, url, lost):
+    model, keys = Model(client, SCHEMAS[:1]), list("abcdefgh")
+    model.train()
+    client.set_keys(table := SCHEMAS[0].name, range(8), keys)
+    model.train(10)
+    Inspector(client).text("backup", url)
+    wipe(*(shards[index] for index in lost))
+    Inspector(client).text("recover", url)
+    assert client.get_keys(table, range(8)) == keys
+    assert client.get_keys(table, range(8), label="latest") == keys
