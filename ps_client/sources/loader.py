@@ -70,6 +70,16 @@ def load(source: Source, client: Client, meter: Meter, *, takeover: bool) -> Non
             client.drop_table(table.name)
 
 
+def load_missing_keys(source: Source, client: Client, *, takeover: bool) -> None:
+    """Load the source's text keys, without its rows, for each table that has none on the fleet."""
+    named = {owner_of(name) for name in FleetSource.of(client).key_tables}
+    source = source.with_key_tables()
+    keys = (name for name in source.tables if name in source.key_tables)
+    missing = {name: source.tables[name] for name in keys if owner_of(name) not in named}
+    if missing:
+        load(replace(source, tables=missing), client, lambda *_: lambda _: None, takeover=takeover)
+
+
 def copy_model(
     source: FleetSource, client: Client, meter: Meter, *, overwrite: bool, takeover: bool
 ) -> FleetSource:

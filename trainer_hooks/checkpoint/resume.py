@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from ps_client import Client
 from ps_client.backup.stand_in import backup_url
 from ps_client.sources.edited import EditedSource
+from ps_client.sources.loader import load_missing_keys
 from ps_client.sources.source import Source
 from ps_core.errors import ConflictError, NotReadyError
 from trainer_hooks.base.options import Stateful, StreamOptions, installed, with_defaults
@@ -88,6 +90,9 @@ def resume(
         if point:
             source = ranks.together(lambda: point.open(client, cleanup))
             origin, loaded = _load(model, job, source, ranks, point)
+            if point.backup:  # no trainer sends keys, so later backups would lack them
+                load_keys = partial(load_missing_keys, takeover=bool(chosen.takeover))
+                ranks.together(lambda: None if ranks.rank else load_keys(source, client))
         else:
             origin = _begin(model, chosen)
     stream = attachment.open_stream(model, chosen, origin, job, loaded)

@@ -72,6 +72,17 @@ def test_a_job_goes_on_bit_for_bit_and_refills_wiped_shards(start_fleet, url, wi
     assert history.descends_from(history.newest(), history.snapshots["at-4-of-0"])
 
 
+def test_text_keys_come_back_with_a_job_that_resumes_onto_empty_shards(own, server, url):
+    train(own, 2)
+    table = next(table.name for table in own.tables() if table.kind == "embedding")
+    own.set_keys(table, [3], ["BANANAS"])
+    train(own, 3, seed=1)
+    back_up(own, url)
+    wipe(server)
+    assert train(own, 4, seed=2)[0] == 3
+    assert own.get(table, keys=["BANANAS"], label="latest").ids.tolist() == [3]
+
+
 def test_shards_that_are_ahead_of_the_backup_win(client, url):
     train(client, 2)
     back_up(client, url)
