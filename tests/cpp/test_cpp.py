@@ -263,6 +263,28 @@ def test_a_label_gives_one_snapshot_while_the_shards_disagree(cpp, python, share
         cpp.read("get", {"user": IDS}, snapshot="mix")
 
 
+def test_latest_stays_rolled_back_while_the_shards_disagree(cpp, python, shared_fleet):
+    for step, name in enumerate(["good", "diverged"], 1):
+        fill(python, step, POOLABLE[:1])
+        python.create_snapshot(name)
+    python.rollback("good")
+    with raw_stub(shared_fleet[0].address) as stub:  # the first part of the next snapshot
+        stub.CreateSnapshot(rpc.CreateSnapshotRequest(model=python.model, name="next"))
+    cpp.read("get", {"user": IDS}, label="latest")
+    assert cpp.snapshot == "good"
+
+
+def test_latest_names_a_shard_that_has_lost_the_newest_snapshot(connect, start_fleet):
+    shards = start_fleet([1, 1])
+    with Client(shards[0].address) as python:
+        fill(python, schemas=POOLABLE[:1])
+        python.create_snapshot("newest")
+    shards[1].wipe()
+    shards[1].start()
+    with pytest.raises(CppError, match=r"^ABORTED.*: shard 1 has lost history"):
+        connect(shards[0].address).read("get", {"user": IDS}, label="latest")
+
+
 def test_the_manuals_program_runs(build, python):
     fill(python, schemas=POOLABLE)
     python.promote(python.create_snapshot("monday").name)

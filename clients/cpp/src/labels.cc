@@ -1,7 +1,9 @@
 #include "labels.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
+#include <set>
 #include <utility>
 
 namespace ps_client {
@@ -11,19 +13,66 @@ using Lists = std::vector<rpc::ListSnapshotsResponse>;
 
 constexpr char kLatest[] = "latest";
 
-// The newest snapshot that is at one step, and on every shard.
-std::string Latest(const Lists& lists) {
+// The tokens of the snapshots that the live model comes from. A rollback has abandoned the others.
+std::set<std::string> Ancestry(const Lists& lists) {
+  uint64_t order = 0;
+  for (const auto& list : lists) order = std::max<uint64_t>(order, list.head().order());
+  std::vector<std::string> frontier;
+  std::multimap<std::string, std::string> parents;
+  for (const auto& list : lists) {
+    if (list.head().order() == order) frontier.push_back(list.head().snapshot());
+    for (const rpc::Snapshot& part : list.snapshots()) parents.emplace(part.token(), part.parent());
+  }
+  std::set<std::string> found;
+  while (!frontier.empty()) {
+    const std::string token = std::move(frontier.back());
+    frontier.pop_back();
+    if (!found.insert(token).second) continue;
+    const auto [first, last] = parents.equal_range(token);
+    for (auto at = first; at != last; ++at) frontier.push_back(at->second);
+  }
+  return found;
+}
+
+// Throws if the snapshot is missing only on shards that have lost history.
+void CheckNotLost(const Lists& lists, const std::string& model, const std::string& name) {
+  std::string lost;
+  for (size_t shard = 0; shard < lists.size(); ++shard) {
+    const auto& parts = lists[shard].snapshots();
+    const auto is_it = [&](const rpc::Snapshot& part) { return part.name() == name; };
+    if (std::any_of(parts.begin(), parts.end(), is_it)) continue;
+    if (lists[shard].lost_tables().empty()) return;
+    lost += (lost.empty() ? "shard " : " and shard ") + std::to_string(shard);
+  }
+  if (lost.empty()) return;
+  throw Error(grpc::ABORTED, lost + " has lost history of model '" + model +
+                                 "', and with it the newest snapshot; see `ps-inspect models`");
+}
+
+// The last whole snapshot that the live model comes from, as `History.newest` in Python finds it.
+std::string Latest(const Lists& lists, const std::string& model) {
   std::map<std::string, std::vector<const rpc::Snapshot*>> snapshots;
   for (const auto& list : lists) {
     for (const rpc::Snapshot& part : list.snapshots()) snapshots[part.name()].push_back(&part);
   }
-  std::pair<double, std::string> newest;
+  const std::set<std::string> ancestry = Ancestry(lists);
+  std::set<std::pair<uint64_t, std::string>, std::greater<>> newest_first;
   for (const auto& [name, parts] : snapshots) {
-    if (parts.size() == lists.size() && AreOneSnapshot(parts, kLatest)) {
-      newest = std::max(newest, {parts[0]->time(), name});
+    uint64_t order = 0;
+    bool damaged = false;
+    for (const rpc::Snapshot* part : parts) {
+      order = std::max<uint64_t>(order, part->order());
+      damaged |= !part->damage().empty();
+    }
+    if (!damaged && ancestry.count(parts[0]->token()) && AreOneSnapshot(parts, kLatest)) {
+      newest_first.emplace(order, name);
     }
   }
-  return newest.second;
+  for (const auto& [order, name] : newest_first) {
+    if (snapshots[name].size() == lists.size()) return name;
+    CheckNotLost(lists, model, name);
+  }
+  return "";
 }
 
 // Where the promotion with the highest version on any shard put the label.
@@ -61,7 +110,7 @@ std::string ResolveLabel(const Fleet& fleet, const std::string& label, Deadline 
   }
   fleet.CallAll("ListSnapshots", std::move(calls), deadline);
 
-  std::string snapshot = label == kLatest ? Latest(lists) : Promoted(lists, label);
+  std::string snapshot = label == kLatest ? Latest(lists, request.model()) : Promoted(lists, label);
   if (snapshot.empty()) {
     const char* cure = label == kLatest ? "take a snapshot at one step" : "promote a snapshot";
     throw Error(grpc::NOT_FOUND,
