@@ -13,10 +13,11 @@ from ps_client.snapshots import retention
 from ps_client.snapshots.history import History, SnapshotInfo, merge
 from ps_client.snapshots.watermarks import compare_watermarks
 from ps_core import tags
-from ps_core.errors import ConflictError, NotFoundError, NotReadyError, PSError
+from ps_core.errors import ConflictError, NotFoundError, NotReadyError, PSError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
 
 _Phase = rpc.DeleteSnapshotRequest.Phase
+_PROBE_SECONDS = 5.0
 
 
 def create(connection: Connection, name: str, patience: float) -> SnapshotInfo:
@@ -95,6 +96,32 @@ def roll_back(connection: Connection, name: str, patience: float) -> SnapshotInf
         connection.ask_all("Rollback", request, patience)
     compare_watermarks(connection)
     return replace(snapshot, abandoned=False)
+
+
+def check_preservable(client: HasConnection) -> None:
+    """Raise `UnavailableError` if a shard is away, while another has a finished step of the model.
+
+    A run that began now would leave its snapshot `before-RUN` on only some shards. If it ended
+    before the others were back, that step would be whole neither there nor in the live model.
+    """
+    connection = client._connection
+    fleet, timeout = connection.fleet, min(connection.timeout, _PROBE_SECONDS)
+
+    def outage(shard: Endpoint) -> UnavailableError | None:
+        try:
+            shard.describe_fleet(timeout)
+        except UnavailableError as error:
+            return error
+        return None
+
+    outages = fleet.each(outage, fleet.shards) if len(fleet.shards) > 1 else []
+    if error := next(filter(None, outages), None):
+        request = rpc.ListTablesRequest(model=connection.model)
+        if connection.ask_any("ListTables", request, timeout).progress.settled:
+            raise UnavailableError(
+                f"{error}; this run waits for it, so that all shards keep a snapshot of model "
+                f"{connection.model!r} before it is overwritten"
+            )
 
 
 def _remove(

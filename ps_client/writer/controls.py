@@ -6,7 +6,8 @@ from concurrent.futures import Future
 from ps_client.snapshots.history import SnapshotInfo
 from ps_client.writer.cut import Cut
 from ps_client.writer.writer import Writer
-from ps_core.errors import PSError
+from ps_core.backoff import backoff
+from ps_core.errors import PSError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
 
 _CUT_SECONDS = 900.0
@@ -20,8 +21,23 @@ class TrainerControls:
         self._state = writer._shared
 
     def before_claims(self, look: Callable[[], None]) -> None:
-        """Run `look` in the background when the fleet has answered, before any table is claimed."""
-        self._state.before_claims = look
+        """Run `look` in the background when the fleet has answered, before any table is claimed.
+
+        The claims wait, and `look` is run again, for as long as it raises `UnavailableError`.
+        """
+        state, pauses = self._state, backoff()
+
+        def look_patiently() -> None:
+            while not state.stopped:
+                try:
+                    look()
+                    return
+                except UnavailableError as error:
+                    state.report(error)
+                with state.lock:
+                    state.lock.wait_for(lambda: state.stopped, next(pauses))
+
+        state.before_claims = look_patiently
 
     def set_origin(self, origin: rpc.Origin, keep: int | None) -> None:
         """Say where the run's rows have come from. The shards hear of it with the next claim.

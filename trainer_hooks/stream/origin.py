@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from ps_client import Client, SnapshotInfo, Writer
-from ps_core.errors import PSError
+from ps_client.snapshots.operations import check_preservable
+from ps_core.errors import PSError, UnavailableError
 from ps_core.schema import TableSchema
 from ps_core.v1 import service_pb2 as rpc
 from trainer_hooks.base.part import TRAINER_STATE, Part, before_full_send
@@ -42,6 +43,18 @@ class Origin:
             origin.afresh = True
         return origin
 
+    def look_ahead(self, client: Client, run: str, names: Collection[str]) -> None:
+        """Raise `UnavailableError` if the run must not claim these tables yet."""
+        try:
+            if self.preserve:
+                check_preservable(client)
+        except UnavailableError:
+            raise
+        except PSError:  # the writer meets the same failure, and reports it
+            return
+        if names and not self.tables:
+            _warn_of_overwriting(client, run, names)
+
     def begin(self, writer: Writer, part: Part, *, full_send: bool, reloaded: bool) -> None:
         """Have the writer track a part. `reloaded`: it has been overwritten since `attach`."""
         mine, stored = part.schema, self.tables.get(part.schema.name)
@@ -54,7 +67,7 @@ class Origin:
         writer.track(part, full_send=send, repair=repair, since=since)
 
 
-def warn_of_overwriting(client: Client, run: str, names: Collection[str]) -> None:
+def _warn_of_overwriting(client: Client, run: str, names: Collection[str]) -> None:
     """For a run that was not restored from the model to which it is about to write."""
     try:
         tables = client.tables()

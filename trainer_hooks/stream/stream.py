@@ -27,7 +27,7 @@ from trainer_hooks.base.part import Binding, Part
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.stream import metrics
 from trainer_hooks.stream.loop import SendLoop
-from trainer_hooks.stream.origin import Origin, warn_of_overwriting
+from trainer_hooks.stream.origin import Origin
 from trainer_hooks.stream.rivals import claim_alone
 from trainer_hooks.stream.stats import StreamStats, collect_stats
 from trainer_hooks.stream.steps import Steps
@@ -382,9 +382,8 @@ class Stream:
             names = [part.schema.name for part in self._parts if part is not self._state]
             if self._options.group is None and names:
                 claim_alone(self._client, names[0], self._cleanup)
-            if names and not self._origin.tables:
-                warn = partial(warn_of_overwriting, self._client, self.run, set(names))
-                self._controls.before_claims(warn)
+            look = partial(self._origin.look_ahead, self._client, self.run, set(names))
+            self._controls.before_claims(look)
             self._announce_origin()
             for part in self._parts:
                 full_send = self._options.full_send or part is self._state

@@ -1,0 +1,58 @@
+"""A trainer that starts or rewinds while something is wrong with the shards."""
+
+import numpy as np
+import pytest
+import torch
+
+import trainer_hooks
+from ps_client import errors
+from tests.support.servers import wait_until
+
+ROWS = np.arange(40)
+
+
+class Killed(Exception):
+    """Ends a `with` block as an error does: the last rows go out, unsettled."""
+
+
+class Job:
+    def __init__(self, address, **options):
+        self.net = torch.nn.ModuleDict({"item": torch.nn.Embedding(len(ROWS), 2)})
+        self.sgd = torch.optim.SGD(self.net.parameters(), lr=0.1)
+        self.options = {"address": address, "optimizers": [self.sgd], "stateful": {}, **options}
+
+    def attach(self):
+        return trainer_hooks.attach(self.net, **self.options)
+
+    def resume(self):
+        return trainer_hooks.resume(self.net, **self.options, takeover=True)
+
+    def step(self):
+        self.sgd.zero_grad()
+        self.net["item"].weight.sum().backward()
+        self.sgd.step()
+
+    def save(self, stream):
+        self.step()
+        return stream.async_snapshot().result(60).name
+
+    @property
+    def weights(self):
+        return self.net["item"].weight.detach().numpy().copy()
+
+
+@pytest.mark.slow
+def test_a_fresh_job_overwrites_no_finished_model_while_a_shard_is_away(start_fleet):
+    shards = start_fleet([1, 1], "--cache-size", "16MiB")
+    with (first := Job(shards[0].address)).attach():
+        first.step()
+    shards[1].kill()
+    second = Job(shards[0].address)
+    with pytest.raises(errors.FlushTimeoutError, match="shard 1"), second.attach() as stream:
+        second.step()
+        wait_until(lambda: stream.stats().errors)
+        stream.close(0.1)
+    shards[1].start()
+
+    with (third := Job(shards[0].address)).resume() as stream:
+        assert stream.step == 1 and np.array_equal(third.weights, first.weights)
