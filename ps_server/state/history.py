@@ -127,8 +127,8 @@ def begin(model: pb.Model, run: pb.Run, hello: rpc.Hello, *, takes_tables: bool)
     if origin.number <= run.origin or not hello.claims:
         return
     lowest_order = origin.snapshot.order if origin.repeated else run.epoch
-    if origin.repeated and model.of_peers and head.order:
-        pass  # the head is the one that a peer has shown
+    if origin.repeated and model.loss.incarnations and head.order:
+        pass  # a peer has shown this shard its loss, and with that the head
     elif origin.HasField("snapshot"):
         rewind(model, origin.snapshot, lowest_order)
     elif origin.afresh and takes_tables:

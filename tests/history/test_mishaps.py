@@ -1,12 +1,14 @@
 """A trainer that starts or rewinds while something is wrong with the shards."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 
 import trainer_hooks
-from ps_client import errors
-from tests.support.servers import wait_until
+from ps_client import Client, errors
+from tests.support.servers import start_all, wait_until
 
 ROWS = np.arange(40)
 
@@ -56,3 +58,24 @@ def test_a_fresh_job_overwrites_no_finished_model_while_a_shard_is_away(start_fl
 
     with (third := Job(shards[0].address)).resume() as stream:
         assert stream.step == 1 and np.array_equal(third.weights, first.weights)
+
+
+@pytest.mark.slow
+def test_a_rewind_that_all_shards_lose_is_told_to_them_again(start_fleet):
+    shards = start_fleet([1, 1], "--cache-size", "16MiB")
+    with Client(shards[0].address) as client, (job := Job(client.address)).attach() as stream:
+        good, diverged = job.save(stream), job.save(stream)
+        for shard in shards:
+            shard.kill()
+            shutil.copytree(shard.data_dir, f"{shard.data_dir}-copy")
+        start_all(shards)
+        stream.set_step(trainer_hooks.restore(job.net, snapshot=good, progress=False))
+        stream.flush()
+        for shard in shards:  # as after a power cut
+            shard.wipe()
+            shutil.move(f"{shard.data_dir}-copy", shard.data_dir)
+        start_all(shards)
+        stream.flush()
+
+        assert [each.name for each in client.snapshots() if each.abandoned] == [diverged]
+        assert client.labels()["latest"].snapshot == good
