@@ -60,6 +60,8 @@ class SnapshotFiles:
     """Any thread may call it. Only `if_open` never waits for the disk."""
 
     def __init__(self, directory: DataDirectory, cold: ColdStore, committer: Committer) -> None:
+        self.damage: dict[Path, str] = {}
+        """By folder, what opening or reading a snapshot has found to be wrong with it."""
         self._directory = directory
         self._cold = cold
         self._committer = committer
@@ -111,10 +113,11 @@ class SnapshotFiles:
 
     def _load(self, folder: Path, name: str) -> SnapshotView:
         def damaged(cause: object) -> CorruptionError:
-            return CorruptionError(
+            self.damage[folder] = why = (
                 f"snapshot {name!r} is damaged ({cause}); delete it, or restore its folder "
                 f"{str(folder)!r}"
             )
+            return CorruptionError(why)
 
         if not folder.exists():
             raise NotFoundError(f"snapshot {name!r} has just been deleted")

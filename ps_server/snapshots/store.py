@@ -46,7 +46,8 @@ class Snapshots:
         self._engine = engine
         self._files = engine.snapshot_files
         self._lease_seconds = lease_seconds
-        self._damage = folders.reconcile(engine)
+        self._damage = self._files.damage
+        self._damage.update(folders.reconcile(engine))
         self._latest: dict[str, tuple[Model, int, rpc.Snapshot]] = {}
         self._removing = threading.Lock()  # one at a time, or two might remove the same folder
         self._lock = threading.Lock()  # guards the rest, and is never held across I/O
@@ -98,12 +99,7 @@ class Snapshots:
     # Reading
 
     def open(self, model: str, name: str, *, for_rows: bool = True) -> SnapshotView:
-        folder = self._readable(model, name, renew=for_rows)
-        try:
-            return self._files.open(folder, name)
-        except CorruptionError as error:
-            self._damage[folder] = str(error)
-            raise
+        return self._files.open(self._readable(model, name, renew=for_rows), name)
 
     def if_open(self, model: str, name: str) -> SnapshotView | None:
         """What `open` would give, if that takes no waiting."""

@@ -1,6 +1,8 @@
 """A trainer that starts or rewinds while something is wrong with the shards."""
 
+import json
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -79,3 +81,37 @@ def test_a_rewind_that_all_shards_lose_is_told_to_them_again(start_fleet):
 
         assert [each.name for each in client.snapshots() if each.abandoned] == [diverged]
         assert client.labels()["latest"].snapshot == good
+
+
+def folder_of(server, snapshot):
+    manifests = server.data_dir.glob("snapshots/*/snapshot.json")
+    return next(p.parent for p in manifests if json.loads(p.read_text())["name"] == snapshot)
+
+
+def test_resume_passes_over_a_snapshot_that_it_finds_damaged(server, caplog):
+    with suppress(Killed), (job := Job(server.address)).attach() as stream:
+        _, weights, newest = job.save(stream), job.weights, job.save(stream)
+        job.step()
+        raise Killed
+    (folder_of(server, newest) / "catalog").write_bytes(b"")
+
+    with (job := Job(server.address)).resume() as stream:
+        assert stream.step == 1 and np.array_equal(job.weights, weights)
+    assert "is damaged" in caplog.text
+
+
+def test_a_snapshot_is_listed_as_damaged_once_a_read_has_met_bad_rows(server):
+    with Client(server.address) as client:
+        client.create_table("t", 64)
+        with client.writer() as writer:
+            writer.put("t", np.arange(5000), np.random.default_rng(0).random((5000, 64), "f4"), 1)
+        client.create_snapshot("s")
+        largest = max(folder_of(server, "s").rglob("*.sst"), key=lambda path: path.stat().st_size)
+        data = bytearray(largest.read_bytes())
+        data[len(data) // 2] ^= 0xFF
+        largest.unlink()  # the live rows share the file
+        largest.write_bytes(data)
+
+        with pytest.raises(errors.CorruptionError):
+            list(client.scan("t", snapshot="s"))
+        assert "is damaged" in client.snapshots()[0].damage

@@ -10,12 +10,12 @@ from ps_client.backup.archive import Archive, NoBackupError
 from ps_client.backup.manifest import Backup
 from ps_client.backup.source import BackupSource
 from ps_client.backup.standing import Standing, ancestry, compare, identified, is_ahead, lineage_of
-from ps_client.snapshots.history import History
+from ps_client.snapshots.history import History, history_of
 from ps_client.snapshots.models import checked_history
 from ps_client.sources.edited import with_edits
 from ps_client.sources.fleet import FleetSource, open_fleet
 from ps_client.sources.source import Source
-from ps_core.errors import InvalidInputError, NotFoundError, NotReadyError, PSError
+from ps_core.errors import CorruptionError, InvalidInputError, NotFoundError, NotReadyError, PSError
 from trainer_hooks.checkpoint.saved_state import SavedState
 
 _log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ def find_start(client: Client, backup: str | None, *, must_exist: bool) -> Start
 
     None if neither has a trace of a trained model. Raises if one has, but no finished step.
     """
-    history, live = checked_history(client), FleetSource.of(client)
+    history, live = _history_with_damage(client), FleetSource.of(client)
     start, failure = None, None
     try:
         start = _on_shards(client, history, live)
@@ -71,6 +71,18 @@ def find_start(client: Client, backup: str | None, *, must_exist: bool) -> Start
     else:
         _log.warning("no shard has a trained step of %s, so training starts at step 0", live)
     return start
+
+
+def _history_with_damage(client: Client) -> History:
+    """A shard finds most damage only as it opens a snapshot, so the newest are opened first."""
+    history = checked_history(client)
+    for each in reversed(history.whole()):
+        try:
+            FleetSource.of(client, each.name)
+            break
+        except CorruptionError:
+            history = history_of(client)
+    return history
 
 
 def _on_shards(client: Client, history: History, live: FleetSource) -> Start | None:
