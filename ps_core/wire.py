@@ -16,6 +16,8 @@ ERROR_KEY = "ps-error"
 MOVED_KEY = "ps-moved-to"
 STAY_KEY = "ps-stay"
 SHARD_KEY = "ps-shard"
+CALL_RUN = "call-"
+"""Begins the name of a run that is one SetEmbeddings or DeleteEmbeddings call to one shard."""
 PROTOCOL = 3
 """The newest that service.proto describes."""
 

@@ -1,12 +1,13 @@
 """`EditedSource`: a snapshot, with the edits laid over it that were made from outside since."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ps_client.merge import merge
 from ps_client.sources.fleet import FleetSource
 from ps_client.sources.source import ALL_IDS, Source, UnknownChangesError
 from ps_client.subscription import join_cursor
+from ps_core import wire
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.errors import ConflictError, NotReadyError
@@ -29,13 +30,15 @@ def with_edits(base: FleetSource) -> Source:
     edited = {name for answer in answers for name in answer.edits}
     for name in edited:
         edits = [answer.edits[name] for answer in answers if name in answer.edits]
-        if len(edits) < len(answers) or any(edit.unfinished for edit in edits):
+        missed = len(edits) < len(answers) and not _was_edited_by_calls(name, answers)
+        if missed or any(edit.unfinished for edit in edits):
             raise NotReadyError(
                 f"table {name!r} is being changed from outside, or that was cut short; finish it "
                 f"or, {undo}"
             )
         if name in tables and not any(edit.whole_table for edit in edits):
-            cursors[name] = join_cursor([edit.cursor for edit in edits])
+            places = [answer.edits.get(name, rpc.Edit()).cursor for answer in answers]
+            cursors[name] = join_cursor(places)
         else:
             tables[name] = replace(live.tables[name], loading=False, progress=base.progress)
     if not edited and not dropped:
@@ -54,6 +57,16 @@ def with_edits(base: FleetSource) -> Source:
     )
 
 
+def _was_edited_by_calls(table: str, answers: Sequence[rpc.ListTablesResponse]) -> bool:
+    """A single call goes only to the shard that has its rows, whereas a `Writer` goes to all."""
+    return all(
+        each.progress.run.startswith(wire.CALL_RUN) and not answer.edits[table].whole_table
+        for answer in answers
+        for each in answer.tables
+        if each.schema.name == table and table in answer.edits
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class EditedSource(Source):
     base: FleetSource
@@ -61,7 +74,7 @@ class EditedSource(Source):
     replaced: frozenset[str]
     """These tables are read from the live model alone."""
     cursors: Mapping[str, str]
-    """For those of which only some rows were edited, where the edits began."""
+    """For those of which only some rows were edited, where the edits began on each shard."""
 
     def __str__(self) -> str:
         dropped = ", ".join(repr(name) for name in self.base.tables if name not in self.tables)

@@ -138,7 +138,8 @@ class FleetSource(Source):
         elif len(split_cursor(since)) != len(self._shards):
             raise UnknownChangesError("the cursor is of another fleet")
         else:
-            places = zip(self._shards, split_cursor(since), strict=True)
+            pairs = zip(self._shards, split_cursor(since), strict=True)
+            places = [(shard, at) for shard, at in pairs if at]  # an edit may be of only some
             batches = merge(read_ahead(self._changed_rows(s, table, at)) for s, at in places)
         return (self._with_state_of_slices(table, batch) for batch in batches)
 

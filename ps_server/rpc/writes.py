@@ -58,7 +58,7 @@ class Writes:
         """A Hello and a batch in one call. The Hello claims all the batch's tables."""
         if not hello.writer:
             hello.writer = uuid.uuid4().hex
-            hello.run = hello.run or f"call-{hello.writer[:12]}"
+            hello.run = hello.run or wire.CALL_RUN + hello.writer[:12]
             batch.sequence, batch.flushed, batch.close = 1, True, True
         with self._leases.attending(hello.writer):
             job = functools.partial(self._write_once, hello, batch)

@@ -261,12 +261,17 @@ class Model:
             return self.runs[table.entry.run].progress
         return wire.decode_progress(table.entry.progress)
 
+    def is_edit_finished(self, table: StoredTable) -> bool:
+        """A single call is stored whole or not at all, though it need not give a step."""
+        progress = self.progress(table)
+        return progress.settled or progress.run.startswith(wire.CALL_RUN)
+
     def overall_progress(self) -> Progress:
         """Of all tables but the leftovers. An edit that has finished leaves the step as it was."""
         current = [table for table in self.model_tables() if not table.entry.leftover]
         plain = Progress.of_tables(map(self.progress, current))
         edited = [table for table in current if table.entry.HasField("trained")]
-        if plain.settled or not edited or not all(self.progress(t).settled for t in edited):
+        if plain.settled or not edited or not all(map(self.is_edit_finished, edited)):
             return plain
         trained = Progress.of_tables(
             wire.decode_progress(t.entry.trained)

@@ -53,6 +53,6 @@ def pending(model: Model, since: int | None) -> Iterator[tuple[StoredTable, pb.E
         later = [edit for edit in table.entry.edits if edit.position > (since or 0)]
         if later and (held or since is not None):
             whole_table = any(edit.whole_table for edit in later)
-            unfinished = held and (table.entry.loading or not model.progress(table).settled)
+            unfinished = held and (table.entry.loading or not model.is_edit_finished(table))
             position = 1 if any(edit.rows_unknown for edit in later) else later[0].position
             yield table, pb.Edit(position=position, whole_table=whole_table), unfinished

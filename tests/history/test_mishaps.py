@@ -10,6 +10,8 @@ import torch
 
 import trainer_hooks
 from ps_client import Client, errors
+from ps_core.v1 import service_pb2 as rpc
+from tests.support.raw import raw_change, raw_stub
 from tests.support.servers import start_all, wait_until
 
 ROWS = np.arange(40)
@@ -115,3 +117,21 @@ def test_a_snapshot_is_listed_as_damaged_once_a_read_has_met_bad_rows(server):
         with pytest.raises(errors.CorruptionError):
             list(client.scan("t", snapshot="s"))
         assert "is damaged" in client.snapshots()[0].damage
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_resume_keeps_an_edit_that_one_call_made_on_one_shard(shared_fleet, model_name, killed):
+    address = shared_fleet[0].address
+    with suppress(Killed), (job := Job(address, model_name=model_name)).attach() as stream:
+        _, expected = job.save(stream), job.weights
+        if killed:
+            job.step()
+            raise Killed
+    with Client(address, model_name) as client, raw_stub(address) as stub:
+        ids = ROWS[client.placement().shard_of(ROWS) == 0][:1]
+        expected[ids] = 7
+        batch = rpc.Batch(changes=[raw_change("item", ids, expected[ids])])
+        stub.SetEmbeddings(rpc.SetEmbeddingsRequest(hello={"model": model_name}, batch=batch))
+
+    with (job := Job(address, model_name=model_name)).resume() as stream:
+        assert stream.step == 1 and np.array_equal(job.weights, expected)
