@@ -15,7 +15,7 @@ from tests.support.servers import ServerProcess, free_port, start_all
 LOG_BYTES = 256 << 10
 UNSYNCED, SYNCED = 0, 1
 FLAGS = {UNSYNCED: (), SYNCED: ("--sync",)}
-_SMALL = ("--cache-size=256KiB", f"--log-size={LOG_BYTES}", "--lease-seconds=3")
+SMALL = ("--cache-size=256KiB", f"--log-size={LOG_BYTES}", "--lease-seconds=3")
 
 
 class Shard(ServerProcess):
@@ -43,7 +43,7 @@ class Fleet:
         self.address = ",".join(proxy.address for proxy in self.proxies)
         self.shards = []
         for index, (disk, port) in enumerate(zip(self.disks, ports, strict=True)):
-            flags = (*_SMALL, *FLAGS[index], "--fleet", fleet, "--shard", index)
+            flags = (*SMALL, *FLAGS[index], "--fleet", fleet, "--shard", index)
             log_path = folder / f"shard-{index}.stderr"
             self.shards.append(Shard(self.parent, log_path, disk.path / "data", *flags, port=port))
         start_all(self.shards)

@@ -10,6 +10,9 @@ from collections import Counter
 from tests.chaos.checkers import Checkers
 from tests.chaos.cluster import Cluster
 from tests.chaos.faults import Faults
+from tests.chaos.moving.checkers import MovingCheckers
+from tests.chaos.moving.cluster import MovingCluster
+from tests.chaos.moving.faults import MovingFaults
 from tests.chaos.training.checkers import TrainingCheckers
 from tests.chaos.training.cluster import TrainingCluster
 from tests.chaos.training.faults import TrainingFaults
@@ -18,6 +21,7 @@ WORKLOADS = {"writers": (Cluster, Checkers, Faults)} | {
     kind: (functools.partial(TrainingCluster, kind), TrainingCheckers, TrainingFaults)
     for kind in ("fused", "ssd", "fsdp2")
 }
+WORKLOADS["moving"] = MovingCluster, MovingCheckers, MovingFaults
 _NEED_A_DISK = ("fill_disk", "cut_power", "cut_power_without_sync")
 
 

@@ -159,6 +159,12 @@ BUGS = {
         lambda *_: None,
         "overwrite_model",
     ),
+    "Movable": (
+        "shard",
+        "ps_server.state.entries:Model.check_writable",
+        lambda *_, **__: None,
+        "kill_mover_at_each_stage",
+    ),
 }
 
 

@@ -29,7 +29,7 @@ SHORT_RUN = [
 def test_the_promises_hold_under_a_short_run_of_faults(tmp_path):
     survived, passed = harness.run(tmp_path, SHORT_RUN, seed=1)
     assert set(survived) | {"fill_disk"} == set(SHORT_RUN)
-    assert set(BUGS) - set(passed) == {"Resumable", "Atomic", "Preserved"}  # of real trainers
+    assert set(BUGS) - set(passed) == {"Resumable", "Atomic", "Preserved", "Movable"}
 
 
 @pytest.fixture

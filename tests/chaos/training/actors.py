@@ -52,13 +52,14 @@ class Twin:
 
 
 class Rank:
-    def __init__(self, kind, folder, rank, address, resume, takeover):
+    def __init__(self, kind, folder, rank, address, resume, takeover, backup=None):
         # Under another seed, all that `resume` leaves out is wrong.
         self._training = training = _join(kind, folder, rank, seed=100 * resume)
         self._reached = os.open(Path(folder, f"reached-{rank}"), os.O_WRONLY | os.O_CREAT)
         options = {"address": address, "interval": 0.05, "takeover": takeover}
         options |= {"optimizers": training.optimizers, "stateful": training.stateful}
         options |= {"snapshot_every": _SNAPSHOT_EVERY, "keep_snapshots": 2}
+        options |= {"backup": backup} if backup else {}
         start = trainer_hooks.resume if resume else trainer_hooks.attach
         self._stream = start(training.model, **options)
         self._step = self._stream.step
