@@ -30,7 +30,7 @@ from ps_core import limits, names, wire
 from ps_core.arrays import as_ids, id_bounds, reuse_large_blocks
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
-from ps_core.errors import InvalidInputError, MovedError, UnavailableError
+from ps_core.errors import InvalidInputError, UnavailableError
 from ps_core.placement import Placement
 from ps_core.quantize import Encoding
 from ps_core.schema import Columns, Progress, TableInfo, TableSchema
@@ -134,7 +134,7 @@ class Client:
             self._failover.close()
 
     def models(self) -> list[ModelInfo]:
-        """Every model of the fleet that the token may see, in order of name."""
+        """Every model at `address` that the token may see, by name, those that have left too."""
         return models.list_models(self._connection)
 
     # Tables
@@ -295,16 +295,9 @@ class Client:
         selection = self._selection(table, columns, state, self._snapshot_name(snapshot, label))
 
         def batches() -> Iterator[RowBatch]:
-            name, start = selection.snapshot, scope.first
-            while start <= scope.last:
-                try:
-                    with leased(self._connection, name) if name else nullcontext():
-                        for batch in self._reader.scan(selection, start, scope.last):
-                            start = int(batch.ids[-1]) + 1 if len(batch) else start
-                            yield batch
-                    return
-                except MovedError:
-                    continue  # on the new fleet, from the first id that has not come
+            name = selection.snapshot
+            with leased(self._connection, name) if name else nullcontext():
+                yield from self._reader.scan(selection, scope.first, scope.last)
 
         return batches()
 

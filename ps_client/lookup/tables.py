@@ -13,7 +13,7 @@ from ps_client.merge import merge
 from ps_core import limits, wire
 from ps_core.arrays import NO_IDS, Array, Ids
 from ps_core.batch import RowBatch
-from ps_core.errors import NotReadyError
+from ps_core.errors import MovedError, NotReadyError
 from ps_core.schema import NO_RAW_ID, TableInfo
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
@@ -101,9 +101,16 @@ class TableReader:
 
     def scan(self, selection: rpc.Selection, first: int, last: int) -> Iterator[RowBatch]:
         """Merge the shards' pages, holding one of each while its next is on the way."""
-        fleet = self._connection.fleet
-        streams = [read_ahead(self._pages(each, selection, first, last)) for each in fleet.shards]
-        yield from map(RowBatch.copy, merge(streams))  # the caller's to change
+        while first <= last:
+            shards = self._connection.fleet.shards
+            streams = [read_ahead(self._pages(each, selection, first, last)) for each in shards]
+            try:
+                for batch in merge(streams):
+                    first = int(batch.ids[-1]) + 1 if len(batch) else first
+                    yield batch.copy()  # the caller's to change
+                return
+            except MovedError:
+                continue  # on the new fleet, from the first id that has not come
 
     def _pages(
         self, shard: Endpoint, selection: rpc.Selection, first: int, last: int

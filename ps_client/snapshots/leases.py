@@ -23,7 +23,7 @@ def leased(connection: Connection, snapshot: str) -> Iterator[None]:
             with suppress(PSError):
                 shard.attempt("LeaseSnapshot", request, seconds)
 
-    for shard, lease in zip(connection.fleet.shards, leases, strict=True):
+    for shard, lease in zip(connection.fleet.shards, leases, strict=False):  # it may have moved
         threading.Thread(
             target=renew, args=(shard, lease.seconds), name="ps-lease", daemon=True
         ).start()

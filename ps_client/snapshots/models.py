@@ -35,9 +35,20 @@ class ModelInfo:
 
 
 def list_models(connection: Connection) -> list[ModelInfo]:
-    by_name: defaultdict[str, dict[int, rpc.ListModelsResponse.Model]] = defaultdict(dict)
+    """Of the fleet at the connection's own address, wherever its model has gone."""
     with connection.apart(connection.address, stays=True) as here:
-        answers = here.ask_all("ListModels", rpc.ListModelsRequest())
+        return _list_models(here)
+
+
+def describe_model(client: HasConnection) -> ModelInfo:
+    """The client's own model, which must exist, on the fleet where it was last found."""
+    connection = client._connection
+    return next(model for model in _list_models(connection) if model.name == connection.model)
+
+
+def _list_models(connection: Connection) -> list[ModelInfo]:
+    by_name: defaultdict[str, dict[int, rpc.ListModelsResponse.Model]] = defaultdict(dict)
+    answers = connection.ask_all("ListModels", rpc.ListModelsRequest())
     for index, answer in enumerate(answers):
         for part in answer.models:
             by_name[part.name][index] = part

@@ -65,7 +65,11 @@ def snapshot_name(client: Client, snapshot: str | None, label: str | None) -> st
 
 def knows_cursor(client: Client, cursor: str | None) -> bool:
     """False if the cursor is of other shards, or if they have lost data since."""
-    connection, places = client._connection, split_cursor(cursor)
+    return client._connection.following(lambda: _knows_cursor(client, split_cursor(cursor)))
+
+
+def _knows_cursor(client: Client, places: list[bytes]) -> bool:
+    connection = client._connection
     if len(places) != len(connection.fleet.shards):
         return False
     for shard, place in zip(connection.fleet.shards, places, strict=True):
@@ -87,12 +91,23 @@ class FleetSource(Source):
     client: Client
     digests: Mapping[str, Digest] = field(default_factory=dict)
     """What each table must add up to when all of it is read."""
+    listed_at: str = ""
+    """The address of the fleet that gave `tables`, since the model may have moved on from there."""
 
     @classmethod
     def of(cls, client: Client, snapshot: str | None = None) -> Self:
         """Without a lease: see `open_fleet`."""
         request = rpc.ListTablesRequest(model=client.model, snapshot=snapshot, with_key_tables=True)
-        answers = client._connection.ask_all("ListTables", request)
+        connection = client._connection
+
+        def ask() -> tuple[str, list[rpc.ListTablesResponse]]:
+            fleet, timeout = connection.fleet, connection.timeout
+            found = fleet.each(
+                lambda shard: shard.call("ListTables", request, timeout), fleet.shards
+            )
+            return fleet.address, found
+
+        listed_at, answers = connection.following(ask)
         tables = decode_tables(answers)
         edited = frozenset(name for answer in answers for name in answer.edits)
         overall = Progress.of_shards(wire.decode_progress(each.progress) for each in answers)
@@ -104,6 +119,7 @@ class FleetSource(Source):
         }
         return cls(
             client=client,
+            listed_at=listed_at,
             model=client.model,
             address=client.address,
             tables={table.name: table for table in tables},
@@ -144,13 +160,15 @@ class FleetSource(Source):
         return (self._with_state_of_slices(table, batch) for batch in batches)
 
     def get(self, table: str, ids: Ids, columns: Columns | None = None) -> RowBatch:
-        got = self.client._reader.get(self._selection(table, columns), ids, by_raw_id=False)
+        selection, reader = self._selection(table, columns), self.client._reader
+        got = self.client._connection.following(lambda: reader.get(selection, ids, by_raw_id=False))
         return got.take(got.found, deleted=got.ids[~got.found])
 
     def count(self, table: str, scope: IdRange = ALL_IDS) -> int:
         if scope == ALL_IDS and table in self.digests:
             return self.digests[table].count
-        return self.client._reader.digests().count(self._selection(table), scope)
+        selection, reader = self._selection(table), self.client._reader
+        return self.client._connection.following(lambda: reader.digests().count(selection, scope))
 
     def expected_rows(self, table: str) -> int:
         return self.digests[table].count if self.digests else super().expected_rows(table)
@@ -198,7 +216,11 @@ class FleetSource(Source):
         now = now.with_key_tables() if self.lists_key_tables else now
         for name, then in self.tables.items():
             later = now.tables.get(name)
-            if not later or later.loading or (later.id, later.num_rows) != (then.id, then.num_rows):
+            if not later or later.loading or later.num_rows != then.num_rows:
+                raise _changed(name)
+            # A move gives each table a new id, and keeps its progress.
+            moved = now.listed_at != self.listed_at
+            if later.progress != then.progress if moved else later.id != then.id:
                 raise _changed(name)
         return now
 

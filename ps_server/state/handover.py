@@ -71,7 +71,8 @@ class Handover:
     def keep_writers(self, commit: Commit, model: Model) -> None:
         """After `keep_fences`, have the commit's tables belong to the runs that held them."""
         by_id: defaultdict[str, list[pb.Writer]] = defaultdict(list)
-        for writer in (writer for part in self._parts for writer in part.writers):
+        runs = {run.name for run in commit.stored.runs}
+        for writer in (w for part in self._parts for w in part.writers if w.run in runs):
             by_id[writer.id].append(writer)
         earlier = (writer for run in model.runs.values() for writer in run.writers)
         commit.stored.writers.extend(edited(w, retired=True) for w in earlier if w.id not in by_id)
@@ -88,4 +89,5 @@ class Handover:
                 writer.flushed = len(steps) == 1 and all(part.flushed for part in parts)
         for entry in commit.stored.tables:
             if owners := [(part.epoch, part.run) for part in self._tables[entry.schema.name]]:
-                entry.epoch, entry.run = max(owners)
+                entry.epoch, run = max(owners)
+                entry.run = run if run in runs else ""

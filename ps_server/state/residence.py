@@ -41,6 +41,7 @@ def change(catalog: Catalog, request: rpc.SetResidenceRequest) -> Commit:
     current, address = model.entry.residence, wanted.destination
     # The address travels as gRPC metadata, which takes nothing else.
     fits = address.isascii() and address.isprintable() and len(address) <= _ADDRESS_BYTES
+    fits &= bool(address) or not wanted.moved
     if not fits or wanted.ByteSize() > _RECORD_BYTES or wanted.role not in wanted.Role.values():
         raise InvalidInputError("that is no residence; see service.proto")
     if current == wanted:

@@ -141,6 +141,11 @@ def move(
         for each in begun:
             each.prepare()
             done.append(each.finish())
+    for moved in (moved for moved in done if moved.destination != residence.addresses(target)):
+        output.warn(
+            f"model {moved.model!r} had already left for {moved.destination}; if that move was "
+            "cut short, finish it with that address"
+        )
     if invocation.json:
         output.show_json_array(map(asdict, done))
         return

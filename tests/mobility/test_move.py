@@ -9,9 +9,10 @@ import pytest
 from ps_client import Client, TableSchema, errors, events
 from ps_client.snapshots.label_watch import LabelWatch
 from ps_client.sources import residence
+from ps_client.sources.fleet import FleetSource
 from ps_core import limits
 from ps_tools.mobility.move import Move
-from tests.support.backups import SCHEMAS, Model
+from tests.support.backups import SCHEMAS, Model, rows_of
 from tests.support.copies import registry, rows_at
 from tests.support.inspecting import Inspector
 from tests.support.servers import importing_from, wait_until
@@ -226,3 +227,15 @@ def test_a_client_of_the_last_release_is_told_where_the_model_went(here, there, 
         text=True,
     )
     assert f"has moved to the fleet at {residence.addresses(there)}" in done.stderr
+
+
+def test_a_restore_of_the_live_model_goes_on_through_a_move(here, there):
+    model = Model(here, SCHEMAS[:2])
+    model.train()
+    source = FleetSource.of(here)
+    move(here, there)
+    assert rows_of(source) == model.rows
+    source.check_unchanged()
+    model.train(1)
+    with pytest.raises(errors.NotReadyError, match="changed while it was read"):
+        source.check_unchanged()

@@ -11,7 +11,7 @@ from ps_client.backup.manifest import Backup
 from ps_client.backup.source import BackupSource
 from ps_client.backup.standing import Standing, ancestry, compare, identified, is_ahead, lineage_of
 from ps_client.snapshots.history import History, history_of
-from ps_client.snapshots.models import checked_history
+from ps_client.snapshots.models import checked_history, describe_model
 from ps_client.sources.edited import with_edits
 from ps_client.sources.fleet import FleetSource, open_fleet
 from ps_client.sources.source import Source
@@ -183,7 +183,7 @@ def _check_nothing_newer_is_lost(client: Client, history: History) -> None:
     """A shard that lost only the rows after the newest snapshot, as in a power cut, is refilled."""
     newest = history.newest()
     if history.lost:
-        others = next(model for model in client.models() if model.name == client.model).progress
+        others = describe_model(client).progress
         if not newest or newest.lineage != history.lineage:
             raise history.loss()
         if others.settled and others.step != newest.progress.step:
