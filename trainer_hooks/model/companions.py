@@ -38,7 +38,9 @@ def find_companions(trained: Collection[int], known: Collection[object]) -> Comp
 
 def _search(trained: Collection[int], known: Collection[object]) -> Companions:
     kinds = {kind for base in (Optimizer, LRScheduler, GradScaler) for kind in _family(base)}
-    everything: list[Any] = [each for each in gc.get_objects() if type(each) in kinds]
+    # An instance refers to its class. `gc.get_objects()` would also hold the tuples that other
+    # threads are still building, and CPython then raises SystemError in those threads.
+    everything: list[Any] = [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
     inner = [each for outer in everything for each in getattr(outer, "_schedulers", ())]
     left_out = set(map(id, [*known, *inner]))
     found = [each for each in everything if id(each) not in left_out]
