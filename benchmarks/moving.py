@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from tests.support.servers import ServerProcess, make_fleet, start_all
 ROWS = [min(rows, 100_000) for rows in FULL_ROWS]
 """0.24 GB as float32."""
 _STEPS_PER_RELEASE = 5
+_RELEASE_SECONDS = 5.0
 _CALL_ROWS = 50_000
 _LABEL = "production"
 _SECONDS = 2.0
@@ -114,7 +115,7 @@ def _inspect(shard: ServerProcess, *arguments: object) -> Any:
 
 
 def move(repeats: int) -> Iterator[Figure]:
-    """From two shards to three, while releases go on. The next repeat moves to fresh shards."""
+    """From two shards to three, while releases go on. The next repeat moves on to two."""
     runs = []
     with stores.scratch() as folder, ExitStack() as cleanup:
         home = _fleet(cleanup, folder, 2)
@@ -125,7 +126,8 @@ def move(repeats: int) -> Iterator[Figure]:
                 with _start_inspect(home[0], "move", "--yes", "--to", away[0].address) as mover:
                     while mover.poll() is None:
                         model.release()
-                        time.sleep(1)
+                        with suppress(subprocess.TimeoutExpired):
+                            mover.wait(_RELEASE_SECONDS)
                 assert mover.returncode == 0
             assert len(client.placement()) == len(away)
             for shard in home:

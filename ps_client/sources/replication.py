@@ -120,7 +120,7 @@ class Delivery:
         unknown = by_cursors.pop((), [])
         for cursors, shards in by_cursors.items():
             try:
-                for cursor in cursors:
+                for cursor in dict.fromkeys(cursors):
                     yield from self._split(source.changes(table, cursor), shards)
             except UnknownChangesError:
                 unknown += shards
