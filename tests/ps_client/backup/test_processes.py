@@ -12,19 +12,20 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ps_client import Client, Credentials
 from ps_client.backup.source import BackupSource
-from ps_core.errors import NotFoundError
+from ps_core.errors import NotFoundError, PSError
 from tests.support.backups import (
     SCHEMAS,
     Model,
     files,
     named,
+    on_server,
     race_two_watchers,
     reported,
     rows_of,
     start_backup,
 )
 from tests.support.inspecting import Inspector
-from tests.support.servers import free_port, wait_until
+from tests.support.servers import free_port, start_all, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -158,3 +159,29 @@ def test_one_watcher_covers_every_model_and_passes_a_rollback_on_within_its_inte
         watcher.terminate()
         assert watcher.wait(60) == 0
     assert rows_of(BackupSource.open(folder, "late/é")) == late.rows
+
+
+def test_a_watcher_refills_wiped_shards_and_then_backs_up_only_changes(start_fleet, tmp_path):
+    shards, folder, log = start_fleet([1, 1]), str(tmp_path / "backups"), tmp_path / "log"
+
+    def is_back():
+        with suppress(PSError):
+            return on_server(client) == model.rows and client.get("half", [1], label="production")
+
+    with Client(shards[0].address, "ads") as client, ExitStack() as stack:
+        client.promote((model := Model(client, SCHEMAS[:2])).train())
+        model.train(written=3)
+        Inspector(client).text("backup", folder, "--all-models")
+        for shard in shards:
+            shard.wipe()
+        start_all(shards)
+        watcher = start_backup(
+            log, client, folder, "--watch", "--all-models", "--recover", "--json"
+        )
+        stack.callback(watcher.wait)
+        stack.callback(watcher.kill)
+        wait_until(lambda: reported(log) and is_back())
+        name = model.train(written=2)
+        wait_until(lambda: reported(log)[-1]["snapshot"] == name)
+    assert reported(log)[-1]["rows_written"] == 2 * 2
+    assert rows_of(BackupSource.open(folder)) == model.rows

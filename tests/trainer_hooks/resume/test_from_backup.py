@@ -1,7 +1,7 @@
 """`resume` and `restore` with a backup, whatever has become of the shards."""
 
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -10,8 +10,9 @@ import trainer_hooks
 from ps_client import Client, errors
 from ps_client.backup.archive import Archive
 from ps_client.snapshots.history import history_of
+from tests.support.backups import reported, start_backup
 from tests.support.inspecting import Inspector
-from tests.support.servers import free_port
+from tests.support.servers import free_port, start_all, wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has
 from tests.trainer_hooks.test_resume import CrashError, Job
 
@@ -81,6 +82,35 @@ def test_text_keys_come_back_with_a_job_that_resumes_onto_empty_shards(own, serv
     wipe(server)
     assert train(own, 4, seed=2)[0] == 3
     assert own.get(table, keys=["BANANAS"], label="latest").ids.tolist() == [3]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["trainer", "both"])
+def test_a_job_and_a_recovering_watcher_may_meet_wiped_shards_in_any_order(
+    start_fleet, url, tmp_path, first
+):
+    shards, log = start_fleet([1, 1]), tmp_path / "log"
+    with Client(shards[0].address) as client, ExitStack() as stack:
+        _, released = train(client, 2)
+        client.promote("at-2-of-0")
+        train(client, 4, seed=1)
+        back_up(client, url)
+        for shard in shards:
+            shard.wipe()
+        start_all(shards)
+        if first == "trainer":
+            train(client, 5, seed=2)
+        watcher = start_backup(log, client, url, "--watch", "--recover", "--json")
+        stack.callback(watcher.wait)
+        stack.callback(watcher.kill)
+        if first == "both":  # so that the job starts in the middle of the recovery, or just after
+            wait_until(client.snapshots)
+        _, state = train(client, 7, seed=3)
+        assert_same_bits(state, Job().fit(0, 7))
+        wait_until(lambda: "production" in history_of(client).labels)
+        wait_until(lambda: "at-7-of-3" in [each["snapshot"] for each in reported(log)])
+        assert_server_has(client, state)
+        assert_server_has(client, released, snapshot="at-2-of-0")
 
 
 def test_shards_that_are_ahead_of_the_backup_win(client, url):
