@@ -12,15 +12,21 @@ _Result = TypeVar("_Result")
 
 
 def map_ahead(
-    work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int
+    work: Callable[[_Item], _Result],
+    items: Iterable[_Item],
+    threads: int,
+    timeout: float | None = None,
 ) -> Iterator[_Result]:
-    """Like `map`, with the work for up to `threads` further items under way."""
+    """Like `map`, with the work for up to `threads` further items under way.
+
+    Raises `TimeoutError` once it has waited `timeout` seconds for one result.
+    """
     pool, pending = ThreadPoolExecutor(threads, "ps-ahead"), deque[Callable[[], _Result]]()
     try:
         for item in items:
             try:
                 future: Future[_Result] = pool.submit(work, item)
-                pending.append(future.result)
+                pending.append(partial(future.result, timeout))
             except RuntimeError:  # Python is exiting, and starts no more work in a pool
                 pending.append(partial(work, item))
             if len(pending) > threads:
@@ -31,9 +37,9 @@ def map_ahead(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def read_ahead(items: Iterator[_Item]) -> Iterator[_Item]:
+def read_ahead(items: Iterator[_Item], timeout: float | None = None) -> Iterator[_Item]:
     """The same items. Each is fetched while the caller uses the item before it."""
-    for item in map_ahead(lambda _: next(items, None), repeat(None), threads=1):
+    for item in map_ahead(lambda _: next(items, None), repeat(None), 1, timeout):
         if item is None:
             return
         yield item

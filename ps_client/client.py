@@ -16,6 +16,7 @@ from ps_client.credentials import Credentials, channel_credentials
 from ps_client.lookup.lookups import Lookups
 from ps_client.lookup.results import Lookup, Pooled
 from ps_client.lookup.tables import TableReader, decode_tables
+from ps_client.scans import scan_tables
 from ps_client.snapshots import labels, models, operations
 from ps_client.snapshots.failover import PATIENCE_SECONDS, Failover
 from ps_client.snapshots.history import History, LabelInfo, SnapshotInfo
@@ -297,7 +298,9 @@ class Client:
         def batches() -> Iterator[RowBatch]:
             name = selection.snapshot
             with leased(self._connection, name) if name else nullcontext():
-                yield from self._reader.scan(selection, scope.first, scope.last)
+                scan = rpc.ScanRequest(selection=selection, first=scope.first, last=scope.last)
+                for _, batch in scan_tables(self._connection, [scan]):
+                    yield batch.copy()  # the caller's to change
 
         return batches()
 

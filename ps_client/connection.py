@@ -218,6 +218,28 @@ class Endpoint:
         """Retry while the server is away, for `timeout`. `patience` is for a long call."""
         return retrying(lambda left: self.attempt(method, request, patience or left), timeout)
 
+    @contextlib.contextmanager
+    def stream(self, method: str, request: Any) -> Iterator[Iterator[bytes]]:
+        """One attempt at a call with many answers. It has no deadline, and ends with the block."""
+        _check_not_forked()
+        channel, failed = self._borrow(), False
+
+        def answers() -> Iterator[bytes]:
+            nonlocal failed
+            try:
+                yield from call
+            except grpc.RpcError as failure:
+                error = self.translate(failure)
+                failed = isinstance(error, UnavailableError)
+                raise error from None
+
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(lambda: self._give_back(channel, failed))
+            start = channel.grpc.unary_stream(_SERVICE + method, framing.serialize)
+            call: Any = start(request, metadata=self.metadata)
+            cleanup.callback(call.cancel)
+            yield answers()
+
     def write(self, requests: Iterator[Any]) -> Iterator[rpc.Ack]:
         with self._lock:
             self._check_open()

@@ -1,10 +1,11 @@
 """Serializing messages that hold rows, with one copy of the values in place of four.
 
-Protobuf reads fields in any order. So it writes the small ones, and we add the large ones after
+Protobuf reads fields in any order. So it writes the small ones, and we add the large ones to
 them, as views that are joined once at the end.
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 from google.protobuf.message import Message
@@ -27,7 +28,7 @@ def field(number: int, parts: Parts) -> Parts:
     return [bytes(head), *parts]
 
 
-def split(numbers: Iterable[int], data: bytes) -> list[memoryview]:
+def split(numbers: Iterable[int], data: bytes | memoryview) -> list[memoryview]:
     """Views of a message's leading fields, which come in this order or not at all, and the rest."""
     view, at, parts = memoryview(data), 0, []
     for number in numbers:
@@ -43,15 +44,29 @@ def split(numbers: Iterable[int], data: bytes) -> list[memoryview]:
 
 
 def with_rows(message: Message, batch: RowBatch) -> Parts:
-    """`message`, with the batch in its field `rows`. The batch must not change until joined."""
-    rest = data_pb2.Rows()
+    """`message`, with the batch in its field `rows`. The batch must not change until joined.
+
+    The values come first, where `parse_with_rows` looks for them.
+    """
+    rest, values = data_pb2.Rows(), np.ascontiguousarray(batch.rows).reshape(-1).view(np.uint8)
     wire.encode_rows(batch, rest, values=False)
-    rows: Parts = [rest.SerializeToString()]
-    if batch.rows.size:
-        values = np.ascontiguousarray(batch.rows).reshape(-1).view(np.uint8).data
-        rows += field(rest.VALUES_FIELD_NUMBER, [values])
-    number = message.DESCRIPTOR.fields_by_name["rows"].number
-    return [message.SerializeToString(), *field(number, rows)]
+    rows = field(rest.VALUES_FIELD_NUMBER, [values.data]) if len(values) else []
+    rows.append(rest.SerializeToString())
+    return [*field(_rows_number(message), rows), message.SerializeToString()]
+
+
+def parse_with_rows(data: bytes, message: Message) -> RowBatch:
+    """The reverse of `with_rows`: fills `message`, and returns rows that are a view of `data`."""
+    rows, others = split([_rows_number(message)], data)
+    values, rest = split([data_pb2.Rows.VALUES_FIELD_NUMBER], rows)
+    message.ParseFromString(bytes(others))
+    batch = wire.decode_rows(data_pb2.Rows.FromString(bytes(rest)), values)
+    return batch if batch.rows.flags.aligned else replace(batch, rows=batch.rows.copy())
+
+
+def _rows_number(message: Message) -> int:
+    number: int = message.DESCRIPTOR.fields_by_name["rows"].number
+    return number
 
 
 def serialize(message: Message | bytes) -> bytes:

@@ -135,7 +135,9 @@ def encode_rows(batch: RowBatch, into: pb.Rows, *, values: bool = True) -> None:
         into.state.add(field=field, values=state.tobytes())
 
 
-def decode_rows(message: pb.Rows) -> RowBatch:
+def decode_rows(message: pb.Rows, values: memoryview | None = None) -> RowBatch:
+    """`values` stands in for that field, if it was split off before parsing."""
+    dtype = _known(_DTYPES, message.dtype, "DataType")
     ids = decode_ids(message.ids)
     count, width = len(ids), message.width
     steps = decode_ids(message.steps, "steps")
@@ -152,7 +154,7 @@ def decode_rows(message: pb.Rows) -> RowBatch:
     raw_ids = message.raw_ids
     return RowBatch(
         ids,
-        _unpack(message.values, _known(_DTYPES, message.dtype, "DataType"), (count, width), "rows"),
+        _unpack(values or message.values, dtype, (count, width), "rows"),
         steps,
         state,
         _unpack(raw_ids, _INT64, (count,), "raw ids") if raw_ids else None,
@@ -171,7 +173,7 @@ def decode_ids(data: bytes, what: str = "ids") -> Ids:
     return np.frombuffer(data, _INT64)
 
 
-def _unpack(data: bytes, dtype: DType, shape: tuple[int, ...], what: str) -> Array:
+def _unpack(data: bytes | memoryview, dtype: DType, shape: tuple[int, ...], what: str) -> Array:
     size = shape[0] * (shape[1] if len(shape) > 1 else 1) * dtype.itemsize
     if len(data) != size:
         raise InvalidInputError(

@@ -1,19 +1,17 @@
-"""Reads of one table: scans, digests, and lookups of columns, of state or by raw id."""
+"""Reads of one table: digests, and lookups of columns, of state or by raw id."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ps_client.ahead import read_ahead
 from ps_client.connection import Connection, Endpoint
 from ps_client.digests import Digests
 from ps_client.lookup.results import Lookup
-from ps_client.merge import merge
 from ps_core import limits, wire
 from ps_core.arrays import NO_IDS, Array, Ids
 from ps_core.batch import RowBatch
-from ps_core.errors import MovedError, NotReadyError
+from ps_core.errors import NotReadyError
 from ps_core.schema import NO_RAW_ID, TableInfo
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
@@ -98,34 +96,6 @@ class TableReader:
             )
             if not len(positions):
                 return
-
-    def scan(self, selection: rpc.Selection, first: int, last: int) -> Iterator[RowBatch]:
-        """Merge the shards' pages, holding one of each while its next is on the way."""
-        while first <= last:
-            shards = self._connection.fleet.shards
-            streams = [read_ahead(self._pages(each, selection, first, last)) for each in shards]
-            try:
-                for batch in merge(streams):
-                    first = int(batch.ids[-1]) + 1 if len(batch) else first
-                    yield batch.copy()  # the caller's to change
-                return
-            except MovedError:
-                continue  # on the new fleet, from the first id that has not come
-
-    def _pages(
-        self, shard: Endpoint, selection: rpc.Selection, first: int, last: int
-    ) -> Iterator[RowBatch]:
-        table = None
-        while True:
-            request = rpc.ScanRequest(selection=selection, first=first, last=last)
-            answer = shard.call("Scan", request, self._connection.timeout)
-            _check_unchanged(table or answer.table, answer.table)
-            table = data_pb2.Table(id=answer.table.id)
-            if len(batch := wire.decode_rows(answer.rows)):
-                yield batch
-            if not answer.HasField("next"):
-                return
-            first = answer.next
 
     def digests(self) -> Digests:
         fleet = self._connection.fleet

@@ -1,6 +1,6 @@
 """`FleetSource`: a model on its shards, live or in a snapshot."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -12,9 +12,10 @@ from ps_client.client import Client
 from ps_client.connection import Endpoint
 from ps_client.lookup.tables import decode_tables
 from ps_client.merge import merge
+from ps_client.scans import scan_tables
 from ps_client.snapshots import history
 from ps_client.snapshots.leases import leased
-from ps_client.sources.source import ALL_IDS, Digest, Meter, Source, UnknownChangesError
+from ps_client.sources.source import ALL_IDS, Digest, Meter, Read, Source, UnknownChangesError
 from ps_client.subscription import join_cursor, split_cursor
 from ps_core import limits, wire
 from ps_core.arrays import MAX_ID, MIN_ID, Ids
@@ -130,6 +131,7 @@ class FleetSource(Source):
             cursor=join_cursor([each.cursor for each in answers]) if snapshot else None,
             slice_starts=starts,
             edited=edited,
+            full_tables=frozenset.intersection(*(frozenset(a.full_tables) for a in answers)),
         )
 
     def __str__(self) -> str:
@@ -140,13 +142,29 @@ class FleetSource(Source):
         self, table: str, scope: IdRange = ALL_IDS, columns: Columns | None = None
     ) -> Iterator[RowBatch]:
         expected = self.digests.get(table) if (scope, columns) == (ALL_IDS, None) else None
-        seen, selection = Digest(), self._selection(table, columns)
-        for batch in self.client._reader.scan(selection, scope.first, min(scope.last, MAX_ID)):
+        seen = Digest()
+        for _, batch in self._scan([Read(table, scope, columns)]):
             if expected is not None and (seen := seen.plus(batch)).count > expected.count:
                 break
-            yield batch.take(scope.holds(batch.ids)) if scope.modulus > 1 else batch
+            yield batch
         if expected not in (None, seen):
             raise _changed(table)
+
+    def read_all(self, reads: Sequence[Read]) -> Iterator[tuple[int, RowBatch]]:
+        return super().read_all(reads) if self.digests else self._scan(reads)
+
+    def _scan(self, reads: Sequence[Read]) -> Iterator[tuple[int, RowBatch]]:
+        scans = [
+            rpc.ScanRequest(
+                selection=self._selection(read.table, read.columns, with_state=read.with_state),
+                first=read.scope.first,
+                last=min(read.scope.last, MAX_ID),
+            )
+            for read in reads
+        ]
+        for position, batch in scan_tables(self.client._connection, scans):
+            scope = reads[position].scope
+            yield position, batch.take(scope.holds(batch.ids)) if scope.modulus > 1 else batch
 
     def changes(self, table: str, since: str | None = None) -> Iterator[RowBatch]:
         if since is None:
@@ -207,8 +225,11 @@ class FleetSource(Source):
     def _shards(self) -> list[Endpoint]:
         return self.client._connection.fleet.shards
 
-    def _selection(self, table: str, columns: Columns | None = None) -> rpc.Selection:
-        return self.client._selection(table, columns, bool(self.tables[table].state), self.snapshot)
+    def _selection(
+        self, table: str, columns: Columns | None = None, *, with_state: bool = True
+    ) -> rpc.Selection:
+        with_state &= bool(self.tables[table].state)
+        return self.client._selection(table, columns, with_state, self.snapshot)
 
     def _same_tables_now(self) -> Self:
         """Raises if one of the tables was dropped, replaced or loaded anew."""

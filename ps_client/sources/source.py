@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Self
 
@@ -43,12 +43,22 @@ class Digest:
         return Digest(total % 2**64, self.count + len(batch))
 
 
+@dataclass(frozen=True)
+class Read:
+    """The arguments of one call of `Source.rows`."""
+
+    table: str
+    scope: IdRange = ALL_IDS
+    columns: Columns | None = None
+    with_state: bool = True
+
+
 @dataclass(frozen=True, kw_only=True)
 class Source(ABC):
     """Nothing is fetched until it is asked for, and no call holds more than a few batches.
 
     Rows come with the optimizer state that their table's schema in `tables` has, and in ascending
-    order of id, unless they are those of another program's file.
+    order of id, unless they are those of another program's file. Their arrays may be read-only.
     """
 
     model: str
@@ -65,6 +75,8 @@ class Source(ABC):
     """For tables that were written in column slices, where the second and later slices begin."""
     edited: frozenset[str] = frozenset()
     """Tables that were changed from outside, after their trainer had last written them."""
+    full_tables: frozenset[str] = frozenset()
+    """Tables that are known, without counting, to have a row for every id below `num_rows`."""
     with_state: bool = True
     key_tables: Mapping[str, TableInfo] = field(default_factory=dict)
     """The companion tables of text keys. `tables` lacks them, except after `with_key_tables`."""
@@ -83,6 +95,17 @@ class Source(ABC):
         self, table: str, scope: IdRange = ALL_IDS, columns: Columns | None = None
     ) -> Iterator[RowBatch]:
         """Some or all of a table. State that is kept per row is averaged over column slices."""
+
+    def read_all(self, reads: Sequence[Read]) -> Iterator[tuple[int, RowBatch]]:
+        """The batches of each read in turn, with its position in `reads`.
+
+        A source that is far away has many reads in flight, where `rows` would wait for each.
+        """
+        bare = self.without_state()
+        for position, read in enumerate(reads):
+            source = self if read.with_state else bare
+            for batch in source.rows(read.table, read.scope, read.columns):
+                yield position, batch
 
     def changes(self, table: str, since: str | None = None) -> Iterator[RowBatch]:
         """The rows and deletes that lead here from the cursor `since`, or else all rows.

@@ -171,7 +171,7 @@ class ListTablesRequest(_message.Message):
     def __init__(self, model: _Optional[str] = ..., snapshot: _Optional[str] = ..., edits_since: _Optional[str] = ..., with_key_tables: bool = ...) -> None: ...
 
 class ListTablesResponse(_message.Message):
-    __slots__ = ("tables", "cursor", "slices", "progress", "edits", "lost_tables", "snapshot")
+    __slots__ = ("tables", "cursor", "slices", "progress", "edits", "lost_tables", "snapshot", "full_tables")
     class SlicesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -193,6 +193,7 @@ class ListTablesResponse(_message.Message):
     EDITS_FIELD_NUMBER: _ClassVar[int]
     LOST_TABLES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    FULL_TABLES_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[_data_pb2.Table]
     cursor: bytes
     slices: _containers.MessageMap[str, Slices]
@@ -200,7 +201,8 @@ class ListTablesResponse(_message.Message):
     edits: _containers.MessageMap[str, Edit]
     lost_tables: _containers.RepeatedScalarFieldContainer[str]
     snapshot: Snapshot
-    def __init__(self, tables: _Optional[_Iterable[_Union[_data_pb2.Table, _Mapping]]] = ..., cursor: _Optional[bytes] = ..., slices: _Optional[_Mapping[str, Slices]] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., edits: _Optional[_Mapping[str, Edit]] = ..., lost_tables: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ...) -> None: ...
+    full_tables: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, tables: _Optional[_Iterable[_Union[_data_pb2.Table, _Mapping]]] = ..., cursor: _Optional[bytes] = ..., slices: _Optional[_Mapping[str, Slices]] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., edits: _Optional[_Mapping[str, Edit]] = ..., lost_tables: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., full_tables: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Edit(_message.Message):
     __slots__ = ("cursor", "whole_table", "unfinished")
@@ -492,6 +494,14 @@ class ScanRequest(_message.Message):
     last: int
     limit: int
     def __init__(self, selection: _Optional[_Union[Selection, _Mapping]] = ..., first: _Optional[int] = ..., last: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
+
+class ScanTablesRequest(_message.Message):
+    __slots__ = ("model", "scans")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SCANS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    scans: _containers.RepeatedCompositeFieldContainer[ScanRequest]
+    def __init__(self, model: _Optional[str] = ..., scans: _Optional[_Iterable[_Union[ScanRequest, _Mapping]]] = ...) -> None: ...
 
 class ScanResponse(_message.Message):
     __slots__ = ("table", "rows", "next")

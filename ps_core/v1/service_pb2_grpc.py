@@ -110,6 +110,11 @@ class TrainingParameterServerServiceStub(object):
                 request_serializer=ps__core_dot_v1_dot_service__pb2.ScanRequest.SerializeToString,
                 response_deserializer=ps__core_dot_v1_dot_service__pb2.ScanResponse.FromString,
                 _registered_method=True)
+        self.ScanTables = channel.unary_stream(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/ScanTables',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.ScanTablesRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.ScanResponse.FromString,
+                _registered_method=True)
         self.Digest = channel.unary_unary(
                 '/raw_embedding_streaming.v1.TrainingParameterServerService/Digest',
                 request_serializer=ps__core_dot_v1_dot_service__pb2.DigestRequest.SerializeToString,
@@ -303,6 +308,14 @@ class TrainingParameterServerServiceServicer(object):
 
     def Scan(self, request, context):
         """One page of rows in ascending id order. A page is of one moment; different pages are not.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ScanTables(self, request, context):
+        """All the pages of many scans, one scan after another. A page without `next` ends its scan. After
+        a failure, ask again for what has not come. A reader that is slow holds up only itself.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -505,6 +518,11 @@ def add_TrainingParameterServerServiceServicer_to_server(servicer, server):
             'Scan': grpc.unary_unary_rpc_method_handler(
                     servicer.Scan,
                     request_deserializer=ps__core_dot_v1_dot_service__pb2.ScanRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.ScanResponse.SerializeToString,
+            ),
+            'ScanTables': grpc.unary_stream_rpc_method_handler(
+                    servicer.ScanTables,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.ScanTablesRequest.FromString,
                     response_serializer=ps__core_dot_v1_dot_service__pb2.ScanResponse.SerializeToString,
             ),
             'Digest': grpc.unary_unary_rpc_method_handler(
@@ -1002,6 +1020,33 @@ class TrainingParameterServerService(object):
             target,
             '/raw_embedding_streaming.v1.TrainingParameterServerService/Scan',
             ps__core_dot_v1_dot_service__pb2.ScanRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.ScanResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ScanTables(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/ScanTables',
+            ps__core_dot_v1_dot_service__pb2.ScanTablesRequest.SerializeToString,
             ps__core_dot_v1_dot_service__pb2.ScanResponse.FromString,
             options,
             channel_credentials,

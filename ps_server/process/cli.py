@@ -77,7 +77,7 @@ def run(
     ] = None,
     log_json: Annotated[bool, Option("--log-json", help="Log one JSON object a line.")] = False,
     max_writers: Annotated[int, Option(min=1, help="Open write streams.")] = 4096,
-    max_subscribers: Annotated[int, Option(min=1, help="Open subscriptions.")] = 1024,
+    max_subscribers: Annotated[int, Option(min=1, help="Open subscriptions; also scans.")] = 1024,
     max_connections: Annotated[int, Option(min=1, help="Open connections.")] = 16384,
     discard_damaged_log: Annotated[
         bool,

@@ -32,6 +32,7 @@ ROLES = {
     "Lookup": Role.READ,
     "GetEmbeddings": Role.READ,
     "Scan": Role.READ,
+    "ScanTables": Role.READ,
     "Digest": Role.READ,
     "ListChanges": Role.READ,
     "Subscribe": Role.READ,
@@ -103,6 +104,7 @@ class Guard(grpc.aio.ServerInterceptor):
         self._kinds = {
             "Write": kind(max_writers, "raise --max-writers", 128, 2),
             "Subscribe": kind(max_subscribers, "raise --max-subscribers", 128, 2),
+            "ScanTables": kind(max_subscribers, "raise --max-subscribers", 128, 2),
             "SetEmbeddings": single_writes,
             "DeleteEmbeddings": single_writes,
             "CopyRows": single_writes,

@@ -26,6 +26,7 @@ from ps_server.state.records import Records
 
 _Request = TypeVar("_Request")
 
+_STREAMED_PAGE_BYTES = 2 * limits.MIB
 _DIGEST_BYTES = 16 * limits.MIB
 _ANSWER_BYTES = 64 * limits.MIB
 
@@ -92,6 +93,22 @@ class Reads:
             await self._pages.hold(limits.BATCH_BYTES, context)
             return await self._shard.workers.scans.run(read, request)
 
+    async def scan_tables(self, request: rpc.ScanTablesRequest, context: Context) -> None:
+        """gRPC sends a page while the next is read. The guard bounds the number of these calls."""
+        if not request.scans:
+            raise InvalidInputError("a call of ScanTables needs one or more scans")
+        for scan in request.scans:
+            scan.selection.model = request.model
+            with self._leasing(scan.selection):
+                while True:
+                    page, following = await self._shard.workers.scans.run(
+                        self._scan_page, scan, _STREAMED_PAGE_BYTES
+                    )
+                    await context.write(page)
+                    if following is None:
+                        break
+                    scan.first = following
+
     def list_tables(self, request: rpc.ListTablesRequest) -> bytes:
         view: View = self._live
         if request.snapshot:
@@ -103,6 +120,7 @@ class Reads:
             tables=map(model.describe, model.ordered_tables(with_keys=request.with_key_tables)),
             progress=wire.encode_progress(model.overall_progress()),
             lost_tables=sorted(model.lost),
+            full_tables=[table.name for table in model.tables.values() if table.entry.full],
         )
         since = None
         if request.edits_since:
@@ -124,8 +142,12 @@ class Reads:
         return response.SerializeToString()
 
     def scan(self, request: rpc.ScanRequest) -> bytes:
+        return self._scan_page(request, limits.BATCH_BYTES)[0]
+
+    def _scan_page(self, request: rpc.ScanRequest, size: int) -> tuple[bytes, int | None]:
+        """A serialized `ScanResponse` of about `size` bytes at most, and its `next`."""
         with _unreplaced(self._select(request.selection)) as reading:
-            most = reading.rows_in(limits.BATCH_BYTES)
+            most = reading.rows_in(size)
             batch, following = reading.page(
                 request.first if request.HasField("first") else MIN_ID,
                 request.last if request.HasField("last") else MAX_ID,
@@ -133,7 +155,7 @@ class Reads:
             )
         self._shard.table_counters[reading.table.id]["rows_read"] += len(batch)
         response = rpc.ScanResponse(table=reading.description, next=following)
-        return b"".join(framing.with_rows(response, batch))
+        return b"".join(framing.with_rows(response, batch)), following
 
     def digest(self, request: rpc.DigestRequest) -> bytes:
         starts = wire.decode_ids(request.starts, "starts")

@@ -154,6 +154,10 @@ class Service:
         request.selection.model = _model(request.selection.model)
         return await self._reads.paged(self._reads.scan, request, context)
 
+    async def ScanTables(self, request: rpc.ScanTablesRequest, context: Context) -> None:
+        request.model = _model(request.model)
+        await self._reads.scan_tables(request, context)
+
     async def Digest(self, request: rpc.DigestRequest, context: Context) -> bytes:
         request.selection.model = _model(request.selection.model)
         if request.aside:

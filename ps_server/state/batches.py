@@ -139,6 +139,8 @@ def _targets(
             entry = tables.with_boundaries(entry, rows.columns)
         if len(rows) and not entry.written:
             entry = edited(entry, written=True)
+        if entry.full and len(rows.deleted) + len(item.refused) + len(item.withheld):
+            entry = edited(entry, full=False)
         if not entry.stale and not _counts_as_sent(item.change, claims[name]):
             entry = edited(entry, stale=True)
         targets[name] = table if entry is table.entry else StoredTable(entry)

@@ -51,7 +51,7 @@ def begin(catalog: Catalog, leases: Leases, request: rpc.BeginCopyRequest) -> Co
             del left[schema.name]
         except (KeyError, ConflictError):
             table = tables.new_table(catalog, entry.name, schema, len(commit.stored.tables))
-        commit.stored.tables.append(edited(table, loading=True, stale=True, run=""))
+        commit.stored.tables.append(edited(table, loading=True, stale=True, full=False, run=""))
         commit.stored.tables[-1].ClearField("progress")
     if len({table.schema.name for table in commit.stored.tables}) < len(request.tables):
         raise InvalidInputError("a copy names one table twice")

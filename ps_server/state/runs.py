@@ -165,7 +165,9 @@ class _Joining:
             entry.run, entry.epoch, entry.leftover = run.name, run.epoch, False
             entry.first_stamp, entry.stale = entry.last_stamp + 1, entry.written
             entry.repairing = entry.loading  # an earlier run's load is not ours to end
+            entry.full = outside_edits.is_trainer(self._hello) and schema.num_rows is not None
         if claim is None or wanted.load > claim.load:
+            entry.full &= wanted.load > 0
             stored.claims.append(self._granted(entry, claim, wanted))
         if table is None or entry != table.entry:
             stored.tables.append(entry)

@@ -68,6 +68,7 @@ def redeclared(catalog: Catalog, table: StoredTable, schema: TableSchema) -> pb.
         return edited(table.entry)
     entry = edited(table.entry, redeclared=catalog.position + 1)
     entry.schema.CopyFrom(wire.encode_schema(schema))
+    entry.full &= want == have
     return with_boundaries(entry, ())
 
 

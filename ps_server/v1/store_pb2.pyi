@@ -18,7 +18,7 @@ class Layout(_message.Message):
     def __init__(self, boundaries: _Optional[_Iterable[int]] = ..., state: _Optional[_Iterable[_Union[_data_pb2.StateField, _Mapping]]] = ..., raw_ids: bool = ...) -> None: ...
 
 class Table(_message.Message):
-    __slots__ = ("id", "model", "schema", "layouts", "created", "restored", "run", "epoch", "progress", "last_stamp", "first_stamp", "written", "stale", "loading", "loaded", "redeclared", "leftover", "repairing", "filled", "edits", "trained")
+    __slots__ = ("id", "model", "schema", "layouts", "created", "restored", "run", "epoch", "progress", "last_stamp", "first_stamp", "written", "stale", "loading", "loaded", "redeclared", "leftover", "repairing", "filled", "edits", "trained", "full")
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,7 @@ class Table(_message.Message):
     FILLED_FIELD_NUMBER: _ClassVar[int]
     EDITS_FIELD_NUMBER: _ClassVar[int]
     TRAINED_FIELD_NUMBER: _ClassVar[int]
+    FULL_FIELD_NUMBER: _ClassVar[int]
     id: int
     model: str
     schema: _data_pb2.Schema
@@ -61,7 +62,8 @@ class Table(_message.Message):
     filled: int
     edits: _containers.RepeatedCompositeFieldContainer[Edit]
     trained: _data_pb2.Progress
-    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., created: _Optional[int] = ..., restored: bool = ..., run: _Optional[str] = ..., epoch: _Optional[int] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., last_stamp: _Optional[int] = ..., first_stamp: _Optional[int] = ..., written: bool = ..., stale: bool = ..., loading: bool = ..., loaded: _Optional[int] = ..., redeclared: _Optional[int] = ..., leftover: bool = ..., repairing: bool = ..., filled: _Optional[int] = ..., edits: _Optional[_Iterable[_Union[Edit, _Mapping]]] = ..., trained: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ...) -> None: ...
+    full: bool
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[str] = ..., schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., layouts: _Optional[_Iterable[_Union[Layout, _Mapping]]] = ..., created: _Optional[int] = ..., restored: bool = ..., run: _Optional[str] = ..., epoch: _Optional[int] = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., last_stamp: _Optional[int] = ..., first_stamp: _Optional[int] = ..., written: bool = ..., stale: bool = ..., loading: bool = ..., loaded: _Optional[int] = ..., redeclared: _Optional[int] = ..., leftover: bool = ..., repairing: bool = ..., filled: _Optional[int] = ..., edits: _Optional[_Iterable[_Union[Edit, _Mapping]]] = ..., trained: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., full: bool = ...) -> None: ...
 
 class Edit(_message.Message):
     __slots__ = ("position", "whole_table", "rows_unknown")
