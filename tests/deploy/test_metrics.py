@@ -10,7 +10,6 @@ from urllib.request import ProxyHandler, build_opener
 import prometheus_client
 import pytest
 import torch
-import typer
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -18,7 +17,6 @@ import serving_hooks
 import trainer_hooks
 from ps_client import Client, errors
 from ps_core import limits
-from ps_server.process.cli import app as server_app
 from tests.support.backups import start_backup
 from tests.support.copies import start_mirror
 from tests.support.deployments import DEPLOY, ROOT
@@ -129,18 +127,14 @@ def test_the_alerts_name_real_errors():
 
 @pytest.mark.slow
 def test_the_docs_list_exactly_the_metrics_that_exist(exposed):
-    page = (ROOT / "docs" / "monitoring.md").read_text()
-    listed = set(re.findall(r"`(ps_(?:server|trainer|replica|valkey|backup|mirror)_\w+)`", page))
-    for name in re.findall(r"`\*_(\w+)`", page):
-        listed |= {f"ps_replica_{name}", f"ps_valkey_{name}"}
+    from docs.hooks import reference  # needs the site's tools, which not every environment has
+
+    listed = set(re.findall(r"^\| `(ps_\w+)`", reference.metrics(), re.MULTILINE))
     assert listed == {name for name in exposed if name.startswith("ps_")}
 
 
-def test_the_docs_list_every_server_option_and_limit():
+def test_the_docs_list_every_limit():
     page = (ROOT / "docs" / "operations.md").read_text()
-    for option in typer.main.get_command(server_app).params:
-        variable = f" `PS_SERVER_{option.name.upper()}` " if option.allow_from_autoenv else " "
-        assert f"| `{option.opts[0]}` |{variable}|" in page
     section = page.partition("\n## Limits")[2].partition("\n## ")[0]
     for name, value in vars(limits).items():
         if name.isupper() and name not in ("MIB", "BATCH_BYTES", "UNANNOUNCED_BYTES"):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.release.pages import blocks
 from tests.support.deployments import tool
 
 ROOT = Path(__file__).parents[2]
@@ -14,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def samples(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return blocks(language, page.read_text())
 
 
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
@@ -53,6 +54,11 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings}
 
 
+def is_written(page):
+    """False for a generated page, whose anchors the site's build checks."""
+    return page.parent.name != "reference"
+
+
 def test_links_within_the_project_lead_somewhere():
     links = [
         (page.name, page.parent / (path or page.name), anchor)
@@ -62,6 +68,15 @@ def test_links_within_the_project_lead_somewhere():
     broken = [
         (source, target.name, anchor)
         for source, target, anchor in links
-        if not target.exists() or (anchor and anchor not in anchors(target))
+        if not target.exists() or (anchor and is_written(target) and anchor not in anchors(target))
     ]
     assert links and broken == []
+
+
+def test_every_page_that_the_source_names_exists():
+    found = subprocess.check_output(
+        ["git", "grep", "-hoE", r"\bdocs/[a-z_/-]+\.md", "--", ":!tests/release"],
+        cwd=ROOT,
+        text=True,
+    )
+    assert [name for name in set(found.split()) if not (ROOT / name).exists()] == []

@@ -1,0 +1,53 @@
+"""Runs the programs of docs/frameworks.md."""
+
+import contextlib
+import re
+import runpy
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ps_client import Client
+from tests.release.pages import commands_by_section, open_terminal, run, running
+from tests.support.servers import free_port, wait_until
+from tests.support.state_dicts import assert_server_has, stored_state
+
+pytestmark = pytest.mark.slow
+
+COMMANDS = commands_by_section("frameworks.md")
+
+
+@pytest.fixture(autouse=True)
+def terminal(server, tmp_path, monkeypatch):
+    open_terminal(tmp_path / "reader", monkeypatch, "tutorial.md", "frameworks.md")
+    monkeypatch.setenv("PS_ADDRESS", server.address)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("PET_MASTER_ADDR", "127.0.0.1")  # torchrun's options
+    monkeypatch.setenv("PET_MASTER_PORT", str(free_port()))
+
+
+@pytest.mark.parametrize("framework", ["Lightning", "Accelerate"])
+def test_a_framework_that_is_killed_ends_like_an_unbroken_run(framework):
+    (command,) = COMMANDS[framework]
+    with Client(model=framework.lower()) as client, Client(model="unbroken") as unbroken:
+        with running(command) as shell:
+            wait_until(lambda: any(s.whole and s.progress.step for s in client.snapshots()), 200)
+            for rank in psutil.Process(shell.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    rank.kill()  # torchrun gives each a session of its own
+        assert client.progress().step < 200
+        run(command)
+        assert len({snapshot.lineage for snapshot in client.snapshots()}) == 1
+        run(re.sub(r"PS_MODEL=\w+", "PS_MODEL=unbroken", command))
+        assert client.progress().step == unbroken.progress().step == 200
+        assert_server_has(client, stored_state(unbroken))
+
+
+def test_fsdp2():
+    run(*COMMANDS["FSDP2"])
+    run("ps-inspect --model fsdp export fsdp.safetensors --label latest")
+    model = runpy.run_path("model.py")["Model"]()
+    model.load_state_dict(load_file("fsdp.safetensors"))
+    assert model(torch.arange(1000)) < 0.2  # no constant does better than 0.25
