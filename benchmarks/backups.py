@@ -58,7 +58,7 @@ def _back_up(client: Client, folder: Path) -> tuple[float, float]:
     """Seconds, and megabytes by which the folder has grown."""
 
     def size() -> int:
-        return sum(path.stat().st_size for path in folder.glob("*/*"))
+        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
     before, started = size(), time.perf_counter()
     back_up(Job(client, Archive(str(folder))), lambda *_: lambda _: None)

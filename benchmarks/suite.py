@@ -12,6 +12,8 @@ BENCHMARKS = {
     "cold": "lookup:cold",
     "p99": "lookup:under_ingest",
     "bulk": "bulk:whole_table",
+    "restore": "restoring:large_model",
+    "far-resume": "restoring:small_tables",
     "ranking": "ranking:one_call",
     "ranking-p99": "ranking:under_ingest",
     "step": "training:whole_step",

@@ -9,7 +9,7 @@ from ps_client.lookup.tables import table_changed
 from ps_client.merge import merge
 from ps_core import framing
 from ps_core.batch import RowBatch
-from ps_core.errors import MovedError, UnavailableError
+from ps_core.errors import ExhaustedError, MovedError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
 
 _SCANS_PER_CALL = 1024
@@ -94,9 +94,9 @@ class _ShardScans:
             answer = next(self._answers or self._open(), None)
         except TimeoutError:
             answer = None
-        except UnavailableError:
+        except (UnavailableError, ExhaustedError) as error:  # as at its limit of scans
             self.close()
-            raise
+            raise UnavailableError(str(error)) from None
         if answer is None:
             self.close()
             raise UnavailableError(

@@ -10,7 +10,7 @@ import numpy as np
 from ps_client.backup.archive import Archive
 from ps_client.backup.manifest import Backup, DataFile, SavedSnapshot, SavedTable
 from ps_client.snapshots.history import SnapshotInfo
-from ps_client.sources.source import ALL_IDS, Source, UnknownChangesError, stored_table
+from ps_client.sources.source import ALL_IDS, Source, UnknownChangesError, stored_table, within
 from ps_core.arrays import NO_IDS, is_among
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
@@ -81,9 +81,7 @@ class BackupSource(Source):
             for layer in self.saved.tables[table].layers
         ]
         for batch in self._read(table, layers):
-            if len(
-                batch := batch.take(slice(None) if scope == ALL_IDS else scope.holds(batch.ids))
-            ):
+            if len(batch := within(batch, scope)):
                 yield slices.take(batch, slices.schema.check_columns(columns))
 
     def changes(self, table: str, since: str | None = None) -> Iterator[RowBatch]:

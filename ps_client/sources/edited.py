@@ -92,11 +92,8 @@ class EditedSource(Source):
     def _edits(
         self, live: FleetSource, table: str, scope: IdRange, columns: Columns | None
     ) -> Iterator[RowBatch]:
-        slices = live.slices(table)
         try:
-            for batch in live.changes(table, self.cursors[table]):
-                held = batch.take(scope.holds(batch.ids), batch.deleted[scope.holds(batch.deleted)])
-                yield slices.take(held, slices.schema.check_columns(columns))
+            yield from live.changed_rows(table, self.cursors[table], scope, columns)
         except UnknownChangesError:
             raise ConflictError(
                 f"rows of table {table!r} were changed from outside after snapshot "

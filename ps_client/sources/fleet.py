@@ -1,8 +1,9 @@
 """`FleetSource`: a model on its shards, live or in a snapshot."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -15,14 +16,22 @@ from ps_client.merge import merge
 from ps_client.scans import scan_tables
 from ps_client.snapshots import history
 from ps_client.snapshots.leases import leased
-from ps_client.sources.source import ALL_IDS, Digest, Meter, Read, Source, UnknownChangesError
+from ps_client.sources.source import (
+    ALL_IDS,
+    Digest,
+    Meter,
+    Read,
+    Source,
+    UnknownChangesError,
+    within,
+)
 from ps_client.subscription import join_cursor, split_cursor
 from ps_core import limits, wire
 from ps_core.arrays import MAX_ID, MIN_ID, Ids
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.errors import ConflictError, NotFoundError, NotReadyError
-from ps_core.schema import Columns, Progress
+from ps_core.schema import Columns, Progress, TableInfo
 from ps_core.v1 import service_pb2 as rpc
 
 
@@ -87,11 +96,15 @@ def _knows_cursor(client: Client, places: list[bytes]) -> bool:
 
 @dataclass(frozen=True, kw_only=True)
 class FleetSource(Source):
-    """The pages of a live table are of different moments, unless it is read through `pinned`."""
+    """The pages of a live table are of different moments, unless `pinned` or `unchanging`."""
 
     client: Client
     digests: Mapping[str, Digest] = field(default_factory=dict)
     """What each table must add up to when all of it is read."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """How many rows each table must have."""
+    full_tables: frozenset[str] = frozenset()
+    """Tables that the shards know, without counting, to have a row for each id below `num_rows`."""
     listed_at: str = ""
     """The address of the fleet that gave `tables`, since the model may have moved on from there."""
 
@@ -114,6 +127,7 @@ class FleetSource(Source):
         overall = Progress.of_shards(wire.decode_progress(each.progress) for each in answers)
         if edited and overall.settled:  # an import has a step of its own, which is not the model's
             tables = [t if t.leftover else replace(t, progress=overall) for t in tables]
+        full = set.intersection(*(set(answer.full_tables) for answer in answers))
         starts = {
             name: tuple({start for each in answers for start in each.slices[name].starts})
             for name in {name for each in answers for name in each.slices}
@@ -131,7 +145,7 @@ class FleetSource(Source):
             cursor=join_cursor([each.cursor for each in answers]) if snapshot else None,
             slice_starts=starts,
             edited=edited,
-            full_tables=frozenset.intersection(*(frozenset(a.full_tables) for a in answers)),
+            full_tables=frozenset(full & {t.name for t in tables if _is_finished_tensor(t)}),
         )
 
     def __str__(self) -> str:
@@ -141,41 +155,48 @@ class FleetSource(Source):
     def rows(
         self, table: str, scope: IdRange = ALL_IDS, columns: Columns | None = None
     ) -> Iterator[RowBatch]:
-        expected = self.digests.get(table) if (scope, columns) == (ALL_IDS, None) else None
-        seen = Digest()
-        for _, batch in self._scan([Read(table, scope, columns)]):
-            if expected is not None and (seen := seen.plus(batch)).count > expected.count:
-                break
-            yield batch
-        if expected not in (None, seen):
-            raise _changed(table)
+        return (batch for _, batch in self.read_all([Read(table, scope, columns)]))
 
     def read_all(self, reads: Sequence[Read]) -> Iterator[tuple[int, RowBatch]]:
-        return super().read_all(reads) if self.digests else self._scan(reads)
-
-    def _scan(self, reads: Sequence[Read]) -> Iterator[tuple[int, RowBatch]]:
-        scans = [
-            rpc.ScanRequest(
-                selection=self._selection(read.table, read.columns, with_state=read.with_state),
-                first=read.scope.first,
-                last=min(read.scope.last, MAX_ID),
-            )
-            for read in reads
-        ]
-        for position, batch in scan_tables(self.client._connection, scans):
-            scope = reads[position].scope
-            yield position, batch.take(scope.holds(batch.ids)) if scope.modulus > 1 else batch
+        """Raises `NotReadyError` if the rows are not those that were counted or digested."""
+        counts, seen = [self._known_count(read) for read in reads], [0] * len(reads)
+        digests = {at: Digest() for at, read in enumerate(reads) if self._is_digested(read)}
+        for at, batch in self._scan(reads):
+            seen[at] += len(batch)
+            if (count := counts[at]) is not None and seen[at] > count:
+                raise _changed(reads[at].table)
+            if at in digests:
+                digests[at] = digests[at].plus(batch)
+            yield at, batch
+        for at, read in enumerate(reads):
+            is_other = at in digests and digests[at] != self.digests[read.table]
+            if is_other or counts[at] not in (None, seen[at]):
+                raise _changed(read.table)
 
     def changes(self, table: str, since: str | None = None) -> Iterator[RowBatch]:
-        if since is None:
-            batches = self.rows(table)
-        elif len(split_cursor(since)) != len(self._shards):
-            raise UnknownChangesError("the cursor is of another fleet")
-        else:
-            pairs = zip(self._shards, split_cursor(since), strict=True)
-            places = [(shard, at) for shard, at in pairs if at]  # an edit may be of only some
-            batches = merge(read_ahead(self._changed_rows(s, table, at)) for s, at in places)
+        batches = self.rows(table) if since is None else self.changed_rows(table, since)
         return (self._with_state_of_slices(table, batch) for batch in batches)
+
+    def changed_rows(
+        self, table: str, since: str, scope: IdRange = ALL_IDS, columns: Columns | None = None
+    ) -> Iterator[RowBatch]:
+        """What `rows` gives of the ids that differ from the cursor `since`, and their deletes."""
+        most = max(limits.BATCH_BYTES // self.tables[table].row_bytes, 1)
+
+        def rows(pages: Iterator[Ids]) -> Iterator[RowBatch]:
+            for ids in pages:
+                for at in range(0, len(ids), most):
+                    yield self.get(table, ids[at : at + most], columns)
+
+        return merge([read_ahead(rows(each)) for each in self._changed_ids(table, since, scope)])
+
+    def count_changes(self, table: str, since: str, most: float) -> int | None:
+        """How many ids differ from the cursor `since`, or None if more than `most` do."""
+        count = 0
+        for ids in chain.from_iterable(self._changed_ids(table, since, ALL_IDS)):
+            if (count := count + len(ids)) > most:
+                return None
+        return count
 
     def get(self, table: str, ids: Ids, columns: Columns | None = None) -> RowBatch:
         selection, reader = self._selection(table, columns), self.client._reader
@@ -183,13 +204,13 @@ class FleetSource(Source):
         return got.take(got.found, deleted=got.ids[~got.found])
 
     def count(self, table: str, scope: IdRange = ALL_IDS) -> int:
-        if scope == ALL_IDS and table in self.digests:
-            return self.digests[table].count
+        if (known := self._known_count(Read(table, scope))) is not None:
+            return known
         selection, reader = self._selection(table), self.client._reader
         return self.client._connection.following(lambda: reader.digests().count(selection, scope))
 
     def expected_rows(self, table: str) -> int:
-        return self.digests[table].count if self.digests else super().expected_rows(table)
+        return self.counts[table] if table in self.counts else super().expected_rows(table)
 
     def digest(self, table: str) -> Digest:
         """The shards work it out, so no row travels."""
@@ -209,7 +230,31 @@ class FleetSource(Source):
             advance(1)
         now = self._same_tables_now()
         tables = {n: replace(t, progress=now.tables[n].progress) for n, t in self.tables.items()}
-        return replace(self, tables=tables, digests=digests)
+        counts = {name: digest.count for name, digest in digests.items()}
+        return replace(self, tables=tables, digests=digests, counts=counts)
+
+    @contextmanager
+    def unchanging(self, meter: Meter) -> Iterator[Self]:
+        """The same tables, counted. The block ends by raising unless it read them as of one moment.
+
+        Unlike `pinned`, this has the shards read a trainer's table only once: their changed ids
+        show afterwards whether anything was written meanwhile.
+        """
+        began = None if self.snapshot else live_cursor(self.client)
+        now = self._same_tables_now()
+        tables = {n: replace(t, progress=now.tables[n].progress) for n, t in self.tables.items()}
+        source = replace(self, tables=tables, full_tables=now.full_tables)
+        advance, counts = meter("Counting rows", len(tables)), {}
+        for name in tables:
+            counts[name] = source.count(name)
+            advance(1)
+        yield replace(source, counts=counts)
+        source._same_tables_now()
+        for name in tables:
+            with suppress(UnknownChangesError):
+                if began is None or source.count_changes(name, began, 0) == 0:
+                    continue
+            raise _changed(name)
 
     def check_unchanged(self) -> None:
         now = self._same_tables_now()
@@ -225,15 +270,36 @@ class FleetSource(Source):
     def _shards(self) -> list[Endpoint]:
         return self.client._connection.fleet.shards
 
+    def _known_count(self, read: Read) -> int | None:
+        scope, num_rows = read.scope, self.tables[read.table].num_rows
+        if read.table in self.full_tables and num_rows is not None and scope.modulus == 1:
+            return len(range(max(scope.first, 0), min(scope.last + 1, num_rows)))
+        return self.counts.get(read.table) if (scope, read.columns) == (ALL_IDS, None) else None
+
+    def _is_digested(self, read: Read) -> bool:
+        return read.table in self.digests and read == Read(read.table)
+
+    def _scan(self, reads: Sequence[Read]) -> Iterator[tuple[int, RowBatch]]:
+        scans = [
+            rpc.ScanRequest(
+                selection=self._selection(read.table, read.columns, with_state=read.with_state),
+                first=read.scope.first,
+                last=min(read.scope.last, MAX_ID),
+            )
+            for read in reads
+        ]
+        for at, batch in scan_tables(self.client._connection, scans):
+            yield at, within(batch, reads[at].scope)
+
     def _selection(
         self, table: str, columns: Columns | None = None, *, with_state: bool = True
     ) -> rpc.Selection:
         with_state &= bool(self.tables[table].state)
         return self.client._selection(table, columns, with_state, self.snapshot)
 
-    def _same_tables_now(self) -> Self:
+    def _same_tables_now(self) -> "FleetSource":
         """Raises if one of the tables was dropped, replaced or loaded anew."""
-        now = self.of(self.client, self.snapshot)
+        now = FleetSource.of(self.client, self.snapshot)
         now = now.with_key_tables() if self.lists_key_tables else now
         for name, then in self.tables.items():
             later = now.tables.get(name)
@@ -245,26 +311,34 @@ class FleetSource(Source):
                 raise _changed(name)
         return now
 
-    def _changed_rows(self, shard: Endpoint, table: str, cursor: bytes) -> Iterator[RowBatch]:
-        most = max(limits.BATCH_BYTES // self.tables[table].row_bytes, 1)
-        request = rpc.ListChangesRequest(
-            model=self.model,
-            table=table,
-            snapshot=self.snapshot,
-            cursor=cursor,
-            first=MIN_ID,
-            last=MAX_ID,
-        )
-        while True:
-            try:
-                answer = shard.call("ListChanges", request, self.client._connection.timeout)
-            except (ConflictError, NotFoundError) as error:
-                raise UnknownChangesError(str(error)) from None
-            ids = np.frombuffer(answer.ids, np.int64)
-            yield from (self.get(table, ids[at : at + most]) for at in range(0, len(ids), most))
-            if not answer.HasField("next"):
-                return
-            request.first = answer.next
+    def _changed_ids(self, table: str, since: str, scope: IdRange) -> list[Iterator[Ids]]:
+        """The pages of each shard."""
+        if len(places := split_cursor(since)) != len(self._shards):
+            raise UnknownChangesError("the cursor is of another fleet")
+
+        def pages(shard: Endpoint, cursor: bytes) -> Iterator[Ids]:
+            request = rpc.ListChangesRequest(
+                model=self.model,
+                table=table,
+                snapshot=self.snapshot,
+                cursor=cursor,
+                first=scope.first,
+                last=min(scope.last, MAX_ID),
+                modulus=scope.modulus,
+                remainder=scope.remainder,
+            )
+            while True:
+                try:
+                    answer = shard.call("ListChanges", request, self.client._connection.timeout)
+                except (ConflictError, NotFoundError) as error:
+                    raise UnknownChangesError(str(error)) from None
+                yield np.frombuffer(answer.ids, np.int64)
+                if not answer.HasField("next"):
+                    return
+                request.first = answer.next
+
+        # An edit from outside has a place only on the shards that it reached.
+        return [pages(shard, at) for shard, at in zip(self._shards, places, strict=True) if at]
 
     def _with_state_of_slices(self, table: str, batch: RowBatch) -> RowBatch:
         slices = self.slices(table)
@@ -277,6 +351,11 @@ class FleetSource(Source):
                 raise _changed(table)
             state |= {slices.state_name(each, columns[0]): got.state[each.name] for each in per_row}
         return replace(batch, state=state)
+
+
+def _is_finished_tensor(table: TableInfo) -> bool:
+    """A tensor has all of its rows, whereas a custom part may create each when it is first used."""
+    return not table.loading and bool(table.state_key or table.shape is not None)
 
 
 def _changed(table: str) -> NotReadyError:

@@ -12,7 +12,7 @@ from ps_client.slices import Slices
 from ps_client.snapshots.history import SnapshotInfo
 from ps_client.text_keys import KeyReader
 from ps_core import names
-from ps_core.arrays import Array, Ids, Mask, is_among
+from ps_core.arrays import MAX_ID, Array, Ids, Mask, is_among
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange, row_hashes
 from ps_core.errors import NotFoundError, NotReadyError
@@ -75,8 +75,6 @@ class Source(ABC):
     """For tables that were written in column slices, where the second and later slices begin."""
     edited: frozenset[str] = frozenset()
     """Tables that were changed from outside, after their trainer had last written them."""
-    full_tables: frozenset[str] = frozenset()
-    """Tables that are known, without counting, to have a row for every id below `num_rows`."""
     with_state: bool = True
     key_tables: Mapping[str, TableInfo] = field(default_factory=dict)
     """The companion tables of text keys. `tables` lacks them, except after `with_key_tables`."""
@@ -97,7 +95,7 @@ class Source(ABC):
         """Some or all of a table. State that is kept per row is averaged over column slices."""
 
     def read_all(self, reads: Sequence[Read]) -> Iterator[tuple[int, RowBatch]]:
-        """The batches of each read in turn, with its position in `reads`.
+        """The batches of all the reads, each with its position in `reads`. Reads may swap turns.
 
         A source that is far away has many reads in flight, where `rows` would wait for each.
         """
@@ -223,6 +221,14 @@ def stored_table(
     """Describe a table that is kept outside a fleet."""
     described = {each.name: getattr(schema, each.name) for each in fields(TableSchema)}
     return TableInfo(**described, id=table_id, loading=False, progress=progress, leftover=leftover)
+
+
+def within(batch: RowBatch, scope: IdRange) -> RowBatch:
+    """The rows of an ascending batch that are in the scope, as a view unless it has a modulus."""
+    if scope.modulus > 1:
+        return batch.take(scope.holds(batch.ids))
+    stop = np.searchsorted(batch.ids, min(scope.last, MAX_ID), "right")
+    return batch.take(slice(np.searchsorted(batch.ids, scope.first), stop))
 
 
 def metered(batches: Iterator[RowBatch], advance: Callable[[int], None]) -> Iterator[RowBatch]:

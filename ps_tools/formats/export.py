@@ -30,10 +30,12 @@ def export_model(
     folder = path.suffix.lower() != ".parquet" if is_parquet else format_ is Format.DCP
     if prefix and format_ is not Format.DCP:
         raise InvalidInputError("--prefix is for --format dcp; leave it out")
-    with drafting(path, folder=folder, overwrite=overwrite) as draft:
-        # Parquet has the keys as a column. Beside tensors they would fail a strict load.
-        chosen, has_key_tensors = source.tables, source.with_state and not is_parquet
-        source = (source.with_key_tables() if has_key_tensors else source).pinned(meter)
+    # Parquet has the keys as a column. Beside tensors they would fail a strict load.
+    chosen, has_key_tensors = source.tables, source.with_state and not is_parquet
+    with (
+        drafting(path, folder=folder, overwrite=overwrite) as draft,
+        (source.with_key_tables() if has_key_tensors else source).unchanging(meter) as source,
+    ):
         advance = meter("Writing rows", sum(map(source.count, source.tables)))
         if format_ is Format.SAFETENSORS:
             write_safetensors(Plan(source, advance), draft)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ class DensePart(ScannedPart):
 
     def write(self, batch: RowBatch) -> None:
         tensor = self._get()
-        self._as_rows(tensor).assign(torch.from_numpy(batch.ids - self.id_range.first), batch)
+        self._as_rows(tensor).assign(self._rows_of(batch), batch)
         self._put(tensor)
 
     def _as_rows(self, tensor: torch.Tensor) -> Tensors:
@@ -92,8 +92,14 @@ class _Folded(Tensors):
         places, padding = self._places(rows)
         return [self.tensor.take(places.masked_fill_(padding, 0)).masked_fill_(padding, 0)]
 
-    def assign(self, index: torch.Tensor, batch: RowBatch) -> None:
-        places, padding = self._places(index)
+    def assign(self, rows: slice | torch.Tensor, batch: RowBatch) -> None:
+        if isinstance(rows, slice) and self.tensor.is_contiguous():
+            start = self.start + rows.start * self.rows.shape[1]
+            values = self.tensor.view(-1)[start : start + batch.rows.size]
+            flat = replace(batch, rows=batch.rows.reshape(-1)[: len(values)])
+            Tensors(values).assign(slice(None), flat)
+            return
+        places, padding = self._places(rows)
         # Not `put_`, which torch.use_deterministic_algorithms(True) refuses.
         tensor = torch.atleast_1d(self.tensor)
         at = torch.unravel_index(places[~padding], tensor.shape)

@@ -13,7 +13,7 @@ import torch
 from ps_client import exits
 from ps_client.ahead import map_ahead
 from ps_core import limits
-from ps_core.arrays import NO_IDS, Ids
+from ps_core.arrays import NO_IDS, Ids, as_array
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.errors import InvalidInputError
@@ -60,10 +60,16 @@ class Tensors:
             return [tensor[rows] for tensor in self]
         return [tensor.index_select(0, rows.to(tensor.device)) for tensor in self]
 
-    def assign(self, index: torch.Tensor, batch: RowBatch) -> None:
+    def assign(self, rows: slice | torch.Tensor, batch: RowBatch) -> None:
         pairs = [(self.state[name], values) for name, values in batch.state.items()]
         for tensor, values in [(self.rows, batch.rows), *pairs]:
-            tensor.index_copy_(0, index.to(tensor.device), as_tensor(values).to(tensor.device))
+            if tensor.is_cpu:  # NumPy copies straight from the server's read-only message
+                as_array(tensor)[rows if isinstance(rows, slice) else rows.numpy()] = values
+                torch.autograd.graph.increment_version(tensor)
+            elif isinstance(rows, slice):
+                tensor[rows].copy_(as_tensor(values))
+            else:
+                tensor.index_copy_(0, rows.to(tensor.device), as_tensor(values).to(tensor.device))
 
 
 class TensorPart:
@@ -148,8 +154,14 @@ class TensorPart:
         return self._start_read(ids) if self.device.is_gpu else lambda: self.read(ids)
 
     def write(self, batch: RowBatch) -> None:
-        index = torch.from_numpy(batch.ids - self.id_range.first)
-        self._fetch(bool(batch.state)).assign(index, batch)
+        self._fetch(bool(batch.state)).assign(self._rows_of(batch), batch)
+
+    def _rows_of(self, batch: RowBatch) -> Rows:
+        """A slice, if the ids follow each other."""
+        local = batch.ids - self.id_range.first
+        if len(local) and (np.diff(local) == 1).all():
+            return slice(int(local[0]), int(local[-1]) + 1)
+        return torch.from_numpy(local)
 
     def _begin_watching(self) -> None:
         """Note what the rows are like, to tell later which have changed."""

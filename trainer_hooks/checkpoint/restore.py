@@ -14,11 +14,8 @@ from rich.progress import Progress as Bar
 from torch import nn
 
 from ps_client import Client, Credentials
-from ps_client.backup.source import BackupSource
-from ps_client.backup.stand_in import backup_url, is_withdrawn, shards_can_serve
-from ps_client.snapshots.history import history_of
-from ps_client.sources.fleet import FleetSource, open_fleet, snapshot_name
-from ps_client.sources.source import Source
+from ps_client.ahead import map_ahead
+from ps_client.sources.source import Read, Source
 from ps_core import wire
 from ps_core.errors import ConflictError, InvalidInputError, NotFoundError, NotReadyError
 from ps_core.schema import Progress, TableInfo, TableSchema
@@ -28,11 +25,15 @@ from trainer_hooks.base.options import StreamOptions, with_defaults
 from trainer_hooks.base.part import Binding, DynamicPart, Part, before_full_send
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.capture.inventory import Inventory
+from trainer_hooks.checkpoint.agreed_source import open_agreed
 from trainer_hooks.checkpoint.name_map import Naming
 from trainer_hooks.checkpoint.plan import Plan, Request, Restored, make_plan, some
 from trainer_hooks.model import attachment, discovery
 
 _log = logging.getLogger(__name__)
+
+_COUNTS = 8
+"""How many tables are counted at once, of those that are not known to have every row."""
 
 
 def restore(
@@ -65,8 +66,10 @@ def restore(
     model's names, and `rename` maps the server's names to them. With any of these the step is a
     `Restored`, which says what was loaded and left.
 
-    With `backup`, the URL of `ps-inspect backup`, it reads that and needs no shard. Without, it
-    reads the backup at `PS_BACKUP` if the shards turn out to lack what is asked for.
+    `backup` is the URL of `ps-inspect backup`, by default `PS_BACKUP`. Most rows are then read from
+    its files, and the shards send only those that differ. If the shards have lost what is asked
+    for, the backup stands in. One that is given here also does if they cannot be reached, or hold
+    another model of the same name.
 
     The server and the ranks default to those of the model's stream, or else of `install`.
     All checks come before the model is touched. For a sharded or DDP model it is a collective.
@@ -88,52 +91,11 @@ def restore(
         )
         ranks = Ranks(group or defaults.group or discovery.group_of(model, dense=options.dense))
         cleanup.enter_context(client)
-        source: Source = _agreed_backup(client, backup, snapshot, label, ranks) or open_agreed(
-            client, snapshot, label, ranks, cleanup
-        )
+        source = open_agreed(client, snapshot, label, backup, ranks, cleanup)
         request = Request(str(source), naming, strict, bool(optimizer_state or options.optimizers))
         result = load(model, source, request, options, ranks, accept_unsettled, progress)
     # A plain int otherwise, since `torch.load` and YAML take no other kind.
     return int(result) if strict and naming == Naming() else result
-
-
-def _agreed_backup(
-    client: Client,
-    given: "str | os.PathLike[str] | None",
-    snapshot: str | None,
-    label: str | None,
-    ranks: Ranks,
-) -> BackupSource | None:
-    """The same snapshot of the backup on every rank, or None if the shards are to be read."""
-    if (url := backup_url(given)) is None:
-        return None
-
-    def choose() -> str | None:
-        if given is not None:
-            return BackupSource.open(url, client.model, snapshot, label).snapshot
-        if shards_can_serve(client, history := history_of(client), snapshot, label):
-            return None
-        try:
-            found = BackupSource.open(url, client.model, snapshot, label)
-        except NotFoundError:
-            return None  # so that the shards say what they lack
-        if is_withdrawn(found, history, snapshot, label):
-            return None
-        _log.warning("the shards lack what is to be restored, so %s is read", found)
-        return found.snapshot
-
-    name = ranks.gather(ranks.patiently(lambda: None if ranks.rank else choose()))[0]
-    return ranks.patiently(lambda: BackupSource.open(url, client.model, name)) if name else None
-
-
-def open_agreed(
-    client: Client, snapshot: str | None, label: str | None, ranks: Ranks, cleanup: ExitStack
-) -> FleetSource:
-    """The same version on every rank. One rank looks the label up, as it may move at any moment."""
-    if label is not None:
-        found = ranks.together(lambda: ranks.rank or snapshot_name(client, snapshot, label))
-        snapshot = ranks.gather(found)[0]
-    return ranks.together(lambda: cleanup.enter_context(open_fleet(client, snapshot)))
 
 
 def load(
@@ -199,6 +161,10 @@ class _Load:
     state: bool
 
     @property
+    def read(self) -> Read:
+        return Read(self.table.name, self.part.id_range, self.part.columns, self.state)
+
+    @property
     def rows(self) -> int | None:
         """How many there must be, unless rows come and go."""
         if isinstance(self.part, DynamicPart) or self.table.num_rows is None:
@@ -246,13 +212,13 @@ def _check_rows(
     source: Source, inventory: Inventory, plan: Plan, loads: list[_Load], strict: bool
 ) -> list[str]:
     """Gives the tables of which the server lacks rows."""
-    gaps = {}
-    for load in loads:
-        if load.rows and load.part.id_range.modulus == 1:
-            lacking = load.rows - source.count(load.table.name, load.part.id_range)
-            if lacking > 0:
-                name = load.part.schema.name
-                gaps[name] = f"{lacking} of the {load.rows} rows of {load.table.name!r}"
+    counted = [load for load in loads if load.rows and load.part.id_range.modulus == 1]
+    counts = map_ahead(lambda it: source.count(it.table.name, it.part.id_range), counted, _COUNTS)
+    gaps = {
+        load.part.schema.name: f"{load.rows - count} of the {load.rows} rows of {load.table.name!r}"
+        for load, count in zip(counted, counts, strict=True)
+        if load.rows and count < load.rows
+    }
     if gaps and strict:
         raise NotFoundError(
             f"the server lacks {some(gaps.values())} that this rank needs; was it streamed with "
@@ -276,21 +242,19 @@ def _load(
     step: int,
     show: bool,
 ) -> None:
-    running, bare = attachment.attachment_of(model), source.without_state()
+    running, wanted = attachment.attachment_of(model), [load for load in loads if load.rows != 0]
     for prepare in inventory.before_restore:
         prepare()
+    for load in loads:
+        if isinstance(load.part, DynamicPart):
+            load.part.clear(step)
     with Bar(console=Console(stderr=True), disable=not show) as bar:
-        task = bar.add_task("Restoring", total=sum(load.rows or 1 for load in loads))
-        for load in loads:
-            if isinstance(load.part, DynamicPart):
-                load.part.clear(step)
-            reader = source if load.state else bare
-            batches = reader.rows(load.table.name, load.part.id_range, load.part.columns)
-            for batch in batches if load.rows != 0 else ():
-                if len(batch):
-                    load.part.write(batch)
-                bar.advance(task, len(batch) if load.rows else 0)
-            bar.advance(task, 0 if load.rows else 1)
+        total = sum(load.rows or source.expected_rows(load.table.name) for load in wanted)
+        task = bar.add_task("Restoring", total=total or None)
+        for at, batch in source.read_all([load.read for load in wanted]):
+            if len(batch):
+                wanted[at].part.write(batch)
+            bar.advance(task, len(batch))
     for finish in inventory.after_restore + (running.inventory.after_restore if running else []):
         finish(step)
     for part in running.inventory.tables if running else ():

@@ -53,8 +53,8 @@ def resume(
     built; optimizers and schedulers that are not passed in are found. For a sharded or DDP model it
     is a collective.
 
-    `backup` is the URL of `ps-inspect backup`, by default `PS_BACKUP`. If the shards have lost what
-    it holds, training goes on from there and refills them.
+    `backup` is the URL of `ps-inspect backup`, by default `PS_BACKUP`. Most rows are then read from
+    its files. If the shards have lost what it holds, training goes on from there and refills them.
 
     Training raises once the stream can no longer save, unless `stop_on_error` is False.
     """
@@ -88,7 +88,7 @@ def resume(
         fields = ranks.gather(found and asdict(found))[0]
         point = Start(**fields) if fields else None
         if point:
-            source = ranks.together(lambda: point.open(client, cleanup))
+            source = ranks.patiently(lambda: point.open(client, backup_url(backup), cleanup))
             origin, loaded = _load(model, job, source, ranks, point)
             if point.backup:  # no trainer sends keys, so later backups would lack them
                 load_keys = partial(load_missing_keys, takeover=bool(chosen.takeover))

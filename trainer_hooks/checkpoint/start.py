@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from ps_client import Client
 from ps_client.backup.archive import Archive, NoBackupError
+from ps_client.backup.combined import with_backup
 from ps_client.backup.manifest import Backup
 from ps_client.backup.source import BackupSource
 from ps_client.backup.standing import Standing, ancestry, compare, identified, is_ahead, lineage_of
@@ -40,11 +41,11 @@ class Start:
         where = "the live model" if self.snapshot is None else f"snapshot {self.snapshot!r}"
         return f"step {self.step} of {where}" + f" in {self.backup!r}" * bool(self.backup)
 
-    def open(self, client: Client, cleanup: ExitStack) -> Source:
+    def open(self, client: Client, backup: str | None, cleanup: ExitStack) -> Source:
         """Its rows, with whatever has been imported, copied or deleted from outside since."""
         if self.backup:
             return BackupSource.open(self.backup, client.model, self.snapshot)
-        source = cleanup.enter_context(open_fleet(client, self.snapshot))
+        source = with_backup(cleanup.enter_context(open_fleet(client, self.snapshot)), backup)
         return with_edits(source) if self.snapshot else source
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Protocol
 
-from ps_client.sources.source import Source, metered
+from ps_client.sources.source import Read, Source
 from ps_core.arrays import Array
 from ps_core.errors import InvalidInputError
 from ps_tools.formats.manifest import Manifest
@@ -49,11 +49,12 @@ class Plan:
                 self.tensors[key] = tensor
 
     def write_to(self, sinks: Mapping[str, Sink]) -> None:
-        for schema in self.about.schemas:
-            for batch in metered(self._source.rows(schema.name), self._advance):
-                arrays = {VALUES: batch.rows, IDS: batch.ids, STEPS: batch.steps}
-                arrays.update({STATE + name: values for name, values in batch.state.items()})
-                if batch.raw_ids is not None:
-                    arrays[RAW_IDS] = batch.raw_ids
-                for suffix in self._suffixes[schema.name]:
-                    sinks[key_of(schema) + suffix].write(arrays[suffix])
+        schemas = self.about.schemas
+        for at, batch in self._source.read_all([Read(schema.name) for schema in schemas]):
+            arrays = {VALUES: batch.rows, IDS: batch.ids, STEPS: batch.steps}
+            arrays.update({STATE + name: values for name, values in batch.state.items()})
+            if batch.raw_ids is not None:
+                arrays[RAW_IDS] = batch.raw_ids
+            for suffix in self._suffixes[schemas[at].name]:
+                sinks[key_of(schemas[at]) + suffix].write(arrays[suffix])
+            self._advance(len(batch))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import xxhash
 
 from ps_core.arrays import Array
@@ -37,7 +38,7 @@ class _Span:
         self.hash = xxhash.xxh3_64()
 
     def write(self, values: Array) -> None:
-        data = values.tobytes()[: self._end - self._at]
+        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)[: self._end - self._at].data
         self._file.seek(self._at)
         self._file.write(data)
         self._at += len(data)
