@@ -1,7 +1,8 @@
 """Read, write and follow the tables on a ps-server. Start with `Client`.
 
-Beside `client` are `subscription`, and what all calls stand on: `connection` and `credentials`.
+Beside `client` are `aio`, which has its lookups for asyncio, `subscription` and `credentials`.
 
+    connection/  what all calls stand on: channels, retries, and finding a model's fleet
     lookup/      lookups and scans: split by shard on the way out, put in order on the way back
     writer/      `Writer`, with a queue and a link for each shard
     snapshots/   a model's history across the fleet: snapshots, labels, retention and leases
@@ -10,7 +11,7 @@ Beside `client` are `subscription`, and what all calls stand on: `connection` an
 """
 
 import ps_core  # noqa: F401 - sets gRPC's environment, which must come before its import
-from ps_client import errors, events
+from ps_client import aio, errors, events
 from ps_client.client import Client
 from ps_client.credentials import Credentials
 from ps_client.lookup.results import Lookup, Pooled
@@ -43,6 +44,7 @@ __all__ = [
     "TableSchema",
     "Writer",
     "WriterStats",
+    "aio",
     "errors",
     "events",
 ]

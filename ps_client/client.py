@@ -12,7 +12,9 @@ from typing import Any, Literal, Self, TypeVar, cast
 
 from ps_client import text_keys
 from ps_client.connection import Connection, resolve_address
+from ps_client.connection.waiting import complete, in_place
 from ps_client.credentials import Credentials, channel_credentials
+from ps_client.lookup.blocking import BlockingTransport
 from ps_client.lookup.lookups import Lookups
 from ps_client.lookup.results import Lookup, Pooled
 from ps_client.lookup.tables import TableReader, decode_tables
@@ -56,7 +58,9 @@ def _following(method: _Method) -> _Method:
 
         snapshot, label = options.get("snapshot"), options.get("label")
         if self._failover and (snapshot or label) and method.__name__ in _READS:
-            return self._failover.read(work, snapshot, label)
+            return complete(
+                self._failover.read(lambda c: in_place(partial(work, c)), in_place, snapshot, label)
+            )
         return work(self)
 
     return cast(_Method, call)
@@ -116,7 +120,7 @@ class Client:
         self._connection, self.model = connection, connection.model
         self._failover = None
         self._reader = TableReader(self._connection)
-        self._lookups = Lookups(self._connection)
+        self._lookups = Lookups(self._connection, BlockingTransport())
         self._schemas: dict[str, TableSchema] = {}
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
 
@@ -217,7 +221,7 @@ class Client:
             return self._by_keys({table: keys}, rows, snapshot, label)[table]
         if columns is None and not state and not by_raw_id:
             wanted = {names.check_name(table, "table"): ids}
-            return self._lookups.get_many(wanted, "exact", snapshot, label)[table]
+            return complete(self._lookups.get_many(wanted, "exact", snapshot, label))[table]
         if label is not None:
             get = partial(self.get, table, ids, columns=columns, state=state, by_raw_id=by_raw_id)
             return self._at_label(label, snapshot, lambda name: get(snapshot=name))
@@ -240,12 +244,12 @@ class Client:
         `keys` has text keys for further tables, which take three more calls a table to resolve.
         """
         if keys is None and ids is not None:
-            return self._lookups.get_many(ids, encoding, snapshot, label)
+            return complete(self._lookups.get_many(ids, encoding, snapshot, label))
         if keys is None or keys.keys() & (ids or {}).keys():
             raise InvalidInputError("give each table either ids or keys")
 
         def rows(found: dict[str, Any], at: str | None) -> dict[str, Lookup]:
-            return self._lookups.get_many({**(ids or {}), **found}, encoding, at, None)
+            return complete(self._lookups.get_many({**(ids or {}), **found}, encoding, at, None))
 
         return self._by_keys(keys, rows, snapshot, label)
 
@@ -277,7 +281,9 @@ class Client:
         TorchRec. An id without a row counts as zeros, and is in the result's `missing`.
         `encoding` is the form in which the sums travel.
         """
-        return self._lookups.pool(bags, mode, include_last_offset, encoding, snapshot, label)
+        return complete(
+            self._lookups.pool(bags, mode, include_last_offset, encoding, snapshot, label)
+        )
 
     @_following
     def scan(

@@ -1,18 +1,23 @@
-"""Lookups of many tables, by one call to each shard unless they are large."""
+"""Lookups of many tables, by one call to each shard unless they are large.
+
+These coroutines serve the blocking client and asyncio's alike. Their `Transport` does the waiting.
+"""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, repeat
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from ps_client.connection import Connection, Endpoint
+from ps_client.connection import Connection, FleetEndpoints
 from ps_client.lookup.answers import Answer, Reply, outline_of, same_rows
 from ps_client.lookup.query import Query
 from ps_client.lookup.results import Lookup, Pooled
 from ps_client.lookup.tables import table_changed
+from ps_client.lookup.transport import Call, Transport
 from ps_client.snapshots import labels
 from ps_client.snapshots.history import LATEST
 from ps_core import limits, names, wire
@@ -30,19 +35,19 @@ _KNOWN_TABLES = 4096
 class Lookups:
     """Thread-safe."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, transport: Transport) -> None:
+        self._begin = functools.partial(_Read, connection, transport)
         self._row_bytes: dict[str, int] = {}
 
-    def get_many(
+    async def get_many(
         self, wanted: Mapping[str, Any], encoding: Encoding, snapshot: str | None, label: str | None
     ) -> dict[str, Lookup]:
-        query, read = Query.of_rows(wanted), _Read(self._connection, encoding, snapshot, label)
+        query, read = Query.of_rows(wanted), self._begin(encoding, snapshot, label)
         if not query.tables:
             return {}
-        return _by_table(query, self._answer(query, read), read.snapshot)
+        return _by_table(query, await self._answer(query, read), read.snapshot)
 
-    def pool(
+    async def pool(
         self,
         wanted: Mapping[str, Sequence[Any]],
         mode: Literal["sum", "mean"],
@@ -54,13 +59,13 @@ class Lookups:
         query = Query.of_bags(wanted, include_last_offset)
         if mode not in ("sum", "mean") or (mode == "mean" and len(query.weights)):
             raise InvalidInputError(f"mode must be 'sum' or, without weights, 'mean', not {mode!r}")
-        read, pooled = _Read(self._connection, encoding, snapshot, label), Pooled()
+        read, pooled = self._begin(encoding, snapshot, label), Pooled()
         pooled.missing, pooled.snapshot = {}, snapshot
         if not query.tables:
             return pooled
-        answer = self._answer(query, read)
+        answer = await self._answer(query, read)
         if len(answer.overflowed):  # the caller gets float32, which holds them
-            answer = self._answer(query, _Read(self._connection, "exact", read.snapshot, None))
+            answer = await self._answer(query, self._begin("exact", read.snapshot, None))
         pooled.update(zip(query.tables, answer.rows, strict=True))
         pooled.snapshot = read.snapshot
         if mode == "mean":  # here, as only we know of the ids on all shards
@@ -76,79 +81,100 @@ class Lookups:
             }
         return pooled
 
-    def _answer(self, query: Query, read: "_Read") -> Answer:
+    async def _answer(self, query: Query, read: "_Read") -> Answer:
         """Shards resolve a label by themselves. Only if that fails do we ask where it points."""
         try:
-            answer = self._in_calls(query, read)
+            answer = await self._in_calls(query, read)
         except NotFoundError:
             if read.label is None:
                 raise
-            answer = read.at_listed_snapshot(lambda: self._in_calls(query, read))
+            answer = await read.at_listed_snapshot(lambda: self._in_calls(query, read))
         if len(self._row_bytes) > _KNOWN_TABLES:
             self._row_bytes.clear()
         self._row_bytes.update(zip(query.tables, answer.outline.row_bytes, strict=True))
         return answer
 
-    def _in_calls(self, query: Query, read: "_Read") -> Answer:
-        if query.is_one_call(list(map(self._row_bytes.get, query.tables, repeat(_WIDEST_ROW)))):
+    async def _in_calls(self, query: Query, read: "_Read") -> Answer:
+        row_bytes = list(map(self._row_bytes.get, query.tables, repeat(_WIDEST_ROW)))
+        if query.is_one_call(size := query.size(row_bytes)):
             try:
-                return read.ask(query)
+                return await read.ask(query, size)
             except InvalidInputError:  # a table may have come back wider; if not, this recurs
                 pass
-        return read.ask_in_pieces(query)
+        return await read.ask_in_pieces(query)
 
 
 class _Read:
     """The calls of one lookup. The first answer turns a label into a snapshot for the rest."""
 
     def __init__(
-        self, connection: Connection, encoding: Encoding, snapshot: str | None, label: str | None
+        self,
+        connection: Connection,
+        transport: Transport,
+        encoding: Encoding,
+        snapshot: str | None,
+        label: str | None,
     ) -> None:
         if snapshot is not None and label is not None:
             raise InvalidInputError("give a snapshot or a label, not both")
         self.snapshot = None if snapshot is None else names.check_name(snapshot, "snapshot")
         self.label = None if label is None else names.check_name(label, "label")
         self.encoding, self._encoding_name = encoding, wire.encode_encoding(encoding)
-        self._connection = connection
+        self._connection, self._transport = connection, transport
         self._asked: list[int] = []
         """The shards of the last call."""
 
-    def at_listed_snapshot(self, read: Callable[[], _Result]) -> _Result:
-        assert self.label
+    async def at_listed_snapshot(self, read: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Read the label's snapshot, and again if the label has moved on and that has expired."""
+        resolve = functools.partial(labels.resolve, self._connection, str(self.label))
+        self.snapshot = (await self._transport.run(resolve)).name
+        deadline = time.monotonic() + self._connection.timeout
+        while True:
+            try:
+                return await read()
+            except NotFoundError:
+                expired, self.snapshot = self.snapshot, (await self._transport.run(resolve)).name
+                if self.snapshot == expired or time.monotonic() > deadline:
+                    raise
 
-        def at(snapshot: str) -> _Result:
-            self.snapshot = snapshot
-            return read()
+    async def ask(self, query: Query, size: int, idle_shard: int = 0) -> Answer:
+        """One call to each shard that has ids, or to `idle_shard` if none has.
 
-        return labels.read_at(self._connection, self.label, at)
-
-    def ask(self, query: Query, idle_shard: int = 0) -> Answer:
-        """One call to each shard that has ids, or to `idle_shard` if none has."""
-        fleet, by_label = self._connection.fleet, self.label and not self.snapshot
+        `size` is about the most that the query's rows may take.
+        """
+        fleet, by_label = await self._fleet(), self.label and not self.snapshot
         shares = query.shares(fleet.placement)
         asked = [i for i, (_, share) in enumerate(shares) if by_label or len(share.ids)]
         self._asked = asked = asked or [idle_shard]
-        parts = fleet.each(lambda i: (*shares[i], self._call(fleet.shards[i], shares[i][1])), asked)
+        calls = []
+        for index in asked:
+            share = shares[index][1]
+            # Every shard answers for every bag, but only for its own ids.
+            part = size if query.bags else size * len(share.ids) // max(len(query.ids), 1)
+            calls.append(Call(fleet.shards[index], self._request(share), part))
+        answers = await self._transport.exchange(calls, self._connection.timeout)
+        parts = [(*shares[i], Reply(data)) for i, data in zip(asked, answers, strict=True)]
         if by_label:
             self.snapshot = _agreed(self.label, tuple([reply.head for *_, reply in parts]))
         return Answer.of_shards(query, self.encoding, parts)
 
-    def ask_in_pieces(self, query: Query) -> Answer:
+    async def ask_in_pieces(self, query: Query) -> Answer:
         """First without ids, for the widths of the tables."""
         # Shard 0 may be down, which must not stop a read that has no need of it.
-        shard = int(self._connection.fleet.placement.shard_of(query.ids[:1]).sum())
+        shard = int((await self._fleet()).placement.shard_of(query.ids[:1]).sum())
         described = rpc.LookupResponse()
         for first in range(0, len(query.tables), limits.LOOKUP_TABLES):
             tables = query.tables[first : first + limits.LOOKUP_TABLES]
-            heads = self.ask(Query(tables, [0] * len(tables), NO_IDS), shard).outline.heads
+            empty = Query(tables, [0] * len(tables), NO_IDS)
+            heads = (await self.ask(empty, 0, shard)).outline.heads
             described.tables.extend(heads[self._asked.index(shard)].tables)
         outline = outline_of((described.SerializeToString(),), self.encoding, bool(query.bags))
-        if query.is_one_call(outline.row_bytes):
-            return self.ask(query, shard)
+        if query.is_one_call(size := query.size(outline.row_bytes)):
+            return await self.ask(query, size, shard)
 
         answer, seen = Answer.blank(query, outline), [{shard: each} for each in described.tables]
         for piece in query.pieces(outline.row_bytes):
-            part = self.ask(piece.query, shard)
+            part = await self.ask(piece.query, size, shard)
             for index, head in zip(self._asked, part.outline.heads, strict=True):
                 for known, now in zip(seen[piece.first_table :], head.tables, strict=False):
                     if known.get(index, now).id != now.id or not same_rows(known[shard], now):
@@ -158,7 +184,11 @@ class _Read:
         answer.outline = replace(outline, tables=[wire.decode_table(*s.values()) for s in seen])
         return answer
 
-    def _call(self, shard: Endpoint, query: Query) -> Reply:
+    async def _fleet(self) -> FleetEndpoints:
+        connection = self._connection
+        return connection.known_fleet or await self._transport.run(lambda: connection.fleet)
+
+    def _request(self, query: Query) -> bytes:
         request = rpc.LookupRequest(
             model=self._connection.model,
             tables=query.tables,
@@ -174,7 +204,7 @@ class _Read:
             request.bags.extend(query.bags)
             request.lengths = query.lengths.astype(np.uint32).tobytes()
             request.weights = query.weights.tobytes()
-        return Reply(shard.call("Lookup", request, self._connection.timeout))
+        return request.SerializeToString()
 
 
 @functools.lru_cache(32)

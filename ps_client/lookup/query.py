@@ -63,9 +63,12 @@ class Query:
         """How many each table has in the answer."""
         return self.bags or self.counts
 
-    def is_one_call(self, row_bytes: Sequence[int]) -> bool:
+    def size(self, row_bytes: Sequence[int]) -> int:
+        """The bytes that its rows take, or its sums if those are more."""
         most = map(max, self.counts, self.bags) if self.bags else self.counts
-        size = sum(map(int.__mul__, most, row_bytes))
+        return sum(map(int.__mul__, most, row_bytes))
+
+    def is_one_call(self, size: int) -> bool:
         return size <= CALL_BYTES and len(self.tables) <= limits.LOOKUP_TABLES
 
     def pieces(self, row_bytes: Sequence[int]) -> Iterator["Piece"]:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
@@ -36,26 +36,33 @@ class Failover(Generic[_Reader]):
         self._probing = threading.Lock()
         self._warnings = Throttle()
 
-    def read(
-        self, work: Callable[[_Reader], _Result], snapshot: str | None, label: str | None
+    async def read(
+        self,
+        work: Callable[[_Reader], Awaitable[_Result]],
+        run: Callable[[Callable[[], bool]], Awaitable[bool]],
+        snapshot: str | None,
+        label: str | None,
     ) -> _Result:
-        """If neither fleet answers in time, the model's own gets the client's whole timeout."""
+        """If neither fleet answers in time, the model's own gets the client's whole timeout.
+
+        `run` calls a function that blocks.
+        """
         cause: PSError | None = None
         if self._away:
             self._probe_soon(snapshot, label)
         else:
             try:
-                return work(self._hasty)
+                return await work(self._hasty)
             except _OUTAGES as error:
                 cause = error
             except NotFoundError as error:
-                if not self._is_lost(snapshot, label):
+                if not await run(lambda: self._is_lost(snapshot, label)):
                     raise
                 cause = error
         try:
-            result = work(self._fallback)
+            result = await work(self._fallback)
         except (*_OUTAGES, NotFoundError):
-            result = work(self._home)
+            result = await work(self._home)
             self._away = False
             return result
         if cause:

@@ -100,6 +100,11 @@ class TrainingParameterServerServiceStub(object):
                 request_serializer=ps__core_dot_v1_dot_service__pb2.LookupRequest.SerializeToString,
                 response_deserializer=ps__core_dot_v1_dot_service__pb2.LookupResponse.FromString,
                 _registered_method=True)
+        self.LookupStream = channel.stream_stream(
+                '/raw_embedding_streaming.v1.TrainingParameterServerService/LookupStream',
+                request_serializer=ps__core_dot_v1_dot_service__pb2.LookupRequest.SerializeToString,
+                response_deserializer=ps__core_dot_v1_dot_service__pb2.LookupResponse.FromString,
+                _registered_method=True)
         self.GetEmbeddings = channel.unary_unary(
                 '/raw_embedding_streaming.v1.TrainingParameterServerService/GetEmbeddings',
                 request_serializer=ps__core_dot_v1_dot_service__pb2.GetEmbeddingsRequest.SerializeToString,
@@ -294,6 +299,17 @@ class TrainingParameterServerServiceServicer(object):
 
     def Lookup(self, request, context):
         """The rows of many tables, or their sums by bag: a ranking request in one call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LookupStream(self, request_iterator, context):
+        """Lookups over a stream that stays open, which saves the cost of setting up a call for each. Each
+        request gets one response, in order, so use a stream for each lookup that is in flight. A request
+        may take 128 KiB. An error ends the stream, as it would end a Lookup call. The shard ends a stream
+        with OK when it stops, and after 10 to 20 s without a request. It refuses a stream past its limit
+        with RESOURCE_EXHAUSTED. Whenever a stream ends without an answer, Lookup can give that answer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -507,6 +523,11 @@ def add_TrainingParameterServerServiceServicer_to_server(servicer, server):
             ),
             'Lookup': grpc.unary_unary_rpc_method_handler(
                     servicer.Lookup,
+                    request_deserializer=ps__core_dot_v1_dot_service__pb2.LookupRequest.FromString,
+                    response_serializer=ps__core_dot_v1_dot_service__pb2.LookupResponse.SerializeToString,
+            ),
+            'LookupStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.LookupStream,
                     request_deserializer=ps__core_dot_v1_dot_service__pb2.LookupRequest.FromString,
                     response_serializer=ps__core_dot_v1_dot_service__pb2.LookupResponse.SerializeToString,
             ),
@@ -965,6 +986,33 @@ class TrainingParameterServerService(object):
             request,
             target,
             '/raw_embedding_streaming.v1.TrainingParameterServerService/Lookup',
+            ps__core_dot_v1_dot_service__pb2.LookupRequest.SerializeToString,
+            ps__core_dot_v1_dot_service__pb2.LookupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LookupStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/raw_embedding_streaming.v1.TrainingParameterServerService/LookupStream',
             ps__core_dot_v1_dot_service__pb2.LookupRequest.SerializeToString,
             ps__core_dot_v1_dot_service__pb2.LookupResponse.FromString,
             options,

@@ -10,11 +10,12 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from ps_core import names
+from ps_core import names, wire
 from ps_core.errors import AccessDeniedError, UnavailableError
 from ps_server.rpc.bounds import Context
 from ps_server.rpc.secrets import Secrets
 from ps_server.rpc.tokens import Role
+from ps_server.shard import Shard
 
 
 class AdmittedCall:
@@ -81,6 +82,13 @@ def may_see(context: object) -> Callable[[str], bool]:
     if isinstance(context, AdmittedCall):
         return functools.partial(context.rights.covers, Role.READ)
     return lambda _: True
+
+
+def check_here(shard: Shard, request: Message, context: Context) -> None:
+    """Raise if a model that the request names has moved, unless the caller wants what is left."""
+    if shard.has_moved_models and wire.STAY_KEY not in dict(context.invocation_metadata() or ()):
+        for name in models_of(request):
+            shard.engine.live.catalog.model(name).check_here()
 
 
 def models_of(message: Message, *, named_above: bool = False) -> Iterator[str]:

@@ -18,7 +18,7 @@ from ps_core import framing, limits, wire
 from ps_core.errors import InvalidInputError, MovedError, PSError, WrongShardError
 from ps_core.logs import Throttle
 from ps_server.engine.cold import storage_error
-from ps_server.rpc.access import AdmittedCall, models_of
+from ps_server.rpc.access import AdmittedCall, check_here
 from ps_server.rpc.bounds import Budget, Context, Intake, Seats
 from ps_server.rpc.secrets import Secrets
 from ps_server.rpc.tokens import Role
@@ -30,6 +30,7 @@ ROLES = {
     "DescribeFleet": Role.READ,
     "ListTables": Role.READ,
     "Lookup": Role.READ,
+    "LookupStream": Role.READ,
     "GetEmbeddings": Role.READ,
     "Scan": Role.READ,
     "ScanTables": Role.READ,
@@ -72,6 +73,7 @@ _ABOUT_THE_SHARD = {"DescribeFleet", "ListWatermarks", "Witness", "Retire"}
 
 CALLS = 4096
 """Of each kind that has no flag of its own."""
+_LOOKUP_STREAMS = 1024
 _REQUEST_BYTES = 64 * limits.MIB
 _HEALTH = "/grpc.health.v1.Health/"
 _QUIET_SECONDS = 5.0
@@ -105,6 +107,7 @@ class Guard(grpc.aio.ServerInterceptor):
             "Write": kind(max_writers, "raise --max-writers", 128, 2),
             "Subscribe": kind(max_subscribers, "raise --max-subscribers", 128, 2),
             "ScanTables": kind(max_subscribers, "raise --max-subscribers", 128, 2),
+            "LookupStream": kind(_LOOKUP_STREAMS, "use Lookup calls meanwhile", 32, 0.5),
             "SetEmbeddings": single_writes,
             "DeleteEmbeddings": single_writes,
             "CopyRows": single_writes,
@@ -126,9 +129,9 @@ class Guard(grpc.aio.ServerInterceptor):
         method = path.rpartition("/")[2]
         kind = self._kinds.get(method, self._others)
 
-        def check_here(request: Any, context: Context) -> None:
-            if self.shard.has_moved_models and method not in _ABOUT_THE_SHARD:
-                self._check_here(request, context)
+        def check(request: Any, context: Context) -> None:
+            if method not in _ABOUT_THE_SHARD:
+                check_here(self.shard, request, context)
 
         async def call(_: object, context: Context) -> Any:
             try:
@@ -137,7 +140,7 @@ class Guard(grpc.aio.ServerInterceptor):
                 with kind.seats.taken():
                     if not (is_open or method == "ListWatermarks"):
                         await self.shard.peers_asked.wait()
-                    return await _serve(handler, kind.intake, admitted, check_here)
+                    return await _serve(handler, kind.intake, admitted, check)
             except grpc.aio.AbortError:
                 raise
             except grpc.aio.BaseError:
@@ -173,11 +176,6 @@ class Guard(grpc.aio.ServerInterceptor):
                 "give all shards the same --fleet, and make a new client if it has changed"
             )
         return context
-
-    def _check_here(self, request: Any, context: Context) -> None:
-        if wire.STAY_KEY not in dict(context.invocation_metadata() or ()):
-            for name in models_of(request):
-                self.shard.engine.live.catalog.model(name).check_here()
 
     def _report(self, method: str, error: PSError, peer: str) -> None:
         """Count each failure, but log one of a kind only now and then, since clients retry."""

@@ -6,7 +6,7 @@ going to a thread and back would take longer than the work. Any other goes on in
 
 import asyncio
 import operator
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -17,7 +17,6 @@ from ps_core.errors import InvalidInputError, NotFoundError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.lookup import TYPES, Bags, Gathering, Plan
 from ps_server.engine.view import SnapshotView
-from ps_server.rpc.bounds import Budget, Context
 from ps_server.shard import Shard
 from ps_server.state.entries import Model, StoredTable
 
@@ -114,15 +113,17 @@ def load_loops() -> None:
 class Lookups:
     """It belongs to the event loop."""
 
-    def __init__(self, shard: Shard, budget: Budget) -> None:
+    def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._live = shard.engine.live
-        self._budget = budget
         self._known: dict[tuple[object, ...], _Tables] = {}
         self._known_count = 0
 
-    async def answer(self, request: rpc.LookupRequest, context: Context) -> bytes:
-        """A serialized `LookupResponse`."""
+    async def answer(
+        self, request: rpc.LookupRequest, hold: Callable[[int], Awaitable[None]]
+    ) -> bytes:
+        """A serialized `LookupResponse`. `hold` waits until so many bytes may be used for it."""
+        request.model = names.check_name(request.model or names.DEFAULT_MODEL, "model")
         shard, workers = self._shard, self._shard.workers.lookups
         snapshot, tail = None, b""
         if name := self._snapshot_name(request):
@@ -150,7 +151,7 @@ class Lookups:
         if request.pooling or request.bags or request.lengths or request.weights:
             bags, more = _bags(request, tables, counts)
             size += more
-        await self._budget.hold(size, context)
+        await hold(size)
 
         def begin() -> Gathering:
             shard.membership.check_own(ids)

@@ -12,6 +12,7 @@ from ps_server.rpc.access import may_see
 from ps_server.rpc.bounds import Budget, Context
 from ps_server.rpc.copies import Copies
 from ps_server.rpc.listings import Listings
+from ps_server.rpc.lookup_stream import LookupStream
 from ps_server.rpc.lookups import Lookups
 from ps_server.rpc.reads import Reads
 from ps_server.rpc.stats import collect_stats
@@ -38,7 +39,7 @@ class Service:
         self._committer = shard.engine.committer
         self._workers = shard.workers
         self._reads = Reads(shard)
-        self._lookups = Lookups(shard, self._reads.lookups)
+        self._lookups = Lookups(shard)
         self._listings = Listings(shard)
         self._writes = Writes(shard)
         self._copies = Copies(shard)
@@ -143,8 +144,11 @@ class Service:
     # Reading
 
     async def Lookup(self, request: rpc.LookupRequest, context: Context) -> bytes:
-        request.model = _model(request.model)
-        return await self._lookups.answer(request, context)
+        budget = self._reads.lookups
+        return await self._lookups.answer(request, lambda size: budget.hold(size, context))
+
+    async def LookupStream(self, first: bytes | None, context: Context) -> None:
+        await LookupStream(self._shard, self._lookups, self._reads.lookups, context).run(first)
 
     async def GetEmbeddings(self, request: rpc.GetEmbeddingsRequest, context: Context) -> bytes:
         request.selection.model = _model(request.selection.model)

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from ps_client import Client, StateField, TableSchema
-from ps_client.connection import Endpoint
 from ps_client.errors import InvalidInputError, NotFoundError, UnavailableError
 from ps_client.lookup import query
 from ps_core import limits
 from ps_core.arrays import BFLOAT16
 from ps_core.quantize import decode_rows, encode_rows
 from ps_core.v1 import service_pb2 as rpc
+from tests.support.calls import record_calls
 from tests.support.raw import raw_stub
 
 ENCODINGS = ["exact", "float16", "int8", "int4"]
@@ -88,10 +88,7 @@ def check_bags(client, model, mode, rng, tolerance=1e-4, **options):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The method of each call that any client makes."""
-    made, attempt = [], Endpoint.attempt
-    monkeypatch.setattr(Endpoint, "attempt", lambda *a: made.append(a[1]) or attempt(*a))
-    return made
+    return record_calls(monkeypatch)
 
 
 def test_rows_and_sums_are_right_live_and_in_a_snapshot_whether_cached_or_not(any_client):
@@ -115,7 +112,7 @@ def test_a_large_read_is_split_anywhere_and_put_together_again(any_client, monke
     for encoding, mode in zip(ENCODINGS, ["sum", "mean", "weights", "sum"], strict=True):
         check_rows(any_client, model, encoding, rng)
         check_bags(any_client, model, mode, rng)
-    assert calls.count("Lookup") > 60
+    assert calls.count("Lookup") + calls.count("LookupStream") > 60
 
 
 def test_a_table_that_comes_back_much_wider_is_still_read(client):
@@ -202,7 +199,7 @@ def test_a_read_by_label_is_one_call_a_shard_and_of_one_snapshot(shared_fleet, m
         calls.clear()
         check_rows(client, old, "int8", rng, label="production")
         check_bags(client, new, "sum", rng, label="latest")
-        assert calls == ["Lookup"] * 6
+        assert calls == ["LookupStream"] * 6
 
         with raw_stub(shared_fleet[0].address) as stub:  # a promotion that was cut short
             stub.Promote(rpc.PromoteRequest(model=model_name, label="production", snapshot="new"))

@@ -11,10 +11,10 @@ from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTens
 
 import serving_hooks
 from ps_client import Client, TableSchema, errors
-from ps_client.connection import Endpoint
 from ps_core.schema import NO_RAW_ID
 from serving_hooks import CachedEmbeddingBag, CachedEmbeddingBagCollection
 from tests.support import inference
+from tests.support.calls import record_calls
 from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.torchrec
@@ -96,7 +96,7 @@ def test_a_dlrm_with_cached_tables_follows_dense_parameters_too(client):
 def test_a_collection_fetches_its_misses_in_one_call_and_outlasts_a_dropped_table(
     client, monkeypatch
 ):
-    names, calls, attempt = ["a", "b", "c"], [], Endpoint.attempt
+    names = ["a", "b", "c"]
     cached = CachedEmbeddingBagCollection(
         [EmbeddingBagConfig(9, 4, n) for n in names], 9, timeout=30, strict=False
     )
@@ -113,8 +113,8 @@ def test_a_collection_fetches_its_misses_in_one_call_and_outlasts_a_dropped_tabl
 
     with follow(cached, client) as replica:
         replica.wait_for_step(1)
-        monkeypatch.setattr(Endpoint, "attempt", lambda *a: calls.append(a[1]) or attempt(*a))
-        assert predict(0) == predict(0) == [1, 2, 3] and calls == ["Lookup"]
+        calls = record_calls(monkeypatch)
+        assert predict(0) == predict(0) == [1, 2, 3] and calls == ["LookupStream"]
         assert predict(2) == [0, 0, 0] and replica.stats().rows_overflowed == 3
         with replica.paused():
             client.drop_table("embedding_bags.a")
