@@ -34,12 +34,13 @@ plugins:
         python:
           paths: [.]
           options:
-            filters: ["!^_"]
+            filters: ["!^_", "!^(extra_repr|follows_moves)$"]
             inherited_members: true
             members_order: source
             merge_init_into_class: true
             preload_modules: [ps_core]
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
             show_root_full_path: false
@@ -49,6 +50,7 @@ plugins:
             docstring_section_style: list
 
 markdown_extensions:
+  - def_list
   - pymdownx.highlight
   - pymdownx.superfences
   - toc:

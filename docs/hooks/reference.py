@@ -107,7 +107,7 @@ def _is_option(parameter: Any) -> bool:
 
 
 def _placeholder(parameter: Any) -> str:
-    return str(parameter.metavar or parameter.name.upper())
+    return str(parameter.metavar or ("VALUE" if _is_option(parameter) else parameter.name.upper()))
 
 
 def _usage(parameter: Any) -> str:
@@ -128,7 +128,8 @@ def _parameter_table(parameters: Sequence[Any], variable_prefix: str | None) -> 
             meaning.append(f"Default: `{getattr(each.default, 'value', each.default)}`.")
         if variable_prefix and each.allow_from_autoenv:
             meaning.append(f"<br>`{variable_prefix}_{each.name.upper()}`")
-        rows.append((", ".join(f"`{word}`" for word in spellings), " ".join(meaning)))
+        value = f" *{_placeholder(each)}*" if _is_option(each) and not each.is_flag else ""
+        rows.append((", ".join(f"`{word}`" for word in spellings) + value, " ".join(meaning)))
     return _table(("Argument", "Meaning"), rows)
 
 
@@ -139,7 +140,7 @@ def _choices(parameter: Any) -> list[str]:
 
 
 def metrics() -> str:
-    """Every metric, by process."""
+    """Every metric, by process. It is no table, because the names would not fit on a phone."""
     for _, module in METRIC_OWNERS.values():
         if module:
             importlib.import_module(module)
@@ -147,13 +148,13 @@ def metrics() -> str:
     found = [(family, getattr(family, "_labelnames", ())) for family in REGISTRY.collect()]
     for family in text_string_to_metric_families(_scrape_a_server()):
         found.append((family, family.samples[0].labels if family.samples else ()))
-    rows = defaultdict(list)
+    entries = defaultdict(list)
     for family, labels in found:
         name = family.name + "_total" * (family.type == "counter")
         by = f" By {', '.join(f'`{label}`' for label in labels)}." if labels else ""
-        rows["_".join(name.split("_")[:2])].append((f"`{name}`", family.documentation + by))
+        entries["_".join(name.split("_")[:2])].append(f"`{name}`\n: {family.documentation}{by}")
     return "\n\n".join(
-        f"## {heading}\n\n{_table(('Metric', 'Meaning'), sorted(rows[prefix]))}"
+        "\n\n".join([f"## {heading}", *sorted(entries[prefix])])
         for prefix, (heading, _) in METRIC_OWNERS.items()
     )
 

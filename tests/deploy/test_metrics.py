@@ -129,7 +129,7 @@ def test_the_alerts_name_real_errors():
 def test_the_docs_list_exactly_the_metrics_that_exist(exposed):
     from docs.hooks import reference  # needs the site's tools, which not every environment has
 
-    listed = set(re.findall(r"^\| `(ps_\w+)`", reference.metrics(), re.MULTILINE))
+    listed = set(re.findall(r"^`(ps_\w+)`$", reference.metrics(), re.MULTILINE))
     assert listed == {name for name in exposed if name.startswith("ps_")}
 
 
