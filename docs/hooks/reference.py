@@ -70,14 +70,13 @@ def api(package: str) -> str:
 
 
 def fields(path: str) -> str:
-    """A dataclass whose fields are keyword arguments, as a table."""
+    """A dataclass whose fields are keyword arguments, as a definition list."""
     owner: Any = griffe.load(path, search_paths=[ROOT])
-    rows = (
-        (f"`{name}`", f"`{field.value}`", field.docstring.value if field.docstring else "")
+    return "\n\n".join(
+        f"`{name}={field.value}`\n: {field.docstring.value if field.docstring else ''}"
         for name, field in owner.attributes.items()
         if not name.startswith("_")
     )
-    return _table(("Option", "Default", "Meaning"), rows)
 
 
 def command(module: str, name: str) -> str:
