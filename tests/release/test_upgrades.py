@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 
 PROGRAM = Path(__file__).with_name("released_program.py")
 JOB = Path(__file__).with_name("released_job.py")
+TRAINER = Path(__file__).with_name("released_trainer.py")
 
 
 @pytest.fixture
@@ -66,6 +67,9 @@ def test_a_released_program_works_at_each_stage_of_an_upgrade(
 @pytest.mark.parametrize(
     ("page", "client"),
     [
+        ("client", "today"),
+        ("extending", "today"),
+        ("lookups", "today"),
         ("torchrec", "today"),
         ("dynamic-tables", "today"),
         ("resuming", "today"),
@@ -112,11 +116,11 @@ def test_a_client_refuses_an_older_shard_and_says_what_to_upgrade(start_versions
 
 
 @contextmanager
-def released_job(source, shard, folder):
+def released_job(source, shard, folder, program=JOB):
     """Gives a function that has the job go ten steps further, and perhaps take a snapshot."""
     environment = importing_from(source) | {"PS_ADDRESS": shard.address}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, JOB], env=environment, cwd=folder, **pipes) as job:
+    with subprocess.Popen([sys.executable, program], env=environment, cwd=folder, **pipes) as job:
 
         def advance(snapshot=""):
             print(snapshot, file=job.stdin, flush=True)
@@ -167,3 +171,19 @@ def test_a_released_writer_and_follower_carry_on_through_a_rolling_upgrade(
     assert copies == first_copies
     with Client(shards[0].address) as client:
         assert contents(client, "t") == truth
+
+
+def test_a_released_trainer_and_its_replicas_carry_on_through_a_rolling_upgrade(
+    released, start_versions, folder
+):
+    shards = start_versions(["released"] * 2)
+    with released_job(released, shards[0], folder, TRAINER) as advance:
+        _, first_copies = advance()
+        for shard in shards:
+            assert shard.stop() == 0
+            upgrade(shard)
+            _, copies = advance()
+        truth, copies = advance()
+    assert copies == first_copies
+    with Client(shards[0].address) as client:
+        assert contents(client, "0", label="latest") == truth
