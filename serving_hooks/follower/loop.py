@@ -203,7 +203,10 @@ class Follower:
         self._sink.checkpoint(None)
         heard_at = self._drain_held()
         if wanted is None:
-            self._status.waiting_for = choice.reason or "its label is moving"
+            reason = choice.reason or "its label is moving"
+            if reason != self._status.waiting_for:
+                _log.info("%s is waiting: %s", self._status.name, reason)
+            self._status.waiting_for = reason
         elif is_same(wanted, self._reached):
             self._refused = None
             self._status.confirm(heard_at)
