@@ -121,6 +121,12 @@ def _plain(name: str, value: Any) -> list[Destination]:
             "the model with its TBEs registered and kept as leaves, or follow it as it was "
             f"before, {_SHARE_TENSORS}. If it is no table, pass exclude=[{name!r}]"
         )
+    if constant and value.numel() and value.is_floating_point():
+        raise InvalidInputError(
+            f"{name!r} is a constant that tracing made, perhaps from buffers, and it would never "
+            "be updated; trace with a torch.fx.Tracer whose proxy_buffer_attributes is true. If "
+            f"it comes from no buffer, pass exclude=[{name!r}]"
+        )
     return [TensorDestination(name, value)] if value.numel() and not constant else []
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch.nn.utils import parametrize
 
-from ps_core.errors import NotReadyError
+from ps_core.errors import NotReadyError, PSError
 from serving_hooks.follower.status import Status
 from serving_hooks.replica.binding import Binding
 from serving_hooks.replica.gate import Gate
@@ -31,6 +31,8 @@ class Entrance(Gate):
         super().__init__()
         self.incomplete = False
         """The model holds only a part of a snapshot. The follower's thread sets it."""
+        self.refusal: PSError | None = None
+        """What each call raises in a forked child, whose model would never be updated."""
         self._binding, self._status, self._live = binding, status, live
         self._caller = _Caller()
         self._updates = 0
@@ -42,6 +44,8 @@ class Entrance(Gate):
         return self._caller.entries
 
     def __enter__(self) -> None:
+        if self.refusal:
+            raise self.refusal.with_traceback(None)
         self._caller.entries += 1
         nested = self.held
         super().__enter__()

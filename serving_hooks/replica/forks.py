@@ -1,4 +1,4 @@
-"""Leaves a forked child, as of gunicorn's `--preload`, with a whole model that says it is stale.
+"""Leaves a forked child, as of gunicorn's `--preload`, with a model in no half-done update.
 
 The child has no follower's thread and cannot start one, since gRPC does not survive a fork.
 """

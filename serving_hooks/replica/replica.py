@@ -226,6 +226,7 @@ class Replica:
     def close(self) -> None:
         """Stop following. The model keeps its values and goes on working."""
         if self._forked:  # all that it would close is the parent's
+            self._gate.refusal = None
             return
         self._status.stopping.set()
         self._gate.close()
@@ -252,9 +253,10 @@ class Replica:
     def _after_fork(self) -> None:
         error = PSError(
             "this process was forked after follow(), so its model gets no updates; call follow() "
-            "only in the workers, as from gunicorn's post_fork hook, or start them with spawn"
+            "only in the workers, as from gunicorn's post_fork hook, or start them with spawn. "
+            "To serve the model as it is, call replica.close() in this process"
         )
-        self._forked = True
+        self._forked, self._gate.refusal = True, error
         self._gate.after_fork()
         self._status.after_fork(error)
         self._binding.after_fork()

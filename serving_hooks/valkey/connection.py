@@ -1,8 +1,6 @@
 """Connects to a Valkey or Redis server, as a cluster if it is part of one."""
 
-import logging
 from collections.abc import Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,8 +11,6 @@ from redis.exceptions import RedisClusterException
 from redis.retry import Retry
 
 from ps_core.errors import AccessDeniedError, ConflictError, InvalidInputError
-
-_log = logging.getLogger(__name__)
 
 VALKEY_ERRORS = (redis.RedisError, RedisClusterException)
 TIMEOUT_SECONDS = 10.0
@@ -47,9 +43,7 @@ def connect(urls: Sequence[str], password_file: Path | None = None) -> Any:
     for url in map(_checked, urls):
         try:
             node = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **options)
-            about = node.info()
-            if about.get("maxmemory") and about.get("maxmemory_policy", "").startswith("allkeys"):
-                _warn_of_eviction(about["maxmemory_policy"])
+            _refuse_eviction(about := node.info())
             if not about.get("cluster_enabled") and about["role"] == "master":
                 return node
             with node:
@@ -61,6 +55,8 @@ def connect(urls: Sequence[str], password_file: Path | None = None) -> Any:
         except VALKEY_ERRORS as error:
             raise_if_lasting(error)
             failure = error
+        except InvalidInputError:
+            raise
         except (TypeError, ValueError) as error:
             raise InvalidInputError(f"the Valkey URL has a bad option: {error}") from None
     raise failure
@@ -81,12 +77,13 @@ def raise_if_lasting(error: Exception) -> None:
         ) from None
 
 
-@cache
-def _warn_of_eviction(policy: str) -> None:
-    _log.warning(
-        "with maxmemory-policy %s, Valkey drops rows unnoticed when it is full; set noeviction",
-        policy,
-    )
+def _refuse_eviction(about: dict[str, Any]) -> None:
+    policy = about.get("maxmemory_policy", "")
+    if about.get("maxmemory") and policy.startswith("allkeys"):
+        raise InvalidInputError(
+            f"with maxmemory-policy {policy}, Valkey drops rows unnoticed when it is full; set "
+            "maxmemory-policy noeviction"
+        )
 
 
 def _checked(url: str) -> str:

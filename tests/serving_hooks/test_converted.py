@@ -30,7 +30,7 @@ class Ranker(nn.Module):
         self.top = nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 1))
 
     def forward(self, ids):
-        return self.top(self.items(ids)) * torch.tensor(2.0)
+        return self.top(self.items(ids)) * torch.tensor(2)
 
 
 def compiled(model, backend="eager"):
@@ -102,6 +102,30 @@ def test_a_followed_model_converts_and_shares_its_updates(client, writer, how):
     with follow(model, client) as replica:
         converted = CONVERSIONS[how](model)
         check_two_steps(replica, writer, converted)
+
+
+class Scaled(Ranker):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("variance", torch.rand(1) + 1)
+
+    def forward(self, ids):
+        return super().forward(ids) / self.variance.sqrt()
+
+
+def test_a_constant_that_tracing_made_from_a_buffer_is_refused(client):
+    with pytest.raises(errors.InvalidInputError, match="proxy_buffer_attributes"):
+        follow(torch.fx.symbolic_trace(Scaled()), client)
+
+
+def test_a_trace_that_reads_its_buffers_follows_them(client, writer):
+    tracer, source = torch.fx.Tracer(), Scaled()
+    tracer.proxy_buffer_attributes = True
+    model = torch.fx.GraphModule(eager := Scaled(), tracer.trace(eager))
+    publish(writer, source.state_dict(), 1)
+    with follow(model, client) as replica:
+        replica.wait_for_step(1)
+        assert torch.equal(model(IDS), source(IDS))
 
 
 @pytest.mark.parametrize("build", [Ranker, lambda: nn.Sequential(nn.Embedding(10, 2), nn.ReLU())])

@@ -141,10 +141,14 @@ threading.Thread(target=update_without_end, daemon=True).start()
 for _ in range(5):
     if (child := os.fork()) == 0:
         signal.alarm(60)
+        try:
+            model["words"](torch.tensor([0]))
+        except Exception as error:
+            print(error is replica.error, end=" ")
+        replica.close()
         model["bag"](torch.tensor([[1]]))
         value = model["words"](torch.tensor([0])).sum().item()
         print(value, replica.ready, replica.stats().failed, "post_fork" in str(replica.error))
-        replica.close()
         sys.stdout.flush()
         os._exit(0)
     os.waitpid(child, 0)
@@ -154,7 +158,7 @@ os._exit(0)
 
 
 @pytest.mark.slow
-def test_a_forked_worker_has_a_whole_model_and_says_that_it_is_not_ready(client, writer):
+def test_a_forked_worker_serves_its_stale_model_only_after_closing_the_replica(client, writer):
     command = [sys.executable, "-c", _PRELOADED, client.address, client.model]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert done.stdout.splitlines() == ["2.0 False True True"] * 5 + ["True None"], done.stderr
+    assert done.stdout.splitlines() == ["True 2.0 False True True"] * 5 + ["True None"], done.stderr

@@ -97,13 +97,14 @@ def test_what_retrying_cannot_mend_ends_it(client, cluster, rights, database, pl
         status.stopping.set()
 
 
-def test_a_node_that_may_evict_rows_is_warned_of(node, tmp_path, caplog):
+def test_a_node_that_may_evict_rows_is_refused(node, tmp_path):
     node.client.config_set("maxmemory", "1gb")
-    for policy in ("noeviction", "volatile-lru", "allkeys-lru"):
+    for policy in ("noeviction", "volatile-lru"):
         node.client.config_set("maxmemory-policy", policy)
         connect([node.url], tmp_path / "password").close()
-    (warning,) = caplog.messages
-    assert "allkeys-lru" in warning
+    node.client.config_set("maxmemory-policy", "allkeys-lru")
+    with pytest.raises(errors.InvalidInputError, match=r"^with maxmemory-policy allkeys-lru"):
+        connect([node.url], tmp_path / "password")
 
 
 def test_a_newer_format_is_refused_untouched(client, node, start):
