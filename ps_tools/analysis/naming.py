@@ -13,7 +13,8 @@ def add_keys(source: Source, table: str, rows: Iterable[Row]) -> None:
     if not source.has_keys(table):
         return
     rows = list(rows)
-    keys = _keys_by_id(source, table, (row["id"] for row in rows if row["id"] is not None))
+    ids = np.array([row["id"] for row in rows if row["id"] is not None], np.int64)
+    keys = dict(zip(ids.tolist(), source.key_reader(table).keys_of(ids), strict=True))
     for row in rows:
         named = {"id": row["id"], "key": row.get("key") or keys.get(row["id"])} | row
         row.clear()
@@ -21,19 +22,12 @@ def add_keys(source: Source, table: str, rows: Iterable[Row]) -> None:
 
 
 def named(source: Source, table: str, ids: list[int]) -> list[str]:
-    keys = _keys_by_id(source, table, ids)
-    return [in_words(row_id, keys.get(row_id)) for row_id in ids]
+    """These rows `in_words`."""
+    rows = [{"id": row_id} for row_id in ids]
+    add_keys(source, table, rows)
+    return list(map(in_words, rows))
 
 
-def _keys_by_id(source: Source, table: str, ids: Iterable[int]) -> dict[int, str]:
-    """Of those ids that have one."""
-    if not source.has_keys(table):
-        return {}
-    asked = np.fromiter(ids, np.int64)
-    pairs = zip(asked.tolist(), source.key_reader(table).keys_of(asked), strict=True)
-    return {id_: key for id_, key in pairs if key is not None}
-
-
-def in_words(row_id: int, key: str | None) -> str:
+def in_words(row: Row) -> str:
     """Such as 7, or 7 'apple'."""
-    return str(row_id) if key is None else f"{row_id} {key!r}"
+    return str(row["id"]) if row.get("key") is None else f"{row['id']} {row['key']!r}"

@@ -6,7 +6,7 @@ from enum import StrEnum
 import numpy as np
 
 from ps_client.sources.fleet import FleetSource
-from ps_client.sources.source import Meter
+from ps_client.sources.source import Meter, metered
 from ps_core.arrays import Array
 from ps_core.batch import RowBatch
 from ps_core.errors import ConflictError, InvalidInputError, NotFoundError
@@ -22,15 +22,12 @@ class Metric(StrEnum):
     L2 = "l2"
 
 
-def scan(source: FleetSource, table: TableInfo, meter: Meter) -> Iterator[RowBatch]:
-    advance = meter("Reading rows", table.num_rows or 0)
-    for batch in source.rows(table.name):
-        yield batch
-        advance(len(batch))
+def _scan(source: FleetSource, table: TableInfo, meter: Meter) -> Iterator[RowBatch]:
+    return metered(source.rows(table.name), meter("Reading rows", table.num_rows or 0))
 
 
 def by_norm(source: FleetSource, table: TableInfo, best: Extremes, meter: Meter) -> list[Row]:
-    for batch in scan(source, table, meter):
+    for batch in _scan(source, table, meter):
         norm = norms(batch.rows)
         best.add(norm, batch, norm=norm)
     return best.rows()
@@ -38,7 +35,7 @@ def by_norm(source: FleetSource, table: TableInfo, best: Extremes, meter: Meter)
 
 def by_age(source: FleetSource, table: TableInfo, best: Extremes, meter: Meter) -> list[Row]:
     step = current_step(source, table)
-    for batch in scan(source, table, meter):
+    for batch in _scan(source, table, meter):
         age = ages(batch, step)
         best.add(age, batch, age=age, norm=norms(batch.rows))
     return best.rows()
@@ -84,7 +81,7 @@ def nearest(
             return dots if metric is Metric.DOT else np.clip(dots / norm / length, -1, 1)
 
     best = Extremes(count, lowest=metric is Metric.L2)
-    for batch in scan(source, table, meter):
+    for batch in _scan(source, table, meter):
         rows = batch.rows.astype(float)
         norm = norms(rows)
         scores = score(rows, norm)

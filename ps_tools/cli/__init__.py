@@ -1,4 +1,4 @@
-"""The `ps-inspect` command. `cli` lists its subcommands; each other module holds a few of them."""
+"""The `ps-inspect` command. `app` lists its subcommands, and most other modules hold a few."""
 
 from ps_client.exits import unwind_on_sigterm
 from ps_tools.cli.app import app

@@ -22,7 +22,7 @@ from ps_tools.cli import (
     tail,
     transfer,
 )
-from ps_tools.cli.invocation import Invocation, command, take_shared_options
+from ps_tools.cli.invocation import Invocation, command
 
 
 def _root(invocation: Invocation, version: VersionOption = False) -> None:
@@ -36,9 +36,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-snapshot_app = typer.Typer(
-    help="Create, list and delete snapshots.", callback=take_shared_options, no_args_is_help=True
-)
+
+
+def _group(name: str, about: str, panel: str) -> typer.Typer:
+    """A command that has subcommands. The shared options may stand before those."""
+    group = typer.Typer(help=about, callback=command(lambda _: None), no_args_is_help=True)
+    app.add_typer(group, name=name, rich_help_panel=panel)
+    return group
+
 
 _look = partial(app.command, rich_help_panel="Look")
 _look("models")(command(models.list_models))
@@ -78,17 +83,13 @@ _keep("accept-loss")(command(models.accept_loss))
 _keep("recover")(command(mobility.recover))
 _keep("backup")(command(backups.backup))
 _keep("backups")(command(backups.list_backups))
-app.add_typer(snapshot_app, name="snapshot", rich_help_panel="Go back")
-snapshot_app.command("create")(command(snapshots.create))
-snapshot_app.command("list")(command(snapshots.list_snapshots))
-snapshot_app.command("delete")(command(snapshots.delete))
 
-secrets_app = typer.Typer(
-    help="Make and renew a fleet's certificates and tokens.",
-    callback=take_shared_options,
-    no_args_is_help=True,
-)
-app.add_typer(secrets_app, name="secrets", rich_help_panel="Operate")
-secrets_app.command("create")(command(secrets.create))
-secrets_app.command("renew")(command(secrets.renew))
-secrets_app.command("rotate")(command(secrets.rotate))
+_snapshot = _group("snapshot", "Create, list and delete snapshots.", "Go back").command
+_snapshot("create")(command(snapshots.create))
+_snapshot("list")(command(snapshots.list_snapshots))
+_snapshot("delete")(command(snapshots.delete))
+
+_secrets = _group("secrets", "Make and renew a fleet's certificates and tokens.", "Operate").command
+_secrets("create")(command(secrets.create))
+_secrets("renew")(command(secrets.renew))
+_secrets("rotate")(command(secrets.rotate))

@@ -1,6 +1,5 @@
 """`backup` and `backups`. The work is in `ps_client.backup`."""
 
-import sys
 from collections.abc import Collection
 from dataclasses import asdict, replace
 from functools import partial
@@ -22,14 +21,13 @@ from ps_core.errors import (
     UnavailableError,
 )
 from ps_core.key_tables import holds_keys
-from ps_core.metrics import serve_metrics
 from ps_core.names import check_name
 from ps_core.units import format_size
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Yes, confirm
 from ps_tools.cli.meter import logged, metering
+from ps_tools.cli.watching import MetricsHost, MetricsPort, report_until_stopped, watch_option
 from ps_tools.mobility import recovery
-from ps_tools.mobility.recovery import Recovery
 
 if TYPE_CHECKING:
     from ps_client.backup.writer import Job, Outcome
@@ -37,7 +35,6 @@ if TYPE_CHECKING:
 _Url = Annotated[
     str, Argument(metavar="URL", help="A folder, or a file://, s3://, gs:// or az:// URL.")
 ]
-_WATCHING = "With --watch"
 _HOUR = 3600
 _PROMOTIONS_SHOWN = 3
 
@@ -63,28 +60,13 @@ def backup(
     ] = False,
     watch: Annotated[bool, Option("--watch", help="Back up whenever the history changes.")] = False,
     recover: Annotated[
-        bool,
-        Option(
-            "--recover", help="Refill shards that have lost history.", rich_help_panel=_WATCHING
-        ),
+        bool, watch_option("--recover", help="Refill shards that have lost history.")
     ] = False,
     interval: Annotated[
-        float,
-        Option(
-            min=0,
-            max=1e7,
-            metavar="SECONDS",
-            help="Upload at most so often.",
-            rich_help_panel=_WATCHING,
-        ),
+        float, watch_option(min=0, max=1e7, metavar="SECONDS", help="Upload at most so often.")
     ] = 0,
-    metrics_port: Annotated[
-        int | None,
-        Option(min=1, max=65535, help="Serve Prometheus metrics here.", rich_help_panel=_WATCHING),
-    ] = None,
-    metrics_host: Annotated[
-        str, Option(help="Address for the metrics.", rich_help_panel=_WATCHING)
-    ] = "127.0.0.1",
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = "127.0.0.1",
 ) -> None:
     """Write `latest` and all labelled snapshots to a bucket or a folder: all rows once, and then
     what has changed."""
@@ -114,17 +96,11 @@ def backup(
     client = invocation.cleanup.enter_context(patient)  # which waits for shards that are absent
     job = writer.Job(client, root, label, None, retention, full)
     refill = partial(_recover, url) if recover else None
-    if metrics_port:
-        serve_metrics(metrics_host, metrics_port)
-    try:
-        for outcome in watcher.watch(watcher.Watch(job, url, logged, interval, all_models, refill)):
-            _report(invocation, outcome)
-            sys.stdout.flush()
-    except KeyboardInterrupt:  # which SIGTERM raises too, and is how a watch is meant to end
-        return
+    outcomes = watcher.watch(watcher.Watch(job, url, logged, interval, all_models, refill))
+    report_until_stopped(outcomes, partial(_report, invocation), metrics_host, metrics_port)
 
 
-def _recover(url: str, client: Client) -> Recovery:
+def _recover(url: str, client: Client) -> recovery.Recovery:
     done = recovery.recover(client, url, logged, unattended=True)
     for warning in done.warnings:
         output.warn(f"model {done.model!r}: {warning}")
@@ -161,22 +137,19 @@ def _back_up_all(invocation: Invocation, url: str, job: "Job") -> None:
 def _report(invocation: Invocation, outcome: "Outcome") -> None:
     backup, files = outcome.backup, outcome.files
     about = {**_describe(outcome.url, backup), **(_written(files) if outcome.commits else {})}
-    if invocation.json:
-        output.show_json({**about, "written": bool(outcome.commits)})
-        return
     info, others = backup.info(backup.main), len(backup.snapshots) - 1
     what = f"snapshot {info.name!r}, which is {output.step_phrase(info.progress)}"
     what += f", and {output.counted(others, 'other')}" * bool(others)
     if backup.retired:
-        output.say(f"Backup {backup.number} in {outcome.url} notes that its model was retired.")
+        news = "notes that its model was retired"
     elif outcome.commits:
         rows, size = output.counted(about["rows_written"], "row"), about["bytes_written"]
-        output.say(
-            f"Backup {backup.number} in {outcome.url} holds {what}. It wrote {rows} in "
-            f"{format_size(size)}, and has {format_size(about['bytes'])} in all."
-        )
+        total = format_size(about["bytes"])
+        news = f"holds {what}. It wrote {rows} in {format_size(size)}, and has {total} in all"
     else:
-        output.say(f"Backup {backup.number} in {outcome.url} already holds {what}.")
+        news = f"already holds {what}"
+    about["written"] = bool(outcome.commits)
+    invocation.answer(about, f"Backup {backup.number} in {outcome.url} {news}.")
 
 
 def _written(files: Collection[DataFile]) -> dict[str, int]:
@@ -239,8 +212,7 @@ def list_backups(
     if forget is not None:
         _forget(archives[0] if len(archives) == 1 else Archive.of_sole_model(url), forget, yes)
     listed = [each for archive in archives for each in _list(invocation, archive, verify)]
-    if invocation.json:
-        output.show_json(listed)
+    invocation.answer(listed)
     for flaw in dict.fromkeys(flaw for each in listed for flaw in each["damage"]):
         output.warn(flaw)
     if damaged := sum(bool(each["damage"]) for each in listed):
@@ -301,15 +273,12 @@ def _show_contents(archive: Archive, backup: Backup, damage: Collection[DataFile
             "last of a lost history": saved.final,
             "damaged": any(part in damage for part in saved.files),
         }
-        labels = history.labels_on(info.name)
-        tags = [f"{key}={value}" for key, value in info.tags.items()]
-        lists = (labels, tags, [note for note, holds in notes.items() if holds])
+        tags = output.pairs(info.tags)
         about = info.name, info.progress.step, info.parent, info.lineage
-        return [*about, *(", ".join(each) or None for each in lists)]
+        return [*about, history.labels_on(info.name), tags, list(filter(notes.get, notes))]
 
     model = f"model {backup.model!r}" + ", which was retired," * backup.retired
-    output.say()
-    output.say(f"Backup {backup.number} of {model} in {archive.url} holds:")
+    output.say("", f"Backup {backup.number} of {model} in {archive.url} holds:")
     headings = ["snapshot", ">step", "parent", "lineage", "labels", "tags", "notes"]
     output.show(output.grid(headings, map(cells, backup.snapshots)))
     promotions = [
@@ -319,6 +288,5 @@ def _show_contents(archive: Archive, backup: Backup, damage: Collection[DataFile
         if name != LATEST
     ]
     if promotions:
-        output.say()
-        output.show(output.grid(["label", "moved to", "at (UTC)", "by", "message"], promotions))
-    output.say()
+        output.say("", output.grid(["label", "moved to", "at (UTC)", "by", "message"], promotions))
+    output.say("")

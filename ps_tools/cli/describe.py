@@ -3,6 +3,7 @@
 import math
 from typing import Annotated, Any
 
+from rich.table import Table
 from typer import Option
 
 from ps_tools.analysis.naming import add_keys, in_words
@@ -40,35 +41,29 @@ def describe(
     named = [*norms["highest"], *norms["lowest"], *norms["non_finite"], *ages["highest"]]
     add_keys(source, info.name, named)
     zero, non_finite = survey.norms.zero, survey.norms.non_finite
-    if invocation.json:
-        counts = {"rows": survey.rows, "zero": zero, "non_finite": non_finite}
-        about = {"table": info.name, "step": survey.step, "loading": info.loading}
-        output.show_json({**about, **counts, "norm": norms, "age": ages})
-        return
-    output.say(
+    counts = {"rows": survey.rows, "zero": zero, "non_finite": non_finite}
+    about = {"table": info.name, "step": survey.step, "loading": info.loading}
+    invocation.answer(
+        {**about, **counts, "norm": norms, "age": ages},
         f"{info.name}: {output.counted(survey.rows, 'row')} of {info.dim} x {info.dtype}; "
-        f"{zero:,} all zero, {non_finite:,} not finite{'; loading' * info.loading}"
+        f"{zero:,} all zero, {non_finite:,} not finite{'; loading' * info.loading}",
+        *_named_rows("Not finite", norms["non_finite"], "norm"),
+        *_histogram("L2 norm", norms),
+        *_named_rows("Highest", norms["highest"], "norm"),
+        *_named_rows("Lowest", norms["lowest"], "norm"),
+        *_histogram(f"Age in steps at step {survey.step}", ages),
+        *_named_rows("Oldest", ages["highest"], "age"),
     )
-    _name_rows("Not finite", norms["non_finite"], "norm")
-    _show_histogram("L2 norm", norms)
-    _name_rows("Highest", norms["highest"], "norm")
-    _name_rows("Lowest", norms["lowest"], "norm")
-    _show_histogram(f"Age in steps at step {survey.step}", ages)
-    _name_rows("Oldest", ages["highest"], "age")
 
 
-def _name_rows(title: str, rows: list[Row], measure: str) -> None:
-    if rows:
-        named = (
-            f"id {in_words(row['id'], row.get('key'))} ({output.number(row[measure])})"
-            for row in rows
-        )
-        output.say(f"{title}: {', '.join(named)}")
+def _named_rows(title: str, rows: list[Row], measure: str) -> list[str]:
+    named = (f"id {in_words(row)} ({output.number(row[measure])})" for row in rows)
+    return [f"{title}: {', '.join(named)}"] if rows else []
 
 
-def _show_histogram(title: str, summary: dict[str, Any]) -> None:
+def _histogram(title: str, summary: dict[str, Any]) -> list[str | Table]:
     if not (bins := summary["histogram"]):
-        return
+        return []
     most = max(each["rows"] for each in bins)
     block = "#" if output.console().options.ascii_only else "█"
     rows = [
@@ -76,6 +71,4 @@ def _show_histogram(title: str, summary: dict[str, Any]) -> None:
         for each in bins
     ]
     extremes = (f"{key} {output.number(summary[key])}" for key in ("min", "mean", "max"))
-    output.say()
-    output.say(f"{title}: {', '.join(extremes)}")
-    output.show(output.grid([">from", ">to", ">rows", ""], rows))
+    return ["", f"{title}: {', '.join(extremes)}", output.grid([">from", ">to", ">rows", ""], rows)]

@@ -16,13 +16,7 @@ from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Label, Snapshot
 from ps_tools.cli.meter import metering
 from ps_tools.cli.row_names import ByKey, Raw, RowName, ids_or_keys, look_up
-from ps_tools.cli.rows import (
-    Full,
-    TableName,
-    as_json,
-    format_values,
-    rows_of,
-)
+from ps_tools.cli.rows import Full, TableName, as_json, format_values, rows_of
 from ps_tools.cli.states import States, name_of, warn_if_loading
 
 
@@ -53,14 +47,14 @@ def history(
     _add_drifts(entries)
     key = "key" if isinstance(wanted, list) else "raw_id" if raw else "id"
     (named,) = as_json(wanted)
-    if invocation.json:
-        output.show_json({"table": name, key: named, "history": list(map(as_json, entries))})
-        return
     # The names of the row that were not asked for may change.
     other = [f for f in ("id", "key", "raw_id") if f != key and any(f in e for e in entries)]
     headings = ["snapshot", "labels", *map(output.heading, (*other, "step", "norm", "drift"))]
-    output.say(f"{name}: {key.replace('_', ' ')} {named!r}")
-    output.show(output.grid([*headings, "values"], (_cells(e, other, full) for e in entries)))
+    invocation.answer(
+        {"table": name, key: named, "history": list(map(as_json, entries))},
+        f"{name}: {key.replace('_', ' ')} {named!r}",
+        output.grid([*headings, "values"], (_cells(each, other, full) for each in entries)),
+    )
 
 
 def _source(states: States, state: SnapshotInfo | None) -> FleetSource | None:
@@ -122,11 +116,6 @@ def _add_drifts(entries: list[Row]) -> None:
 
 
 def _cells(entry: Row, other: list[str], full: bool) -> list[object]:
-    found = entry["status"] == "found"
-    return [
-        entry["snapshot"] or "(live)",
-        ", ".join(entry["labels"]) or None,
-        *(entry.get(key) for key in (*other, "step")),
-        *(output.number(entry.get(key)) for key in ("norm", "drift")),
-        format_values(entry["values"], full) if found else entry["status"],
-    ]
+    values = format_values(entry["values"], full) if "values" in entry else entry["status"]
+    measures = map(entry.get, (*other, "step", "norm", "drift"))
+    return [entry["snapshot"] or "(live)", entry["labels"], *measures, values]

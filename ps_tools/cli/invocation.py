@@ -7,10 +7,12 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 import typer
+from rich.table import Table
 from typer import Argument, Option
 
 from ps_client import Client, Credentials
@@ -29,18 +31,37 @@ Tables = Annotated[
 ]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]
 
-_PANEL = "Before or after any command"
+_shared = partial(Option, rich_help_panel="Before or after any command")
 _QUICK_SECONDS = 4.0
 _PATIENT_SECONDS = 60.0
 
 
 @dataclass
 class Invocation:
-    address: str | None = None
-    model: str | None = None
-    json: bool = False
-    timeout: float | None = None
-    cleanup: ExitStack = field(default_factory=ExitStack)
+    """Its fields are the options of every command."""
+
+    address: Annotated[
+        str | None, _shared(metavar="HOST:PORT", help="Any shard. By default PS_ADDRESS.")
+    ] = None
+    model: Annotated[
+        str | None, _shared(metavar="NAME", help="By default PS_MODEL, or else 'default'.")
+    ] = None
+    json: Annotated[bool, _shared("--json", help="Print JSON.")] = False
+    timeout: Annotated[
+        float | None, _shared(metavar="SECONDS", help="How long to wait for a shard.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        self.cleanup = ExitStack()
+
+    def answer(self, data: object, *for_people: str | Table) -> None:
+        """Print `data` with --json, and otherwise the lines and grids. An iterator is an array."""
+        if not self.json:
+            output.say(*for_people)
+        elif isinstance(data, Iterator):
+            output.show_json_array(data)
+        else:
+            output.show_json(data)
 
     @property
     def patience(self) -> float:
@@ -65,7 +86,7 @@ class Invocation:
         With `stay`, it is about that fleet, even if the model has moved to another.
         """
         where = (address or self.address, self.model if model is None else model)
-        quick, patient = _QUICK_SECONDS if self.timeout is None else self.timeout, self.patience
+        quick = _QUICK_SECONDS if self.timeout is None else self.timeout
 
         def connect(timeout: float) -> Client:
             client = Client(*where, credentials=credentials, timeout=timeout)
@@ -73,49 +94,25 @@ class Invocation:
 
         with connect(quick) as probe:
             probe.snapshots()  # asks every shard, and works in the middle of a rollback too
-        return self.cleanup.enter_context(connect(patient))
-
-
-def take_shared_options(
-    context: typer.Context,
-    address: Annotated[
-        str | None,
-        Option(
-            metavar="HOST:PORT", help="Any shard. By default PS_ADDRESS.", rich_help_panel=_PANEL
-        ),
-    ] = None,
-    model: Annotated[
-        str | None,
-        Option(
-            metavar="NAME", help="By default PS_MODEL, or else 'default'.", rich_help_panel=_PANEL
-        ),
-    ] = None,
-    json: Annotated[bool, Option("--json", help="Print JSON.", rich_help_panel=_PANEL)] = False,
-    timeout: Annotated[
-        float | None,
-        Option(metavar="SECONDS", help="How long to wait for a shard.", rich_help_panel=_PANEL),
-    ] = None,
-) -> None:
-    invocation = context.ensure_object(Invocation)
-    invocation.json |= json
-    for name, value in (("address", address), ("model", model), ("timeout", timeout)):
-        if value is not None:
-            setattr(invocation, name, value)
+        return self.cleanup.enter_context(connect(self.patience))
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
     """Give Typer a function whose first parameter, an `Invocation`, is now the shared options."""
-    shared = inspect.signature(take_shared_options).parameters
+    shared = inspect.signature(Invocation).parameters
     _, *own = inspect.signature(function).parameters.values()
 
-    def run(**arguments: Any) -> None:
-        invocation = arguments["context"].ensure_object(Invocation)
-        take_shared_options(**{name: arguments.pop(name) for name in shared})
+    def run(context: typer.Context, **arguments: Any) -> None:
+        invocation = context.ensure_object(Invocation)
+        for name, option in shared.items():
+            if (value := arguments.pop(name)) is not option.default:
+                setattr(invocation, name, value)
         with _reporting_failure(), invocation.cleanup:
             function(invocation, **arguments)
             sys.stdout.flush()
 
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    wanted = (*own, inspect.signature(run).parameters["context"], *shared.values())
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in wanted]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {each.name: each.annotation for each in parameters}
     run.__doc__ = function.__doc__

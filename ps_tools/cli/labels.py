@@ -51,10 +51,7 @@ def unlabel(
     client = invocation.connect_for_long()
     confirm(f"Remove label {label!r} of model {client.model!r}?", yes)
     client.remove_label(label)
-    if invocation.json:
-        output.show_json({"removed": label})
-    else:
-        output.say(f"Removed label {label!r}.")
+    invocation.answer({"removed": label}, f"Removed label {label!r}.")
 
 
 def list_labels(
@@ -68,19 +65,14 @@ def list_labels(
     listing = history_of(client)
     labels = list(listing.labels.values()) if label is None else [listing.label(label)]
     followers = _followers(client)
-    if invocation.json:
-        output.show_json({"labels": [asdict(each) for each in labels], "followers": followers})
-        return
-    if labels:
-        rows = (row for each in labels for row in _history(listing, each, whole=label is not None))
-        headings = ["label", "snapshot", ">step", "since (UTC)", "status", "by", "message"]
-        output.show(output.grid(headings, rows))
-    else:
-        output.say(f"Model {client.model!r} has no labels, and no snapshot that is at one step.")
+    rows = (row for each in labels for row in _history(listing, each, whole=label is not None))
+    headings = ["label", "snapshot", ">step", "since (UTC)", "status", "by", "message"]
+    none = f"Model {client.model!r} has no labels, and no snapshot that is at one step."
+    shown = [output.grid(headings, rows) if labels else none]
     if followers:
-        output.say()
         headings = ["follower", "snapshot", "labels", "status"]
-        output.show(output.grid(headings, (_follower_cells(listing, each) for each in followers)))
+        shown += ["", output.grid(headings, (_follower_cells(listing, f) for f in followers))]
+    invocation.answer({"labels": list(map(asdict, labels)), "followers": followers}, *shown)
 
 
 def _history(listing: History, label: LabelInfo, *, whole: bool) -> list[list[object]]:
@@ -96,13 +88,9 @@ def _history(listing: History, label: LabelInfo, *, whole: bool) -> list[list[ob
         else:
             status = "earlier" if found else "earlier, and deleted"
         step = found.progress.step if found else None
-        about = [
-            output.utc(promotion.time),
-            status,
-            promotion.author or None,
-            promotion.message or None,
-        ]
-        rows.append([label.name, promotion.snapshot, step, *about])
+        about = promotion.author or None, promotion.message or None
+        since = output.utc(promotion.time)
+        rows.append([label.name, promotion.snapshot, step, since, status, *about])
     return rows
 
 
@@ -125,5 +113,5 @@ def _followers(client: Client) -> list[dict[str, Any]]:
 def _follower_cells(listing: History, follower: dict[str, Any]) -> list[object]:
     if (snapshot := follower["snapshot"]) is None:
         return [follower["name"], None, None, "live" if follower["arrived"] else "copying"]
-    labels = ", ".join(listing.labels_on(snapshot)) or None
+    labels = listing.labels_on(snapshot)
     return [follower["name"], snapshot, labels, "serving" if follower["arrived"] else "fetching"]

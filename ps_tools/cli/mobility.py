@@ -1,7 +1,7 @@
 """`mirror`, `move` and `recover`. The work is in `ps_tools.mobility`."""
 
-import sys
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated
 
 from typer import Argument, Option
@@ -10,18 +10,17 @@ from ps_client import Client
 from ps_client.backup.archive import models_at
 from ps_client.sources import residence
 from ps_core.errors import InvalidInputError, NotFoundError, PSError
-from ps_core.metrics import serve_metrics
 from ps_tools.cli import output
 from ps_tools.cli.destination import ToFile, destination_credentials
 from ps_tools.cli.invocation import Invocation, Yes, confirm
 from ps_tools.cli.meter import logged, metering
+from ps_tools.cli.watching import MetricsHost, MetricsPort, report_until_stopped
 from ps_tools.mobility import move as moves
 from ps_tools.mobility import recovery
 from ps_tools.mobility.mirror import Mirror, Update
 from ps_tools.mobility.watch import watch as watch_models
 
 _AllModels = Annotated[bool, Option("--all-models", help="Every model, and not only --model.")]
-_WATCHING = "With --watch"
 
 
 def mirror(
@@ -29,13 +28,8 @@ def mirror(
     to: Annotated[str, Option(metavar="HOST:PORT", help="Any shard of the other fleet.")],
     all_models: _AllModels = False,
     watch: Annotated[bool, Option("--watch", help="Go on whenever the source changes.")] = False,
-    metrics_port: Annotated[
-        int | None,
-        Option(min=1, max=65535, help="Serve Prometheus metrics here.", rich_help_panel=_WATCHING),
-    ] = None,
-    metrics_host: Annotated[
-        str, Option(help="Address for the metrics.", rich_help_panel=_WATCHING)
-    ] = "127.0.0.1",
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = "127.0.0.1",
     to_token_file: ToFile = None,
     to_tls_ca: ToFile = None,
     to_tls_cert: ToFile = None,
@@ -56,17 +50,12 @@ def mirror(
     def models() -> list[str]:
         return [each.name for each in source.models()] if all_models else [source.model]
 
-    if not watch:
+    if watch:
+        updates = watch_models(source, target, models, logged)
+        report = partial(_report_update, invocation)
+        report_until_stopped(updates, report, metrics_host, metrics_port)
+    else:
         _mirror_once(invocation, source, target, models())
-        return
-    if metrics_port:
-        serve_metrics(metrics_host, metrics_port)
-    try:
-        for update in watch_models(source, target, models, logged):
-            _report_update(invocation, update)
-            sys.stdout.flush()
-    except KeyboardInterrupt:  # which SIGTERM raises too, and is how a watch is meant to end
-        return
 
 
 def _mirror_once(invocation: Invocation, source: Client, target: Client, models: list[str]) -> None:
@@ -88,16 +77,13 @@ def _mirror_once(invocation: Invocation, source: Client, target: Client, models:
 
 
 def _report_update(invocation: Invocation, update: Update) -> None:
-    if invocation.json:
-        output.show_json(asdict(update))
-    elif not update:
-        output.say(f"The mirror of model {update.model!r} is up to date.")
-    else:
-        labels = "".join(f" {name} is {at}." for name, at in update.labels.items())
-        output.say(
-            f"Model {update.model!r}: copied {output.counted(len(update.copied), 'snapshot')} in "
-            f"{output.counted(update.rows, 'row')}, and deleted {len(update.deleted)}.{labels}"
-        )
+    labels = "".join(f" {name} is {at}." for name, at in update.labels.items())
+    copied = (
+        f"Model {update.model!r}: copied {output.counted(len(update.copied), 'snapshot')} in "
+        f"{output.counted(update.rows, 'row')}, and deleted {len(update.deleted)}.{labels}"
+    )
+    current = f"The mirror of model {update.model!r} is up to date."
+    invocation.answer(asdict(update), copied if update else current)
 
 
 def move(
@@ -146,24 +132,19 @@ def move(
             f"model {moved.model!r} had already left for {moved.destination}; if that move was "
             "cut short, finish it with that address"
         )
-    if invocation.json:
-        output.show_json_array(map(asdict, done))
-        return
-    for moved in done:
-        rows = output.counted(moved.rows, "row")
-        output.say(f"Model {moved.model!r} is at {moved.destination}, after {rows} sent.")
-    output.say("Keep the old fleet running until every client has been given the new address.")
+    lines = [
+        f"Model {m.model!r} is at {m.destination}, after {output.counted(m.rows, 'row')} sent."
+        for m in done
+    ]
+    advice = "Keep the old fleet running until every client has been given the new address."
+    invocation.answer(map(asdict, done), *lines, advice)
 
 
 def _cancel(invocation: Invocation, sources: list[Client]) -> None:
     cancelled = [source.model for source in sources if moves.cancel(source)]
-    if invocation.json:
-        output.show_json({"cancelled": cancelled})
-        return
-    for model in cancelled:
-        output.say(f"Model {model!r} takes writes here again.")
-    if not cancelled:
-        output.say("No move can be cancelled. One that has switched is finished with --to.")
+    lines = [f"Model {model!r} takes writes here again." for model in cancelled]
+    none = "No move can be cancelled. One that has switched is finished with --to."
+    invocation.answer({"cancelled": cancelled}, *lines or [none])
 
 
 def recover(
@@ -180,15 +161,14 @@ def recover(
 
 
 def _report_recovery(invocation: Invocation, done: recovery.Recovery) -> None:
-    if invocation.json:
-        output.show_json(asdict(done))
-    elif done:
+    if done:
         counts = (done.snapshots, "snapshot"), (done.labels, "label"), (done.shards, "shard")
         snapshots, labels, shards = (output.counted(len(found), noun) for found, noun in counts)
         live = f" The live rows of {shards} are those of {done.live!r}." if done.live else ""
         rows = output.counted(done.rows, "row")
-        output.say(f"Recovered {snapshots} and {labels} of model {done.model!r} in {rows}.{live}")
+        text = f"Recovered {snapshots} and {labels} of model {done.model!r} in {rows}.{live}"
     else:
-        output.say(f"The shards lack nothing of model {done.model!r} that the backup has.")
+        text = f"The shards lack nothing of model {done.model!r} that the backup has."
+    invocation.answer(asdict(done), text)
     for warning in done.warnings:
         output.warn(warning)

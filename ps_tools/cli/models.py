@@ -20,15 +20,9 @@ _ROLES = {
 def list_models(invocation: Invocation) -> None:
     """List every model, with its step, its labels and the disk that it takes."""
     found = invocation.connect().models()
-    if invocation.json:
-        output.show_json_array(map(asdict, found))
-    elif found:
-        headings = ["model", ">step", ">tables", ">snapshots", "labels", "last active (UTC)"]
-        output.show(
-            output.grid([*headings, ">rows on disk", ">snapshots on disk"], map(_cells, found))
-        )
-    else:
-        output.say("The fleet has no models.")
+    headings = ["model", ">step", ">tables", ">snapshots", "labels", "last active (UTC)"]
+    grid = output.grid([*headings, ">rows on disk", ">snapshots on disk"], map(_cells, found))
+    invocation.answer(map(asdict, found), grid if found else "The fleet has no models.")
     for model in found:
         if model.role != "home" and not invocation.json:
             output.say(f"Model {model.name!r} {_ROLES[model.role]}{model.destination or ''}.")
@@ -42,7 +36,7 @@ def _cells(model: ModelInfo) -> list[object]:
         model.progress.step,
         model.tables,
         model.snapshots,
-        ", ".join(f"{label}={snapshot}" for label, snapshot in model.labels.items()) or None,
+        output.pairs(model.labels),
         output.utc(model.active_at) if model.active_at else None,
         format_size(model.row_bytes),
         format_size(model.snapshot_bytes),
@@ -60,10 +54,8 @@ def retire(invocation: Invocation, yes: Yes = False) -> None:
     left = " left here by its move" * (model.role == "moved")
     confirm(f"Delete model {model.name!r}{left} for good, with {contents}?", yes, always=True)
     models.retire(client)
-    if invocation.json:
-        output.show_json(asdict(model))
-    else:
-        output.say(f"Retired model {model.name!r}, with {contents}. Its trainers are fenced.")
+    done = f"Retired model {model.name!r}, with {contents}. Its trainers are fenced."
+    invocation.answer(asdict(model), done)
 
 
 def accept_loss(invocation: Invocation, yes: Yes = False) -> None:
@@ -71,12 +63,10 @@ def accept_loss(invocation: Invocation, yes: Yes = False) -> None:
     client = invocation.connect_for_long()
     confirm(f"Serve model {client.model!r} without the rows that were lost?", yes, always=True)
     lost = models.accept_loss(client)
-    if invocation.json:
-        output.show_json({"accepted": [{"shard": at, "tables": each} for at, each in lost.items()]})
-        return
-    for shard, tables in lost.items():
-        output.say(
-            f"Shard {shard} now serves {output.counted(len(tables), 'table')} as it has them."
-        )
-    if not lost:
-        output.say(f"No shard has lost history of model {client.model!r}.")
+    accepted = [{"shard": shard, "tables": tables} for shard, tables in lost.items()]
+    lines = [
+        f"Shard {shard} now serves {output.counted(len(tables), 'table')} as it has them."
+        for shard, tables in lost.items()
+    ]
+    none = f"No shard has lost history of model {client.model!r}."
+    invocation.answer({"accepted": accepted}, *lines or [none])

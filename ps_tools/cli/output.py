@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -32,7 +32,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def grid(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A heading that starts with ">" is of a column of numbers. None shows as a dash."""
+    """A heading that starts with ">" is of a column of numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         numeric = heading.startswith(">")
@@ -43,20 +43,20 @@ def grid(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
             overflow="fold",
         )
     for row in rows:
-        table.add_row(*(Text("-" if cell is None else printable(cell)) for cell in row))
+        table.add_row(*(Text(printable(_cell(value))) for value in row))
     return table
+
+
+def _cell(value: object) -> object:
+    """A list is joined by commas, and None or an empty list shows as a dash."""
+    if isinstance(value, list):
+        return ", ".join(map(str, value)) or "-"
+    return number(value) if value is None or isinstance(value, float) else value
 
 
 def heading(field: str) -> str:
     """For a field of a row, all of which but its text key are numbers."""
     return field if field == "key" else f">{field}"
-
-
-def measured(rows: Sequence[dict[str, Any]]) -> Table:
-    """Rows that have the same keys, each a column. Ids and steps are shown as they are typed."""
-    headings = list(map(heading, rows[0]))
-    cells = ([number(v) if isinstance(v, float) else v for v in row.values()] for row in rows)
-    return grid(headings, cells)
 
 
 def show(renderable: RenderableType) -> None:
@@ -67,8 +67,13 @@ def show(renderable: RenderableType) -> None:
         _write(line.rstrip())
 
 
-def say(line: str = "") -> None:
-    _write(printable(line))
+def say(*parts: str | Table) -> None:
+    """Print lines and grids, in order."""
+    for part in parts:
+        if isinstance(part, str):
+            _write(printable(part))
+        else:
+            show(part)
 
 
 def warn(line: str) -> None:
@@ -109,6 +114,10 @@ def number(value: float | None) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def pairs(values: Mapping[str, object]) -> list[str]:
+    return [f"{key}={value}" for key, value in values.items()]
 
 
 def utc(seconds: float) -> str:

@@ -3,6 +3,7 @@
 from enum import StrEnum
 from typing import Annotated
 
+from rich.table import Table
 from typer import Option
 
 from ps_core.errors import InvalidInputError, NotFoundError
@@ -15,7 +16,7 @@ from ps_tools.cli.invocation import Invocation, Label, Snapshot
 from ps_tools.cli.meter import metering
 from ps_tools.cli.row_names import ByKey, Raw, RowName, ids_or_keys, look_up
 from ps_tools.cli.rows import TableName
-from ps_tools.cli.states import Since, States
+from ps_tools.cli.states import Since, States, warn_if_loading
 
 _Limit = Annotated[int, Option(min=1, max=10_000, help="How many rows to list.")]
 
@@ -44,7 +45,8 @@ def rank(
         raise InvalidInputError(f"a row's {by} is not compared with anything; use --by drift")
     states = States(invocation)
     state = states.chosen(snapshot, label)
-    source, info = states.open(state), states.table(table, state)
+    source = states.open(state)
+    warn_if_loading(info := source.table(table))
     best = Extremes(limit, lowest=lowest)
     about = {"table": info.name, "snapshot": source.snapshot, "by": by.value}
     title = f"{info.name}: the {'lowest' if lowest else 'highest'} {by}"
@@ -62,10 +64,8 @@ def rank(
             find = ranking.by_norm if by is Measure.NORM else ranking.by_age
             rows = find(source, info, best, meter)
     add_keys(source, info.name, rows)
-    if invocation.json:
-        output.show_json({**about, "rows": rows})
-    else:
-        _show(title, rows, "No row has moved." if by is Measure.DRIFT else "No rows.")
+    none = "No row has moved." if by is Measure.DRIFT else "No rows."
+    invocation.answer({**about, "rows": rows}, title, _grid(rows) if rows else none)
 
 
 def neighbors(
@@ -81,8 +81,8 @@ def neighbors(
 ) -> None:
     """List the rows that are nearest to one row."""
     states = States(invocation)
-    state = states.chosen(snapshot, label)
-    source, info = states.open(state), states.table(table, state)
+    source = states.open(states.chosen(snapshot, label))
+    warn_if_loading(info := source.table(table))
     asked = ids_or_keys(source, info.name, [row_id], by_key=by_key, raw=raw)
     row = look_up(states.client, info.name, asked, by_raw_id=raw, snapshot=source.snapshot)
     if not row.found[0]:
@@ -92,17 +92,10 @@ def neighbors(
         rows = ranking.nearest(source, info, row, metric, limit, meter)
     query: Row = {"id": int(row.ids[0])}
     add_keys(source, info.name, [query, *rows])
-    if invocation.json:
-        about = {"table": info.name, "snapshot": source.snapshot, **query}
-        output.show_json({**about, "metric": metric.value, "rows": rows})
-    else:
-        title = f"nearest to row {in_words(query['id'], query.get('key'))}, by {metric}"
-        _show(f"{info.name}: {title}", rows, "No other rows.")
+    about = {"table": info.name, "snapshot": source.snapshot, **query, "metric": metric.value}
+    title = f"{info.name}: nearest to row {in_words(query)}, by {metric}"
+    invocation.answer({**about, "rows": rows}, title, _grid(rows) if rows else "No other rows.")
 
 
-def _show(title: str, rows: list[Row], otherwise: str) -> None:
-    output.say(title)
-    if rows:
-        output.show(output.measured(rows))
-    else:
-        output.say(otherwise)
+def _grid(rows: list[Row]) -> Table:
+    return output.grid(list(map(output.heading, rows[0])), (list(row.values()) for row in rows))

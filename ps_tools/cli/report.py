@@ -70,23 +70,14 @@ def report(
         write_page(draft, tables, warnings, **about)
     found: list[tuple[str | None, Concern]] = [(None, each) for each in warnings]
     found += [(each.table.name, concern) for each in tables for concern in each.concerns]
-    if invocation.json:
-        output.show_json(
-            {
-                "path": str(path),
-                **sides,
-                "notes": notes,
-                "warnings": [{"table": name, **asdict(concern)} for name, concern in found],
-                "left_out": left_out,
-                "tables": list(map(_as_json, tables)),
-            }
-        )
-    else:
-        output.say(f"Wrote {path} on {_subject(state)}. {_summary(tables, baseline, state)}")
-        for note in notes:
-            output.say(f"{note}.")
-        for name, concern in found:
-            output.say(f"Warning: {f'Table {name!r} ' if name else ''}{concern.text}.")
+    listed = [{"table": name, **asdict(concern)} for name, concern in found]
+    about = {"path": str(path), **sides, "notes": notes, "warnings": listed, "left_out": left_out}
+    invocation.answer(
+        {**about, "tables": list(map(_as_json, tables))},
+        f"Wrote {path} on {_subject(state)}. {_summary(tables, baseline, state)}",
+        *(f"{note}." for note in notes),
+        *(f"Warning: {f'Table {name!r} ' if name else ''}{each.text}." for name, each in found),
+    )
     if check and found:
         raise Exit(1)
 

@@ -8,7 +8,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation
 
 _Folder = Annotated[Path, Argument(metavar="FOLDER", show_default=False)]
@@ -51,7 +50,4 @@ def rotate(invocation: Invocation, folder: _Folder) -> None:
 
 
 def _say(invocation: Invocation, folder: Path, text: str) -> None:
-    if invocation.json:
-        output.show_json({"folder": str(folder), "message": text})
-    else:
-        output.say(text)
+    invocation.answer({"folder": str(folder), "message": text}, text)

@@ -1,7 +1,6 @@
 """`snapshot create|list|delete`, `tag`, `diff` and `rollback`."""
 
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated
@@ -37,17 +36,14 @@ def list_snapshots(invocation: Invocation) -> None:
     client = invocation.connect()
     history = history_of(client, with_sizes=True)
     snapshots = history.snapshots.values()
-    if invocation.json:
-        output.show_json_array(
-            {**asdict(each), "labels": history.labels_on(each.name), "bytes": history.size(each)}
-            for each in snapshots
-        )
-    elif snapshots:
-        headings = ["snapshot", "taken (UTC)", ">tables", ">step", ">size", "parent", "state"]
-        rows = (_cells(history, each) for each in snapshots)
-        output.show(output.grid([*headings, "expires", "labels", "tags"], rows))
-    else:
-        output.say(f"Model {client.model!r} has no snapshots.")
+    listed = (
+        {**asdict(each), "labels": history.labels_on(each.name), "bytes": history.size(each)}
+        for each in snapshots
+    )
+    headings = ["snapshot", "taken (UTC)", ">tables", ">step", ">size", "parent", "state"]
+    rows = (_cells(history, each) for each in snapshots)
+    grid = output.grid([*headings, "expires", "labels", "tags"], rows)
+    invocation.answer(listed, grid if snapshots else f"Model {client.model!r} has no snapshots.")
     if history.lost:
         output.warn(str(history.loss()))
 
@@ -67,10 +63,10 @@ def _cells(history: History, snapshot: SnapshotInfo) -> list[object]:
         snapshot.progress.step,
         format_size(history.size(snapshot)),
         snapshot.parent,
-        ", ".join(state for state, holds in states.items() if holds) or "whole",
+        list(filter(states.get, states)) or "whole",
         "yes" if snapshot.expires else "no",
-        ", ".join(history.labels_on(snapshot.name)) or None,
-        _in_words(snapshot.tags) or None,
+        history.labels_on(snapshot.name),
+        output.pairs(snapshot.tags),
     ]
 
 
@@ -83,12 +79,8 @@ def tag(
 ) -> None:
     """Add tags to a snapshot, such as auc=0.81."""
     snapshot = invocation.connect_for_long().tag(name, dict(map(_parse_tag, pairs)))
-    if invocation.json:
-        output.show_json(asdict(snapshot))
-    else:
-        output.say(
-            f"Snapshot {snapshot.name!r} has the tags: {_in_words(snapshot.tags) or 'none'}."
-        )
+    tags = ", ".join(output.pairs(snapshot.tags)) or "none"
+    invocation.answer(asdict(snapshot), f"Snapshot {snapshot.name!r} has the tags: {tags}.")
 
 
 def _parse_tag(pair: str) -> tuple[str, TagValue | None]:
@@ -100,10 +92,6 @@ def _parse_tag(pair: str) -> tuple[str, TagValue | None]:
         if isinstance(value := json.loads(text), TagValue):
             return key, value
     return key, text or None
-
-
-def _in_words(tags: Mapping[str, TagValue]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in tags.items())
 
 
 def delete(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
@@ -122,9 +110,8 @@ def rollback(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
     name, step = target.name, output.step_phrase(target.progress)
     confirm(f"Replace model {client.model!r} with snapshot {name!r}, which is {step}?", yes)
     snapshot = client.rollback(name)
-    _report(invocation, snapshot, f"Rolled model {client.model!r} back to {name!r}. It is")
-    if not invocation.json:
-        output.say("Its trainers are fenced. Start the next run with PS_TAKEOVER=1.")
+    advice = "Its trainers are fenced. Start the next run with PS_TAKEOVER=1."
+    _report(invocation, snapshot, f"Rolled model {client.model!r} back to {name!r}. It is", advice)
 
 
 def diff(
@@ -167,10 +154,8 @@ def diff(
         headings = ["table", "status", *counts, "such as"]
         output.show(output.grid(headings, map(_difference_cells, differing)))
     if movers := _furthest_movers(differing):
-        output.say()
-        output.say("The rows that drifted furthest:")
-        output.show(output.grid(["table", ">id", ">drift", ">norm before", ">norm"], movers))
-        output.say()
+        grid = output.grid(["table", ">id", ">drift", ">norm before", ">norm"], movers)
+        output.say("", "The rows that drifted furthest:", grid, "")
     output.say(f"Tables that differ: {len(differing)} of {len(found)}.")
 
 
@@ -182,8 +167,8 @@ def _difference_cells(found: TableDifference) -> list[object]:
         "loading" if found.loading else found.status,
         *(f"{rows.count:,}" for rows in kinds),
         f"{found.unchanged:,}",
-        f"{found.largest_change:.4g}" if found.changed.count else None,
-        ", ".join(map(str, examples)) or None,
+        found.largest_change if found.changed.count else None,
+        examples,
     ]
 
 
@@ -192,17 +177,11 @@ def _furthest_movers(tables: list[TableDifference]) -> list[list[object]]:
     movers = [(each.table, row) for each in tables for row in each.movers]
     movers.sort(key=lambda mover: -np.nan_to_num(mover[1]["drift"], nan=np.inf, posinf=np.inf))
     return [
-        [
-            table,
-            in_words(row["id"], row.get("key")),
-            *(output.number(row[key]) for key in ("drift", "norm_before", "norm")),
-        ]
+        [table, in_words(row), row["drift"], row["norm_before"], row["norm"]]
         for table, row in movers[:_SHOWN_MOVERS]
     ]
 
 
-def _report(invocation: Invocation, snapshot: SnapshotInfo, opening: str) -> None:
-    if invocation.json:
-        output.show_json(asdict(snapshot))
-    else:
-        output.say(f"{opening} {output.step_phrase(snapshot.progress)}.")
+def _report(invocation: Invocation, snapshot: SnapshotInfo, opening: str, *more: str) -> None:
+    line = f"{opening} {output.step_phrase(snapshot.progress)}."
+    invocation.answer(asdict(snapshot), line, *more)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ps_client import Client, SnapshotInfo, TableInfo
+from ps_client import SnapshotInfo, TableInfo
 from ps_client.snapshots.history import history_of
 from ps_client.sources.fleet import FleetSource, open_fleet, snapshot_name
 from ps_tools.cli import output
@@ -25,7 +25,7 @@ class States:
     """A model's snapshots and labels as they were at one moment, and ways to read them."""
 
     def __init__(self, invocation: Invocation) -> None:
-        self.client: Client = invocation.connect_for_long()
+        self.client = invocation.connect_for_long()
         self.listing = history_of(self.client)
         self._cleanup = invocation.cleanup
 
@@ -56,11 +56,6 @@ class States:
         """Until the command ends, a trainer's `keep_snapshots` does not delete it."""
         source = self._cleanup.enter_context(open_fleet(self.client, name_of(state)))
         return source if optimizer_state else source.without_state()
-
-    def table(self, name: str, state: SnapshotInfo | None) -> TableInfo:
-        table = self.client.table(name, snapshot=name_of(state))
-        warn_if_loading(table)
-        return table
 
 
 def name_of(state: SnapshotInfo | None) -> str | None:

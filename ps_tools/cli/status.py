@@ -47,7 +47,7 @@ def top(
                 output.show_json({"time": time.time(), "tables": tables, "shards": shards})
             else:
                 output.show(_render(client.model, shards, tables, rates=True))
-                output.say()
+                output.say("")
             print(end="", flush=True)
         return
     with Live(console=output.console(), auto_refresh=False, screen=not count) as live:
@@ -56,13 +56,10 @@ def top(
 
 
 def _views(client: Client, interval: float) -> Iterator[tuple[list[ShardStats], list[_Entry]]]:
-    def sample() -> tuple[list[ShardStats], float]:
-        return sample_stats(client), time.monotonic()
-
-    before, then = sample()
+    before, then = sample_stats(client), time.monotonic()
     time.sleep(min(interval, 0.5))
     while True:
-        shards, now = sample()
+        shards, now = sample_stats(client), time.monotonic()
         tables = _tables(shards)
         _add_rates(tables, before, shards, now - then)
         tables.sort(key=lambda table: -table["rows_written_per_second"])

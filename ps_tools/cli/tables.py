@@ -29,38 +29,32 @@ def list_tables(
     if invocation.json:
         output.show_json_array(map(_as_json, tables, stored, keyed))
     elif tables:
-        headings = ["table", "kind", ">dim", "dtype", ">rows", ">step", "status"]
-        rows = [_as_cells(table) for table in tables]
-        if count:
-            headings.insert(5, ">stored")
-            for cells, rows_stored in zip(rows, stored, strict=True):
-                cells.insert(5, f"{rows_stored:,}")
-        if any(keyed):
-            headings.append("keys")
-            rows = [
-                [*cells, "text" if has else None] for cells, has in zip(rows, keyed, strict=True)
-            ]
-        output.show(output.grid(headings, rows))
+        rows = list(map(_as_cells, tables, stored, keyed))
+        hidden = [">stored"] * (not count) + ["keys"] * (not any(keyed))
+        headings = [heading for heading in rows[0] if heading not in hidden]
+        output.show(output.grid(headings, ([row[each] for each in headings] for row in rows)))
     else:
         others = sorted({model for shard in client.stats() for model in shard["models"]})
         hint = f" The server has: {', '.join(others)}. Choose with --model." if others else ""
         output.say(f"Model {client.model!r} has no tables.{hint}")
 
 
-def _as_cells(table: TableInfo) -> list[object]:
+def _as_cells(table: TableInfo, stored: int | None, keyed: bool) -> dict[str, object]:
     progress = table.progress
     status = "settled" if progress.settled else "changing" if progress.epoch else "new"
     if table.leftover or table.loading:
         status = "left over" if table.leftover else "loading"
-    return [
-        table.name,
-        table.kind,
-        table.dim,
-        table.dtype,
-        "any id" if table.num_rows is None else f"{table.num_rows:,}",
-        progress.step,
-        status,
-    ]
+    return {
+        "table": table.name,
+        "kind": table.kind,
+        ">dim": table.dim,
+        "dtype": table.dtype,
+        ">rows": "any id" if table.num_rows is None else f"{table.num_rows:,}",
+        ">stored": output.number(stored),
+        ">step": progress.step,
+        "status": status,
+        "keys": "text" if keyed else None,
+    }
 
 
 def _as_json(table: TableInfo, stored: int | None, keyed: bool) -> dict[str, object]:
@@ -86,5 +80,4 @@ def drop(
         client.drop_table(name)
         if not invocation.json:
             output.say(f"Dropped {name!r}.")
-    if invocation.json:
-        output.show_json({"dropped": doomed})
+    invocation.answer({"dropped": doomed})

@@ -1,5 +1,6 @@
 """`tail`: a subscription's events, a line each."""
 
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -78,25 +79,18 @@ def _news(subscription: Subscription, live_only: bool) -> Iterator[events.Event]
 
 
 def _as_json(event: events.Event, values: bool) -> dict[str, Any]:
+    """The event's fields, after the name of its class in snake case. A table is its name."""
+    kind = re.sub("(?<=.)(?=[A-Z])", "_", type(event).__name__).lower()
     match event:
         case events.Changes(table, batch, encoding, shard):
             arrays = {"ids": batch.ids, "steps": batch.steps, "deleted": batch.deleted}
             if batch.raw_ids is not None:
                 arrays["raw_ids"] = batch.raw_ids
             rows = {"encoding": encoding, "values": batch.rows.tolist()} if values else {}
-            return {"event": "changes", "table": table, "shard": shard, **as_json(arrays), **rows}
-        case events.CopyStarted(table, shard, reason):
-            return {"event": "copy_started", "table": table.name, "shard": shard, "reason": reason}
-        case events.CopyFinished():
-            return {"event": "copy_finished", **asdict(event)}
-        case events.TableChanged(table, shard):
-            return {"event": "table_changed", "table": table.name, "shard": shard}
-        case events.TableDropped():
-            return {"event": "table_dropped", **asdict(event)}
-        case events.Resynced():
-            return {"event": "resynced", **asdict(event)}
-        case events.Position():
-            return {"event": "position", **asdict(event)}
+            return {"event": kind, "table": table, "shard": shard, **as_json(arrays), **rows}
+        case events.CopyStarted(table) | events.TableChanged(table):
+            return {"event": kind, **vars(event), "table": table.name}
+    return {"event": kind, **asdict(event)}
 
 
 def _as_line(event: events.Event) -> str:
