@@ -15,6 +15,7 @@ from functools import partial
 from ps_client import Client, SnapshotInfo, Subscription
 from ps_client.backup.source import BackupSource
 from ps_client.events import Changes, CopyFinished, Resynced
+from ps_client.snapshots.history import LATEST
 from ps_client.sources.fleet import FleetSource
 from ps_core.backoff import backoff
 from ps_core.errors import ConflictError, MovedError, NotFoundError, NotReadyError, PSError
@@ -52,10 +53,11 @@ class Follower:
         sink: Sink,
         choice: SnapshotChoice | None,
         backups: Backups | None = None,
+        label: str | None = None,
     ) -> None:
         """Without a `choice` of snapshot, it follows live. `backups` may give its first copy."""
         self._client, self._status, self._sink, self._choice = client, status, sink, choice
-        self._backups = backups
+        self._backups, self._label = backups, label
         self.live = choice is None
         self._held: Subscription | None = None
         """At the snapshot that the sink serves."""
@@ -281,8 +283,7 @@ class Follower:
             self._sink.checkpoint(None)
 
     def _finish_switch(self, subscription: Subscription, snapshot: SnapshotInfo) -> None:
-        assert self._choice is not None
-        if self._sink.arrive(snapshot, subscription.cursor, partial(self._choice.allows, snapshot)):
+        if self._sink.arrive(snapshot, subscription.cursor, partial(self._may_serve, snapshot)):
             self._hold(subscription)
             self._reached, self._exactly_at = snapshot, (snapshot, subscription.cursor)
             self._note_arrival()
@@ -295,6 +296,13 @@ class Follower:
                 f"its label has moved {_MOST_PASSED} times running before a switch could end; "
                 "promote less often, or follow 'latest'"
             )
+
+    def _may_serve(self, snapshot: SnapshotInfo) -> bool:
+        """Somebody who moves a label may be withdrawing its snapshot. `latest` moves by itself."""
+        assert self._choice is not None
+        if self._label in (None, LATEST):
+            return self._choice.has_passed(snapshot)
+        return is_same(self._choice.wait(0), snapshot)
 
     def _note_arrival(self) -> None:
         """From here on, a backup would take the sink's rows back in time."""

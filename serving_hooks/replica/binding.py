@@ -23,7 +23,7 @@ from serving_hooks.follower.status import Status
 from serving_hooks.replica import torchrec_internals
 from serving_hooks.replica.discovery import find_destinations, find_readers, is_excluded
 from serving_hooks.replica.gate import Gate
-from serving_hooks.replica.guards import guard, is_guarded_by, watch_loads
+from serving_hooks.replica.guards import LoadWatch, guard, is_guarded_by
 
 _holders_of = operator.attrgetter("_parameters", "_buffers", "__dict__")
 """Where a torch module keeps tensors. A TBE has its tables in plain attributes."""
@@ -48,7 +48,8 @@ class Binding:
         for prefix, module in walk(self._model):
             if id(module) in unwatched:
                 unwatched.remove(id(module))
-                self._guards.callback(watch_loads(module, partial(self._note_load, module, prefix)))
+                watch = LoadWatch(module, partial(self._note_load, module, prefix))
+                self._guards.callback(watch.remove)
         for destination in self.destinations:
             destination.status = status
 
@@ -110,18 +111,16 @@ class _Places:
     def __init__(self, model: nn.Module, destinations: list[Destination]) -> None:
         self._tensors = [tensor for each in destinations for tensor in each.tensors]
         followed = set(map(_storage, self._tensors))
-        self._holders: list[Any] = []
-        self._keys: list[str] = []
-        self._values: list[object] = []
+        places: list[tuple[Any, ...]] = []  # a dict, a key in it, and the value there
         for _, visible in walk(model):
             for module in (visible, *torchrec_internals.hidden_modules(visible)):
-                for key, child in list(module._modules.items()):
-                    self._note(module._modules, key, child)
+                places += [(module._modules, *item) for item in list(module._modules.items())]
                 for holder in _holders_of(module):
                     for key, value in list(holder.items()):
                         if _is_plain(value) and _storage(value) in followed:
-                            self._note(holder, key, value)
+                            places.append((holder, key, value))
                             self._tensors.append(value)
+        self._holders, self._keys, self._values = ([each[n] for each in places] for n in range(3))
         self._addresses = list(map(torch.Tensor.data_ptr, self._tensors))
 
     def are_as_they_were(self) -> bool:
@@ -131,11 +130,6 @@ class _Places:
         except KeyError:
             return False
         return in_place and list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
-
-    def _note(self, holder: Any, key: str, value: object) -> None:
-        self._holders.append(holder)
-        self._keys.append(key)
-        self._values.append(value)
 
 
 def _is_plain(value: Any) -> bool:

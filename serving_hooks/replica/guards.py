@@ -4,6 +4,7 @@ Forward hooks would not do: they miss `module.forward(...)` and a `KeyboardInter
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import update_wrapper
 from types import FunctionType
 from typing import Any
@@ -23,23 +24,15 @@ def guard(gate: Gate, methods: Sequence[tuple[object, str]]) -> Callable[[], Non
     """Guard each named method of these objects, until the returned function is called."""
     if any(isinstance(vars(owner).get(name), _Guard) for owner, name in methods):
         raise ConflictError("this model already follows a server; close that replica first")
-    guards = [_Guard(gate, owner, name) for owner, name in methods]
-
-    def remove() -> None:
-        while guards:
-            guards.pop().remove()
-
-    return remove
+    guards = ExitStack()
+    for owner, name in methods:
+        guards.callback(_Guard(gate, owner, name).remove)
+    return guards.close
 
 
 def is_guarded_by(gate: Gate, owner: object, name: str) -> bool:
     method = vars(owner).get(name)
     return isinstance(method, _Guard) and method.gate is gate
-
-
-def watch_loads(module: object, note: Callable[[list[str]], None]) -> Callable[[], None]:
-    """Tell `note` the keys that `load_state_dict` gives a module, until the result is called."""
-    return _LoadWatch(module, note).remove
 
 
 class _StandIn:
@@ -64,8 +57,8 @@ class _StandIn:
             del vars(self._owner)[self._name]
 
 
-class _LoadWatch(_StandIn):
-    """One of torch's own hooks would travel with every copy of the model."""
+class LoadWatch(_StandIn):
+    """Tells `note` the keys that a module loads. A hook of torch's would travel with each copy."""
 
     def __init__(self, module: object, note: Callable[[list[str]], None]) -> None:
         self._note = note

@@ -1,15 +1,13 @@
 """Pairs the parts of a model with the server's tables, and names what does not fit."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ps_client import Client
-from ps_client.sources.source import Source
 from ps_core import names
 from ps_core.errors import ConflictError, NotFoundError, PSError
 from ps_core.module_names import table_name
-from ps_core.placement import Placement
 from ps_core.quantize import Encoding
 from ps_core.schema import Progress, TableInfo
 from serving_hooks.follower.destination import Destination
@@ -46,7 +44,7 @@ class Matcher:
         self, client: Client, status: Status, destinations: list[Destination], prefix: str | None
     ) -> None:
         self.destinations = destinations
-        self._client, self._status, self._prefix = client, status, prefix
+        self.client, self._status, self._prefix = client, status, prefix
         self._found: Match | None = None
         self._reason = ""
 
@@ -59,20 +57,11 @@ class Matcher:
             self.live()
             return
         try:
-            self._whole(self._client.tables(label=label, snapshot=snapshot), resized=False)
+            self.fit(self.client.tables(label=label, snapshot=snapshot), resized=False)
         except PSError as error:
             if not error.transient and not isinstance(error, NotFoundError):
                 raise
             self._status.waiting_for = str(error)
-
-    def snapshot(self, name: str, *, resized: bool) -> Match:
-        return self._whole(self._client.tables(snapshot=name), resized)
-
-    def source(self, source: Source, *, resized: bool) -> Match:
-        return self._whole(list(source.tables.values()), resized)
-
-    def placement(self) -> Placement:
-        return self._client.placement()
 
     def live(self) -> Match | None:
         """None if the server's tables may be yet to come."""
@@ -81,7 +70,7 @@ class Matcher:
 
     def _try_live(self) -> Match | None:
         try:
-            tables = self._client.tables()
+            tables = self.client.tables()
         except PSError as error:
             if not error.transient:
                 raise
@@ -97,27 +86,28 @@ class Matcher:
             progress.epoch > 0 and progress.step is None
         )
         if found.different or (tables and not starting and not self._reason):
-            raise found.error(self._client.model)
-        reason = str(found.error(self._client.model)) if tables else "the server has no tables yet"
+            raise found.error(self.client.model)
+        reason = str(found.error(self.client.model)) if tables else "the server has no tables yet"
         if tables and not starting and reason != self._reason:
             self._status.count_error(reason)
         self._status.waiting_for = self._reason = reason
         return None
 
-    def _whole(self, tables: Sequence[TableInfo], resized: bool) -> Match:
+    def fit(self, tables: Collection[TableInfo], *, resized: bool) -> Match:
+        """Raises `ConflictError` unless these tables have all that the model needs."""
         found = self._match(tables, resized)
         if found.missing or found.different:
-            raise found.error(self._client.model)
+            raise found.error(self.client.model)
         return found
 
-    def _match(self, tables: Sequence[TableInfo], resized: bool) -> Match:
+    def _match(self, tables: Collection[TableInfo], resized: bool) -> Match:
         """An earlier run's leftovers may fit too, but nobody updates them."""
         found = self._match_among([table for table in tables if not table.leftover], resized)
         if found.missing and any(table.leftover for table in tables):
             return self._match_among(tables, resized)
         return found
 
-    def _match_among(self, tables: Sequence[TableInfo], resized: bool) -> Match:
+    def _match_among(self, tables: Collection[TableInfo], resized: bool) -> Match:
         """Tables that the model has no use for are no mismatch: it may be one tower of several."""
         by_name = {table_name(table.state_key or table.name): table for table in tables}
         by_name |= {table.name: table for table in tables}
@@ -131,7 +121,7 @@ class Matcher:
             if wanted not in by_name:  # a bare `nn.Embedding` has only "weight" for its own name
                 wanted = table_name(wanted)
             try:
-                name = names.resolve(wanted, by_name, self._client.model, exact=not each.named)
+                name = names.resolve(wanted, by_name, self.client.model, exact=not each.named)
             except NotFoundError as error:
                 hint = str(error).rpartition("; ")[2].removeprefix(_EXACT_HINT)
                 found.missing.append(f"the server has no table {wanted!r}; {hint}")

@@ -138,7 +138,7 @@ def follow(
             return found
 
         cleanup.callback(_metrics.publish(stats))
-        follower = Follower(client, status, sink, choice, backups)
+        follower = Follower(client, status, sink, choice, backups, label)
         return Replica(follower, status, gate, binding, stats, cleanup.pop_all())
 
 

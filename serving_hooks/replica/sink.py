@@ -103,7 +103,8 @@ class ModelSink(Sink):
         if snapshot is None:
             found = self._matcher.live()
         else:
-            found = self._matcher.snapshot(snapshot.name, resized=self._staging)
+            tables = self._matcher.client.tables(snapshot=snapshot.name)
+            found = self._matcher.fit(tables, resized=self._staging)
         if found is None:
             return None
         self._match = found
@@ -112,7 +113,7 @@ class ModelSink(Sink):
             self._fetcher.snapshot = snapshot.name
         cursor = self._fetched.cursor_for(found)
         if snapshot is not None or cursor is not None:
-            placement = self._matcher.placement()
+            placement = self._matcher.client.placement()
             for table in found.tables.values():
                 self._describe(table, placement)
         cached = [name for name in found.tables if self._is_only_cached(name)]
@@ -120,7 +121,7 @@ class ModelSink(Sink):
 
     def load(self, source: Source, *, to_serve: bool) -> None:
         self._check_binding()
-        self._match = self._matcher.source(source, resized=not to_serve)
+        self._match = self._matcher.fit(source.tables.values(), resized=not to_serve)
         for name, table in self._match.tables.items():
             self._start_copy(table, 0, Placement())  # as if from a fleet of one shard
             for batch in () if self._is_only_cached(name) else source.rows(name):

@@ -1,18 +1,14 @@
 """`Stage`: writes that wait for their moment, in memory up to a bound and then on disk."""
 
+import pickle
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import IO
 
-import numpy as np
-
-from ps_core.arrays import DType
 from ps_core.errors import InvalidInputError
 from serving_hooks.follower.destination import Write
-
-_Form = tuple[tuple[int, ...], DType]
 
 
 class Stage:
@@ -40,10 +36,8 @@ class Stage:
             return
         if self._file is None:
             self._file = tempfile.TemporaryFile(dir=self._directory)  # noqa: SIM115 - see `close`
-        forms = [(array.shape, array.dtype) for array in write.arrays]
-        waiting.append(partial(_read_back, write.apply, self._file, self._file.tell(), forms))
-        for array in write.arrays:
-            self._file.write(array.reshape(-1).view(np.uint8).data)
+        waiting.append(partial(_read_back, write.apply, self._file, self._file.tell()))
+        pickle.dump(write.arrays, self._file, protocol=5)  # which does not copy their bytes first
         self._file.flush()  # a full disk must show here, and not in the middle of `apply`
 
     def apply(self) -> None:
@@ -63,9 +57,6 @@ class Stage:
             self._file = None
 
 
-def _read_back(apply: Callable[..., None], file: IO[bytes], start: int, forms: list[_Form]) -> None:
+def _read_back(apply: Callable[..., None], file: IO[bytes], start: int) -> None:
     file.seek(start)
-    arrays = [np.empty(shape, dtype) for shape, dtype in forms]
-    for array in arrays:
-        file.readinto(array.reshape(-1).view(np.uint8))  # type: ignore[attr-defined]
-    apply(*arrays)
+    apply(*pickle.load(file))  # only this process can have written it

@@ -81,7 +81,14 @@ class ValkeySink(Sink):
         return Request(self._tables, self._scheme.encoding, place.cursor, place.copy)
 
     def write(self, changes: Sequence[Changes]) -> None:
-        self._write([edits for each in changes for edits in self._edits(each)])
+        edits = []
+        for each in changes:
+            batch, name = each.batch, rows_name(each.table)
+            if seen := self._seen.get((each.table, each.shard)):
+                seen.add(batch.ids)
+            edits.append(self._keyspace.rows(name, batch.ids, values_of(batch)))
+            edits.append(self._keyspace.deletes(name, batch.deleted))
+        self._write(edits)
 
     def handle(self, event: TableEvent, placement: Placement) -> None:
         match event:
@@ -167,15 +174,6 @@ class ValkeySink(Sink):
 
     def _follows(self, table: str) -> bool:
         return not self._tables or any(matches(table, wanted) for wanted in self._tables)
-
-    def _edits(self, changes: Changes) -> list[Edits]:
-        batch, name = changes.batch, rows_name(changes.table)
-        if seen := self._seen.get((changes.table, changes.shard)):
-            seen.add(batch.ids)
-        return [
-            self._keyspace.rows(name, batch.ids, values_of(batch)),
-            self._keyspace.deletes(name, batch.deleted),
-        ]
 
     def _sweep(self, table: str, shard: int, placement: Placement, keep: SeenIds | None) -> None:
         name = rows_name(table)
