@@ -20,29 +20,25 @@ class Chores:
         self, name: str, work: Callable[[], None], every: float, due: threading.Event | None = None
     ) -> None:
         """Do the work each `every` seconds, and at once when `due` is set."""
-        due = due or threading.Event()
-        thread = threading.Thread(
-            target=self._repeat, args=(name, work, every, due), name=name, daemon=True
-        )
-        self._threads[thread] = due
-        thread.start()
+        wake = due or threading.Event()
 
-    def _repeat(
-        self, name: str, work: Callable[[], None], every: float, due: threading.Event
-    ) -> None:
-        while True:
-            due.clear()
-            if self.stopping.is_set():
-                return
-            try:
-                work()
-            except Exception as error:
-                if self.stopping.is_set():
-                    return
-                self._errors[type(error).__name__] += 1
-                logger.error("%s failed: %s", name, error, exc_info=not isinstance(error, PSError))
-                self.stopping.wait(every)
-            due.wait(every)
+        def repeat() -> None:
+            while not self.stopping.is_set():
+                try:
+                    work()
+                except Exception as error:
+                    if self.stopping.is_set():
+                        return
+                    self._errors[type(error).__name__] += 1
+                    is_bug = not isinstance(error, PSError)
+                    logger.error("%s failed: %s", name, error, exc_info=is_bug)
+                    self.stopping.wait(every)
+                wake.wait(every)
+                wake.clear()
+
+        thread = threading.Thread(target=repeat, name=name, daemon=True)
+        self._threads[thread] = wake
+        thread.start()
 
     def stop(self) -> None:
         self.stopping.set()

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -46,6 +47,17 @@ GAUGES = {
     "rocksdb_pending_compaction_bytes": "RocksDB's estimate of the compaction it owes.",
     "rocksdb_running_compactions": "Compactions under way.",
     "rocksdb_background_errors": "Errors in RocksDB's own threads.",
+}
+_MODEL_GAUGES = {
+    "step": "The step that all ranks of the newest run have delivered.",
+    "tables_loading": "Tables whose full send has not ended.",
+    "writers": "Writers that have not closed.",
+    "writer_idle_seconds": "The longest that one of them has been silent.",
+    "followers": "Open subscriptions.",
+    "follower_lag_seconds": "How far the slowest of them is behind.",
+    "snapshot_age_seconds": "The age of the newest snapshot that is at one step.",
+    "lost_tables": "Tables whose history this shard has lost, until they are refilled.",
+    "damaged_snapshots": "Snapshots that are known to be damaged.",
 }
 _TABLE_COUNTERS = ("rows_written", "rows_deleted", "rows_refused", "rows_read")
 
@@ -114,51 +126,56 @@ class ShardCollector(Collector):
             yield CounterMetricFamily(f"ps_server_{name}", text, stats.counters[name])
         for name, text in GAUGES.items():
             yield GaugeMetricFamily(f"ps_server_{name}", text, stats.gauges[name])
-        errors = CounterMetricFamily(
-            "ps_server_errors", "Failed calls and chores.", labels=["error"]
-        )
-        for name, count in list(self._shard.errors.items()):
-            errors.add_metric([name], count)
-        yield errors
-        yield _snapshot_failures(stats.models, self._shard.cuts.failures)
-        yield from _table_metrics(stats)
-        yield from _model_metrics(stats)
-        yield from _history_metrics(self._shard)
+        errors = list(self._shard.errors.items())
+        yield _counter("errors", "Failed calls and chores.", ["error"], errors)
+        text = "Snapshots that the model's trainers began, and that could not be taken."
+        failures = [(model, self._shard.cuts.failures[model]) for model in stats.models]
+        yield _counter("snapshot_failures", text, ["model"], failures)
+        for name in _TABLE_COUNTERS:
+            counts = [(t.model, t.table.schema.name, getattr(t, name)) for t in stats.tables]
+            text = name.replace("_", " ").capitalize() + "."
+            yield _counter(name, text, ["model", "table"], counts)
+        gauges = {
+            name: GaugeMetricFamily(f"ps_server_{name}", text, labels=["model"])
+            for name, text in _MODEL_GAUGES.items()
+        }
+        for model, name, value in chain(_activity(stats), _history(self._shard)):
+            gauges[name].add_metric([model], value)
+        yield from gauges.values()
 
 
-def _history_metrics(shard: Shard) -> Iterator[Metric]:
-    def gauge(name: str, text: str) -> GaugeMetricFamily:
-        return GaugeMetricFamily(f"ps_server_{name}", text, labels=["model"])
-
-    ages = gauge("snapshot_age_seconds", "The age of the newest snapshot that is at one step.")
-    lost = gauge(
-        "lost_tables", "Tables whose history this shard has lost, until they are refilled."
-    )
-    damaged = gauge("damaged_snapshots", "Snapshots that are known to be damaged.")
-    for name, model in shard.engine.live.catalog.models.items():
-        if newest := shard.snapshots.latest(name):
-            ages.add_metric([name], time.time() - newest.time)
-        if (model.tables or model.snapshots or model.lost) and not is_aside(name):
-            lost.add_metric([name], len(model.lost))
-            damaged.add_metric([name], sum(bool(s.damage) for s in shard.snapshots.of_model(name)))
-    yield from (ages, lost, damaged)
-
-
-def _snapshot_failures(models: Iterable[str], failures: Counter[str]) -> Metric:
-    text = "Snapshots that the model's trainers began, and that could not be taken."
-    family = CounterMetricFamily("ps_server_snapshot_failures", text, labels=["model"])
-    for model in models:
-        family.add_metric([model], failures[model])
+def _counter(name: str, text: str, labels: list[str], samples: Iterable[tuple[Any, ...]]) -> Metric:
+    """A sample has a value for each label, and then the count."""
+    family = CounterMetricFamily(f"ps_server_{name}", text, labels=labels)
+    for *values, count in samples:
+        family.add_metric(values, count)
     return family
 
 
-def _table_metrics(stats: rpc.Stats) -> Iterator[Metric]:
-    for name in _TABLE_COUNTERS:
-        text = name.replace("_", " ").capitalize() + "."
-        family = CounterMetricFamily(f"ps_server_{name}", text, labels=["model", "table"])
-        for table in stats.tables:
-            family.add_metric([table.model, table.table.schema.name], getattr(table, name))
-        yield family
+def _history(shard: Shard) -> Iterator[tuple[str, str, float]]:
+    """A model, one of `_MODEL_GAUGES` and its value, as `_activity` gives them too."""
+    for name, model in shard.engine.live.catalog.models.items():
+        if newest := shard.snapshots.latest(name):
+            yield name, "snapshot_age_seconds", time.time() - newest.time
+        if (model.tables or model.snapshots or model.lost) and not is_aside(name):
+            damaged = sum(bool(each.damage) for each in shard.snapshots.of_model(name))
+            yield name, "lost_tables", len(model.lost)
+            yield name, "damaged_snapshots", damaged
+
+
+def _activity(stats: rpc.Stats) -> Iterator[tuple[str, str, float]]:
+    entries, writers = _by_model(stats.tables), _by_model(stats.writers)
+    followers = _by_model(stats.followers)
+    for model in stats.models:
+        tables = [entry.table for entry in entries[model]]
+        idle = [writer.idle_seconds for writer in writers[model]]
+        lags = [follower.lag_seconds for follower in followers[model]]
+        yield model, "step", max(tables, key=lambda table: table.progress.epoch).progress.step
+        yield model, "tables_loading", sum(table.loading and not table.leftover for table in tables)
+        yield model, "writers", len(idle)
+        yield model, "writer_idle_seconds", max(idle, default=0)
+        yield model, "followers", len(lags)
+        yield model, "follower_lag_seconds", max(lags, default=0)
 
 
 def _by_model(entries: Iterable[Any]) -> defaultdict[str, list[Any]]:
@@ -166,35 +183,3 @@ def _by_model(entries: Iterable[Any]) -> defaultdict[str, list[Any]]:
     for entry in entries:
         groups[entry.model].append(entry)
     return groups
-
-
-def _model_metrics(stats: rpc.Stats) -> Iterator[Metric]:
-    gauges = {
-        "step": "The step that all ranks of the newest run have delivered.",
-        "tables_loading": "Tables whose full send has not ended.",
-        "writers": "Writers that have not closed.",
-        "writer_idle_seconds": "The longest that one of them has been silent.",
-        "followers": "Open subscriptions.",
-        "follower_lag_seconds": "How far the slowest of them is behind.",
-    }
-    families = {
-        name: GaugeMetricFamily(f"ps_server_{name}", text, labels=["model"])
-        for name, text in gauges.items()
-    }
-    all_tables, all_writers = _by_model(stats.tables), _by_model(stats.writers)
-    all_followers = _by_model(stats.followers)
-    for model in stats.models:
-        tables = [entry.table for entry in all_tables[model]]
-        idle = [writer.idle_seconds for writer in all_writers[model]]
-        lags = [follower.lag_seconds for follower in all_followers[model]]
-        values = (
-            max((table.progress for table in tables), key=lambda progress: progress.epoch).step,
-            sum(table.loading and not table.leftover for table in tables),
-            len(idle),
-            max(idle, default=0),
-            len(lags),
-            max(lags, default=0),
-        )
-        for family, value in zip(families.values(), values, strict=True):
-            family.add_metric([model], value)
-    yield from families.values()
