@@ -4,8 +4,7 @@ import base64
 import hashlib
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -27,16 +26,6 @@ _TICKS = 3
 _PICTURE_SIZE = 280
 _PICTURE_MARGIN = 8
 _ROOM_FOR_OUTLIERS = 1.15
-
-
-@dataclass(frozen=True)
-class _Bar:
-    x: float
-    width: float
-    height: float
-    low: float
-    high: float
-    rows: int
 
 
 def write_page(
@@ -89,22 +78,14 @@ def _share(ratio: float) -> str:
     return f"{ratio:.0%}" if ratio >= 0.1 or not ratio else f"{100 * ratio:.2g}%"
 
 
-def _bars(histogram: Histogram, *beside: Histogram) -> list[_Bar]:
+def _bars(histogram: Histogram, *beside: Histogram) -> Iterator[dict[str, float]]:
     """For bins that have rows, on a scale that those `beside` share."""
-    most = _top(histogram, *beside)
-    width = _CHART_WIDTH / len(histogram.bins)
-    return [
-        _Bar(
-            round(index * width, 1),
-            round(width - 1, 1),
-            round(max(_CHART_HEIGHT * rows / most, _LOWEST_BAR), 1),
-            low,
-            high,
-            rows,
-        )
-        for index, (low, high, rows) in enumerate(histogram.bins)
-        if rows
-    ]
+    most, width = _top(histogram, *beside), _CHART_WIDTH / len(histogram.bins)
+    for index, (low, high, rows) in enumerate(histogram.bins):
+        if rows:
+            height = round(max(_CHART_HEIGHT * rows / most, _LOWEST_BAR), 1)
+            box = {"x": round(index * width, 1), "width": round(width - 1, 1), "height": height}
+            yield {**box, "low": low, "high": high, "rows": rows}
 
 
 def _top(*histograms: Histogram) -> int:

@@ -40,29 +40,25 @@ def list_tables(
     groups = defaultdict(list)
     for part in files:
         groups[part.manifest].append(part)
-    found: list[tuple[str, list[TableFile], TableSchema | None, int, Hints]] = []
+    tables: list[tuple[str, Callable[[], TableRows]]] = []
     progresses = []
     for text, parts in groups.items():
         if text is None:
-            found.append((default_name, parts, None, 0, hints))
+            name = hints.name or default_name
+            tables.append((name, partial(_table, name, parts, None, 0, hints)))
             continue
-        about = Manifest.decode(text, parts[0].path)
+        about, keyed = Manifest.decode(text, parts[0].path), hints
         progresses.append(about.progress)
-        keyed = hints
         if not hints.key_column and about.key_column in parts[0].header().types:
             keyed = replace(hints, key_column=about.key_column)
-        found += [
-            (each.name, parts, each, about.progress.step or 0, keyed) for each in about.schemas
-        ]
-    if hints.name and len(found) > 1:
+        for claim in about.schemas:
+            name, step = hints.name or claim.name, about.progress.step or 0
+            tables.append((name, partial(_table, name, parts, claim, step, keyed)))
+    if hints.name and len(tables) > 1:
         raise InvalidInputError(
             f"--name is for one table, and {str(root)!r} holds several; give the path of one file"
         )
-    tables = [
-        (hints.name or name, partial(_table, hints.name or name, parts, claim, step, its_hints))
-        for name, parts, claim, step, its_hints in found
-    ]
-    return Listing([file.path for file in files], list(tables), Progress.of_tables(progresses))
+    return Listing([file.path for file in files], tables, Progress.of_tables(progresses))
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from ps_core.errors import InvalidInputError
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """It ends with the lengths of the name and of the extra field, which the member's bytes follow."""
+_DAMAGE = (BadZipFile, EOFError, RuntimeError, UnicodeError, struct.error, zlib.error)
+"""zipfile raises RuntimeError for a password, and for a method that it does not have."""
 
 
 @dataclass(frozen=True)
@@ -36,15 +38,7 @@ class Archive:
         try:
             with self.stream() as stream, ZipFile(stream) as archive:
                 yield archive
-        # zipfile raises RuntimeError for a password, and for a method that it does not have.
-        except (
-            BadZipFile,
-            EOFError,
-            RuntimeError,
-            UnicodeError,
-            struct.error,
-            zlib.error,
-        ) as error:
+        except _DAMAGE as error:
             raise InvalidInputError(
                 f"{str(self.path)!r} is damaged or cut short ({error}); fetch or write it again"
             ) from None
