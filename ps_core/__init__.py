@@ -5,8 +5,10 @@ wire, framing, v1/          those as protobuf messages, and the generated stubs
 placement, digest, keys     an id's shard, a row's hash and its key in RocksDB
 quantize, row_loops         rows as float16, int8 or int4
 names, module_names         what a table may be called, and what a model's tensors are called
+key_tables, tags, releases  text keys, a snapshot's tags, and which of a label's targets are kept
 errors, limits              what is refused, and past which sizes
-id_map, files, units        a hash map for arrays of ids, and helpers for files and sizes
+id_map, delimited           a hash map for arrays of ids, and a reader of CSV and its like
+files, units, backoff       durable renames, sizes as people write them, and pauses between retries
 logs, metrics, version      logging, Prometheus and --version, for every process
 """
 

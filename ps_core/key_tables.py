@@ -85,9 +85,8 @@ def slots(key_hashes: Ids, lengths: Array) -> tuple[Ids, Ids]:
     """Where the pieces of these keys are stored, in order, and which key each piece is of."""
     counts = -(-lengths.astype(np.int64) // PIECE_BYTES)
     owners = np.repeat(np.arange(len(counts)), counts)
-    return key_hashes[owners] + np.arange(len(owners)) - (np.cumsum(counts) - counts)[
-        owners
-    ], owners
+    firsts = np.cumsum(counts) - counts
+    return key_hashes[owners] + np.arange(len(owners)) - firsts[owners], owners
 
 
 def pieces(ids: Ids, keys: Sequence[bytes]) -> tuple[Ids, Ids, Array]:

@@ -12,7 +12,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from ps_core.arrays import Array, DType, Mask
+from ps_core.arrays import Array, DType
 from ps_core.errors import InvalidInputError
 
 Encoding = Literal["exact", "float16", "int8", "int4"]
@@ -54,13 +54,6 @@ def encode_rows(rows: Array, encoding: Encoding) -> Array:
         return _quantize(np.require(rows, np.float32, ["C", "A"]), encoding)
 
 
-def find_overflow(rows: Array, encoding: Encoding) -> Mask:
-    """Which of these float16, int8 or int4 rows hold infinity or NaN."""
-    halves = rows if encoding == "float16" else rows[:, -SCALE_BIAS_BYTES:]
-    beyond = (halves.view(np.uint16) & _EXPONENT) == _EXPONENT  # far faster than `isfinite` here
-    return np.asarray(beyond.any(axis=1)) if beyond.any() else np.zeros(len(rows), bool)
-
-
 def contain_overflow(rows: Array, encoding: Encoding) -> tuple[Array, int]:
     """Encoded rows that are fit to serve, and how many of them were not.
 
@@ -70,9 +63,11 @@ def contain_overflow(rows: Array, encoding: Encoding) -> tuple[Array, int]:
     """
     if encoding == "exact":
         return rows, 0
-    spoilt = find_overflow(rows, encoding)
-    if not spoilt.any():
+    halves = rows if encoding == "float16" else rows[:, -SCALE_BIAS_BYTES:]
+    beyond = (halves.view(np.uint16) & _EXPONENT) == _EXPONENT  # far faster than `isfinite` here
+    if not beyond.any():
         return rows, 0
+    spoilt = beyond.any(axis=1)
     mended = np.nan_to_num(rows) if encoding == "float16" else rows * ~spoilt[:, None]
     return mended, int(spoilt.sum())
 

@@ -6,5 +6,6 @@ difference   how two states of a model differ
 ranking      the rows that are extreme by some measure, or nearest to a given one
 concerns     what somebody should know of a table before promoting it
 review       all that a report says of each table
+naming       the text keys of listed rows
 projection   a sample of rows, laid out in a plane
 """

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Annotated, Any
 
 import typer
-from rich.table import Table
+from rich.console import RenderableType
 from typer import Argument, Option
 
 from ps_client import Client, Credentials
@@ -54,7 +54,7 @@ class Invocation:
     def __post_init__(self) -> None:
         self.cleanup = ExitStack()
 
-    def answer(self, data: object, *for_people: str | Table) -> None:
+    def answer(self, data: object, *for_people: RenderableType) -> None:
         """Print `data` with --json, and otherwise the lines and grids. An iterator is an array."""
         if not self.json:
             output.say(*for_people)

@@ -67,7 +67,7 @@ def show(renderable: RenderableType) -> None:
         _write(line.rstrip())
 
 
-def say(*parts: str | Table) -> None:
+def say(*parts: RenderableType) -> None:
     """Print lines and grids, in order."""
     for part in parts:
         if isinstance(part, str):

@@ -26,10 +26,7 @@ def stats(invocation: Invocation) -> None:
     """Show shards, tables, writers and followers. --json has every counter."""
     client = invocation.connect()
     shards = client.stats()
-    if invocation.json:
-        output.show_json_array(shards)
-    else:
-        output.show(_render(client.model, shards, _tables(shards), rates=False))
+    invocation.answer(iter(shards), _render(client.model, shards, _tables(shards), rates=False))
 
 
 def top(
@@ -43,11 +40,8 @@ def top(
     views = itertools.islice(_views(client, interval), count or None)
     if invocation.json or not output.console().is_terminal:
         for shards, tables in views:
-            if invocation.json:
-                output.show_json({"time": time.time(), "tables": tables, "shards": shards})
-            else:
-                output.show(_render(client.model, shards, tables, rates=True))
-                output.say("")
+            data = {"time": time.time(), "tables": tables, "shards": shards}
+            invocation.answer(data, _render(client.model, shards, tables, rates=True), "")
             print(end="", flush=True)
         return
     with Live(console=output.console(), auto_refresh=False, screen=not count) as live:

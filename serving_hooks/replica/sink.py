@@ -14,15 +14,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from ps_client import SnapshotInfo
-from ps_client.events import (
-    Changes,
-    CopyFinished,
-    CopyStarted,
-    Resynced,
-    TableChanged,
-    TableDropped,
-)
+from ps_client import SnapshotInfo, events
 from ps_client.sources.source import Source
 from ps_core.arrays import NO_IDS, Ids, distinct, is_among
 from ps_core.errors import ConflictError, ExhaustedError, InvalidInputError, PSError
@@ -127,14 +119,14 @@ class ModelSink(Sink):
             for batch in () if self._is_only_cached(name) else source.rows(name):
                 if self._status.stopping.is_set():
                     raise StoppedError
-                self.write([Changes(name, batch, "exact", 0)])
+                self.write([events.Changes(name, batch, "exact", 0)])
                 self._status.count_rows(batch)
             self._finish_copy(name, 0, complete=True)
         self._fetched = _Place(self._match, source.cursor)
         if self._live:
             self._served = self._fetched
 
-    def write(self, changes: Sequence[Changes]) -> None:
+    def write(self, changes: Sequence[events.Changes]) -> None:
         writes = []
         for each in changes:
             for destination in self._match.destinations.get(each.table, ()):
@@ -147,15 +139,15 @@ class ModelSink(Sink):
     def handle(self, event: TableEvent, placement: Placement) -> None:
         ours = self._match.destinations
         match event:
-            case TableChanged(table=table) if table.name in ours:
+            case events.TableChanged(table=table) if table.name in ours:
                 self._describe(table, placement)
-            case CopyStarted(table=table, shard=shard) if table.name in ours:
+            case events.CopyStarted(table=table, shard=shard) if table.name in ours:
                 self._start_copy(table, shard, placement)
-            case CopyFinished(table=name, shard=shard, complete=complete) if name in ours:
+            case events.CopyFinished(table=name, shard=shard, complete=complete) if name in ours:
                 self._finish_copy(name, shard, complete)
-            case TableDropped(table=name) if self._live:
+            case events.TableDropped(table=name) if self._live:
                 self._report_gone(ours.keys() & {name})
-            case Resynced(tables=tables):
+            case events.Resynced(tables=tables):
                 self._report_gone(ours.keys() - set(tables))
 
     def arrive(

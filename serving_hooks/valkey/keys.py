@@ -86,14 +86,6 @@ def rows_name(table: str) -> str:
     return f"rows:{table}"
 
 
-def fields_of(ids: Ids) -> Array:
-    return ids.astype("S20")
-
-
-def ids_of(fields: list[bytes]) -> Ids:
-    return np.array(fields, "S20").astype(np.int64)
-
-
 def values_of(batch: RowBatch) -> Array:
     """Each row's bytes, and then its raw id if the table has those."""
     values: Array = np.ascontiguousarray(batch.rows).view(np.uint8)

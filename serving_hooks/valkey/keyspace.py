@@ -19,11 +19,12 @@ import numpy as np
 from ps_core.arrays import Array, Ids
 from ps_core.errors import FencedError, PSError
 from ps_core.keys import split_bytes
-from serving_hooks.valkey.keys import KeyScheme, fields_of, ids_of
+from serving_hooks.valkey.keys import KeyScheme
 
 STATE, META, TABLES = "state", "meta", "tables"
 """Hashes other than rows. Each partition has the first; only partition 0 has the others."""
 
+_DECIMAL_ID = "S20"
 _FIELDS_PER_READ = 1 << 18
 
 # KEYS[1] is the state. ARGV is the old stamp, the new one, and records as `Edits.records` makes
@@ -136,7 +137,7 @@ class Keyspace:
         return Edits.alike(name, self._all, "", "")
 
     def rows(self, name: str, ids: Ids, values: Array) -> Edits:
-        return Edits(name, self.scheme.partition_of(ids), fields_of(ids), values)
+        return Edits(name, self.scheme.partition_of(ids), ids.astype(_DECIMAL_ID), values)
 
     def deletes(self, name: str, ids: Ids) -> Edits:
         return self.rows(name, ids, np.empty((len(ids), 0), np.uint8))
@@ -189,7 +190,8 @@ class Keyspace:
         pipeline = self.valkey.pipeline(transaction=False)
         for partition in partitions:
             pipeline.hkeys(self._prefixes[partition] + name)
-        return np.concatenate([ids_of(fields) for fields in _execute(pipeline)])
+        fields = [np.array(each, _DECIMAL_ID) for each in _execute(pipeline)]
+        return np.concatenate(fields).astype(np.int64)
 
     def _saving(self, cursor: str, selection: str) -> list[Edits]:
         state = {"cursor": cursor, "selection": selection, "saved": str(self._count)}

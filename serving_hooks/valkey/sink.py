@@ -7,15 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ps_client import Client, SnapshotInfo
-from ps_client.events import (
-    Changes,
-    CopyFinished,
-    CopyStarted,
-    Resynced,
-    TableChanged,
-    TableDropped,
-)
+from ps_client import Client, SnapshotInfo, events
 from ps_core.errors import PSError
 from ps_core.names import matches
 from ps_core.placement import Placement
@@ -80,7 +72,7 @@ class ValkeySink(Sink):
             self._report(ready=True)
         return Request(self._tables, self._scheme.encoding, place.cursor, place.copy)
 
-    def write(self, changes: Sequence[Changes]) -> None:
+    def write(self, changes: Sequence[events.Changes]) -> None:
         edits = []
         for each in changes:
             batch, name = each.batch, rows_name(each.table)
@@ -92,20 +84,20 @@ class ValkeySink(Sink):
 
     def handle(self, event: TableEvent, placement: Placement) -> None:
         match event:
-            case CopyStarted(table=table, shard=shard):
+            case events.CopyStarted(table=table, shard=shard):
                 self._forget(table.name, shard)
                 self._dropped.get(table.name, set()).discard(shard)
                 self._seen[table.name, shard] = SeenIds()
                 self._describe([table])
-            case TableChanged(table=table):
+            case events.TableChanged(table=table):
                 self._describe([table])
-            case CopyFinished(table=name, shard=shard, complete=complete):
+            case events.CopyFinished(table=name, shard=shard, complete=complete):
                 if complete:
                     self._sweep(name, shard, placement, self._seen[name, shard])
                 self._forget(name, shard)
-            case TableDropped(table=name, shard=shard):
+            case events.TableDropped(table=name, shard=shard):
                 self._drop(name, shard, placement)
-            case Resynced(tables=tables, shard=shard, complete=complete):
+            case events.Resynced(tables=tables, shard=shard, complete=complete):
                 for name, _ in list(self._seen):
                     self._forget(name, shard)
                 if complete:

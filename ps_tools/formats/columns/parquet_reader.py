@@ -124,9 +124,8 @@ def _in_order(paths: list[Path], root: Path) -> list[ParquetFile]:
         return files
     names, form = [str(path.absolute()) for path in paths], ds.ParquetFileFormat()
     options = ds.FileSystemFactoryOptions(str(root.absolute()), ds.HivePartitioning.discover())
-    keys = ds.FileSystemDatasetFactory(LocalFileSystem(), names, form, options).inspect_schemas()[
-        -1
-    ]
+    factory = ds.FileSystemDatasetFactory(LocalFileSystem(), names, form, options)
+    keys = factory.inspect_schemas()[-1]  # the files' own schemas come first
     hive = ds.HivePartitioning(keys)
     table = pa.Table.from_pylist(
         [ds.get_partition_keys(hive.parse(f"{f}/")) for f in folders], keys

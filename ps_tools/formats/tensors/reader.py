@@ -95,11 +95,12 @@ def _take(left: dict[str, StoredTensor], key: str, claim: TableSchema | None = N
 
 
 def _refuse_type(entry: StoredTensor) -> TableRows:
+    is_text = entry.dtype.kind in "SU"
     raise InvalidInputError(
-        f"tensor {entry.key!r} of {str(entry.path)!r} is {entry.code}; convert it to one of "
+        f"{entry} is {entry.code}; convert it to one of "
         f"{', '.join(map(str, CODES))}, or name the tables to import without it"
         + ", or pass it as --key-column"
-        * (entry.dtype.kind in "SU")
+        * is_text
     )
 
 
@@ -175,34 +176,26 @@ def _edited(key: str, entries: _Entries, claim: TableSchema, step: int, hints: H
         _check(key, entries, schema)
         schema = with_room_for(schema, _id_batches(entries[IDS]), count)
     warn_if_changed(claim, schema)
-    table = _table(key, entries, schema, step)
-    return replace(
-        table, provenance=replace(table.provenance, ignored=tuple(key + s for s in stale))
-    )
+    return _table(key, entries, schema, step, tuple(key + suffix for suffix in stale))
 
 
-def _table(key: str, entries: _Entries, schema: TableSchema, step: int) -> TableRows:
+def _table(
+    key: str, entries: _Entries, schema: TableSchema, step: int, ignored: tuple[str, ...] = ()
+) -> TableRows:
     """`step` is that of every row, unless a tensor has them."""
     _check(key, entries, schema)
     ids, keys = entries.get(IDS), entries.get(KEYS)
-    provenance = Provenance(
-        ids.key if ids else None, (entries[VALUES].key,), keys=keys.key if keys else None
-    )
+    values = (entries[VALUES].key,)
+    provenance = Provenance(ids.key if ids else None, values, ignored, keys.key if keys else None)
     batches = partial(_batches, entries, schema, step)
-    return TableRows(
-        schema,
-        _count(entries, schema),
-        batches,
-        provenance,
-        partial(_keys, keys, ids) if keys else None,
-    )
+    key_batches = partial(_keys, keys, ids) if keys else None
+    return TableRows(schema, _count(entries, schema), batches, provenance, key_batches)
 
 
 def _count(entries: _Entries, schema: TableSchema) -> int:
-    shape = entries[VALUES].shape
-    return (
-        shape[0] if shape and (IDS in entries or schema.num_rows is None) else schema.num_rows or 0
-    )
+    if (shape := entries[VALUES].shape) and (IDS in entries or schema.num_rows is None):
+        return shape[0]
+    return schema.num_rows or 0
 
 
 def _check(key: str, entries: _Entries, schema: TableSchema) -> None:
@@ -261,6 +254,6 @@ def _batches(entries: _Entries, schema: TableSchema, step: int) -> Iterator[RowB
     for suffix, entry in entries.items():
         if entry.checksum not in (None, readers[suffix].hash.hexdigest()):
             raise CorruptionError(
-                f"tensor {entry.key!r} of {str(entry.path)!r} fails its checksum; export it again "
+                f"{entry} fails its checksum; export it again "
                 "or, if you changed its bytes, load it and save it with the safetensors library"
             )
