@@ -8,7 +8,8 @@ if(NOT Protobuf_FOUND)
 endif()
 find_package(gRPC CONFIG REQUIRED)
 
-add_library(ps_client STATIC src/client.cc src/fleet.cc src/labels.cc src/options.cc src/rows.cc)
+add_library(ps_client STATIC src/client.cc src/fleet.cc src/labels.cc src/options.cc src/rows.cc
+                             src/stream.cc)
 target_compile_features(ps_client PUBLIC cxx_std_17)
 target_include_directories(ps_client PUBLIC include)
 target_include_directories(ps_client SYSTEM PRIVATE "${PROJECT_BINARY_DIR}")

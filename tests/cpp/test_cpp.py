@@ -15,18 +15,21 @@ import pytest
 from ps_client import Client, Credentials, TableSchema
 from ps_core.v1 import service_pb2 as rpc
 from ps_tools import secrets as secret_files
+from tests.support.calls import launcher_with
 from tests.support.certificates import Secrets
 from tests.support.deployments import ROOT, run, tool
 from tests.support.gateway import Gateway
 from tests.support.inspecting import Inspector
+from tests.support.proxy import Proxy
 from tests.support.raw import raw_stub
-from tests.support.servers import wait_until
+from tests.support.servers import ServerProcess, wait_until
 
 pytestmark = pytest.mark.slow
 
 ENCODINGS = ["exact", "float16", "int8", "int4"]
 CODES = {code.value[0]: code.name for code in grpc.StatusCode}
 IDS = np.array([-(2**63), *range(-20, 100), 2**63 - 1])
+READER, WRITER = "r" * 32, "w" * 32
 ABSENT = [404, 2**40]
 OTHER_TYPES = ["float64", "int8", "int16", "int32", "int64", "uint8", "bool"]
 # Odd widths leave padding between the matrices, and half a byte at the end of an int4 row.
@@ -126,6 +129,23 @@ def python(shared_fleet, model_name):
 @pytest.fixture
 def cpp(connect, shared_fleet, model_name):
     return connect(shared_fleet[2].address, PS_MODEL=model_name)
+
+
+@pytest.fixture
+def start_with(tmp_path, started):
+    """Starts a server with a table, after a statement that changes one of its constants."""
+
+    def start(statement):
+        (tokens := tmp_path / "tokens").write_text(f"read:{READER}\nwrite:{WRITER}")
+        launcher = launcher_with(statement)
+        started.append(ServerProcess(tmp_path / "data", "--token-file", tokens, launcher=launcher))
+        address, credentials = started[-1].start().address, Credentials(token=WRITER)
+        with Client(address, credentials=credentials) as python, python.writer() as writer:
+            writer.declare(TableSchema("t", 1))
+            writer.put("t", [1], np.float32([[7]]))
+        return started[-1]
+
+    return start
 
 
 def fill(client, step=1, schemas=SCHEMAS):
@@ -334,6 +354,38 @@ def test_a_shard_that_is_away_is_named_and_waited_for(connect, start_fleet):
         waiting = pool.submit(cpp.read, "get", {"user": IDS}, timeout=9e15, threads=4)
         shards[0].start()
         assert np.array_equal(waiting.result()["user"]["values"], rows)
+
+
+def test_reads_go_over_streams_and_large_ones_do_not(connect, start_with):
+    server = start_with("guard.ROLES['Lookup'] = guard.Role.ADMIN")
+    cpp = connect(server.address, PS_TOKEN=READER)
+    for _ in range(3):
+        assert cpp.read("get", {"t": [1]}, threads=8)["t"]["values"] == 7
+        with pytest.raises(CppError, match="NOT_FOUND"):
+            cpp.read("get", {"absent": [1]})
+    with pytest.raises(CppError, match="PERMISSION_DENIED"):
+        cpp.read("get", {"t": [1] * 20_000})
+
+
+@pytest.mark.parametrize(
+    "change", ["guard._LOOKUP_STREAMS = 2", "lookup_stream.IDLE_SECONDS = 1e-3"]
+)
+def test_reads_go_on_when_a_shard_refuses_or_ends_streams(connect, start_with, change):
+    cpp = connect(start_with(change).address, PS_TOKEN=READER)
+    for _ in range(5):
+        assert cpp.read("get", {"t": [1]}, threads=80)["t"]["values"] == 7
+
+
+def test_an_answer_that_came_too_late_is_not_given_to_the_next_read(connect, shared_server, client):
+    rows = fill(client, schemas=POOLABLE[:1])["tables.user"]
+    with Proxy(shared_server.port) as proxy:
+        cpp = connect(proxy.address, PS_MODEL=client.model)
+        cpp.read("get", {"user": IDS})
+        proxy.stall()
+        with pytest.raises(CppError, match="DEADLINE_EXCEEDED"):
+            cpp.read("get", {"user": IDS[:5]}, timeout=0.2)
+        proxy.resume()
+        assert np.array_equal(cpp.read("get", {"user": IDS[5:10]})["user"]["values"], rows[5:10])
 
 
 def test_tls_tokens_and_bad_settings(connect, start_server, tmp_path):

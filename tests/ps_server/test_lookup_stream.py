@@ -9,6 +9,7 @@ import pytest
 from ps_client import Client, Credentials, TableSchema
 from ps_core import limits
 from ps_core.v1 import service_pb2 as rpc
+from tests.support.calls import launcher_with
 from tests.support.raw import raw_stub
 from tests.support.servers import ServerProcess
 
@@ -44,11 +45,9 @@ def start_with(tmp_path, started):
     """Starts a server with a table, after a statement that changes one of its constants."""
 
     def start(statement):
-        program = (
-            "import runpy; from ps_server.rpc import guard, lookup_stream; "
-            f"{statement}; runpy.run_module('ps_server', run_name='__main__')"
+        started.append(
+            server := ServerProcess(tmp_path / "data", launcher=launcher_with(statement))
         )
-        started.append(server := ServerProcess(tmp_path / "data", launcher=("-c", program)))
         with Client(server.start().address) as client:
             fill(client)
         return server

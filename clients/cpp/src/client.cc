@@ -1,4 +1,4 @@
-// A read: its ids divided among the shards, a Lookup call to each, and their answers joined.
+// A read: its ids divided among the shards, a lookup at each, and their answers joined.
 #include "ps_client/client.h"
 
 #include <algorithm>

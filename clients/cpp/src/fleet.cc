@@ -5,6 +5,7 @@
 #include <grpcpp/impl/codegen/proto_utils.h>
 
 #include <algorithm>
+#include <deque>
 #include <mutex>
 #include <optional>
 #include <thread>
@@ -12,6 +13,7 @@
 
 #include "options.h"
 #include "ps_core/v1/service.pb.h"
+#include "stream.h"
 
 namespace ps_client {
 namespace {
@@ -22,6 +24,13 @@ using google::protobuf::Message;
 namespace rpc = raw_embedding_streaming::v1;
 
 constexpr char kService[] = "/raw_embedding_streaming.v1.TrainingParameterServerService/";
+constexpr size_t kStreamedRequestBytes = 128 << 10;
+
+std::chrono::system_clock::time_point ForGrpc(Deadline deadline) {
+  using std::chrono::system_clock;
+  return std::chrono::time_point_cast<system_clock::duration>(system_clock::now() +
+                                                              (deadline - Clock::now()));
+}
 
 std::shared_ptr<grpc::ChannelCredentials> Credentials(const Options& options) {
   if (!UsesTls(options)) return grpc::InsecureChannelCredentials();
@@ -41,7 +50,8 @@ std::shared_ptr<grpc::Channel> Connect(const std::string& address, const Options
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5000);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 5000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 5000);
+  // While all streams are idle, gRPC may look for the answer to a ping only every 5 s.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 7000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   if (!options.server_name.empty()) arguments.SetSslTargetNameOverride(options.server_name);
   auto channel = grpc::CreateCustomChannel(address, Credentials(options), arguments);
@@ -129,13 +139,25 @@ class Endpoint {
   }
 
   void Prepare(grpc::ClientContext& context, Deadline deadline) const {
-    using std::chrono::system_clock;
-    context.set_deadline(std::chrono::time_point_cast<system_clock::duration>(
-        system_clock::now() + (deadline - Clock::now())));
-    if (!shard_.empty()) context.AddMetadata("ps-shard", shard_);
-    if (const std::string token = token_.Current(); !token.empty()) {
-      context.AddMetadata("authorization", "Bearer " + token);
+    context.set_deadline(ForGrpc(deadline));
+    AddMetadata(context, token_.Current());
+  }
+
+  // An open stream for one lookup, or null if there is no room for another.
+  StreamPool::Lease TakeStream() {
+    const std::string token = token_.Current();
+    bool is_new = false;
+    StreamPool::Lease stream = streams_.Take(Channel(), token, &is_new);
+    if (stream && is_new) {
+      AddMetadata(stream->context(), token);
+      stream->Open(kService + std::string("LookupStream"));
     }
+    return stream;
+  }
+
+  Error Late() const {
+    return {grpc::DEADLINE_EXCEEDED,
+            name_ + " did not answer in time; check it, or raise the timeout"};
   }
 
   Error Translate(const grpc::Status& status, const grpc::ClientContext& context) const {
@@ -143,7 +165,7 @@ class Endpoint {
     if (context.GetServerTrailingMetadata().count("ps-error") == 0) {  // so it is the transport's
       switch (code) {
         case grpc::DEADLINE_EXCEEDED:
-          return {code, name_ + " did not answer in time; check it, or raise the timeout"};
+          return Late();
         case grpc::UNIMPLEMENTED:  // these three are what gRPC makes of HTTP's 404, 403 and 401
         case grpc::PERMISSION_DENIED:
         case grpc::UNAUTHENTICATED:
@@ -170,9 +192,15 @@ class Endpoint {
   }
 
  private:
+  void AddMetadata(grpc::ClientContext& context, const std::string& token) const {
+    if (!shard_.empty()) context.AddMetadata("ps-shard", shard_);
+    if (!token.empty()) context.AddMetadata("authorization", "Bearer " + token);
+  }
+
   const std::string name_, address_, shard_;
   const Options& options_;
   Token& token_;
+  StreamPool streams_;
   std::mutex mutex_;  // guards the rest
   std::shared_ptr<grpc::Channel> channel_;
   Clock::time_point opened_at_ = Clock::now();
@@ -182,37 +210,90 @@ namespace {
 
 using Endpoints = std::vector<std::unique_ptr<Endpoint>>;
 
-// Makes each call once. Those that fail stay in `calls`, and the error of one of them is thrown.
-void Attempt(const Endpoints& endpoints, const std::string& method, std::vector<Fleet::Call>& calls,
-             Deadline deadline) {
-  struct Flight {
+// One attempt at a call. A small lookup goes over a stream, which it has to itself, so that its
+// refusal or timeout ends no other. If the stream breaks, a unary call takes over.
+class Flight {
+ public:
+  Flight(Endpoint& endpoint, const std::string& method, const Fleet::Call& call, Deadline deadline)
+      : endpoint_(endpoint), method_(method), call_(call), deadline_(deadline) {
+    if (method == "Lookup" && call.request->ByteSizeLong() <= kStreamedRequestBytes) {
+      stream_ = endpoint.TakeStream();
+    }
+    if (stream_) {
+      stream_->Send(*call.request, call.response);
+    } else {
+      unary_.emplace(*this);
+    }
+  }
+
+  // Waits for the answer. Returns why there is none, if so.
+  std::optional<Error> Finish() {
+    if (const StreamPool::Lease stream = std::move(stream_)) {
+      const Stream::Outcome outcome = stream->Wait(ForGrpc(deadline_));
+      if (outcome == Stream::Outcome::kAnswered) return std::nullopt;
+      if (outcome == Stream::Outcome::kLate) return endpoint_.Late();
+      if (!stream->status().ok()) {
+        Error error = endpoint_.Translate(stream->status(), stream->context());
+        if (!IsAway(error) && error.code() != grpc::RESOURCE_EXHAUSTED) return error;
+      }
+      unary_.emplace(*this);
+    }
+    unary_->Wait();
+    if (unary_->status.ok()) return std::nullopt;
+    return endpoint_.Translate(unary_->status, unary_->context);
+  }
+
+ private:
+  struct Unary {
+    explicit Unary(const Flight& flight) {
+      flight.endpoint_.Prepare(context, flight.deadline_);
+      reader =
+          grpc::TemplatedGenericStub<Message, Message>(flight.endpoint_.Channel())
+              .PrepareUnaryCall(&context, kService + flight.method_, *flight.call_.request, &queue);
+      reader->StartCall();
+      reader->Finish(flight.call_.response, &status, this);
+    }
+
+    ~Unary() {
+      if (!ended) context.TryCancel();
+      Wait();
+    }
+
+    void Wait() {
+      void* tag;
+      bool ok;
+      if (!std::exchange(ended, true)) queue.Next(&tag, &ok);
+    }
+
+    grpc::CompletionQueue queue;  // polled by the caller, so that no answer waits for a thread
     grpc::ClientContext context;
     std::unique_ptr<grpc::ClientAsyncResponseReader<Message>> reader;
     grpc::Status status;
+    bool ended = false;
   };
-  grpc::CompletionQueue queue;  // polled here, so that no answer waits for another thread
-  std::vector<Flight> flights(calls.size());
-  for (size_t i = 0; i < calls.size(); ++i) {
-    Endpoint& endpoint = *endpoints[calls[i].shard];
-    Flight& flight = flights[i];
-    endpoint.Prepare(flight.context, deadline);
-    flight.reader =
-        grpc::TemplatedGenericStub<Message, Message>(endpoint.Channel())
-            .PrepareUnaryCall(&flight.context, kService + method, *calls[i].request, &queue);
-    flight.reader->StartCall();
-    flight.reader->Finish(calls[i].response, &flight.status, &flight);
-  }
-  void* tag;
-  bool ok;
-  for (size_t left = calls.size(); left > 0; --left) queue.Next(&tag, &ok);
 
+  Endpoint& endpoint_;
+  const std::string& method_;
+  const Fleet::Call call_;
+  const Deadline deadline_;
+  StreamPool::Lease stream_{nullptr, {nullptr}};
+  std::optional<Unary> unary_;
+};
+
+// Makes each call once. Those that fail stay in `calls`, and the error of one of them is thrown.
+void Attempt(const Endpoints& endpoints, const std::string& method, std::vector<Fleet::Call>& calls,
+             Deadline deadline) {
+  std::deque<Flight> flights;
+  for (const Fleet::Call& call : calls) {
+    flights.emplace_back(*endpoints[call.shard], method, call, deadline);
+  }
   std::vector<Fleet::Call> failed;
   std::optional<Error> error;
   for (size_t i = 0; i < calls.size(); ++i) {
-    if (flights[i].status.ok()) continue;
+    std::optional<Error> next = flights[i].Finish();
+    if (!next) continue;
     failed.push_back(calls[i]);
-    Error next = endpoints[calls[i].shard]->Translate(flights[i].status, flights[i].context);
-    if (!error || (IsAway(*error) && !IsAway(next))) error = std::move(next);
+    if (!error || (IsAway(*error) && !IsAway(*next))) error = std::move(next);
   }
   calls = std::move(failed);
   if (error) throw *error;

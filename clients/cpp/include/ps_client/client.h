@@ -134,7 +134,8 @@ struct Answer {
 
 class Fleet;
 
-// Thread-safe. Copies share their connections. A read is one call to each shard that it needs.
+// Thread-safe. Copies share their connections. A read is one request to each shard that it needs,
+// over streams that stay open between reads.
 class Client {
  public:
   // Finds the fleet, or throws.
