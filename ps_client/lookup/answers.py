@@ -21,6 +21,9 @@ from ps_core.schema import NO_RAW_ID, TableInfo
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
 
+KNOWN_HEADS = 256
+"""As many as a shard keeps snapshots open, since each snapshot has its own."""
+
 _FLOAT32 = np.dtype(np.float32)
 _ARRAYS = [
     rpc.LookupResponse.DESCRIPTOR.fields_by_name[name].number
@@ -70,7 +73,7 @@ class Outline:
     groups: list[_Group]
 
 
-@functools.lru_cache(32)
+@functools.lru_cache(KNOWN_HEADS)
 def outline_of(shards: tuple[bytes, ...], encoding: Encoding, pooled: bool) -> Outline:
     """From each shard's `Reply.head`."""
     heads = list(map(rpc.LookupResponse.FromString, shards))

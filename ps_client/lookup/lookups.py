@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from ps_client.connection import Connection, FleetEndpoints
-from ps_client.lookup.answers import Answer, Reply, outline_of, same_rows
+from ps_client.lookup.answers import KNOWN_HEADS, Answer, Reply, outline_of, same_rows
 from ps_client.lookup.query import Query
 from ps_client.lookup.results import Lookup, Pooled
 from ps_client.lookup.tables import table_changed
@@ -207,7 +207,7 @@ class _Read:
         return request.SerializeToString()
 
 
-@functools.lru_cache(32)
+@functools.lru_cache(KNOWN_HEADS)
 def _agreed(label: str, heads: tuple[bytes, ...]) -> str:
     """A label may be on a snapshot whose shards are at different steps, but never `latest`."""
     parts = [rpc.LookupResponse.FromString(head).snapshot for head in heads]

@@ -24,7 +24,8 @@ _LOOP_BYTES = 6 * limits.MIB
 """About a millisecond's work."""
 _ID_BYTES = 40
 """What an id or a bag takes beside its row, while it is looked up."""
-_KNOWN_TABLES = 16_384
+_KNOWN_TABLES = 65_536
+"""Enough for a few kinds of ranking request to each of 256 open snapshots."""
 _Response = rpc.LookupResponse
 
 
