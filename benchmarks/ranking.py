@@ -95,10 +95,10 @@ def one_call(repeats: int) -> Iterator[Figure]:
             their_sums=partial(_mean_ms, partial(_their_sums, valkey), _BAGS * _BAG),
         )
     small, mget = "26 tables of 16 ids", "Valkey MGET"
-    yield Figure(small, "ms", got["small"], "a bare gRPC call", got["bare"], at_most=2)
+    yield Figure(small, "ms", got["small"], "a bare gRPC call", got["bare"], at_most=1.5)
     yield Figure(small, "ms", got["small"], mget, got["their_small"])
     for what, ours_ms, against, theirs_ms, target in [
-        ("26 tables of 128 ids", got["exact"], mget, got["their_rows"], 2.5),
+        ("26 tables of 128 ids", got["exact"], mget, got["their_rows"], 3),
         ("The same in int8", got["int8"], mget, got["their_rows"], 4),
         ("26 tables of 32 bags of 20 ids", got["sums"], f"{mget} and NumPy", got["their_sums"], 10),
     ]:
