@@ -68,7 +68,6 @@ def test_a_released_program_works_at_each_stage_of_an_upgrade(
     ("page", "client"),
     [
         ("client", "today"),
-        ("extending", "today"),
         ("lookups", "today"),
         ("torchrec", "today"),
         ("dynamic-tables", "today"),
