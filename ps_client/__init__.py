@@ -1,7 +1,8 @@
 """Read, write and follow the tables on a ps-server. Start with `Client`.
 
-Beside `client` are `aio`, which has its lookups for asyncio, `subscription` and `credentials`.
+Beside these are `aio`, which has the lookups for asyncio, `subscription` and `credentials`.
 
+    client/      `Client`, which hands each call to one of the others
     connection/  what all calls stand on: channels, retries, and finding a model's fleet
     lookup/      lookups and scans: split by shard on the way out, put in order on the way back
     writer/      `Writer`, with a queue and a link for each shard

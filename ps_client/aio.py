@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
 from ps_client import client as blocking
+from ps_client.client.reads import Reads
 from ps_client.connection import Connection
 from ps_client.credentials import Credentials
 from ps_client.lookup.asynchronous import AsyncTransport
@@ -122,7 +123,7 @@ class Client:
     ) -> _Result:
         """The read follows its model to another fleet. One of a snapshot or label may fail over."""
 
-        def through(client: blocking.Client) -> Awaitable[_Result]:
+        def through(client: Reads) -> Awaitable[_Result]:
             if (connection := client._connection) not in self._lookups:
                 self._lookups[connection] = Lookups(connection, self._transport)
             return connection.following_async(partial(read, self._lookups[connection]))
