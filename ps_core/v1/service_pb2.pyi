@@ -342,14 +342,16 @@ class Cut(_message.Message):
     def __init__(self, name: _Optional[str] = ..., failure: _Optional[str] = ..., step: _Optional[int] = ..., repeats: _Optional[int] = ..., tags: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("hello", "batch", "next_bytes")
+    __slots__ = ("hello", "batch", "next_bytes", "ticket")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     NEXT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     batch: Batch
     next_bytes: int
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., next_bytes: _Optional[int] = ...) -> None: ...
+    ticket: bytes
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., next_bytes: _Optional[int] = ..., ticket: _Optional[bytes] = ...) -> None: ...
 
 class Refusal(_message.Message):
     __slots__ = ("table", "ids")
@@ -360,7 +362,7 @@ class Refusal(_message.Message):
     def __init__(self, table: _Optional[str] = ..., ids: _Optional[bytes] = ...) -> None: ...
 
 class Ack(_message.Message):
-    __slots__ = ("sequence", "lost", "sweeping", "progress", "refusals", "protocol", "waiting", "repairable", "snapshot", "cut_failure")
+    __slots__ = ("sequence", "lost", "sweeping", "progress", "refusals", "protocol", "waiting", "repairable", "snapshot", "cut_failure", "filling")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     SWEEPING_FIELD_NUMBER: _ClassVar[int]
@@ -371,6 +373,7 @@ class Ack(_message.Message):
     REPAIRABLE_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     CUT_FAILURE_FIELD_NUMBER: _ClassVar[int]
+    FILLING_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     lost: bool
     sweeping: bool
@@ -381,7 +384,8 @@ class Ack(_message.Message):
     repairable: _containers.RepeatedScalarFieldContainer[str]
     snapshot: Snapshot
     cut_failure: str
-    def __init__(self, sequence: _Optional[int] = ..., lost: bool = ..., sweeping: bool = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ..., protocol: _Optional[int] = ..., waiting: _Optional[str] = ..., repairable: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., cut_failure: _Optional[str] = ...) -> None: ...
+    filling: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, sequence: _Optional[int] = ..., lost: bool = ..., sweeping: bool = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ..., protocol: _Optional[int] = ..., waiting: _Optional[str] = ..., repairable: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., cut_failure: _Optional[str] = ..., filling: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SetEmbeddingsRequest(_message.Message):
     __slots__ = ("hello", "batch")
