@@ -16,10 +16,11 @@ from ps_client.writer.call import WriteCall
 from ps_client.writer.rate import RateLimit
 from ps_client.writer.state import WriterState, unforeseen
 from ps_client.writer.tables import PIECE_BYTES, HeldTable
-from ps_core import limits, wire
+from ps_core import wire
 from ps_core.backoff import backoff
 from ps_core.errors import (
     DataLostError,
+    ExhaustedError,
     FencedError,
     MovedError,
     NotReadyError,
@@ -32,8 +33,9 @@ from ps_core.v1 import service_pb2 as rpc
 
 logger = logging.getLogger(__package__)
 
-_WINDOW_BYTES = 12 * limits.MIB
 _WINDOW_BATCHES = 64
+_MAX_RANKS_WITH_SIDE_CALLS = 8
+"""More ranks than this fill a long link with their streams alone."""
 _HEARTBEAT_SECONDS = 1.0
 _SWEEP_POLL_SECONDS = 0.02
 _SILENCE_SECONDS = 10.0
@@ -150,15 +152,18 @@ class Link:
             self._state.lock.wait_for(lambda: self._is_over or self.may_claim)
             if self._is_over:
                 raise _Done
-        call = self.call = WriteCall(self.shard, self._state.lock)
+        # Side calls count towards --max-writers, so they are left out after that has refused one.
+        has_room = not isinstance(self.error, ExhaustedError)
+        side_calls = has_room and self._identity.world_size <= _MAX_RANKS_WITH_SIDE_CALLS
+        call = self.call = WriteCall(self.shard, self._state.lock, side_calls=side_calls)
         try:
             self._greet(call)
             with self._state.lock:
                 unacknowledged = list(self.in_flight)
             for outgoing in unacknowledged:
-                call.send(outgoing.request(), partial(self._on_batch_ack, outgoing))
+                self._send_batch(call, outgoing)
             while True:
-                self._wait(call, self._has_work)
+                self._wait(call, partial(self._has_work, call))
                 self._send_next(call)
         finally:
             call.close()
@@ -245,11 +250,11 @@ class Link:
 
     # Batches
 
-    def _has_work(self) -> bool:
+    def _has_work(self, call: WriteCall) -> bool:
         queue, in_flight = self.queue, self.in_flight
         if self._said_goodbye or (in_flight and in_flight[-1].cut) or self.rate.delay:
             return False
-        if len(in_flight) >= _WINDOW_BATCHES or sum(o.nbytes for o in in_flight) >= _WINDOW_BYTES:
+        if len(in_flight) >= _WINDOW_BATCHES or sum(o.nbytes for o in in_flight) >= call.window:
             return False
         if queue.rounds or queue.full_sends or queue.declined or self._owes_sign_of_work():
             return True
@@ -300,9 +305,14 @@ class Link:
                     outgoing.head.sequence = self._sequence
                     self.in_flight.append(outgoing)
         if outgoing:
-            request = outgoing.request()
-            self.rate.spend(len(request) if outgoing.changes else 0)
-            call.send(request, partial(self._on_batch_ack, outgoing))
+            size = self._send_batch(call, outgoing)
+            self.rate.spend(size if outgoing.changes else 0)
+
+    def _send_batch(self, call: WriteCall, outgoing: Outgoing) -> int:
+        """Returns the size of the request."""
+        request, is_marker = outgoing.request(), outgoing.head.HasField("cut")
+        call.send(request, partial(self._on_batch_ack, outgoing), bulk=not is_marker)
+        return len(request)
 
     def _wait(self, call: WriteCall, ready: Callable[[], object]) -> None:
         """Keep the lease alive until `ready`. Raises if the call has ended, or the link has."""

@@ -16,6 +16,8 @@ from ps_server.shard import Shard
 NOTICE_SECONDS = 2.0
 _UNREAD_SECONDS = 30.0
 _OLDEST_PROTOCOL = 2
+_SIDE_CALL_BYTES = 256
+"""A longer first request is not parsed twice to see whether it begins a side call."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,15 @@ class _Request:
     message: rpc.WriteRequest
     taken: int
     """From the budget."""
+    following: "asyncio.Task[_Request | None] | None" = None
+    """The next request, if that is being received already."""
 
 
 class WriteStream:
-    """It holds the request that is being stored, and behind a large one the next as well."""
+    """It holds the request that is being stored, and behind a large one the next as well.
+
+    Batches that come by side calls are received side by side, as far as the budget goes.
+    """
 
     def __init__(self, shard: Shard, writes: Writes, budget: Budget, context: Context) -> None:
         self._shard = shard
@@ -34,6 +41,7 @@ class WriteStream:
         self._budget = budget
         self._context = context
         self._taken = 0
+        self._ahead: set[asyncio.Task[_Request | None]] = set()
         self._writer: str | None = None
         self._waits: list[str] = []
         """What the writer is being kept waiting for."""
@@ -43,23 +51,31 @@ class WriteStream:
         self._notice: asyncio.Task[None] | None = None
 
     async def run(self, first: bytes | None) -> None:
-        ahead: asyncio.Task[_Request | None] | None = None
+        if first and (ticket := _ticket_of_side_call(first)):
+            return await self._writes.side_calls.serve(ticket, self._context)
         try:
             request = await self._accept(first)
             del first
             while request:
+                ahead = request.following
                 # Not behind a marker, which waits for other ranks, who need the budget.
-                if request.taken and not request.message.batch.HasField("cut"):
-                    ahead = asyncio.create_task(self._receive())
+                if request.taken and not ahead and not request.message.batch.HasField("cut"):
+                    ahead = self._receive_ahead()
                 ack = await self._answer(request)
                 del request
                 await self._send(ack)
                 request, ahead = await (ahead or self._receive()), None
         finally:
-            for task in filter(None, (self._notice, ahead)):
+            for task in filter(None, (self._notice, *self._ahead)):
                 task.cancel()
-                task.add_done_callback(_ignore_failure)
             self._give(self._taken)
+
+    def _receive_ahead(self) -> asyncio.Task[_Request | None]:
+        task = asyncio.create_task(self._receive())
+        self._ahead.add(task)
+        task.add_done_callback(self._ahead.discard)
+        task.add_done_callback(_ignore_failure)
+        return task
 
     async def _receive(self) -> _Request | None:
         return await self._accept(await asyncio.shield(start_read(self._context)))
@@ -76,20 +92,26 @@ class WriteStream:
                     f"each request of over {limits.UNANNOUNCED_BYTES} bytes"
                 )
             return _Request(message, 0)
-        size = message.next_bytes
+        size, ticket = message.next_bytes, message.ticket
         if size > limits.MESSAGE_BYTES:
             raise InvalidInputError(f"a request may take {limits.MESSAGE_BYTES} bytes; split it")
         taken = await self._take(size)
-        read = start_read(self._context)
-        if not (await asyncio.wait([read], timeout=REQUEST_SECONDS + size / limits.MIB))[0]:
-            raise too_slow()
-        if (data := read.result()) is None:
-            return None
+        following = self._receive_ahead() if ticket and taken else None
+        try:
+            async with asyncio.timeout(REQUEST_SECONDS + size / limits.MIB):
+                if ticket:
+                    data = await self._writes.side_calls.fetch(ticket)
+                elif (data := await asyncio.shield(start_read(self._context))) is None:
+                    return None
+        except TimeoutError:
+            raise too_slow() from None
         message = rpc.WriteRequest.FromString(data)
         if len(data) > size or message.HasField("next_bytes"):
             raise InvalidInputError(f"a request of {size} bytes was announced, and another came")
+        if ticket and (not message.HasField("batch") or message.batch.HasField("cut")):
+            raise InvalidInputError("send a Hello or a marker on the stream, not by a side call")
         _check_protocol(message)
-        return _Request(message, taken)
+        return _Request(message, taken, following)
 
     async def _take(self, size: int) -> int:
         if size <= limits.UNANNOUNCED_BYTES:
@@ -151,6 +173,14 @@ class WriteStream:
                 await self._context.write(ack)
         except TimeoutError:
             raise UnavailableError("the writer does not read its Acks") from None
+
+
+def _ticket_of_side_call(first: bytes) -> bytes | None:
+    """None unless the first request of a call has nothing but a ticket."""
+    if len(first) > _SIDE_CALL_BYTES:
+        return None
+    message = rpc.WriteRequest.FromString(first)
+    return None if message.WhichOneof("request") else message.ticket
 
 
 def _check_protocol(message: rpc.WriteRequest) -> None:

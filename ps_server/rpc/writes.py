@@ -10,6 +10,7 @@ from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.committer import Transaction
 from ps_server.engine.pacer import Pacer
 from ps_server.engine.workers import outcome
+from ps_server.rpc.side_calls import SideCalls
 from ps_server.shard import Shard
 from ps_server.state import batches, garbage_collection, history, loads, losses, residence, runs
 from ps_server.state.batches import CheckedChange
@@ -24,6 +25,7 @@ class Writes:
         self._committer = shard.engine.committer
         self._leases = shard.leases
         self._pacer = Pacer()
+        self.side_calls = SideCalls()
 
     async def greet(self, hello: rpc.Hello) -> rpc.Ack:
         with self._leases.attending(hello.writer):  # it keeps what it holds while it waits for more
