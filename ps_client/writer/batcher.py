@@ -13,6 +13,7 @@ from ps_client.connection import Endpoint
 from ps_client.writer.backlog import Backlog
 from ps_client.writer.cut import Cut
 from ps_client.writer.reads import Read, read_all, split
+from ps_client.writer.repair import Repair, search_together
 from ps_client.writer.shard_queue import FullSend, Report, Round, ShardQueue
 from ps_client.writer.state import WriterState
 from ps_client.writer.tables import HeldTable, Lane, non_finite_error, screen
@@ -122,17 +123,27 @@ class Batcher:
             self._round_pieces = self._pieces_of(self._queue.rounds[0])
             self._full_send_pieces, self._full_send_credit, self._newest_step = None, 1, 0
 
-    def idle_repair(self) -> FullSend | None:
-        """The repair whose turn it is, if it has no ids at hand. Needs the lock."""
-        send = None if self._queue.rounds else next(iter(self._queue.full_sends.values()), None)
-        idle = send and send.repair and not (send.repair.found >= send.next_id).any()
-        return send if idle else None
+    def idle_repairs(self) -> list[FullSend]:
+        """If it is the turn of a repair without ids at hand, all such repairs. Needs the lock."""
+        sends = self._queue.full_sends.values()
+        if self._queue.rounds or not sends or not next(iter(sends)).needs_search:
+            return []
+        return [send for send in sends if send.needs_search]
 
-    def search(self, send: FullSend, shard: Endpoint, model: str) -> None:
-        assert send.repair
-        send.repair.search(shard, model)
-        self._state.note_work()
-        send.next_id, self._full_send_pieces, self._full_send_credit = MIN_ID, None, 0
+    def search(self, idle: list[FullSend], shard: Endpoint, model: str) -> None:
+        """Look for more ids for the first of these repairs, and perhaps for others."""
+        self._full_send_pieces, self._full_send_credit = None, 0
+        sends = {send.repair: send for send in idle if send.repair}
+        with self._state.lock:
+            repairs = (send.repair for send in self._queue.full_sends.values())
+            held = sum(len(repair.found) for repair in repairs if repair and repair not in sends)
+
+        def search(repair: Repair) -> None:
+            repair.search(shard, model)
+            sends[repair].next_id = MIN_ID
+            self._state.note_work()
+
+        search_together(list(sends), search, held)
 
     def next_batch(self) -> Outgoing | None:
         """Without its sequence number, or None if there is nothing to say yet."""
@@ -266,12 +277,13 @@ class Batcher:
         for lane, send in sends.items():
             if not (repair := send.repair):
                 reads = self._scan(lane, send.next_id)
-            elif repair.ended:
-                reads = iter([Read(lane, NO_IDS, None)])
             else:
                 ids = repair.found[repair.found >= send.next_id]
-                pieces = split(lane, ids, self._rows_per_piece(lane))
-                reads = (replace(read, next_id=int(read.ids[-1]) + 1) for read in pieces)
+                reads = split(lane, ids, self._rows_per_piece(lane))
+                if not repair.ended:
+                    reads = (replace(read, next_id=int(read.ids[-1]) + 1) for read in reads)
+                elif not len(ids):
+                    reads = iter([Read(lane, NO_IDS, None)])
             for read in reads:
                 yield replace(read, ids=read.ids[~is_among(read.ids, send.sent_ahead)])
             if repair and not repair.ended:

@@ -286,13 +286,13 @@ class Link:
             while queue.unannounced:
                 self._say_hello(call, every_table=False)
             self._batcher.begin()
-            if repair := None if outgoing else self._batcher.idle_repair():
+            if repairs := [] if outgoing else self._batcher.idle_repairs():
                 # A batch in flight could yet change a row that we find to be equal.
                 self._wait(call, lambda: not self.in_flight)
             self.reading = outgoing is None
         try:
-            if repair:
-                self._batcher.search(repair, call.endpoint, self._identity.model)
+            if repairs:
+                self._batcher.search(repairs, call.endpoint, self._identity.model)
                 self._searched_at = time.monotonic()
             outgoing = outgoing or self._batcher.next_batch()
         finally:

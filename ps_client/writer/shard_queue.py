@@ -15,7 +15,7 @@ from ps_client.dirty import DirtyIds
 from ps_client.writer.backlog import Backlog
 from ps_client.writer.cut import Cut
 from ps_client.writer.cut_rows import CutRows
-from ps_client.writer.repair import Repair
+from ps_client.writer.repair import Baseline, Repair
 from ps_client.writer.tables import HeldTable, Lane
 from ps_core.arrays import MIN_ID, NO_IDS, Ids
 from ps_core.errors import PSError
@@ -67,6 +67,14 @@ class FullSend:
     sent_ahead: Ids = field(default_factory=lambda: NO_IDS)
     """Ascending ids that the last round has sent, and so need not go again."""
 
+    @property
+    def needs_search(self) -> bool:
+        """Whether it is a repair that has sent all the ids that it has found so far."""
+        repair = self.repair
+        if not repair or repair.ended:
+            return False
+        return not len(repair.found) or repair.found[-1] < self.next_id
+
 
 class ShardQueue:
     def __init__(self, placement: Placement, shard: int) -> None:
@@ -86,8 +94,8 @@ class ShardQueue:
         """Tables whose replacement has been handed over in full."""
         self.repaired: set[HeldTable] = set()
         """Tables whose loads are repairs. After one, the shard takes no other kind."""
-        self._baselines: dict[Lane, str] = {}
-        """For repairs in `to_load`: a snapshot that the source equals, but for its dirty ids."""
+        self._baselines: dict[Lane, Baseline] = {}
+        """For repairs in `to_load`: what the source equals, but for its dirty ids."""
         self.declined: Cut | None = None
         """The last cut that this rank could not join, of which the shard has yet to hear."""
         self.since: float | None = None
@@ -129,7 +137,7 @@ class ShardQueue:
         else:
             self.to_resend[table] = None
 
-    def repair(self, lane: Lane, since: str | None) -> None:
+    def repair(self, lane: Lane, since: Baseline | None) -> None:
         self.touch()
         self.repaired.add(lane.table)
         self.to_load[lane.table] = None
@@ -151,11 +159,11 @@ class ShardQueue:
                 lane.refused = np.delete(lane.refused, self.own(lane.refused))
         self.to_claim, self.to_load, self.due = {}, {}, True
 
-    def _full_send(self, lane: Lane, since: str | None) -> FullSend:
+    def _full_send(self, lane: Lane, since: Baseline | None) -> FullSend:
         assert lane.source
         if lane.table not in self.repaired:
             return FullSend()
-        return FullSend(Repair(lane.source, since, self.own))
+        return FullSend(Repair(lane.source, since, self.own, self.shard))
 
     def seal(self, step: int | None, flush: int, settled: bool, *, resend: bool) -> Round:
         """Make a round of all that waits. With `resend`, the tables in `to_resend` begin too."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ps_client import exits
+from ps_client.writer.repair import Baseline
 from ps_client.writer.shard_queue import Round, ShardQueue
 from ps_client.writer.tables import HeldTable, Lane
 from ps_core.arrays import Ids
@@ -159,7 +160,7 @@ class WriterState:
         for queue in self.queues:
             queue.load(table, at_once=at_once)
 
-    def repair(self, lane: Lane, since: str | None) -> None:
+    def repair(self, lane: Lane, since: Baseline | None) -> None:
         self.edits += 1
         for queue in self.queues:
             queue.repair(lane, since)

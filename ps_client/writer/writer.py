@@ -3,7 +3,7 @@
 import logging
 import os
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from types import TracebackType
@@ -189,15 +189,17 @@ class Writer:
         *,
         full_send: bool = True,
         repair: bool = False,
-        since: str | None = None,
+        since: str | Sequence[bytes] | None = None,
     ) -> None:
         """Stream a part of a table, from its whole contents on unless `full_send` is off.
 
         With `repair`, only the rows that differ from the server's are sent, as digests show. If the
         source is as it was in the snapshot `since`, but for the rows that are marked, the server
-        names them without any being compared. All ranks must repair a table, or none.
+        names them without any being compared. For a source that was read from the live model,
+        `since` may be each shard's cursor from before the read. All ranks must repair a table, or
+        none.
         """
-        if since is not None:
+        if isinstance(since, str):
             names.check_name(since, "snapshot")
         with self._shared.lock:
             self._check_open()

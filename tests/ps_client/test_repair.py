@@ -1,11 +1,14 @@
 """Sending only the rows in which a server differs from a source."""
 
 import shutil
+import threading
 
 import numpy as np
 import pytest
 
 from ps_client import Client, IdRange, digests, errors
+from ps_client.connection import Endpoint
+from ps_core.v1 import service_pb2 as rpc
 from tests.support.proxy import Proxy
 from tests.support.servers import free_port, wait_until
 from tests.support.tables import DictSource, as_dict, contents, random_rows
@@ -74,6 +77,61 @@ def test_a_repair_since_a_snapshot_reads_no_other_rows(client):
         source.read = lambda ids, read=source.read: asked.extend(ids) or read(ids)
     send(client, sources, since="good")
     assert len(asked) == 37
+
+
+def cursors_of(client):
+    request = rpc.ListTablesRequest(model=client.model)
+    shards = client._connection.fleet.shards
+    return [shard.attempt("ListTables", request, 60).cursor for shard in shards]
+
+
+def test_a_repair_since_the_cursors_of_a_live_read_reads_no_other_rows(any_client):
+    sources, expected = halves("rows")
+    send(any_client, sources)
+    cursors, asked = cursors_of(any_client), []
+    diverge(any_client)
+    for source in sources:
+        source.read = lambda ids, read=source.read: asked.extend(ids) or read(ids)
+    send(any_client, sources, since=cursors)
+    assert len(asked) == 37 and contents(any_client, "t") == expected
+
+
+def test_a_cursor_of_another_history_means_digests(client, caplog):
+    sources, expected = halves("rows")
+    send(client, sources)
+    with Client(client.address, client.model + "-other") as other:
+        cursors = cursors_of(other)
+    diverge(client)
+    assert send(client, sources, since=cursors) == 37
+    assert contents(client, "t") == expected and "comparing digests instead" in caplog.text
+
+
+@pytest.mark.parametrize("how", [{"repair": True}, {"since": "good"}])
+def test_small_tables_are_claimed_searched_and_ended_together(client, how, monkeypatch):
+    sources = [DictSource(f"t{number}") for number in range(20)]
+    with client.writer() as writer:
+        for source in sources:
+            source.set(range(5), random_rows(5))
+            writer.track(source)
+        writer.flush()
+    client.create_snapshot("good")
+    with client.writer() as writer:
+        writer.delete("t7", [3])
+    attempt, all_asking, asked = Endpoint.attempt, threading.Barrier(len(sources)), []
+
+    def meeting(endpoint, method, *arguments):
+        if method in ("Digest", "ListChanges") and len(asked) < len(sources):
+            asked.append(method)
+            all_asking.wait(60)
+        return attempt(endpoint, method, *arguments)
+
+    monkeypatch.setattr(Endpoint, "attempt", meeting)
+    with client.writer(paced=True) as writer:
+        for source in sources:
+            writer.track(source, **how)
+        writer.flush()
+        assert writer._sender.links[0]._sequence <= 3
+    assert writer.stats().rows_sent == 1 and contents(client, "t7") == sources[7].rows
 
 
 def test_a_snapshot_that_has_gone_means_digests_and_a_warning(client, caplog):
