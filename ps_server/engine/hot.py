@@ -1,12 +1,14 @@
 """Rows in memory: an arena of records, indexed by id. `LiveRows` guards it with its lock."""
 
 from array import array
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ps_core.arrays import NO_IDS, Ids, Mask, distinct
 from ps_core.id_map import ABSENT, IdMap
-from ps_server.state.records import Block
+from ps_server.state.commit import INDEX_BYTES
+from ps_server.state.records import UNREAD, Block, Records, Space, gather
 
 _MAX_UNORDERED = 1 << 17
 
@@ -21,6 +23,10 @@ class HotRows:
 
     The index keeps each id's newest record, which is all that a write-back writes. The arena is
     used again and again, so its pages are faulted in once.
+
+    A column slice is written into its row's record, in place. If no layer in memory has the row,
+    the record's other slices are UNREAD, and the record is partial until they have come too.
+    Whoever reads a partial record takes those slices from RocksDB, which has their newest values.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -40,6 +46,8 @@ class HotRows:
         """For spaces that are being scanned: the ids in order, then those that have come since."""
         self._commits = array("q")
         """Where in the arena each one begins."""
+        self.sliced = IdMap()
+        """By offset, for records with a slice in place: twice its commit, plus 1 if partial."""
         self.cost = 0
         """Of what it holds, index and catalog entries included."""
         self._used = 0
@@ -55,7 +63,14 @@ class HotRows:
         """An empty arena takes a commit of any size, so that a small cache refuses nothing."""
         return not self.cost or self.cost + cost <= self.capacity
 
-    def add(self, blocks: list[Block], cost: int) -> None:
+    def add(
+        self,
+        blocks: list[Block],
+        cost: int,
+        spaces: Callable[[int], Space] | None = None,
+        older: Sequence["HotRows"] = (),
+    ) -> None:
+        """Slices need their `spaces`, and the `older` layers in memory, newest first."""
         if cost > len(self.arena):
             self._allocate(cost)
         self.cost += cost
@@ -66,12 +81,39 @@ class HotRows:
             index = self.index[block.space]
             if block.space in self._ordered:
                 self._ordered[block.space].append(np.concatenate((block.ids, block.deleted)))
-            if len(block.ids):
+            if block.columns:
+                assert spaces
+                self._merge(block, spaces(block.space), older)
+            elif len(block.ids):
                 start, self._used = self._used, self._used + block.records.nbytes
                 self.arena[start : self._used] = block.records.reshape(-1)
                 index.put(block.ids, np.arange(start, self._used, block.records.shape[1]))
             if len(block.deleted):
                 index.put(block.deleted, np.full(len(block.deleted), ABSENT - len(self._commits)))
+
+    def _merge(self, block: Block, space: Space, older: Sequence["HotRows"]) -> None:
+        assert block.columns
+        layout, index = space.layout, self.index[space.id]
+        offsets = index.get(block.ids)
+        in_place = offsets >= 0
+        numbers = gather(self.arena, offsets[in_place], 4).view("<u4")[:, 0]
+        in_place[in_place] = numbers == layout.number
+        if len(ids := block.ids[~in_place]):
+            start, self._used = self._used, self._used + len(ids) * layout.size
+            self.arena[start : self._used] = _as_known(space, ids, (self, *older)).reshape(-1)
+            offsets[~in_place] = added = np.arange(start, self._used, layout.size)
+            index.put(ids, added)
+        layout.part(block.columns).merge(block.records, self.arena, offsets)
+        partial = (layout.steps_at(self.arena, offsets) == UNREAD).any(axis=1)
+        self.sliced.put(offsets, 2 * len(self._commits) + partial)
+        # The commit's cost allowed for a new record for every id. These take room only in the log.
+        saved = layout.size + 2 * INDEX_BYTES - block.records.shape[1] - block.ids.itemsize
+        self.cost -= saved * (len(block.ids) - len(ids))
+
+    def is_partial(self, offsets: Ids) -> Mask:
+        """Any numbers will do: those that are no record's offset are not partial."""
+        marks = self.sliced.get(offsets)
+        return np.asarray((marks != ABSENT) & (marks % 2 == 1))
 
     def forget(self, blocks: list[Block]) -> None:
         for block in blocks:
@@ -87,6 +129,9 @@ class HotRows:
     def positions(self, offsets: Ids) -> Ids:
         """The log record that wrote each of these records, or deleted the row."""
         written = np.searchsorted(np.frombuffer(self._commits, np.int64), offsets, side="right")
+        if len(self.sliced):
+            marks = self.sliced.get(offsets)
+            written = np.where(marks == ABSENT, written, marks // 2)
         return self.start + np.where(offsets < 0, ABSENT - offsets, written)
 
     def between(self, space: int, first: int, last: int, limit: int) -> tuple[Ids, Ids]:
@@ -104,3 +149,16 @@ class HotRows:
             since = runs[1][(runs[1] >= first) & (runs[1] <= last)]
             ids = distinct(np.concatenate((ids, since)))[:limit]
         return ids, self.index[space].get(ids)
+
+
+def _as_known(space: Space, ids: Ids, layers: Sequence[HotRows]) -> Records:
+    """Each id's record in the first layer that knows of the id, or else one that is all unread."""
+    records, waiting = space.layout.blank(len(ids)), np.arange(len(ids))
+    for layer in layers:
+        if len(waiting) and space.id in layer.index:
+            offsets = layer.offsets(space.id, ids[waiting])
+            if (here := offsets >= 0).any():
+                records[waiting[here]] = space.decode(layer.arena, offsets[here])
+            waiting = waiting[offsets == ABSENT]
+    space.layout.fields(records)["steps"][waiting] = UNREAD
+    return records

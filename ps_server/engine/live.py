@@ -7,10 +7,11 @@ never held across I/O, and no other is taken under it.
 import threading
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from ps_core.arrays import MAX_ID, NO_IDS, Ids, last_of_each
+from ps_core.arrays import MAX_ID, NO_IDS, Ids, is_among, last_of_each
 from ps_core.id_map import ABSENT
 from ps_server.engine.changed_ids import Window
 from ps_server.engine.cold import PAGE_SECONDS, Page
@@ -27,6 +28,14 @@ _LOOP_PATIENCE_SECONDS = 0.002
 
 def _key(snapshot: SnapshotView, space: int) -> int:
     return snapshot.number << 64 | space
+
+
+def _among(space: Space, page: Page, ids: Ids, positions: Ids) -> Records:
+    """The page's records for some of these ids, blank where it has none."""
+    ids, records = ids[positions], space.layout.blank(len(positions))
+    found = is_among(ids, page.ids)
+    records[found] = page.records[page.ids.searchsorted(ids[found])]
+    return records
 
 
 class LiveRows:
@@ -52,8 +61,9 @@ class LiveRows:
         return self._active.has_room(cost)
 
     def publish(self, catalog: Catalog, commit: Commit, cost: int) -> None:
+        older = (self._previous, self._read_cache)
         with self._lock:
-            self._active.add(commit.blocks, cost)
+            self._active.add(commit.blocks, cost, lambda table: catalog.tables[table].rows, older)
             self._read_cache.forget(commit.blocks)
             self.catalog = catalog
 
@@ -74,7 +84,7 @@ class LiveRows:
                 return catalog, records
 
     def _lookup(self, space: Space, ids: Ids, *, remember: bool) -> tuple[Catalog, Records]:
-        parts = []
+        parts, may_be_partial = [], False
         waiting = np.arange(len(ids))
         with self._lock:
             catalog, generation = self.catalog, self._active.start
@@ -84,8 +94,13 @@ class LiveRows:
                     here = offsets >= 0
                     parts.append((waiting[here], space.decode(layer.arena, offsets[here])))
                     waiting = waiting[offsets == ABSENT]
+                    may_be_partial |= bool(len(layer.sliced))
             self.counters["cache_hits"] += len(ids) - len(waiting)
             self.counters["cache_misses"] += len(waiting)
+        if may_be_partial:
+            for positions, records in parts:
+                if not self._complete(space, ids[positions], records, catalog.position):
+                    return self._lookup(space, ids, remember=remember)
         if len(waiting):
             found, records = self._cold.lookup(space, ids[waiting])
             parts.append((waiting[found], records))
@@ -97,6 +112,13 @@ class LiveRows:
         for positions, records in parts:
             result[positions] = records
         return catalog, result
+
+    def _complete(self, space: Space, ids: Ids, records: Records, position: int) -> bool:
+        """Fill in records that were copied as of `position`.
+
+        False if a whole write-back has passed since, so that they may mix old and new slices.
+        """
+        return not self._cold.fill_unread(space, ids, records) or self.cold_position <= position
 
     def gather_hot(self, rows: Gathering, snapshot: SnapshotView | None) -> bool:
         """As `gather` if all are in memory, or else False. The event loop may call this."""
@@ -120,6 +142,10 @@ class LiveRows:
             if snapshot:
                 blocks = [replace(block, space=_key(snapshot, block.space)) for block in blocks]
             self._remember(blocks, None if snapshot else generation)
+        for aside in rows.partial:
+            space, ids, records = aside.space, aside.ids, aside.records
+            is_sound = self._complete(space, ids, records, aside.log_position)
+            rows.take_completed(aside, records if is_sound else self.lookup(space, ids))
         rows.write()
 
     def _take_hot(self, rows: Gathering, snapshot: SnapshotView | None) -> None:
@@ -128,6 +154,9 @@ class LiveRows:
             rows.take_hot([self._read_cache], [_key(snapshot, each) for each in rows.plan.keys])
         else:
             rows.take_hot([self._active, self._previous, self._read_cache], rows.plan.keys)
+            for layer in (self._active, self._previous):
+                if len(layer.sliced):
+                    rows.set_aside_partial(layer, self.catalog.position)
         self.counters["cache_hits"] += waiting - rows.waiting
 
     def _remember(self, blocks: list[Block], generation: int | None) -> None:
@@ -164,6 +193,8 @@ class LiveRows:
             seconds /= 4
         if not any(len(block.ids) or len(block.deleted) for block in hot):
             return catalog, Page(cold.ids, cold.records, stop + 1 if stop < last else None)
+        for block in hot:
+            space.layout.fill_unread(block.records, partial(_among, space, cold, block.ids))
         parts = [Block(space.id, cold.ids, cold.records, NO_IDS), *hot]
         columns = [ids for part in parts for ids in (part.ids, part.deleted)]
         ids = np.concatenate(columns)

@@ -18,7 +18,7 @@ from ps_server.engine.cold import ColdRows
 from ps_server.engine.cold_store import ColdStore
 from ps_server.engine.hot import HotRows
 from ps_server.state.entries import StoredTable
-from ps_server.state.records import Block
+from ps_server.state.records import Block, Records, Space
 
 _FLOAT32 = np.dtype(np.float32)
 TYPES = {_FLOAT32: loops.FLOAT32, np.dtype(np.float16): loops.FLOAT16, BFLOAT16: loops.BFLOAT16}
@@ -40,6 +40,16 @@ class Bags(NamedTuple):
 
 
 _NO_BAGS = Bags([], np.frombuffer(b"", np.uint32), np.frombuffer(b"", np.float32), False)
+
+
+class PartialRows(NamedTuple):
+    """Copies of one table's hot records that lack some slices, as of a log record."""
+
+    positions: Ids
+    space: Space
+    ids: Ids
+    records: Records
+    log_position: int
 
 
 class Plan:
@@ -97,6 +107,7 @@ class Gathering:
         self.steps.fill(-1)
         self.raw_ids = np.full(len(ids), NO_RAW_ID) if plan.raw_ids else NO_IDS
         self._copies: Array | None = None
+        self.partial: list[PartialRows] = []
         self.values: Array
         self.overflowed: Array
 
@@ -109,6 +120,26 @@ class Gathering:
                 indexes += [index.get(key, _NO_INDEX).location for key in keys]
         packed = np.frombuffer(b"".join(indexes), np.int64)
         self.waiting = loops.find_rows(packed, self._ids, self._count_array, self._addresses)
+        for aside in self.partial:
+            self.waiting += len(aside.ids)
+
+    def set_aside_partial(self, layer: HotRows, log_position: int) -> None:
+        """After `take_hot`, and under the same lock. They count as waiting."""
+        offsets = self._addresses - layer.address
+        if not len(positions := np.flatnonzero(layer.is_partial(offsets))):
+            return
+        tables = np.cumsum(self._count_array).searchsorted(positions, side="right")
+        for table in np.unique(tables):
+            space, some = self.plan.spaces[table], positions[tables == table]
+            records = space.decode(layer.arena, offsets[some])
+            self.partial.append(PartialRows(some, space, self._ids[some], records, log_position))
+        self._addresses[positions] = loops.NO_ROW
+        self.waiting += len(positions)
+
+    def take_completed(self, aside: PartialRows, records: Records) -> None:
+        offsets = np.arange(0, records.nbytes, aside.space.layout.size)
+        self._addresses[aside.positions] = records.ctypes.data + offsets
+        self.keep()
 
     def take_cold(self, cold: ColdRows | ColdStore) -> Iterator[list[Block]]:
         """All the rest, in steps. Each gives what it read, with the missing ids as deleted."""

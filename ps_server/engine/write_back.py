@@ -168,7 +168,7 @@ class WriteBack:
                 if len(ids):
                     space = table.rows if space_id == table.id else table.raw_index
                     by_model.setdefault(table.entry.model, []).append(_Sorted(space, ids, offsets))
-        runs = {name: _sorted_run(hot, spaces) for name, spaces in by_model.items()}
+        runs = {name: _sorted_run(hot, self._cold, spaces) for name, spaces in by_model.items()}
         with self._cold.drafted(catalog.checkpoint(), runs) as draft:
             size = sum(path.stat().st_size for path in draft.iterdir())
             generation.id_files.update(self._changed.write(catalog, changes))
@@ -177,23 +177,25 @@ class WriteBack:
         self.counters["write_back_bytes"] += size
 
 
-def _sorted_run(hot: HotRows, spaces: list[_Sorted]) -> SortedRun:
+def _sorted_run(hot: HotRows, cold: ColdStore, spaces: list[_Sorted]) -> SortedRun:
     if not spaces:
         return SortedRun()
     first, last = spaces[0], spaces[-1]
     return SortedRun(
-        _blocks(hot, spaces),
+        _blocks(hot, cold, spaces),
         sum(len(each.ids) * each.space.layout.size for each in spaces),
         keys.row_key(first.space.id, int(first.ids[0])),
         keys.row_key(last.space.id, int(last.ids[-1])),
     )
 
 
-def _blocks(hot: HotRows, spaces: list[_Sorted]) -> Iterator[Block]:
+def _blocks(hot: HotRows, cold: ColdStore, spaces: list[_Sorted]) -> Iterator[Block]:
     for space, ids, offsets in spaces:
         step = max(_BLOCK_BYTES // space.layout.size, 1)
         for start in range(0, len(ids), step):
             some_ids, some_offsets = ids[start : start + step], offsets[start : start + step]
             gone = is_deleted(some_offsets)
             records = space.decode(hot.arena, some_offsets[~gone])
+            if len(hot.sliced):
+                cold.fill_unread(space, some_ids[~gone], records)
             yield Block(space.id, some_ids[~gone], records, some_ids[gone])

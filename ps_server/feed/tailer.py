@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from ps_core import limits
 from ps_core.quantize import Encoding
-from ps_server.engine.log import ChangeLog
+from ps_server.engine.log import ChangeLog, TrimmedError
 from ps_server.engine.pacer import Pacer
 from ps_server.engine.workers import Pool
 from ps_server.feed.changes import encode_changes
@@ -64,6 +64,10 @@ class Tailer:
             if name in self._bells and after.model(name).changed == after.position:
                 record = Record(after.position, commit, commit.cost + _RECORD_BYTES)
                 self._keep((name, before.model(name).changed), record)
+
+    def is_followed(self, model: str) -> bool:
+        """Any thread may ask, though the answer may be out of date at once."""
+        return model in self._bells
 
     def published(self, models: set[str]) -> None:
         for name in models:
@@ -118,9 +122,13 @@ class Tailer:
         """The record's rows as an Event, or nothing.
 
         It ends in the cursor of the first who asked. Most have the same, and so need no copy.
+        Raises `TrimmedError` if the record lacks its whole rows: slices are logged alone while
+        nobody follows their model.
         """
         if not record.commit.blocks:
             return b""
+        if any(block.columns for block in record.commit.blocks):
+            raise TrimmedError
         if body := record.bodies.get((scope, encoding)):
             self.counters["encodings_shared"] += 1
         else:

@@ -121,7 +121,10 @@ class Writes:
             self._shard.membership,
         )
         if batch.sequence > writer.sequence:
-            transaction.commit(batches.store(catalog, transaction.lookup, writer, batch, checked))
+            lookup, followed = transaction.lookup, self._shard.tailer.is_followed(writer.model)
+            transaction.commit(
+                batches.store(catalog, lookup, writer, batch, checked, followed=followed)
+            )
             self._count(catalog, writer_id, checked)
         else:
             self._shard.counters["duplicate_batches"] += 1

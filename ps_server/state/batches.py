@@ -89,7 +89,10 @@ def store(
     writer: pb.Writer,
     batch: rpc.Batch,
     checked: list[CheckedChange],
+    *,
+    followed: bool,
 ) -> Commit:
+    """`followed`: a subscriber is reading the model's log records, and needs whole rows in them."""
     if writer.closed:
         raise InvalidInputError(f"writer {writer.id!r} has closed; start a new one")
     commit, claims = Commit(), catalog.claims_of(writer.id)
@@ -97,7 +100,7 @@ def store(
     commit.stored.tables.extend(
         table.entry for table in targets.values() if table is not catalog.tables[table.id]
     )
-    edits = RowEdits(lookup)
+    edits = RowEdits(lookup, slices_alone=not followed)
     for item in checked:
         table, claim, rows = targets[item.change.table], claims[item.change.table], item.batch
         stamp = claim.stamp if _counts_as_sent(item.change, claim) else 0

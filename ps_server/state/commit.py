@@ -8,8 +8,8 @@ from ps_core.arrays import Array
 from ps_server.state.records import Block
 from ps_server.v1 import store_pb2
 
-_INDEX_BYTES = 48
-"""What an id costs in the index of the hot rows, on average."""
+INDEX_BYTES = 48
+"""What an id costs in the index of the hot rows, on average. A slice is in two indexes."""
 
 
 @dataclass
@@ -25,7 +25,8 @@ class Commit:
     def cost(self) -> int:
         """No less than what it takes in the log, nor in memory."""
         rows = sum(
-            block.records.nbytes + _INDEX_BYTES * (len(block.ids) + len(block.deleted))
+            (block.whole_size * len(block.ids) or block.records.nbytes)
+            + INDEX_BYTES * (len(block.ids) * (2 if block.columns else 1) + len(block.deleted))
             for block in self.blocks
         )
         return rows + self.removed.ByteSize() + self.stored.ByteSize() + 64
@@ -36,9 +37,12 @@ class Commit:
         arrays: list[Array] = []
         for block in self.blocks:
             rows, size = block.records.shape
-            head.blocks.add(
+            entry = head.blocks.add(
                 space=block.space, rows=rows, record_size=size, deleted=len(block.deleted)
             )
+            if block.columns:
+                entry.columns.start, entry.columns.stop = block.columns
+                entry.whole_size = block.whole_size
             arrays += (block.ids, block.records, block.deleted)
         encoded = head.SerializeToString()
         views = (np.ascontiguousarray(array).data.cast("B") for array in arrays if array.size)
@@ -64,6 +68,8 @@ class Commit:
                     block.rows, block.record_size
                 ),
                 take(block.deleted, np.int64),
+                (block.columns.start, block.columns.stop) if block.whole_size else None,
+                block.whole_size,
             )
             for block in head.blocks
         ]

@@ -1,7 +1,8 @@
-"""From a batch's changes to whole records.
+"""From a batch's changes to records.
 
-Whole rows are stored without reading anything. A column slice is merged into its row here, so that
-the log, the hot rows, RocksDB and followers only ever deal in whole records.
+Whole rows are stored without reading anything. So is a column slice that may be logged alone, which
+the hot rows then merge. Otherwise a slice is merged into its row here, since followers are sent
+whole rows from the log, and the raw-id index must forget what the row had.
 """
 
 from collections.abc import Callable
@@ -21,13 +22,22 @@ Lookup = Callable[[Space, Ids], Records]
 class RowEdits:
     """Collects the blocks of one commit."""
 
-    def __init__(self, lookup: Lookup) -> None:
+    def __init__(self, lookup: Lookup, *, slices_alone: bool = False) -> None:
         self._lookup = lookup
+        self._slices_alone = slices_alone
         self.blocks: list[Block] = []
 
     def put(self, table: StoredTable, batch: RowBatch, stamp: int) -> None:
         layout = table.rows.layout
         if not len(batch):
+            return
+        if batch.columns != layout.columns and self._slices_alone and not layout.raw_ids:
+            if len(newest := last_of_each(batch.ids)) < len(batch):
+                batch = batch.take(newest)
+            records = layout.part(batch.columns).records(batch, stamp)
+            self.blocks.append(
+                Block(table.id, batch.ids, records, NO_IDS, batch.columns, layout.size)
+            )
             return
         if batch.columns != layout.columns or layout.raw_ids:
             batch = batch.take(last_of_each(batch.ids))
@@ -90,6 +100,11 @@ class RowEdits:
                 order = last_of_each(block.ids)
                 nearest = order[np.searchsorted(block.ids[order], ids).clip(max=len(order) - 1)]
                 hit = block.ids[nearest] == ids
-                records[hit] = block.records[nearest[hit]]
+                if block.columns:
+                    offsets = np.flatnonzero(hit) * space.layout.size
+                    part = space.layout.part(block.columns)
+                    part.merge(block.records[nearest[hit]], records.reshape(-1), offsets)
+                else:
+                    records[hit] = block.records[nearest[hit]]
             records[np.isin(ids, block.deleted)] = space.layout.blank(1)
         return records

@@ -1,11 +1,12 @@
 """A row as it is stored: the same bytes in the log, in the hot rows and in RocksDB.
 
 A record is its layout's number, its writer's stamp, a step for each column slice, the raw id, the
-values and the optimizer state. Records are handled in bulk, as the rows of a uint8 matrix.
+values and the optimizer state. Records are handled in bulk, as the rows of a uint8 matrix. The log
+may also hold a column slice alone, as a record of only those columns.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,14 +23,20 @@ Records = NDArray[np.uint8]
 
 MISSING = MIN_ID
 """The step of a slice that has not been written. Being the lowest, it survives a `min`."""
+UNREAD = MISSING + 1
+"""In the hot rows only, the step of a slice whose values have been left in RocksDB."""
 
 
 def gather(buffer: Records, offsets: Ids, size: int) -> Records:
     """The `size` bytes at each offset of a flat buffer."""
     if not len(offsets):
         return np.empty((0, size), np.uint8)
-    windows: Array = np.ndarray((len(buffer) - size + 1,), f"V{size}", buffer, strides=(1,))
-    return windows[offsets].view(np.uint8).reshape(-1, size)
+    return _windows(buffer, size)[offsets].view(np.uint8).reshape(-1, size)
+
+
+def _windows(buffer: Records, size: int) -> Array:
+    """Item `n` is the `size` bytes that begin at byte `n` of a flat buffer."""
+    return np.ndarray((len(buffer) - size + 1,), f"V{size}", buffer, strides=(1,))
 
 
 class Layout:
@@ -53,6 +60,8 @@ class Layout:
         self._struct = np.dtype(members)
         self.size = self._struct.itemsize
         self.row_start = 8 + 8 * slices + 8 * self.raw_ids
+        self._dtype, self._message = dtype, message
+        self._parts: dict[Columns, Part] = {}
 
     def fields(self, records: Records) -> Array:
         """A view by member name."""
@@ -78,6 +87,46 @@ class Layout:
         for field in self.state:
             values = batch.state[field.name].reshape(len(batch), -1) if batch.state else 0
             fields[f"state.{field.name}"][:, slices if field.per_row else slice(*columns)] = values
+
+    def part(self, columns: Columns) -> "Part":
+        """The form of a slice that is stored alone. Its columns begin and end at boundaries."""
+        if columns not in self._parts:
+            slices = self._slices(columns)
+            first, stop, _ = slices.indices(len(self.boundaries) - 1)
+            boundaries = (self.boundaries[first : stop + 1] - columns[0]).tolist()
+            message = store_pb2.Layout(boundaries=boundaries, state=self._message.state)
+            narrow = Layout(self.number, self._dtype, message)
+            starts = {"steps": first, "row": columns[0]}
+            starts |= {f"state.{f.name}": first if f.per_row else columns[0] for f in self.state}
+            spans = [(0, 0, 8)]
+            for name, start in starts.items():
+                (member, offset), (_, whole) = narrow._member(name), self._member(name)
+                spans.append((whole + start * member.base.itemsize, offset, member.itemsize))
+            self._parts[columns] = Part(narrow, spans)
+        return self._parts[columns]
+
+    def _member(self, name: str) -> tuple[DType, int]:
+        assert self._struct.fields
+        return self._struct.fields[name][:2]
+
+    def steps_at(self, buffer: Records, offsets: Ids) -> Array:
+        """The step of each slice, for the records that start at these offsets of a flat buffer."""
+        return gather(buffer, offsets + 8, 8 * (len(self.boundaries) - 1)).view("<i8")
+
+    def fill_unread(self, records: Records, stored: Callable[[Ids], Records]) -> bool:
+        """Take the unread slices from what `stored` gives for those positions. False if none."""
+        unread = self.fields(records)["steps"] == UNREAD
+        if not unread.any():
+            return False
+        partial = np.flatnonzero(unread.any(axis=1))
+        older = stored(partial)
+        for index in np.flatnonzero(unread.any(axis=0)):
+            wanted = unread[partial, index]
+            start, stop = self.boundaries[index : index + 2].tolist()
+            for whole, _, size in self.part((start, stop)).spans[1:]:
+                span = slice(whole, whole + size)
+                records[partial[wanted], span] = older[wanted, span]
+        return True
 
     def clear(self, records: Records, columns: Columns) -> Mask:
         """Mark these columns missing, and tell which records still have others."""
@@ -142,6 +191,26 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Records of some columns only, which bear the number of the whole records' layout."""
+
+    layout: Layout
+    spans: Sequence[tuple[int, int, int]]
+    """For the header and then each field: where in a whole record, where in ours, and its bytes."""
+
+    def records(self, batch: RowBatch, stamp: int) -> Records:
+        records = np.empty((len(batch), self.layout.size), np.uint8)
+        self.layout.fill(records, replace(batch, column=0), stamp)
+        return records
+
+    def merge(self, records: Records, buffer: Records, offsets: Ids) -> None:
+        """Write them into the whole records that start at these offsets of a flat buffer."""
+        for whole, own, size in self.spans:
+            values = records[:, own : own + size].view(f"V{size}")
+            _windows(buffer, size)[offsets + whole] = values[:, 0]
+
+
+@dataclass(frozen=True)
 class Space:
     """A range of keys and the layouts of its records: a table's rows, or its raw-id index."""
 
@@ -186,6 +255,10 @@ class Block:
     ids: Ids
     records: Records
     deleted: Ids
+    columns: Columns | None = None
+    """If set, the records are a `Part` of the newest layout. The ids are then distinct."""
+    whole_size: int = 0
+    """Then, the size of a whole record."""
 
     @staticmethod
     def deleting(space: int, ids: Ids) -> "Block":

@@ -16,6 +16,7 @@ from ps_core.placement import Placement
 from ps_core.schema import TableSchema
 from ps_server.engine.directory import DataDirectory
 from ps_server.engine.engine import Engine, EngineOptions
+from ps_server.engine.lookup import Gathering, Plan
 from ps_server.state import tables
 from ps_server.state.commit import Commit
 from ps_server.state.edits import RowEdits
@@ -58,11 +59,18 @@ class EngineMachine(RuleBasedStateMachine):
         self.close()
         shutil.rmtree(self.folder)
 
-    @rule(changes=st.lists(st.tuples(some_ids, some_ids, columns), min_size=1, max_size=3))
-    def commit(self, changes):
+    @rule(ids=some_ids, span=columns)
+    def a_slice_alone(self, ids, span):
+        self.commit([(ids, ids[:0], span)], slices_alone=True)
+
+    @rule(
+        changes=st.lists(st.tuples(some_ids, some_ids, columns), min_size=1, max_size=3),
+        slices_alone=st.booleans(),
+    )
+    def commit(self, changes, slices_alone=False):
         boundaries = [column for *_, span in changes for column in span]
         table = StoredTable(tables.with_boundaries(self.table.entry, boundaries))
-        edits = RowEdits(self.engine.live.lookup)
+        edits = RowEdits(self.engine.live.lookup, slices_alone=slices_alone)
         for ids, deleted, (start, stop) in changes:
             self.step += 1
             rows = np.full((len(ids), stop - start), self.step, np.float32)
@@ -111,10 +119,18 @@ class EngineMachine(RuleBasedStateMachine):
         assert batch.steps.tolist() == batch.rows.min(axis=1).tolist()
         return list(zip(batch.ids.tolist(), batch.rows.tolist(), strict=True))
 
+    def gathered(self):
+        rows = Gathering(Plan([self.table]), np.array(IDS), [len(IDS)], "exact", None)
+        if not self.engine.live.gather_hot(rows, None):
+            self.engine.live.gather(rows, None)
+        values = rows.values.view(np.float32).reshape(-1, DIM).tolist()
+        return [(i, row) for i, row, step in zip(IDS, values, rows.steps, strict=True) if step >= 0]
+
     @invariant()
     def lookups_and_pages_agree_with_the_dictionary(self):
         live, space, expected = self.engine.live, self.table.rows, self.expected()
         assert self.whole_rows(np.array(IDS), live.lookup(space, np.array(IDS))) == expected
+        assert self.gathered() == expected
         scanned, first = [], MIN_ID
         while first is not None:
             _, page = live.page(space, first, MAX_ID, 3)

@@ -64,6 +64,13 @@ def test_formats_2_and_3_have_their_rows_labels_and_changed_ids(client):
 
 
 @pytest.mark.parametrize("sample", ["format3"])
+def test_format_3_has_the_slices_that_were_logged_alone(client):
+    with Client(client.address, "sliced") as sliced:
+        assert contents(sliced, "plain") == rows_of([1], 0)
+        assert sliced.get("plain", [2], columns=(0, 2)).rows.tolist() == [[2, 3]]
+
+
+@pytest.mark.parametrize("sample", ["format3"])
 def test_format_3_has_each_models_history(client):
     about = [(each.name, each.parent, each.tags) for each in client.snapshots()]
     assert about == [("early", None, {}), ("step-2-first", "early", {"loss": 0.5})]
