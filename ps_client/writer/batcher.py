@@ -233,9 +233,11 @@ class Batcher:
             unread = dict(current.unread)
         ids: dict[Lane, Ids] = {}
         for lane, dirty in unread.items():
-            ids[lane] = found = dirty.ids()
+            found = dirty.ids()
             if current.shared:
-                ids[lane] = found[queue.own(found)]
+                found = found[queue.own(found)]
+            with lock:
+                ids[lane] = queue.leave_to_full_send(lane, current.loads[lane.table], found)
         reads = (r for lane in ids for r in split(lane, ids[lane], self._rows_per_piece(lane)))
         for read, batch in read_all(reads, self._pause):
             lane, load = read.lane, current.loads[read.lane.table]

@@ -344,6 +344,10 @@ class Link:
             return
         for table in tables:
             table.granted, self._origin_taken = True, origin
+        # Under a limit on the rate, the shard has time to compact, and fresh rows would wait long.
+        filling = set(() if self._state.bounds.bytes_per_second else ack.filling)
+        self.queue.filling -= set(tables)
+        self.queue.filling |= {table for table in tables if table.schema.name in filling}
         if not self._state.joined:  # the other shards must get the epoch that has won here
             self._state.epoch, self._state.joined = ack.progress.epoch or self._state.epoch, True
         self.connected, self.error, self.claiming = True, None, False

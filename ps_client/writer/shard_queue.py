@@ -110,6 +110,8 @@ class ShardQueue:
         """Tables that need a Hello before the next batch."""
         self.rounds: deque[Round] = deque()
         self.full_sends: dict[Lane, FullSend] = {}
+        self.filling: set[HeldTable] = set()
+        """Tables that were empty on the shard when their full send began."""
         self.report: Report | None = None
         """Of the rounds that have ended. It waits for the full sends."""
         self.report_skipped = False
@@ -186,6 +188,18 @@ class ShardQueue:
                 ids = dirty.ids()
                 yield lane, ids[ids >= each.next_ids.get(lane, MIN_ID)]
         yield from ((lane, dirty.ids()) for lane, dirty in self.backlog.dirty.items())
+
+    def leave_to_full_send(self, lane: Lane, load: int, ids: Ids) -> Ids:
+        """Of ascending dirty ids, those that a round must send.
+
+        Rows that a table's first full send has yet to reach are left to it. If they overtook it,
+        the shard would have to rewrite the full send's files around them.
+        """
+        send, table = self.full_sends.get(lane), lane.table
+        if not send or send.repair or table not in self.filling or load != self.loads[table]:
+            return ids
+        send.sent_ahead = NO_IDS
+        return ids[: np.searchsorted(ids, send.next_id)]
 
     def unsent_from(self) -> dict[Lane, int]:
         """For each source that is to be sent in full, the first id that has yet to go."""

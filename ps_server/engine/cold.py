@@ -42,6 +42,14 @@ _MAX_SKIPPED = 8192
 _BASE_LEVEL_FILES = 48
 """The level below the write-backs may hold from a tenth of this many to all. One that is smaller
 than what a compaction brings only passes it on, and so has every row written once more."""
+_LAST_LEVEL = 6
+_COMPACT_AT_FILES = 8
+_COMPACT_AT_FILES_IN_BULK = 24
+"""A file that arrives during a compaction cannot go below it, so a full send has few of those."""
+_SMALL_FILE = 1 / 3
+"""Of a full write-back."""
+_GATHERED_SHARE = 1 / 4
+"""Small files are merged above the last level, until they come to this part of it."""
 _OPEN_TABLE_FILES = 512
 _OTHER_OPEN_FILES = 6
 """A RocksDB also keeps its folder, lock, manifest and logs open."""
@@ -107,6 +115,10 @@ def _file_allowance() -> int:
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MAX_OPEN_FILES)
 
 
+def _base_level_bytes(file_bytes: int) -> int:
+    return max(_BASE_LEVEL_FILES * file_bytes, 1 << 30)
+
+
 def database_options(cache_bytes: int, file_bytes: int = 0) -> rocksdict.Options:
     """All that open with these share one block cache. `file_bytes` is the size of a write-back."""
     options = sst_writer.rocksdb_options(rocksdict.Cache(cache_bytes))
@@ -120,9 +132,9 @@ def database_options(cache_bytes: int, file_bytes: int = 0) -> rocksdict.Options
     options.set_max_manifest_file_size(4 << 20)  # each snapshot has a copy
     options.set_manifest_preallocation_size(0)
     options.set_target_file_size_base(256 << 20)
-    options.set_max_bytes_for_level_base(max(_BASE_LEVEL_FILES * file_bytes, 1 << 30))
+    options.set_max_bytes_for_level_base(_base_level_bytes(file_bytes))
     options.set_level_compaction_dynamic_level_bytes(True)
-    options.set_level_zero_file_num_compaction_trigger(8)
+    options.set_level_zero_file_num_compaction_trigger(_COMPACT_AT_FILES)
     options.set_level_zero_slowdown_writes_trigger(1 << 20)  # the committer holds writers back
     options.set_level_zero_stop_writes_trigger(1 << 20)
     options.set_soft_pending_compaction_bytes_limit(0)
@@ -177,6 +189,8 @@ class ColdRows:
                 {"default": options},  # or rocksdict would take the options of the last run
                 access.read_only(False) if read_only else access.read_write(),
             )
+        self._tuned = (_COMPACT_AT_FILES, 0)
+        """The trigger of compactions, and the size of the base level if it gathers small files."""
         self.share = self._measure_share()
         """The part that it takes, from 0 to 1, of the memory and the files that may be open."""
 
@@ -274,6 +288,48 @@ class ColdRows:
             self._db.ingest_external_file(list(map(str, table_files)), options)
         self.share = self._measure_share()
 
+    def last_taken(self, space: int, last: int) -> int | None:
+        """The highest id up to `last` that has a row, or that a file of the last level spans."""
+        first_key, key = keys.row_key(space, MIN_ID), keys.row_key(space, last)
+        files = (f for f in self.table_files() if f.level == _LAST_LEVEL and f.first_key <= key)
+        taken = min(max((file.last_key for file in files), default=b""), key)
+        if taken < key:
+            options = rocksdict.ReadOptions()
+            options.set_max_skippable_internal_keys(_MAX_SKIPPED)
+            try:
+                with self._translated():
+                    cursor = self._db.iter(options)
+                    cursor.seek_for_prev(key)
+                    cursor.status()
+                    taken = max(taken, cursor.key() if cursor.valid() else b"")
+            except _TooManyDeletedError:
+                return last
+        return int(keys.ids_of([taken])[0]) if taken >= first_key else None
+
+    def tune(self, file_bytes: int, *, in_bulk: bool) -> None:
+        """Suit compaction to the files that are coming. `file_bytes` is a full write-back's size.
+
+        Large files are best merged straight into the last level. Small ones, such as the fresh rows
+        beside a full send or between two snapshots, would have all of it rewritten for little.
+        """
+        files, (_, gathered) = self.table_files(), self._tuned
+        waiting = [file.size for file in files if not file.level]
+        stored = sum(file.size for file in files if file.level == _LAST_LEVEL)
+        if stored < 2 * file_bytes or sum(waiting) > _SMALL_FILE * file_bytes * len(waiting):
+            gathered = 0
+        elif (waiting or gathered) and not 0.8 < gathered / (_GATHERED_SHARE * stored) < 1.25:
+            gathered = int(_GATHERED_SHARE * stored)
+        trigger = _COMPACT_AT_FILES_IN_BULK if in_bulk else _COMPACT_AT_FILES
+        if (trigger, gathered) != self._tuned:  # RocksDB writes and syncs a file for each change
+            most = _base_level_bytes(file_bytes)
+            options = {
+                "level0_file_num_compaction_trigger": str(trigger),
+                "max_bytes_for_level_base": str(min(gathered or most, most)),
+            }
+            with self._translated():
+                self._db.set_options(options)
+            self._tuned = (trigger, gathered)
+
     def table_files(self) -> list[TableFile]:
         with self._translated():
             files = self._db.live_files()
@@ -333,6 +389,10 @@ class ColdRows:
 
     def is_compacting(self) -> bool:
         return bool(self._property(GAUGES["rocksdb_running_compactions"]))
+
+    def has_compaction_due(self) -> bool:
+        """Whether one is running, or is about to."""
+        return self.is_compacting() or bool(self._property("rocksdb.compaction-pending"))
 
     def gauges(self) -> dict[str, float]:
         return {name: self._property(key) for name, key in GAUGES.items()}

@@ -1,6 +1,6 @@
 """What the disk holds as of one log record: a RocksDB for each model, and the catalog's file.
 
-A write-back is drafted as a folder with the new catalog and a table file for each model that
+A write-back is drafted as a folder with the new catalog and table files for each model that
 changed. Renaming that folder to `incoming` commits it. Each file is then ingested, and the catalog
 is moved into place. A start that finds the folder does the same, as ingesting a file twice is
 harmless. So a crash leaves all models, and the catalog, exactly at one log record.
@@ -10,7 +10,7 @@ import contextlib
 import shutil
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -27,18 +27,18 @@ from ps_server.engine.table_builder import Frame, build_tables, position_frame, 
 from ps_server.state.records import Block, Records, Space
 from ps_server.v1 import store_pb2 as pb
 
-_LARGE_RUN = 1 / 16
+_LEAST_BULK_FILE = 1 / 64
 """The part of a full write-back from which a table file is worth keeping as it is."""
+_BULK = "bulk"
 
 
-class SortedRun(NamedTuple):
+class ModelFiles(NamedTuple):
     """One model's rows in a write-back. There are none if only its tables' entries changed."""
 
-    blocks: Iterable[Block] = ()
+    rest: Iterable[Block] = ()
     """In key order."""
-    size: int = 0
-    first_key: bytes = b""
-    last_key: bytes = b""
+    bulk: Sequence[Iterable[Block]] = ()
+    """Files for the last level. They overlap neither each other nor what is stored."""
 
 
 class _RemovedError(Exception):
@@ -148,18 +148,41 @@ class ColdStore:
 
     # Writing
 
+    @property
+    def least_bulk_bytes(self) -> int:
+        return max(int(_LEAST_BULK_FILE * self._file_bytes), 1)
+
+    def last_taken(self, model: str, space: Space, last: int) -> int | None:
+        """As `ColdRows.last_taken`."""
+        with contextlib.suppress(_RemovedError), self._pool.using(model_key(model)) as rows:
+            return rows.last_taken(space.id, last)
+        return None
+
+    def has_compaction_due(self, model: str) -> bool:
+        with contextlib.suppress(_RemovedError), self._pool.using(model_key(model)) as rows:
+            return rows.has_compaction_due()
+        return False
+
+    def tune(self, model: str, *, in_bulk: bool) -> None:
+        with contextlib.suppress(_RemovedError), self._pool.using(model_key(model)) as rows:
+            rows.tune(self._file_bytes, in_bulk=in_bulk)
+
     @contextlib.contextmanager
-    def drafted(self, checkpoint: pb.Checkpoint, runs: Mapping[str, SortedRun]) -> Iterator[Path]:
-        """A write-back for `install`. It needs a run for each changed model that has tables."""
+    def drafted(
+        self, checkpoint: pb.Checkpoint, models: Mapping[str, ModelFiles]
+    ) -> Iterator[Path]:
+        """A write-back for `install`. It needs an entry for each changed model that has tables."""
         draft, position = self._directory.new_scratch_path(), position_frame(checkpoint.position)
         files: dict[Path, Iterable[Frame]] = {}
-        for model, run in runs.items():
+        for model, (rest, bulk) in models.items():
             key = model_key(model)
-            if self._needs_no_compaction(key, run):
-                files[draft / f"{key}.position.sst"] = [position]
-                files[draft / f"{key}.sst"] = row_frames(run.blocks)
-            else:
-                files[draft / f"{key}.sst"] = chain([position], row_frames(run.blocks))
+            # With the position's key, small files overlap and so get merged.
+            files[draft / f"{key}.sst"] = chain([position], row_frames(rest))
+            for number, blocks in enumerate(bulk):
+                files[draft / f"{key}.{number}.{_BULK}.sst"] = row_frames(blocks)
+            if bulk and key not in self._tables:
+                # Or the rest could go to the last level, and span ranges that are yet to be sent.
+                files[draft / f"{key}.position.{_BULK}.sst"] = [position]
         try:
             draft.mkdir()
             build_tables(files)
@@ -167,19 +190,6 @@ class ColdStore:
             yield draft
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-
-    def _needs_no_compaction(self, key: str, run: SortedRun) -> bool:
-        """True for a large run that overlaps no file, such as a part of a sorted full send.
-
-        RocksDB puts such a file straight into its last level, if the position's key is kept out of
-        it. Any other run includes that key, so that small files overlap and get merged.
-        """
-        if not run.size or run.size < _LARGE_RUN * self._file_bytes:
-            return False
-        with contextlib.suppress(_RemovedError), self._pool.using(key) as rows:
-            files = rows.table_files()
-            return all(f.last_key < run.first_key or run.last_key < f.first_key for f in files)
-        return True
 
     def install(self, draft: Path) -> None:
         """Commit a write-back and finish it. If this fails, call `finish_write_back` later."""
@@ -196,8 +206,9 @@ class ColdStore:
                 self._committed = checkpoint.position
                 files = defaultdict(list)
                 for path in incoming.glob("*.sst"):
-                    files[path.name.partition(".")[0]].append(path)
-                for key, paths in files.items():
+                    key, _, kind = path.stem.partition(".")
+                    files[key, not kind].append(path)
+                for (key, _), paths in sorted(files.items()):  # a model's bulk, and then its rest
                     self._register(key, ())
                     self._ingest(key, paths)
                 (incoming / CATALOG).replace(self._directory.catalog)

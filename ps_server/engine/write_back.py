@@ -1,25 +1,25 @@
-"""The write-back: a thread that turns a generation of hot rows into a table file for each model."""
+"""The write-back: a thread that turns a generation of hot rows into table files for each model."""
 
 import logging
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
-from ps_core import keys
 from ps_core.arrays import Ids
 from ps_core.errors import PSError, UnavailableError
 from ps_server.engine.changed_ids import ChangedIds, IdFile
 from ps_server.engine.cold import storage_error
-from ps_server.engine.cold_store import ColdStore, SortedRun
+from ps_server.engine.cold_store import ColdStore, ModelFiles
 from ps_server.engine.hot import HotRows, is_deleted
 from ps_server.engine.live import LiveRows
 from ps_server.engine.log import ChangeLog
+from ps_server.engine.sorted_runs import SortedRun, by_sender, split_off_free
 from ps_server.state.catalog import Catalog
-from ps_server.state.records import Block, Space
+from ps_server.state.records import Block
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ STOP_AT_FILES = 36
 """Write-backs stop while this many files of one model await compaction."""
 _POLL_SECONDS = 0.05
 _STUCK_SECONDS = 5
+_BULK_WAIT_SECONDS = 15
 _BLOCK_BYTES = 1 << 18
 
 
@@ -36,14 +37,6 @@ class _Generation:
     catalog: Catalog
     id_files: dict[str, IdFile] = field(default_factory=dict)
     """Its changed ids, once an attempt has written them."""
-
-
-class _Sorted(NamedTuple):
-    """What a generation has of one space, by ascending id."""
-
-    space: Space
-    ids: Ids
-    offsets: Ids
 
 
 class WriteBack:
@@ -59,6 +52,8 @@ class WriteBack:
         self._cold = cold
         self._log = log
         self._changed = changed
+        self._too_busy: set[str] = set()
+        """Models whose present compaction is too long for a full send to wait for."""
         self._condition = threading.Condition()  # guards `position` and the next three
         self._pending: _Generation | None = None
         self._error: PSError | None = None
@@ -153,7 +148,7 @@ class WriteBack:
     def _store(self, generation: _Generation) -> None:
         catalog, hot = generation.catalog, generation.rows
         changes: dict[int, tuple[Ids, Ids]] = {}
-        by_model: dict[str, list[_Sorted]] = {
+        by_model: dict[str, list[SortedRun]] = {
             name: []
             for name, model in catalog.models.items()
             if model.tables and model.changed > self.position
@@ -167,30 +162,49 @@ class WriteBack:
                     changes[table.id] = (ids, hot.positions(offsets))
                 if len(ids):
                     space = table.rows if space_id == table.id else table.raw_index
-                    by_model.setdefault(table.entry.model, []).append(_Sorted(space, ids, offsets))
-        runs = {name: _sorted_run(hot, self._cold, spaces) for name, spaces in by_model.items()}
-        with self._cold.drafted(catalog.checkpoint(), runs) as draft:
+                    run, entry = SortedRun(space, ids, offsets), table.entry
+                    is_sent = entry.loading or entry.loaded > self.position
+                    by_model.setdefault(entry.model, []).extend(
+                        by_sender(hot, run) if is_sent else [run]
+                    )
+        self._too_busy &= set(catalog.models)
+        files = {name: self._files(name, hot, runs) for name, runs in by_model.items()}
+        with self._cold.drafted(catalog.checkpoint(), files) as draft:
             size = sum(path.stat().st_size for path in draft.iterdir())
             generation.id_files.update(self._changed.write(catalog, changes))
             self._live.cold_position = catalog.position
             self._cold.install(draft)
         self.counters["write_back_bytes"] += size
 
+    def _files(self, model: str, hot: HotRows, runs: list[SortedRun]) -> ModelFiles:
+        cold = self._cold
+        split = partial(
+            split_off_free, runs, cold.least_bulk_bytes, partial(cold.last_taken, model)
+        )
+        bulk, rest = split()
+        in_bulk = sum(run.size for run in bulk) > sum(run.size for run in rest)
+        cold.tune(model, in_bulk=in_bulk)
+        if bulk and cold.has_compaction_due(model):
+            # RocksDB would keep each of those files above the compaction, to be rewritten.
+            bulk, rest = split() if in_bulk and self._await_rest(model) else ([], runs)
+        else:
+            self._too_busy.discard(model)
+        return ModelFiles(_blocks(hot, cold, rest), [_blocks(hot, cold, [run]) for run in bulk])
 
-def _sorted_run(hot: HotRows, cold: ColdStore, spaces: list[_Sorted]) -> SortedRun:
-    if not spaces:
-        return SortedRun()
-    first, last = spaces[0], spaces[-1]
-    return SortedRun(
-        _blocks(hot, cold, spaces),
-        sum(len(each.ids) * each.space.layout.size for each in spaces),
-        keys.row_key(first.space.id, int(first.ids[0])),
-        keys.row_key(last.space.id, int(last.ids[-1])),
-    )
+    def _await_rest(self, model: str) -> bool:
+        """Let a short compaction end. False for a long one, which is not waited for again."""
+        for _ in range(0 if model in self._too_busy else int(_BULK_WAIT_SECONDS / _POLL_SECONDS)):
+            if not self._pause(_POLL_SECONDS):
+                return False
+            self.counters["compaction_stall_seconds"] += _POLL_SECONDS
+            if not self._cold.has_compaction_due(model):
+                return True
+        self._too_busy.add(model)
+        return False
 
 
-def _blocks(hot: HotRows, cold: ColdStore, spaces: list[_Sorted]) -> Iterator[Block]:
-    for space, ids, offsets in spaces:
+def _blocks(hot: HotRows, cold: ColdStore, runs: list[SortedRun]) -> Iterator[Block]:
+    for space, ids, offsets in runs:
         step = max(_BLOCK_BYTES // space.layout.size, 1)
         for start in range(0, len(ids), step):
             some_ids, some_offsets = ids[start : start + step], offsets[start : start + step]

@@ -108,7 +108,9 @@ class Writes:
             if model.runs[hello.run].all_joined:
                 loading = transaction.catalog.models[hello.model].loading
                 self._shard.sweeper.review(transaction, loading.values())
-        return self._acknowledge(transaction.catalog, hello.writer)
+        ack = self._acknowledge(transaction.catalog, hello.writer)
+        ack.filling.extend(loads.filling(transaction.catalog, hello))
+        return ack
 
     def _write(self, writer_id: str, batch: rpc.Batch, transaction: Transaction) -> rpc.Ack:
         catalog = transaction.catalog

@@ -60,6 +60,15 @@ def repairable(catalog: Catalog, hello: rpc.Hello) -> list[str]:
     ]
 
 
+def filling(catalog: Catalog, hello: rpc.Hello) -> list[str]:
+    """The Hello's tables that are loading, and have no rows but those of that load."""
+    model = catalog.model(hello.model)
+    found = (model.tables.get(claim.schema.name) for claim in hello.claims)
+    return [
+        table.name for table in found if table and table.entry.loading and not table.entry.stale
+    ]
+
+
 def _claims_on(catalog: Catalog, table: StoredTable) -> list[pb.Claim]:
     writers = catalog.models[table.entry.model].runs[table.entry.run].writers
     claims = (catalog.claims_of(writer.id).get(table.name) for writer in writers)
