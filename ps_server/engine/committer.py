@@ -27,7 +27,11 @@ from ps_server.state.edits import Lookup
 _Result = TypeVar("_Result")
 
 SLOW_AT_FILES = 28
-_SLOWED_BYTES_PER_SECOND = 128 << 20
+_BRAKE_AT_FILES = 52
+_FILES_PER_HALVING = 8
+"""Until the brake. A compaction costs about the same however few files it takes in, so one that
+stops the writers makes the next one small, and the same rows are rewritten more often."""
+_SLOWED_BYTES_PER_SECOND = 224 << 20
 _MAX_PAUSE_SECONDS = 2
 _GROUP_SECONDS = 0.01
 _MAX_INCARNATIONS = 256
@@ -186,11 +190,13 @@ class Committer:
             answer()
 
     def _pace(self, cost: int) -> None:
-        """Halve the rate with each file that compaction is behind, so that writers seldom stop."""
+        """Slow writers gently as compaction falls behind, then hard, so that they seldom stop."""
         files = self._cold.uncompacted_files()
         self.stall = f"compaction is {files} files behind" if files >= SLOW_AT_FILES else ""
         if self.stall:
-            rate = _SLOWED_BYTES_PER_SECOND >> (min(files, STOP_AT_FILES) - SLOW_AT_FILES)
+            halvings = (min(files, _BRAKE_AT_FILES) - SLOW_AT_FILES) / _FILES_PER_HALVING
+            halvings += max(min(files, STOP_AT_FILES) - _BRAKE_AT_FILES, 0)
+            rate = _SLOWED_BYTES_PER_SECOND / 2**halvings
             pause = min(cost / rate, _MAX_PAUSE_SECONDS)
             self.counters["write_stall_seconds"] += pause
             self._closing.wait(pause)

@@ -23,7 +23,7 @@ from ps_server.state.records import Block
 
 logger = logging.getLogger(__name__)
 
-STOP_AT_FILES = 36
+STOP_AT_FILES = 58
 """Write-backs stop while this many files of one model await compaction."""
 _POLL_SECONDS = 0.05
 _STUCK_SECONDS = 5

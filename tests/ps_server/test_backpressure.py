@@ -9,7 +9,7 @@ from ps_core.batch import RowBatch
 from ps_core.errors import ExhaustedError
 from ps_core.placement import Placement
 from ps_core.schema import TableSchema
-from ps_server.engine import committer, write_back
+from ps_server.engine import write_back
 from ps_server.engine.directory import DataDirectory
 from ps_server.engine.engine import Engine, EngineOptions
 from ps_server.state import tables
@@ -33,15 +33,15 @@ def write(engine):
     engine.committer.apply(lambda _: Commit(blocks=edits.blocks)).result()
 
 
-def test_each_file_of_backlog_doubles_a_writers_pause(engine):
+def test_a_writers_pause_doubles_with_eight_files_of_backlog_and_later_with_each(engine):
     pauses = []
-    for excess in (-1, 0, 1, 2):
-        engine.cold.uncompacted_files = lambda excess=excess: committer.SLOW_AT_FILES + excess
+    for files in (27, 28, 36, 52, 53):
+        engine.cold.uncompacted_files = lambda files=files: files
         write(engine)
         pauses.append(engine.committer.counters.pop("write_stall_seconds", 0))
     assert pauses[0] == 0 < pauses[1]
-    assert pauses[2:] == [2 * pauses[1], 4 * pauses[1]]
-    assert engine.committer.stall == f"compaction is {committer.SLOW_AT_FILES + 2} files behind"
+    assert pauses[2:] == pytest.approx([2 * pauses[1], 8 * pauses[1], 16 * pauses[1]])
+    assert engine.committer.stall == "compaction is 53 files behind"
 
 
 def test_a_compaction_that_never_comes_is_an_error_until_it_does(engine, monkeypatch):
