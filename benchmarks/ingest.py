@@ -1,13 +1,18 @@
 """Acknowledged ingest, beside Valkey, Kvrocks, rocksdict and the disk."""
 
+import math
 import os
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from unittest import mock
 
 from benchmarks import stores
+from benchmarks.distance import delayed
 from benchmarks.report import Figure, in_turns
 from benchmarks.workload import DIM, TABLES, Writes
+from ps_client import Client, TableSchema
+from ps_client.writer import call
 
 _CACHE = 1 << 30
 _BASELINE_ROWS = 2_000_000
@@ -99,6 +104,37 @@ def ranks(repeats: int) -> Iterator[Figure]:
     yield Figure(
         "Four column slices into cold rows", _UNIT, got["sliced"], "whole", got["one"], at_least=0.5
     )
+
+
+def distant(repeats: int, count: int = 1_000_000) -> Iterator[Figure]:
+    """The baseline is our writer on one stream, to our server with gRPC's own flow control."""
+    writes = Writes.uniform(count)
+
+    def write(module: str) -> float:
+        with (
+            stores.ours(module=module) as store,
+            delayed(store.server.address, 0.03) as address,
+            Client(address) as store.client,
+        ):
+            with store.client.writer() as writer:
+                for name in TABLES:
+                    writer.declare(TableSchema(name, DIM))
+                writer.flush()
+                started = time.perf_counter()
+                for number, (table, ids) in enumerate(writes.calls):
+                    writer.put(TABLES[table], ids, writes.values(number), 1, wait=True)
+                writer.flush(600)
+                seconds = time.perf_counter() - started
+            stores.check(store, writes)
+        return writes.count / seconds / 1000
+
+    def by_default() -> float:
+        with mock.patch.object(call, "_FAR_SECONDS", math.inf):
+            return write("benchmarks.probing_server")
+
+    got = in_turns(repeats, ours=lambda: write("ps_server"), default=by_default)
+    what = "A writer at a 30 ms round trip"
+    yield Figure(what, _UNIT, got["ours"], "gRPC's defaults", got["default"], at_least=0.6)
 
 
 def variants(repeats: int) -> Iterator[Figure]:

@@ -56,7 +56,12 @@ def fifty_million(repeats: int) -> Iterator[Figure]:
         "50 M rows: ingest", "k rows/s", [overall], "the first 5 M", rates[:1], at_least=0.75
     )
     yield Figure(
-        "50 M rows: ingest of the last 5 M", "k rows/s", rates[-1:], "the first", rates[:1]
+        "50 M rows: ingest of the last 5 M",
+        "k rows/s",
+        rates[-1:],
+        "the first",
+        rates[:1],
+        at_least=0.5,
     )
     yield Figure(
         "50 M rows: restart", "s", restarts[_LARGE], "at 5 M", restarts[_SMALL], at_most=1.5

@@ -91,9 +91,9 @@ class Ours:
 
 
 @contextlib.contextmanager
-def ours(*flags: str) -> Iterator[Ours]:
+def ours(*flags: str, module: str = "ps_server") -> Iterator[Ours]:
     with scratch() as folder:
-        server = ServerProcess(folder / "data", *flags)
+        server = ServerProcess(folder / "data", *flags, launcher=("-m", module))
         try:
             store = Ours(server.start())
             with store.client:
