@@ -27,7 +27,8 @@ _TICKET_BYTES = 16
 _WINDOW_BYTES = 12 * limits.MIB
 _FIRST_FAR_WINDOW_BYTES = 4 * limits.MIB
 _FAR_WINDOW_BYTES = 24 * limits.MIB
-"""A batch on a side call takes three or four round trips."""
+_ROUND_TRIPS_A_BATCH = 4
+"""On a side call, at most. That is why more must be in flight than on one stream."""
 _SLOW_SECONDS = 2.0
 """Side calls share the link, so too many on a slow one would all run out of time."""
 
@@ -135,7 +136,7 @@ class WriteCall:
 
     def _note_delay(self, seconds: float, side_bytes: int) -> None:
         self._quickest = min(self._quickest, seconds)
-        if seconds < _SLOW_SECONDS:
+        if seconds < _SLOW_SECONDS + _ROUND_TRIPS_A_BATCH * self._quickest:
             self._far_window = min(self._far_window + side_bytes, _FAR_WINDOW_BYTES)
         elif side_bytes:
             self._far_window = max(self._far_window // 2, 1)
