@@ -22,7 +22,7 @@ from trainer_hooks.base.generators import get_generators, set_generators
 from trainer_hooks.base.hooks import wrap
 from trainer_hooks.base.versions import private
 from trainer_hooks.loops.driver import Driver
-from trainer_hooks.loops.replay import Replay, knows_its_place
+from trainer_hooks.loops.replay import Replay, keeps_workers, knows_its_place
 from trainer_hooks.stream.stream import Stream
 
 __all__ = ["Resume"]
@@ -102,7 +102,7 @@ class _Fit:
         self._global_step = trainer.global_step
         # The first epoch's iterator is made before that epoch begins.
         set_generators(self._place["generators"])
-        self._place["generators"] = {} if trainer.current_epoch else get_generators()
+        self._place["generators"] = get_generators()
         wrap(trainer.fit_loop, "on_advance_start", self._begin_epoch, self._hooks)
         wrap(self._loop, "advance", self._run_batch, self._hooks)
 
@@ -112,18 +112,29 @@ class _Fit:
         trainer, fit_loop = self._trainer, self._trainer.fit_loop
         if self._saved and "loaded at" in self._place:
             fit_loop._last_train_dl_reload_epoch = self._place["loaded at"]
+            self._catch_up()
             self._replay.rewind(self._loaders if trainer.current_epoch else [])
         if not (self._saved and self._place["inside"]):
             self._saved = None
             self._mark_epoch(inside=True)
         begin()
 
+    def _catch_up(self) -> None:
+        period = self._trainer.reload_dataloaders_every_n_epochs
+        if not period or (period > 1 and not self._place["loaded at"]):
+            self._replay.catch_up(self._loaders, begun=True)
+        elif period > 1 and any(map(keeps_workers, self._loaders)):
+            raise ConflictError(
+                "the persistent_workers of a reloaded loader cannot be brought back to their "
+                "state; turn them off, or set reload_dataloaders_every_n_epochs to 0 or 1"
+            )
+
     def _mark_epoch(self, *, inside: bool) -> None:
         epoch, fit_loop = self._trainer.current_epoch, self._trainer.fit_loop
         self._place = {
             "epoch": epoch,
             "inside": inside,
-            "generators": {} if epoch else self._place["generators"],
+            "generators": self._place["generators"],
             "loaded at": private(fit_loop, "_last_train_dl_reload_epoch"),
         }
         self._replay.begin(self._loaders)

@@ -18,7 +18,7 @@ from ps_core.errors import ConflictError, InvalidInputError
 from trainer_hooks.base.hooks import wrap
 from trainer_hooks.base.versions import private
 from trainer_hooks.loops.driver import Driver
-from trainer_hooks.loops.replay import Replay, start_persistent_workers
+from trainer_hooks.loops.replay import Replay
 from trainer_hooks.stream.stream import Stream
 
 __all__ = ["Resume"]
@@ -94,8 +94,7 @@ class _Run:
         if epoch < self._epoch or trainer.control.should_training_stop:
             return
         if self._saved and self._global_step:
-            if epoch:
-                start_persistent_workers(loader)
+            self._replay.catch_up([loader])
             self._replay.rewind([loader])
         if self._saved and self._inside:
             batches = self._replay.draws * trainer.args.gradient_accumulation_steps

@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from ps_core.errors import ConflictError, InvalidInputError
 from trainer_hooks.base.generators import get_generators, set_generators
-from trainer_hooks.loops.replay import Replay, start_persistent_workers
+from trainer_hooks.loops.replay import Replay, set_epoch
 
 _Batch = TypeVar("_Batch")
 _PIPELINES = "torchrec.distributed.train_pipeline"
@@ -79,15 +79,12 @@ class Batches(Generic[_Batch]):
         raise InvalidInputError(f"epoch {self._epoch} of this loader has no batches")
 
     def _iterate(self) -> Iterator[_Batch]:
-        for holder in (self._loader, getattr(self._loader, "sampler", None)):
-            if set_epoch := getattr(holder, "set_epoch", None):
-                set_epoch(self._epoch)
+        set_epoch(self._loader, self._epoch)
         return iter(self._loader)
 
     def _find_place(self) -> None:
         now = get_generators()
-        if self._epoch:
-            start_persistent_workers(self._loader)
+        self._replay.catch_up([self._loader])
         self._replay.rewind([self._loader])
         iterator = self._iterate()
         try:

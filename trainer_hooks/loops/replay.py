@@ -1,20 +1,29 @@
 """`Replay`: finds a place in an epoch again by drawing its batches once more.
 
 A loader's order, its workers' seeds and what it has fetched ahead all follow from the state of
-some random generators. So those are saved, and nothing of the loader's insides.
+some random generators. So those are saved, and nothing of the loader's insides. Persistent workers
+carry their state from one epoch to the next, so they are taken through the earlier epochs too.
 """
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any, TypeGuard
 
 import torch
 
+from ps_core.errors import ConflictError
 from trainer_hooks.base.generators import get_generators, set_generators
 from trainer_hooks.base.options import Stateful
+from trainer_hooks.base.versions import private
+
+_log = logging.getLogger(__name__)
 
 _RECENT_DRAWS = 4
 """A batch that was fetched ahead may have been made in one of these, from shared generators."""
+_MOST_PAST_EPOCHS = 256
+"""Each adds about 10 KiB to the trainer's state."""
 _HOLDERS = ("sampler", "batch_sampler", "generator", "synchronized_generator")
 
 
@@ -24,10 +33,13 @@ class Replay:
         """Since the epoch began."""
         self._start: dict[str, Any] = {}
         self._before: dict[int, Any] = {}  # the generators before the first draw and recent ones
+        self._past: list[dict[str, Any]] = []  # the earlier epochs of persistent workers
 
     def begin(self, loaders: Iterable[object]) -> None:
         """An epoch is about to begin. Call this before making its iterator."""
         loaders = list(loaders)
+        if self.draws and any(map(keeps_workers, loaders)) and not self._has_forgotten_epochs:
+            self._past.append({"start": self._start, "batches": list(map(_yielded, loaders))})
         self.draws, self._before = 0, {}
         self._start = {
             "shared": get_generators(),
@@ -41,15 +53,45 @@ class Replay:
             self._before.pop(self.draws - _RECENT_DRAWS, None)
         self.draws += 1
 
+    def catch_up(self, loaders: Iterable[Any], *, begun: bool = False) -> None:
+        """Take persistent workers through the earlier epochs.
+
+        `begun`: the caller has made the first epoch's iterator already.
+        """
+        loaders = list(loaders)
+        if not (self._past and any(map(keeps_workers, loaders))):
+            return
+        if self._has_forgotten_epochs:
+            raise ConflictError(
+                f"persistent_workers cannot be brought back to their state after more than "
+                f"{_MOST_PAST_EPOCHS} epochs; turn them off to go on with new workers"
+            )
+        _log.warning(
+            "reading %d finished epochs again, to bring the loader's persistent_workers back to "
+            "their state; without persistent_workers, only the current epoch is read",
+            len(self._past),
+        )
+        for epoch, past in enumerate(self._past):
+            _put_back(loaders, past["start"])
+            iterators = []
+            for loader in loaders:
+                set_epoch(loader, epoch)
+                goes_on = begun and not epoch
+                iterators.append(getattr(loader, "_iterator", None) if goes_on else iter(loader))
+            for loader, iterator, count in zip(loaders, iterators, past["batches"], strict=True):
+                with suppress(StopIteration):
+                    while iterator is not None and count:
+                        next(iterator)
+                        if _yielded(loader) >= count:
+                            break
+
+    @property
+    def _has_forgotten_epochs(self) -> bool:
+        return len(self._past) > _MOST_PAST_EPOCHS
+
     def rewind(self, loaders: Iterable[object]) -> None:
         """Put the generators and the loaders back as they were at `begin`."""
-        loaders = list(loaders)
-        for generator, state in zip(_generators_of(loaders), self._start["own"], strict=False):
-            generator.set_state(state)
-        stateful = (each for each in loaders if knows_its_place(each))
-        for loader, state in zip(stateful, self._start["loaders"], strict=False):
-            loader.load_state_dict(deepcopy(state))
-        set_generators(self._start["shared"])
+        _put_back(list(loaders), self._start)
 
     def repeat(self, draw: Callable[[], object]) -> None:
         """Make the saved number of draws. This leaves the shared generators in no useful state."""
@@ -58,7 +100,8 @@ class Replay:
             draw()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"draws": self.draws, "start": self._start, "before": dict(self._before)}
+        place = {"draws": self.draws, "start": self._start, "before": dict(self._before)}
+        return place | {"past": list(self._past)}
 
     def load_state_dict(self, state: dict[str, Any], /) -> None:
         self.draws, self._start, self._before = (
@@ -66,6 +109,7 @@ class Replay:
             state["start"],
             dict(state["before"]),
         )
+        self._past = list(state["past"])
 
 
 def knows_its_place(loader: object) -> TypeGuard[Stateful]:
@@ -73,10 +117,30 @@ def knows_its_place(loader: object) -> TypeGuard[Stateful]:
     return isinstance(loader, Stateful) and getattr(loader, "use_stateful_dataloader", True)
 
 
-def start_persistent_workers(loader: Any) -> None:
-    """Such a loader draws its workers' seed in its first epoch only, so a later one must not."""
-    if getattr(loader, "persistent_workers", False):
-        next(iter(loader), None)
+def keeps_workers(loader: object) -> bool:
+    return bool(getattr(loader, "persistent_workers", False))
+
+
+def set_epoch(loader: object, epoch: int) -> None:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    for holder in (loader, *(getattr(each, "sampler", None) for each in (loader, batch_sampler))):
+        if tell := getattr(holder, "set_epoch", None):
+            tell(epoch)
+
+
+def _yielded(loader: object) -> int:
+    """How many batches persistent workers have given in their current epoch."""
+    iterator = private(loader, "_iterator") if keeps_workers(loader) else None
+    return 0 if iterator is None else int(private(iterator, "_num_yielded"))
+
+
+def _put_back(loaders: list[Any], start: dict[str, Any]) -> None:
+    for generator, state in zip(_generators_of(loaders), start["own"], strict=False):
+        generator.set_state(state)
+    stateful = (each for each in loaders if knows_its_place(each))
+    for loader, state in zip(stateful, start["loaders"], strict=False):
+        loader.load_state_dict(deepcopy(state))
+    set_generators(start["shared"])
 
 
 def _generators_of(holders: Iterable[object], depth: int = 4) -> Iterator[torch.Generator]:

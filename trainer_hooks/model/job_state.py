@@ -19,6 +19,7 @@ from trainer_hooks.capture.wrappers import inside, is_a, unwrapped
 from trainer_hooks.model.companions import Companions, find_companions
 from trainer_hooks.model.ddp_state import DDPState
 from trainer_hooks.model.fused_state import FusedState, Histories
+from trainer_hooks.model.metric_state import MetricState
 from trainer_hooks.model.module_state import Buffers, ExtraState
 from trainer_hooks.model.optimizer_state import (
     KeyedState,
@@ -59,6 +60,9 @@ class JobState(Job):
         if options.dense:
             self._of_model["the model's extra state"] = ExtraState(model)
             self._of_model[BUFFERS] = self._buffers = Buffers(model, ranks)
+        metrics = MetricState({"model": model} | self._stateful)
+        # These come last, since a TorchRec metric's own `state_dict` applies its waiting updates.
+        self._metrics: dict[str, Stateful] = {"the metrics": metrics} if metrics.metrics else {}
         self.optimizers: dict[str, OptimizerState] = {}
         self._companions: dict[str, Stateful] = {}
         self._seen = weakref.WeakSet[Any]()
@@ -91,7 +95,12 @@ class JobState(Job):
 
     def objects(self) -> dict[str, Stateful]:
         around = self.optimizers | self._companions | {GRADIENTS: self.gradients}
-        return self._of_model | around | super().objects()
+        return self._of_model | around | super().objects() | self._metrics
+
+    def driven_by_loop(self) -> dict[str, Stateful]:
+        companions = self._companions.items()
+        stepped = {name: each for name, each in companions if not isinstance(each, KeyedState)}
+        return stepped | super().driven_by_loop()
 
     def state_dict(self) -> dict[str, Any]:
         needed = [

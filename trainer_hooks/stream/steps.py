@@ -17,6 +17,7 @@ from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.stream.implicit_loop import ImplicitLoop
 from trainer_hooks.stream.preemption import Preemption, Verdict
+from trainer_hooks.stream.routine import Routine
 from trainer_hooks.stream.schedule import SnapshotSchedule
 from trainer_hooks.stream.trainer_state import LOOP, Job, StatePart, stateful_key
 
@@ -52,6 +53,7 @@ class Steps:
         self._ranks, self._preemption = ranks, Preemption(ranks)
         self._verdict = Verdict.GO_ON  # which waits for a step that can be saved
         self._implicit: ImplicitLoop | None = None
+        self._routine: Routine | None = None
         self._loaded: Mapping[str, Any] = {}  # the generators and notes, until the first step
         self._overrides: dict[str, Any] = {}  # for the snapshot that is being taken
         self._began_at = 0  # the step from which passes are counted until the loop is explicit
@@ -67,6 +69,7 @@ class Steps:
         if self._implicit:  # of a module that streamed by itself until now
             self._implicit.stop()
         self.job = job
+        self._routine = Routine(job) if self._options._resumable else None
         self._loaded = {name: loaded[name] for name in (*GENERATORS, LOOP) if name in loaded}
         if self._options.snapshot_every or loaded.get(LOOP, {}).get("checks"):
             self._implicit = ImplicitLoop(job, modules, self._clock.open_step, self._take_with)
@@ -75,6 +78,8 @@ class Steps:
     def count_from(self, step: int) -> None:
         self._began_at, self._in_body, self._loaded = step, False, {}
         self.schedule.count_from(step)
+        if self._routine and self.job:
+            self._routine = Routine(self.job)
         if self._implicit:
             self._implicit.forget_snapshot()
 
@@ -84,6 +89,24 @@ class Steps:
         return self._in_body or self._clock.has_open_step
 
     # Saving the trainer's state
+
+    def capture_for_snapshot(self) -> None:
+        """A snapshot that is asked for in the middle of a step holds the model alone."""
+        if self._overrides or not self._is_out_of_step(before_draw=True):
+            self.capture()
+        else:
+            self.state.invalidate()
+
+    def _is_out_of_step(self, *, before_draw: bool) -> bool:
+        names = self._routine.out_of_step(before_draw=before_draw) if self._routine else []
+        if names and self._warnings.allows("routine"):
+            _log.warning(
+                "resume() will not go on from this flush or snapshot of step %d, since %s is not "
+                "as a step's end leaves it; call it when the step has ended, or use stream.steps()",
+                self._clock.step,
+                names[0],
+            )
+        return bool(names)
 
     def capture(self) -> None:
         """Raises if the state cannot be stored and the job has asked to be resumable."""
@@ -121,13 +144,18 @@ class Steps:
         """Take a snapshot at the end of this step, whatever the schedule says."""
         self._owes_snapshot = True
 
-    def save_for_flush(self) -> None:
-        """So that a run can go on from a flush, whose caller vouches that the step has ended.
+    def save_for_flush(self, *, closing: bool, for_snapshot: bool) -> None:
+        """So that a run can go on from a flush at the end of a step.
 
         After a signal this saves nothing, because a loader may already have drawn the next batch.
         """
         open_step, job = self._clock.open_step, self.job
-        if self.is_inside_step or open_step.is_unfinished or (job and not job.can_be_saved()):
+        if (
+            self.is_inside_step
+            or open_step.is_unfinished
+            or (job and not job.can_be_saved())
+            or (not closing and self._is_out_of_step(before_draw=for_snapshot))
+        ):
             self.state.invalidate()
         elif job and not open_step.signalled:
             self.schedule.take_requested()
@@ -142,11 +170,15 @@ class Steps:
     # Implicit loops
 
     def before_backward(self) -> None:
+        if self._routine:
+            self._routine.before_backward()
         if self._implicit:
             self._implicit.before_backward()
 
     def after_update(self) -> None:
         step = self._clock.step
+        if self._routine and self._clock.open_step.is_between_steps:
+            self._routine.after_optimizer()
         if self._clock.is_explicit or not self._implicit:
             return
         if (
@@ -234,6 +266,7 @@ class Steps:
 
     def _become_explicit(self) -> None:
         self._clock.become_explicit()
+        self._routine = None
         if self._implicit:
             self._implicit.stop()
             self._implicit = None

@@ -155,12 +155,7 @@ class Stream:
 
         It is no collective, but the server has the whole model only once every rank has called it.
         """
-        timeout = self._limit(timeout)
-        self._check_open()
-        self._start()
-        whole = not self._clock.open_step.is_interrupted(exiting=False)
-        self._send_all(timeout, whole=whole)
-        self._writer.flush(timeout, settle=whole)
+        self._flush(timeout)
 
     def close(self, timeout: float | None = None) -> None:
         """Flush, unless it never started; give up the tables; remove all hooks. No collective."""
@@ -198,11 +193,11 @@ class Stream:
 
         def prepare() -> None:
             check_name(name, "snapshot")
-            self.flush(timeout)
+            self._flush(timeout, for_snapshot=True)
 
         def create() -> None:
             if self._ranks.rank == 0:
-                self._flush_until_loaded(timeout)
+                self._flush_until_loaded(timeout, for_snapshot=True)
                 self._client.create_snapshot(name)
 
         if self._steps.is_inside_step and self._steps.job:
@@ -304,7 +299,7 @@ class Stream:
                 self._loop.add_late(self._state)
                 self._steps.saves_state = True
             if self._steps.saves_state:
-                self._steps.capture()
+                self._steps.capture_for_snapshot()
             self._clock.settle()
             self._loop.send_all(self.step, self._options.timeout, for_cut=True)
         except Exception as error:  # the other ranks must hear of it, and training must not
@@ -395,10 +390,18 @@ class Stream:
             # Later than the writer's own, so that it runs first and marks the last rows in time.
             self._cleanup.callback(exits.at_exit(self._close_and_log))
 
-    def _send_all(self, timeout: float, *, whole: bool) -> None:
+    def _flush(self, timeout: float | None, *, for_snapshot: bool = False) -> None:
+        timeout = self._limit(timeout)
+        self._check_open()
+        self._start()
+        whole = not self._clock.open_step.is_interrupted(exiting=False)
+        self._send_all(timeout, whole=whole, for_snapshot=for_snapshot)
+        self._writer.flush(timeout, settle=whole)
+
+    def _send_all(self, timeout: float, *, whole: bool, for_snapshot: bool = False) -> None:
         self._clock.settle()
         if whole:
-            self._steps.save_for_flush()
+            self._steps.save_for_flush(closing=self._closed, for_snapshot=for_snapshot)
             self._clock.open_step.vouched_for()
         else:
             _log.warning(
@@ -443,8 +446,8 @@ class Stream:
             raise InvalidInputError(f"timeout must be 0 or more seconds, not {timeout!r}")
         return timeout
 
-    def _flush_until_loaded(self, timeout: float | None) -> None:
+    def _flush_until_loaded(self, timeout: float | None, *, for_snapshot: bool = False) -> None:
         """Until every rank's full send ends, the server keeps an earlier run's rows."""
         timeout = self._limit(timeout)
-        self.flush(timeout)
+        self._flush(timeout, for_snapshot=for_snapshot)
         await_loads(self._client, self.run, {part.schema.name for part in self._parts}, timeout)

@@ -45,6 +45,10 @@ class Job:
         """By the names under which they are stored, which error messages show too."""
         return self._stateful | dict(GENERATORS)
 
+    def driven_by_loop(self) -> dict[str, Stateful]:
+        """Those of `objects` that the loop advances by calls of its own, such as schedulers."""
+        return self._stateful
+
     def state_dict(self) -> dict[str, Any]:
         """The state of each of `objects`, and whatever else `resume` must know."""
         return {name: each.state_dict() for name, each in self.objects().items()}

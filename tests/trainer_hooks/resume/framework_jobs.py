@@ -33,11 +33,13 @@ class Numbered(Counter):
 
 def lightning_job(to, folder, stop, data="shuffled", **settings):
     import lightning
+    import torchmetrics
 
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.net, self.best = net(), 0.0
+            self.mean = torchmetrics.MeanMetric()
 
         def on_train_epoch_start(self):
             self.weight = 1 / (1 + self.current_epoch)
@@ -49,10 +51,13 @@ def lightning_job(to, folder, stop, data="shuffled", **settings):
             self.log(
                 "loss", loss := loss_of(self.net, ids) * self.weight, on_epoch=True, batch_size=4
             )
+            self.mean.update(loss.detach())
+            self.log("mean", self.mean, on_step=False, on_epoch=True)
             return loss
 
         def on_train_epoch_end(self):
             self.best += float(self.trainer.callback_metrics["loss_epoch"])
+            self.best += float(self.trainer.callback_metrics["mean"])
 
         def validation_step(self, ids):
             self.log("checked", loss_of(self.net, ids), batch_size=4)
@@ -82,6 +87,9 @@ def lightning_job(to, folder, stop, data="shuffled", **settings):
     loaders = {
         "shuffled": lambda: DataLoader(Noisy(), 4, shuffle=True),
         "even": lambda: DataLoader(Noisy(), 5, shuffle=True),
+        "persistent": lambda: DataLoader(
+            Noisy(), 7, shuffle=True, num_workers=1, persistent_workers=True
+        ),
         "endless": lambda: DataLoader(Endless(), 4),
         "stateful": Numbered,
     }

@@ -374,7 +374,9 @@ def prefetching_workers(run):
 
 
 def persistent_workers(run):
-    loading(run, range(20), num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+    """The run resumes in its third epoch."""
+    data = torch.utils.data.Subset(Noisy(), range(12))
+    loading(run, data, num_workers=2, persistent_workers=True, multiprocessing_context="fork")
 
 
 def batches_drawn_ahead(run):

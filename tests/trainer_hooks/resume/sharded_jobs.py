@@ -200,6 +200,27 @@ def ddp_with_evaluations(run):
             model(torch.arange(4))
 
 
+def metrics(run):
+    """One in the model, and those given as `stateful`, whose windows slide after the resumption."""
+    from torchmetrics import CatMetric, MeanSquaredError, MetricCollection
+    from torchrec.metrics.auc import AUCMetric
+    from torchrec.metrics.metrics_config import DefaultTaskInfo
+    from torchrec.metrics.ne import NEMetric
+
+    model = torch.nn.ModuleDict({"net": net(), "losses": CatMetric()})
+    errors = MetricCollection({"mse": MeanSquaredError(), "rmse": MeanSquaredError(squared=False)})
+    ne, auc = (kind(1, 0, 8, [DefaultTaskInfo], window_size=80) for kind in (NEMetric, AUCMetric))
+    adam = adam_for(model)
+    for _ in run.steps(model, stateful={"errors": errors, "ne": ne, "auc": auc}):
+        fit(model.net, adam)
+        scores, labels, task = torch.rand(8), torch.rand(8).round(), DefaultTaskInfo.name
+        model.losses.update(scores.mean())
+        errors.update(scores, labels)
+        for each in ne, auc:
+            each.update(predictions={task: scores}, labels={task: labels}, weights=None)
+    return {"losses": model.losses.compute(), **errors.compute(), **ne.compute(), **auc.compute()}
+
+
 def pipeline(run):
     model = pipelines.build(torch.device("cpu"))
     batches = trainer_hooks.Batches(list(islice(pipelines.batches(), 5)), ahead=2)

@@ -18,6 +18,7 @@ from tests.trainer_hooks.resume.framework_jobs import lightning_job, transformer
 pytestmark = pytest.mark.slow
 
 JOBS = {"lightning": lightning_job, "transformers": transformers_job}
+PERSISTENT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def play(framework, to, folder, seed, ends, settings):
         if stream:
             resuming.await_snapshot(stream)
         if ends and step == ends[0]:
-            os.kill(os.getpid(), ends[1])
+            resuming.die() if ends[1] == signal.SIGKILL else os.kill(os.getpid(), ends[1])
 
     resuming.seed(seed)
     state, counts = JOBS[framework](to, folder, stop, **settings)
@@ -67,12 +68,17 @@ def assert_resumes(run, framework, to, first, settings):
     ("framework", "killed_at", "settings"),
     [
         ("lightning", 6, {"max_epochs": 3}),
+        ("lightning", 10, {"max_epochs": 4, "data": "persistent"}),
         ("lightning", 10, {"max_epochs": 3, "val_check_interval": 3}),
         ("lightning", 10, {"max_epochs": 4, "data": "even"}),
         ("lightning", 10, {"max_epochs": 5, "accumulate_grad_batches": 2}),
         ("lightning", 10, {"max_steps": 14, "data": "endless", "val_check_interval": 4}),
         ("lightning", 10, {"max_steps": 14, "data": "stateful", "val_check_interval": 4}),
-        ("transformers", 10, {"num_train_epochs": 3, "gradient_accumulation_steps": 2}),
+        (
+            "transformers",
+            10,
+            {"num_train_epochs": 3, "gradient_accumulation_steps": 2} | PERSISTENT,
+        ),
         ("transformers", 10, {"max_steps": 14, "gradient_accumulation_steps": 3}),
     ],
     ids=str,

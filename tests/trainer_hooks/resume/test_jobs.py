@@ -64,6 +64,7 @@ JOBS = [
     *((partial(sharded.in_backward, kind), 1, STEPS) for kind in FUSED_OPTIMIZERS),
     (sharded.rowwise_adagrad_with_an_idle_table, 1, STEPS),
     (sharded.warm_up_of_a_plain_model, 1, IMPLICIT),
+    (sharded.metrics, 1, STEPS),
     (sharded.semi_synchronous, 1, STEPS),
     (sharded.only_one_table_flagged, 1, STEPS),
     (sharded.counter_based_decay_with_evaluations, 1, BOTH),

@@ -12,6 +12,7 @@ import trainer_hooks
 from ps_client import errors
 from tests.trainer_hooks.resume.plain_jobs import Counter, Vocabulary, adam_for, fit, net
 from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.loops import replay
 from trainer_hooks.stream.trainer_state import StatePart
 
 
@@ -123,6 +124,16 @@ def test_a_loader_that_has_become_shorter_is_refused():
     assert [next(before) for _ in range(3)] == [0, 1, 2]
     after.load_state_dict(before.state_dict())
     with pytest.raises(errors.ConflictError, match="drew 3 batches"):
+        next(after)
+
+
+def test_persistent_workers_are_refused_after_more_epochs_than_were_recorded(monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_PAST_EPOCHS", 2)
+    workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    before, after = (trainer_hooks.Batches(DataLoader([0], **workers)) for _ in range(2))
+    assert [(next(before), before.epoch)[1] for _ in range(4)] == [0, 1, 2, 3]
+    after.load_state_dict(before.state_dict())
+    with pytest.raises(errors.ConflictError, match=r"persistent_workers .* more than 2 epochs"):
         next(after)
 
 

@@ -203,6 +203,86 @@ def test_the_cure_for_such_a_loop_goes_on_from_its_snapshot(to):
         assert [job.step() or step for step in stream.steps(4)] == [2, 3]
 
 
+def train_and_save_once(to, place=None, save="flush", **options):
+    """It crashes right after saving at that place of step 6. Gives the first step and the state."""
+    torch.manual_seed(0)
+    model, data = net(), Counter()
+    decay = torch.optim.lr_scheduler.ExponentialLR(adam := adam_for(model), 0.9)
+    stream = trainer_hooks.resume(model, **to, stateful={"data": data}, takeover=True, **options)
+    first = stream.step
+
+    def reach(here):
+        await_snapshot(stream)
+        if (here, step) == (place, 5):
+            getattr(stream, save)()
+            await_snapshot(stream)
+            stream._writer.close(60, settle=save == "flush")  # so no later state is sent
+            raise CrashError
+
+    with suppress(CrashError), stream:
+        for step in range(first, 8):  # noqa: B007 - `reach` reads it
+            data.at += 1
+            reach("after the draw")
+            fit(model, adam, torch.arange(4) + data.at)
+            reach("before the scheduler")
+            decay.step()
+            reach("at the end")
+    return first, model.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("save", "place", "goes_on_at"),
+    [
+        ("flush", "after the draw", 4),
+        ("flush", "before the scheduler", 4),
+        ("flush", "at the end", 6),
+        ("async_snapshot", "before the scheduler", 4),
+        ("async_snapshot", "at the end", 6),
+    ],
+)
+def test_an_implicit_loop_goes_on_only_from_the_end_of_a_step(to, save, place, goes_on_at):
+    train_and_save_once(to, place, save, snapshot_every=4)
+    first, state = train_and_save_once(to, snapshot_every=4)
+    assert first == goes_on_at
+    assert_same_bits(state, train_and_save_once(to | {"model_name": to["model_name"] + "-twin"})[1])
+
+
+def test_an_implicit_loop_that_has_only_a_flush_in_mid_step_is_refused(to):
+    train_and_save_once(to, "before the scheduler")
+    with pytest.raises(errors.NotReadyError, match="inside a step"):
+        train_and_save_once(to)
+
+
+def test_a_scheduler_that_has_finished_does_not_keep_a_flush_from_being_resumed(to):
+    def train(stop):
+        torch.manual_seed(0)
+        warm_up = torch.optim.lr_scheduler.LinearLR(adam := adam_for(model := net()))
+        with suppress(CrashError), trainer_hooks.resume(model, **to, takeover=True) as stream:
+            first = stream.step
+            for step in range(first, stop):
+                fit(model, adam)
+                if step < 5:
+                    warm_up.step()
+            stream.flush()
+            stream._writer.close(60)
+            raise CrashError
+        return first
+
+    assert [train(8), train(8)] == [0, 8]
+
+
+def test_an_implicit_loop_goes_on_from_a_snapshot_between_its_epochs(to):
+    with suppress(CrashError), (job := Job(to)).stream:
+        for _ in range(3):
+            job.data.at += 1
+            fit(job.model, job.adam)
+        job.data.at = 0
+        job.stream.snapshot("first-epoch")
+        job.step()
+        raise CrashError
+    assert position_of_next_run(to) == (3, 0)
+
+
 def test_the_last_snapshot_of_an_implicit_loop_is_taken_at_close(to, client):
     with (job := Job(to, snapshot_every=2)).stream:
         job.step()
