@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tests.chaos import harness
+from tests.chaos.sabotage import BUGS
 
 _FAULTS_PER_CLUSTER = 100
 _TURNS = {"writers": 4}
@@ -71,6 +72,11 @@ def main():
     shutil.rmtree(root)
     print(f"survived {survived.total()} faults: {dict(sorted(survived.items()))}")
     print(f"passed {passed.total()} checks: {dict(sorted(passed.items()))}")
+    if unchecked := [promise for promise in BUGS if not passed[promise]]:
+        print(f"these promises were never checked: {', '.join(unchecked)}")
+        is_partial = arguments.workloads or arguments.only or arguments.seconds < math.inf
+        if not is_partial and (arguments.faults or len(kinds)) >= len(kinds):
+            raise SystemExit("a run of every kind of fault must check every promise")
 
 
 if __name__ == "__main__":
