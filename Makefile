@@ -9,7 +9,7 @@ QUICK := -n 3 --dist loadfile -m "not slow"
 NEXT := VENV=.venv-next TORCH=2.14.1 FBGEMM=1.9.0 TORCHREC=1.9.2
 
 .PHONY: setup setup-next demo test test-slow test-cuda test-next test-lowest test-newest lint
-.PHONY: stubs bench chaos soak fuzz
+.PHONY: docs stubs bench chaos soak fuzz
 
 setup: $(VENV)/.ready
 
@@ -59,6 +59,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/mkdocs build --strict
 
 # Stubs refuse any gRPC or protobuf older than their generator, which so sets the floors in
 # pyproject.toml. It goes in without its dependencies, which would downgrade both.
