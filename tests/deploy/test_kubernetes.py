@@ -151,6 +151,6 @@ def test_ps_inspect_takes_the_arguments_of_the_watcher_and_the_mirror(name):
         "containers"
     ]
     word, *arguments = container["args"]
-    command = typer.main.get_command(app).commands[word]
-    known = {flag for parameter in command.params for flag in parameter.opts}
-    assert {each.partition("=")[0] for each in arguments if each.startswith("--")} <= known
+    parsed = typer.main.get_command(app).commands[word].make_context(word, arguments).params
+    assert parsed["watch"] and parsed["all_models"]
+    assert parsed["metrics_port"] == container["ports"][0]["containerPort"]
