@@ -163,10 +163,19 @@ def test_attach_returns_the_running_stream_until_it_is_closed(to):
         assert second.run != stream.run
 
 
-def test_attach_warns_if_the_running_stream_covers_only_some_of_the_model(to):
+def test_attach_raises_if_the_running_stream_covers_only_some_of_the_model(to):
     model = Model()
-    with trainer_hooks.attach(model.table, **to), pytest.warns(UserWarning, match="its Linear"):
+    with (
+        trainer_hooks.attach(model.table, **to),
+        pytest.raises(errors.ConflictError, match="its Linear"),
+    ):
         trainer_hooks.attach(model)
+
+
+def test_a_stream_without_dense_tensors_covers_a_model_if_it_has_its_tables(to):
+    model = Model()
+    with trainer_hooks.attach(model.table, **to, dense=False) as stream:
+        assert trainer_hooks.attach(model) is stream
 
 
 def test_a_bad_timeout_leaves_the_stream_open(to):

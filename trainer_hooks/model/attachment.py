@@ -1,6 +1,5 @@
 """`attach`: gives a model its stream, or finds the one that it has."""
 
-import warnings
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,6 +14,7 @@ from ps_core.errors import ConflictError, InvalidInputError
 from trainer_hooks.base.options import StreamOptions, with_defaults
 from trainer_hooks.base.part import Streamable
 from trainer_hooks.capture.inventory import Inventory
+from trainer_hooks.capture.tbe import is_tbe
 from trainer_hooks.model import discovery
 from trainer_hooks.model.job_state import JobState
 from trainer_hooks.stream.origin import Origin
@@ -48,7 +48,7 @@ def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stre
         options["address"] = address
     chosen = with_defaults(**options)
     if attachment := attachment_of(model):
-        _warn_of_rest(model, attachment.model)
+        _refuse_rest(model, attachment.model, attachment.stream)
         return _unchanged(attachment.stream, chosen, options)
     owners = [module for module in discovery.modules_of(model) if _own_stream(module)]
     if len(set(owners)) > 1:
@@ -59,7 +59,7 @@ def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stre
     if owners and (stream := _own_stream(owners[0])):
         _unchanged(stream, chosen, options)
         if stream.started:
-            _warn_of_rest(model, owners[0])
+            _refuse_rest(model, owners[0], stream)
         else:
             _hook(model, stream, without=owners[0])
         return stream
@@ -162,21 +162,20 @@ def _hook(
     binding.cleanup.callback(_open.remove, attachment)
 
 
-def _warn_of_rest(model: nn.Module, streamed: nn.Module) -> None:
+def _refuse_rest(model: nn.Module, streamed: nn.Module, stream: Stream) -> None:
     """The stream of one module must not pass for that of a larger model."""
     covered = set(discovery.modules_of(streamed))
     for module in discovery.modules_of(model):
         own = module._parameters | module._buffers
         saved = [t for name, t in own.items() if name not in module._non_persistent_buffers_set]
-        has_rows = isinstance(module, Streamable) or any(tensor is not None for tensor in saved)
-        if has_rows and module not in covered:
-            warnings.warn(
+        is_table = isinstance(module, Streamable | nn.Embedding | nn.EmbeddingBag) or is_tbe(module)
+        is_dense = stream.options.dense and any(tensor is not None for tensor in saved)
+        if (is_table or is_dense) and module not in covered:
+            raise ConflictError(
                 f"the running stream covers only this model's {type(streamed).__name__}, and "
                 f"leaves out its {type(module).__name__}; to stream all of it, attach() the whole "
-                "model before the first forward pass",
-                stacklevel=3,
+                "model before the first forward pass, or attach() that part to get its stream"
             )
-            return
 
 
 def _unchanged(stream: Stream, chosen: StreamOptions, asked: dict[str, Any]) -> Stream:
