@@ -1,6 +1,5 @@
 """`SSDEmbeddingBags`: tables of any int64 ids, trained by a fused TBE that caches a KV-DB."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -16,7 +15,7 @@ from ps_client.sources.source import Source
 from ps_core.arrays import MAX_ID, MIN_ID, as_ids, distinct
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
-from ps_core.errors import InvalidInputError
+from ps_core.errors import InvalidInputError, NotReadyError
 from ps_core.names import resolve
 from trainer_hooks.base.options import pop_stream_options, with_defaults
 from trainer_hooks.base.part import Binding, Part
@@ -146,6 +145,8 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
                 f"{len(indices)} indices need as many per_sample_weights, "
                 f"not a tensor of shape {tuple(per_sample_weights.shape)}"
             )
+        if self._lacks_rows:
+            self._require_rows()
         training = torch.is_grad_enabled()
         if training:
             self._before_training()
@@ -269,18 +270,20 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
     def _reader(self, number: int) -> SSDPart:
         return SSDPart(self._cache, number, self._schemas[number], self._cache.clock)
 
+    def _require_rows(self) -> None:
+        """The rest of the model has been loaded, and must not be run with empty tables."""
+        if not (self._cache.clearings or any(map(self._cache.count, range(len(self.tables))))):
+            raise NotReadyError(
+                "a state_dict was loaded, but it holds no rows of SSD-backed tables, and these are "
+                "empty; load their rows with trainer_hooks.load_tables() or restore(), or call "
+                "reset() on this module to begin with empty tables"
+            )
+        self._lacks_rows = False
+
     def _before_training(self) -> None:
         self._watch_signals()
         if watcher := self._watcher:
             watcher[0].clock.open_step.looked_up()
-        if self._lacks_rows:
-            self._lacks_rows = False
-            if not self._cache.clearings:
-                warnings.warn(
-                    "a state_dict was loaded, but it holds no rows of SSD-backed tables, and "
-                    "these are empty; trainer_hooks.load_tables() loads their rows",
-                    stacklevel=2,
-                )
         if self.step // self._expire_every != self._cache.expired_at // self._expire_every:
             self.expire()
 

@@ -13,6 +13,7 @@ from torchrec.distributed.types import ParameterSharding, ShardingType
 from torchrec.modules.embedding_configs import data_type_to_dtype, pooling_type_to_pooling_mode
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
+from ps_core.module_names import walk
 from trainer_hooks.base.kernels import Kernel, KernelSpec, KernelTable, registration_of
 from trainer_hooks.torchrec.custom_kernel import CUSTOM, CustomKernel, PooledLookup, SequenceLookup
 
@@ -47,6 +48,14 @@ class _HasCustomKernels:
     _env: Any
 
     _configs_attribute: str
+    _constructed = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._constructed = True
+        for _, module in (each for lookup in self._lookups for each in walk(lookup)):
+            if isinstance(module, CustomKernel):
+                module.hears_of_loads = True
 
     def input_dist(self, ctx: Any, features: Any) -> Any:
         # A negative int32 would be routed as a uint32, to another rank than the same int64.
@@ -134,11 +143,6 @@ class BagCollection(_HasCustomKernels, ShardedEmbeddingBagCollection):  # type: 
 
 class SequenceCollection(_HasCustomKernels, ShardedEmbeddingCollection):  # type: ignore[misc]
     _configs_attribute = "_embedding_configs"
-    _constructed = False
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._constructed = True
 
     def _create_lookups(self) -> None:
         self._add_lookups(self._sharding_type_to_sharding.items())

@@ -30,6 +30,8 @@ class CustomKernel(BaseEmbedding, FusedOptimizerModule):  # type: ignore[misc]
         self._config = config
         self._shard = spec.shard
         self._emb_module = module
+        self.hears_of_loads = False
+        """False during TorchRec's constructor, which loads a new model's initial weights."""
         self._optim = _Optimizer(
             module, spec.fused_params.get("learning_rate", _FBGEMM_LEARNING_RATE)
         )
@@ -96,7 +98,8 @@ class CustomKernel(BaseEmbedding, FusedOptimizerModule):  # type: ignore[misc]
 
     def purge(self) -> None:
         """TorchRec calls this on `load_state_dict`. The module's share of that is empty."""
-        self._emb_module.load_state_dict({}, strict=False)
+        if self.hears_of_loads:
+            self._emb_module.load_state_dict({}, strict=False)
 
 
 class _Optimizer(FusedOptimizer):  # type: ignore[misc]

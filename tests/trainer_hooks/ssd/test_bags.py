@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from ps_core.errors import InvalidInputError
+from ps_core.errors import InvalidInputError, NotReadyError
 from tests.support.ssd import (
     EDGE_IDS,
     OPTIMIZERS,
@@ -205,8 +205,17 @@ def test_the_cache_is_in_neither_state_dict_nor_parameters(open_bags):
     assert not list(model.parameters())
     with pytest.raises(RuntimeError, match="Unexpected key"):
         model.load_state_dict({"0.weight": torch.zeros(8, 4)})
-    with pytest.warns(UserWarning, match="load_tables"):
-        touch(model[0], [1])
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_tables_that_a_state_dict_left_empty_are_refused_until_they_are_reset(open_bags, training):
+    (bags := open_bags(ONE)).load_state_dict({})
+    for _ in range(2):
+        with torch.set_grad_enabled(training), pytest.raises(NotReadyError, match="load_tables"):
+            bags(torch.tensor([1]), torch.tensor([0, 1]))
+    bags.reset()
+    touch(bags, [1])
+    assert bags.count(ONE.name) == 1
 
 
 def test_an_empty_batch_trains_nothing(open_bags):

@@ -19,7 +19,13 @@ from torchrec.distributed.train_pipeline import TrainPipelineSparseDist
 from torchrec.distributed.types import ShardingPlan
 
 import trainer_hooks
-from ps_core.errors import ConflictError, CorruptionError, InvalidInputError, NotFoundError
+from ps_core.errors import (
+    ConflictError,
+    CorruptionError,
+    InvalidInputError,
+    NotFoundError,
+    NotReadyError,
+)
 from tests.support import dict_kernel
 from tests.support.ranks import pool_fixture
 from tests.support.ssd import OPTIMIZERS, VOCABULARY, as_dict, contents, draw, ids_at, loss_of
@@ -69,13 +75,19 @@ def ssd_kernels(folder, cache_rows=110, **params):
     return dict.fromkeys(DYNAMIC, kernel)
 
 
-def shard(kernels, kind="row_wise", pooling="sum", fused=FUSED, model=None):
-    model = model or Model(pooling, 2**40)
+def shard_anew(model, kernels, kind="row_wise", fused=FUSED):
     sharders = trainer_hooks.kernel_sharders(kernels, fused_params=dict(fused))
     constraints = {name: ParameterConstraints(sharding_types=[kind]) for name in FEATURES}
     plan = trainer_hooks.kernel_plan(model, sharders, constraints=constraints)
-    sharded = DistributedModelParallel(model, None, CPU, plan, sharders)
+    return DistributedModelParallel(model, None, CPU, plan, sharders)
+
+
+def shard(kernels, kind="row_wise", pooling="sum", fused=FUSED, model=None):
+    model = model or Model(pooling, 2**40)
+    sharded = shard_anew(model, kernels, kind, fused)
     sharded.load_state_dict({f"{model.prefix}plain.weight": PLAIN_ROWS}, strict=False)
+    for bags in trainer_hooks.ssd_modules(sharded):
+        bags._lacks_rows = False  # as after `reset`, which would also empty a reopened directory
     return sharded
 
 
@@ -416,3 +428,19 @@ def _plan_and_report(folder):
 
 def test_the_plan_and_the_report_count_caches_and_mistakes_are_named(two_ranks, tmp_path):
     two_ranks.run(_plan_and_report, tmp_path)
+
+
+def _load_dense_tensors_alone(folder):
+    model = shard_anew(Model("none", 100, "cpu"), ssd_kernels(folder))
+    with torch.no_grad():
+        model(features_of(0, "none"))  # TorchRec's constructor has loaded the initial weights
+        model.load_state_dict(model.state_dict())
+        with pytest.raises(NotReadyError, match="load_tables"):
+            model(features_of(0, "none"))
+    close(model)
+
+
+def test_a_new_model_is_refused_only_once_a_state_dict_has_left_its_tables_empty(
+    one_rank, tmp_path
+):
+    one_rank.run(_load_dense_tensors_alone, tmp_path)
