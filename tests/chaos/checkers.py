@@ -1,6 +1,7 @@
 """A checker for each promise. Each judges what was observed against the plain model."""
 
-from tests.chaos.judge import Judge, differences
+from ps_core.errors import NotReadyError
+from tests.chaos.judge import BrokenPromise, Judge, differences
 
 
 class Checkers(Judge):
@@ -27,7 +28,10 @@ class Checkers(Judge):
     def durable(self, index, delivered):
         """Each row of a shard is as it was at some step since the last that was acknowledged."""
         cluster = self._cluster
-        seen, wrong = cluster.read_shard(index), []
+        try:
+            seen, wrong = cluster.read_shard(index), []
+        except NotReadyError as error:  # the shard itself says that it has lost history
+            raise BrokenPromise("Durable", str(error)) from None
         for history, first in zip(cluster.histories, delivered, strict=True):
             allowed = history.versions(first, cluster.limit)
             shards = cluster.placement.shard_of([row_id for _, row_id in allowed])
@@ -89,7 +93,14 @@ class Checkers(Judge):
     def self_healing(self):
         """With no flush and no training, the fleet comes to hold the model's rows."""
         expected = self._cluster.expected()
-        self._eventually("Self-healing", lambda: differences(self._cluster.read(), expected))
+
+        def objection():
+            try:
+                return differences(self._cluster.read(), expected)
+            except NotReadyError as error:  # a shard that has lost history is not refilled yet
+                return str(error)
+
+        self._eventually("Self-healing", objection)
 
     def followable(self, expected, run):
         """The follower has never seen a row torn or go back, and ends with the model's rows."""

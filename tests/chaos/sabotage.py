@@ -124,7 +124,7 @@ BUGS = {
     ),
     "Self-healing": (
         "shard",
-        "ps_server.state.runs:has_lost",
+        "ps_server.state.runs:has_lost ps_server.state.losses:must_refill",
         lambda *_: False,
         "wipe_shard",
     ),
