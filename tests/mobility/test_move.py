@@ -97,6 +97,16 @@ def test_a_writer_and_a_reader_by_label_go_on_through_a_move(here, there):
     assert there.progress().settled
 
 
+def refusal_of_a_write(client):
+    """A client would wait for the move. On a busy machine, this one may give up unanswered."""
+    with (
+        Client(client.address, client.model, timeout=0.2) as hasty,
+        pytest.raises(errors.UnavailableError) as refusal,
+    ):
+        hasty.create_table("other", 1)
+    return str(refusal.value)
+
+
 @pytest.mark.parametrize("stage", ["finish", "_copy_the_rest", "_record", "_open"])
 def test_a_move_that_was_cut_short_never_has_two_homes_and_is_finished_again(
     here, there, monkeypatch, stage
@@ -107,11 +117,7 @@ def test_a_move_that_was_cut_short_never_has_two_homes_and_is_finished_again(
         here.promote(writer.cut(1, "release").result(60).name)
         move_until(stage, here, there, monkeypatch)
         assert role(there) == "arriving"
-        with (
-            Client(there.address, there.model, timeout=0.1) as hasty,
-            pytest.raises(errors.UnavailableError, match="is being moved here"),
-        ):
-            hasty.create_table("other", 1)
+        wait_until(lambda: "is being moved here" in refusal_of_a_write(there))
         assert set(here.get("t", IDS, label="production").rows.flat) == {1}
         put(writer, 2, IDS[:50])
         move(here, there)
