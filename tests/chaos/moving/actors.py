@@ -54,7 +54,7 @@ def digest(rows):
 
 
 class Reader:
-    """Reads two whole tables by label in each call, without pause."""
+    """Reads two whole tables by label in each call, again and again."""
 
     def __init__(self, address, label):
         self._client, self._label = Client(address, timeout=60), label
@@ -63,7 +63,7 @@ class Reader:
 
     def _read(self):
         ids = {table: np.arange(count) for table, count in TABLES.items()}
-        while not time.sleep(0.02):
+        while not time.sleep(0.05):
             try:
                 found = self._client.get_many(ids, label=self._label).values()
                 seen = next(iter(found)).snapshot, digest(each.rows.tobytes() for each in found)

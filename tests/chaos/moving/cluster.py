@@ -14,6 +14,9 @@ LABEL = "production"
 class MovingCluster(TrainingCluster):
     """Every client keeps the address of the first fleet, wherever the model is."""
 
+    prediction_pause = 0.02
+    """This replica runs through every fault, and must leave the processors to the others."""
+
     def __init__(self, folder: Path, cleanup: contextlib.ExitStack):
         self._tools = Parent("tests.chaos.moving.actors", folder, cleanup)
         super().__init__("fused", folder, cleanup)

@@ -107,9 +107,10 @@ class Attempt:
 
 
 class Replica:
-    """An int8 model that follows live or, with a label, predicts without pause."""
+    """An int8 model that follows live or, with a label, predicts again and again."""
 
-    def __init__(self, kind, address, label):
+    def __init__(self, kind, address, label, pause):
+        self._pause = pause
         self._kind, self._model = kind, models.served(kind)
         self._replica = serving_hooks.follow(self._model, address, label=label)
         self._predictions, self._lock = Counter(), threading.Lock()
@@ -122,7 +123,7 @@ class Replica:
             prediction = self.predict()
             with self._lock:
                 self._predictions[prediction] += 1
-            time.sleep(0.002)
+            time.sleep(self._pause)
 
     def predict(self):
         return models.prediction(self._model)

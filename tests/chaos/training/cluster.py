@@ -13,6 +13,9 @@ RANKS = 2
 
 
 class TrainingCluster(Fleet):
+    prediction_pause = 0.002
+    """Short, so that some prediction falls inside each switch of a label."""
+
     def __init__(self, kind, folder: Path, cleanup: contextlib.ExitStack):
         self._torch = Parent("tests.chaos.training.actors", folder, cleanup)
         super().__init__(folder, cleanup)
@@ -31,7 +34,7 @@ class TrainingCluster(Fleet):
         ]
 
     def start_replica(self, label=None):
-        return self._torch.fork("replica", self.kind, self.address, label)
+        return self._torch.fork("replica", self.kind, self.address, label, self.prediction_pause)
 
     def launch(self, *, resume=False, takeover=False):
         """A new run, from step 0 or from a snapshot. All runs take the twin's steps."""

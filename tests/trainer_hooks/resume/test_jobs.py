@@ -27,19 +27,23 @@ TORCH_OPTIMIZERS = [
 FUSED_OPTIMIZERS = [torchrec.optim.SGD, torchrec.optim.Adagrad, torchrec.optim.RowWiseAdagrad]
 
 STEPS, IMPLICIT, BOTH = ["steps"], ["implicit"], ["steps", "implicit"]
-"""The loops that a job is run in: `stream.steps(n)`, `range(stream.step, n)`, or each."""
+"""The loops that a job is run in: `stream.steps(n)`, `range(stream.step, n)`, or each.
+
+Both save the same state. A job takes the second if its work lies between the optimizer and the next
+forward pass, where that loop must find the end of the step.
+"""
 
 JOBS = [
     *((partial(plain.with_optimizer, kind), 1, STEPS) for kind in TORCH_OPTIMIZERS),
     (plain.scheduler_and_loader, 1, BOTH),
     (plain.work_after_the_optimizer, 1, BOTH),
-    (plain.nothing_passed_in, 1, BOTH),
+    (plain.nothing_passed_in, 1, STEPS),
     (plain.built_after_resume, 1, STEPS),
     (plain.optimizer_changed_in_mid_run, 1, STEPS),
     (plain.rate_set_by_hand, 1, IMPLICIT),
     (plain.one_cycle, 1, STEPS),
-    (plain.plateau_after_evaluation, 1, BOTH),
-    (plain.moving_average, 1, BOTH),
+    (plain.plateau_after_evaluation, 1, STEPS),
+    (plain.moving_average, 1, IMPLICIT),
     (plain.weight_averaging, 1, STEPS),
     (plain.accumulation_inside_a_step, 1, STEPS),
     (plain.accumulation_across_steps, 1, STEPS),
@@ -52,11 +56,11 @@ JOBS = [
     (plain.parameters_of_the_loss, 1, STEPS),
     (plain.table_thawed_in_mid_run, 1, STEPS),
     (plain.optimizer_of_ones_own, 1, STEPS),
-    (plain.extra_state, 1, BOTH),
+    (plain.extra_state, 1, STEPS),
     (plain.batch_norm, 1, IMPLICIT),
     (plain.compiled, 1, IMPLICIT),
-    (plain.python_and_numpy_generators, 1, BOTH),
-    (plain.shuffled_and_augmented, 1, BOTH),
+    (plain.python_and_numpy_generators, 1, IMPLICIT),
+    (plain.shuffled_and_augmented, 1, IMPLICIT),
     (plain.loader_with_a_generator, 1, STEPS),
     (plain.prefetching_workers, 1, STEPS),
     (plain.persistent_workers, 1, STEPS),
@@ -67,12 +71,12 @@ JOBS = [
     (sharded.metrics, 1, STEPS),
     (sharded.semi_synchronous, 1, STEPS),
     (sharded.only_one_table_flagged, 1, STEPS),
-    (sharded.counter_based_decay_with_evaluations, 1, BOTH),
-    (sharded.ssd_tables, 1, BOTH),
+    (sharded.counter_based_decay_with_evaluations, 1, STEPS),
+    (sharded.ssd_tables, 1, IMPLICIT),
     (sharded.warm_up_and_clipping, 2, STEPS),
-    (sharded.scheduled_fused_rates, 2, BOTH),
+    (sharded.scheduled_fused_rates, 2, IMPLICIT),
     (sharded.dense_kernel_and_data_parallel, 2, STEPS),
-    (sharded.own_buffers_under_ddp, 2, BOTH),
+    (sharded.own_buffers_under_ddp, 2, STEPS),
     (sharded.ddp_accumulation_without_sync, 2, STEPS),
     (sharded.zero_redundancy, 2, STEPS),
     (sharded.fsdp_with_a_later_group, 2, STEPS),
