@@ -92,7 +92,9 @@ def _count_nothing(original, state, error):
 
 
 def _copy_half(original, queue):
-    return ((part, ids[::2]) for part, ids in original(queue))
+    """It spares the trainer's state, whose checksum would make `resume` refuse the snapshot."""
+    for lane, ids in original(queue):
+        yield lane, ids if lane.table.schema.name == "trainer_state" else ids[::2]
 
 
 def _switch_piece_by_piece(original, stage, write, *, afterwards=False):

@@ -12,6 +12,7 @@ SHORT_RUN = [
 ]
 
 
+@pytest.mark.timeout(900)
 def test_a_job_equals_its_twin_after_moves_to_three_shards_and_back_and_lost_disks(tmp_path):
     survived, passed = harness.run(tmp_path, SHORT_RUN, workload="moving")
     assert list(survived) == SHORT_RUN
