@@ -8,6 +8,23 @@ STUBS ?= .
 QUICK := -n 3 --dist loadfile -m "not slow"
 NEXT := VENV=.venv-next TORCH=2.14.1 FBGEMM=1.9.0 TORCHREC=1.9.2
 
+# `make test` checks our own logic. On other versions, CI runs only the files that lean hardest on
+# the dependencies: on gRPC, RocksDB, Numba and the file formats, or on the insides of torch.
+files = $(patsubst %,tests/$(1)/test_%.py,$(2))
+ON_LOWEST := tests/ps_core \
+	$(call files,ps_server,backpressure cold_store daemon engine lookup_stream security service slices) \
+	$(call files,ps_client,aio client lookups scans side_calls text_keys) \
+	$(call files,ps_client/backup,backup bucket) \
+	$(call files,ps_tools,export import_parquet import_tensors report secrets) \
+	$(call files,trainer_hooks,resume)
+ON_NEWEST := tests/ps_core \
+	$(call files,ps_server,daemon) \
+	$(call files,ps_client,aio) \
+	$(call files,trainer_hooks,allocations clock collisions_and_pools compiling flags fsdp memory) \
+	$(call files,trainer_hooks,pipelines plain_models resume resume_sharded sharding tbe) \
+	$(call files,trainer_hooks/ssd,bags torchrec) \
+	$(call files,serving_hooks,changed_models collisions converted replica)
+
 .PHONY: setup setup-next demo test test-slow test-cuda test-next test-lowest test-newest lint
 .PHONY: docs stubs bench chaos soak fuzz
 
@@ -42,17 +59,14 @@ setup-next:
 test-next:
 	$(MAKE) test $(NEXT) ARGS="-m torchrec $(ARGS)"
 
-# The packages without torch use nearly every dependency; two more files use the rest.
 test-lowest: setup
 	.ci/other-versions lowest .venv-lowest
-	.venv-lowest/bin/python -m pytest $(QUICK) tests/ps_* tests/trainer_hooks/test_resume.py $(ARGS)
+	.venv-lowest/bin/python -m pytest $(QUICK) $(ON_LOWEST) $(ARGS)
 	.venv-lowest/bin/python -m pytest tests/serving_hooks/valkey/test_following.py -k chosen_tables
 
-# The packages with torch, whose tests also drive the server and the client.
 test-newest: setup setup-next
 	.ci/other-versions newest .venv-newest
-	.venv-newest/bin/python -m pytest $(QUICK) tests/*_hooks tests/ps_core \
-		tests/ps_server/test_daemon.py $(ARGS)
+	.venv-newest/bin/python -m pytest $(QUICK) $(ON_NEWEST) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
