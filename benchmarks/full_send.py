@@ -3,7 +3,7 @@
 import itertools
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grpc
 import numpy as np
@@ -13,6 +13,8 @@ from benchmarks.bare_grpc import STREAM, bare_server, stream_from_threads
 from benchmarks.report import Figure, in_turns
 from benchmarks.workload import CAPPED_ROWS, DIM, FULL_ROWS, TABLES, draw
 from ps_client import IdRange, RowBatch, TableSchema, Writer
+from ps_client.sources.fleet import open_fleet
+from ps_client.sources.source import Read
 from ps_core import limits
 from ps_core.arrays import Array, Ids, distinct
 
@@ -70,7 +72,9 @@ def _train_until_sent(
             return
 
 
-def send(sizes: list[int]) -> tuple[float, list[float]]:
+def send(
+    sizes: list[int], then: Callable[[stores.Ours, list[_Block]], None] = lambda *_: None
+) -> tuple[float, list[float]]:
     """The rate until all is durable and compacted, and the rate of each tenth of the rows."""
     with stores.ours() as store:
         ranks = {
@@ -96,6 +100,7 @@ def send(sizes: list[int]) -> tuple[float, list[float]]:
                 ids = np.append(drawn, np.linspace(0, sizes[table] - 1, 500).astype(np.int64))
                 ids = ids[block.id_range.holds(ids)]
                 assert np.array_equal(store.read(table, ids), block.values(ids))
+        then(store, [block for blocks in ranks.values() for block in blocks])
     tenths = np.diff(np.interp(np.linspace(0, sum(sizes), 11), counts, times))
     return sum(sizes) / seconds / 1000, (sum(sizes) / 10 / tenths / 1000).tolist()
 
@@ -128,3 +133,28 @@ def fifty_million(_: int) -> Iterator[Figure]:
     what, first = "A full send of 50 M rows", tenths[:1]
     yield Figure(f"{what}, durable and compacted", _UNIT, [overall], "the first tenth", first)
     yield Figure(f"{what}: the last tenth", _UNIT, tenths[-1:], "the first", first, at_least=0.8)
+
+
+def reference_size(_: int) -> Iterator[Figure]:
+    """All 178 M rows, which take 50 GB of disk. They are read back as `restore` reads them."""
+    read_rates, disk = [], []
+
+    def read_back(store: stores.Ours, blocks: list[_Block]) -> None:
+        disk.append(sum(path.stat().st_size for path in store.server.data_dir.glob("rows/*/*")))
+        store.client.create_snapshot("sent")
+        blocks = [block for block in blocks if block.first < block.stop]
+        reads = [Read(block.schema.name, block.id_range) for block in blocks]
+        started, count = time.perf_counter(), 0
+        with open_fleet(store.client, "sent") as source:
+            for position, batch in source.read_all(reads):
+                assert np.array_equal(batch.rows, blocks[position].values(batch.ids))
+                count += len(batch)
+        assert count == sum(FULL_ROWS)
+        read_rates.append(count / (time.perf_counter() - started) / 1000)
+
+    overall, tenths = send(FULL_ROWS, read_back)
+    what, first, values = "178 M rows", tenths[:1], sum(FULL_ROWS) * 4 * DIM
+    yield Figure(f"{what}: a full send, compacted", _UNIT, [overall], "its first tenth", first)
+    yield Figure(f"{what}: the last tenth", _UNIT, tenths[-1:], "the first", first)
+    yield Figure(f"{what}: read back and compared", _UNIT, read_rates, "the send", [overall])
+    yield Figure(f"{what}: disk", "GB", [disk[0] / 1e9], "values", [values / 1e9])

@@ -8,6 +8,9 @@ BENCHMARKS = {
     "ingest": "ingest:reference",
     "uniform": "ingest:uniform",
     "ranks": "ingest:ranks",
+    "far-writer": "ingest:distant",
+    "full-send": "full_send:while_training",
+    "full-send-scale": "full_send:fifty_million",
     "hot": "lookup:hot",
     "cold": "lookup:cold",
     "p99": "lookup:under_ingest",
@@ -15,6 +18,9 @@ BENCHMARKS = {
     "restore": "restoring:large_model",
     "far-resume": "restoring:small_tables",
     "ranking": "ranking:one_call",
+    "far-lookups": "concurrency:at_a_distance",
+    "many-labels": "many_snapshots:lookup_by_label",
+    "long-switch": "many_snapshots:long_switch",
     "ranking-p99": "ranking:under_ingest",
     "step": "training:whole_step",
     "embedding": "training:embedding_step",
@@ -44,12 +50,13 @@ BENCHMARKS = {
     "crowd": "crowd:everything",
 }
 PARTS = {
+    "full-size": "full_send:reference_size",
     "crowd-idle": "crowd:idle_followers",
     "crowd-busy": "crowd:busy_followers",
     "crowd-ranks": "crowd:many_ranks",
     "crowd-late": "crowd:late_follower",
 }
-"""Pieces of the above, which run only when they are named."""
+"""These run only when they are named: one for its size, and the others as pieces of `crowd`."""
 
 
 def run(name: str, repeats: int) -> list[Figure]:

@@ -10,8 +10,9 @@ import torch
 import trainer_hooks
 from ps_client import errors
 from ps_client.sources.fleet import FleetSource
+from ps_client.writer.repair import Repair
 from tests.support.inspecting import Inspector
-from tests.support.state_dicts import assert_same_bits, copy_of
+from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of
 
 ROWS = 20_000
 
@@ -119,3 +120,23 @@ def test_rows_that_never_came_are_missed_before_the_model_is_touched(any_client,
         stream.flush()
     with pytest.raises(errors.NotFoundError, match="Nothing was restored"):
         restored(any_client, accept_unsettled=True)
+
+
+def test_resuming_the_live_model_compares_no_row(client, monkeypatch):
+    model = build(seed=0)
+    with trainer_hooks.resume(model, **to(client)) as stream:
+        model["t"].weight.data[3] += 1
+        stream.end_step()
+    compared, begin = [], Repair.__init__
+
+    def spy(self, source, since, *rest):
+        compared.extend([source.schema.name] * (since is None))
+        begin(self, source, since, *rest)
+
+    monkeypatch.setattr(Repair, "__init__", spy)
+    with trainer_hooks.resume(again := build(seed=9), **to(client)) as stream:
+        again["t"].weight.data[4] += 1
+        stream.end_step()
+    assert compared in ([], ["trainer_state"])
+    assert_server_has(client, again.state_dict())
+    assert torch.equal(again["t"].weight[3], model["t"].weight[3])

@@ -15,6 +15,7 @@ from torch import nn
 from ps_client import Client
 from ps_client.backup.stand_in import backup_url
 from ps_client.sources.edited import EditedSource
+from ps_client.sources.fleet import FleetSource, tables_by_shard
 from ps_client.sources.loader import load_missing_keys
 from ps_client.sources.source import Source
 from ps_core.errors import ConflictError, NotReadyError
@@ -139,6 +140,7 @@ def _load(
         dense=options.dense,
         stateful={} if loader.has_every_table else None,
     )
+    since = ranks.together(lambda: point.snapshot or _live_cursors(source))
     load(model, source, request, wanted, ranks)
     ranks.together(loader.rehearse)
     ranks.patiently(apply)
@@ -159,8 +161,13 @@ def _load(
     origin = replace(
         origin,
         # Under other ranks, state that belongs to a row's slices may have been averaged.
-        snapshot=point.snapshot if same_ranks and not point.backup else None,
+        since=since if same_ranks and not point.backup else None,
         preserve=point.snapshot is None,
         keeps_edits=isinstance(source, EditedSource),
     )
     return origin, loader.state
+
+
+def _live_cursors(source: Source) -> list[bytes]:
+    assert isinstance(source, FleetSource)
+    return [answer.cursor for answer in tables_by_shard(source.client)]

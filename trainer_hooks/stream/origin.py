@@ -1,7 +1,7 @@
 """`Origin`: where a model's rows came from, which decides how a stream begins."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ps_client import Client, SnapshotInfo, Writer
@@ -20,8 +20,8 @@ class Origin:
     step: int = 0
     tables: Mapping[str, TableSchema] = field(default_factory=dict)
     """If the model was restored from the one that it streams to: the tables that this had."""
-    snapshot: str | None = None
-    """The model equals this snapshot, so the server knows which of its rows differ."""
+    since: str | Sequence[bytes] | None = None
+    """The snapshot, or each shard's cursor, that the model equals. The shards know what differs."""
     run_prefix: str = ""
     continues: bool = False
     """All of the model was restored from the one that it streams to, so the lineage goes on."""
@@ -61,7 +61,7 @@ class Origin:
         send = full_send or reloaded
         repair = bool(send and stored and same_shape(mine, stored) and mine.state == stored.state)
         as_restored = repair and not reloaded and mine.name != TRAINER_STATE
-        since = self.snapshot if as_restored else None
+        since = self.since if as_restored else None
         if send and since is None:
             before_full_send(part)
         writer.track(part, full_send=send, repair=repair, since=since)
