@@ -19,6 +19,7 @@ _Result = TypeVar("_Result")
 
 _WATCH_SECONDS = 0.05
 """A lookup on a stream may outlast its timeout by so much."""
+_GRACE_SECONDS = 0.1
 
 
 class BlockingTransport:
@@ -44,7 +45,14 @@ class BlockingTransport:
             if not sys.is_finalizing():  # when threads have stopped, and only `call` works
                 for flight in flights:
                     flight.start(is_alone=len(flights) == 1)
-            outcomes: list[Any] = [flight.outcome() for flight in flights]
+            outcomes: list[Any] = []
+            until = deadline
+            for flight in flights:
+                if until == deadline and (now := time.monotonic()) >= deadline:
+                    # One shard has used up the time. Reading the others' answers saves their
+                    # streams, which cost a thread each to open again.
+                    until = now + _GRACE_SECONDS
+                outcomes.append(flight.outcome(until))
         except BaseException:
             for flight in flights:
                 flight.abandon()
@@ -99,7 +107,7 @@ class _Flight:
         try:
             self._channel = channel = shard.channels.borrow()
             if self._call.suits_a_stream and (stream := self._pool.take(shard, channel)):
-                self._stream, stream.deadline = stream, self._deadline
+                self._stream = stream
                 stream.send(request)
             elif not is_alone:
                 left = time_left(self._deadline)
@@ -109,7 +117,10 @@ class _Flight:
         if not (self._stream or self._future):
             self.abandon()
 
-    def outcome(self) -> bytes | PSError:
+    def outcome(self, until: float) -> bytes | PSError:
+        """`until` is when to stop waiting for a stream."""
+        if self._stream:
+            self._stream.deadline = until
         try:
             if self._channel and (answer := self._first_answer()) is not None:
                 return answer
@@ -132,7 +143,6 @@ class _Flight:
     def _first_answer(self) -> bytes | None:
         """None if another attempt is due."""
         shard, stream = self._shard, self._stream
-        was_late = time.monotonic() >= self._deadline  # through the fault of an earlier shard
         try:
             answer: bytes | None = next(stream.call, None) if stream else self._future.result()
             error: PSError | None = stream_ended(shard) if answer is None else None
@@ -146,8 +156,9 @@ class _Flight:
             self.abandon()
             return answer
         is_away, is_late = isinstance(error, UnavailableError), time.monotonic() >= self._deadline
-        self.abandon(failed=is_away and (not stream or (is_late and not was_late)))
+        self.abandon(failed=is_away and (is_late or not stream))
         if is_late and is_away:
+            self._pool.pause(shard)  # a Lookup call can hang without a thread
             raise timed_out(shard) if stream else error
         if is_away if stream is None else self._pool.is_streams_fault(stream, error):
             return None

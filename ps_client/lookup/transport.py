@@ -24,7 +24,6 @@ STREAMS_PER_SHARD = 64
 STREAMS = 256
 """Of one client. In the blocking client, gRPC runs a thread for each."""
 _PAUSE_SECONDS = 5.0
-"""After a shard has failed to take a new stream, no other is opened to it for so long."""
 
 
 class Call(NamedTuple):
@@ -63,7 +62,7 @@ class Stream:
     call: Any = None
     send: Any = None
     deadline: float = inf
-    """Of the lookup that it carries, if any."""
+    """When to give up, while a thread waits for its answer."""
     has_answered: bool = False
 
 
@@ -122,11 +121,15 @@ class StreamPool:
         if not isinstance(error, UnavailableError | ExhaustedError):
             return False
         if not stream.has_answered:  # the shard may have no seat, or a proxy no route
-            with self._lock:
-                now = time.monotonic()
-                self._paused_until = {a: t for a, t in self._paused_until.items() if t > now}
-                self._paused_until[stream.shard.address] = now + _PAUSE_SECONDS
+            self.pause(stream.shard)
         return True
+
+    def pause(self, shard: Endpoint) -> None:
+        """Open no new stream to this shard for a while."""
+        with self._lock:
+            now = time.monotonic()
+            self._paused_until = {a: t for a, t in self._paused_until.items() if t > now}
+            self._paused_until[shard.address] = now + _PAUSE_SECONDS
 
     def _open(self, stream: Stream) -> Stream | None:
         with self._lock:

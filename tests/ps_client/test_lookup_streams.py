@@ -180,6 +180,22 @@ def test_a_hung_shard_holds_up_only_the_lookups_that_need_it(
         assert all(each.result() for each in held)
 
 
+def test_a_timeout_at_one_shard_spares_the_streams_to_the_others(
+    connect, shared_fleet, model_name, opened
+):
+    with Client(shared_fleet[0].address, model_name) as client:
+        fill(client)
+    reader = connect(client.address, model_name, timeout=1)
+    assert is_right(reader)
+    shared_fleet[0].pause()
+    try:
+        with pytest.raises(errors.UnavailableError, match=f"shard 0 at {client.address}"):
+            reader.get("t", IDS)
+    finally:
+        shared_fleet[0].resume()
+    assert {each.shard.address for each in opened if each.call.done()} == {client.address}
+
+
 def test_closing_ends_the_lookups_under_way(connect, client, shared_server, monkeypatch):
     fill(client)
     with Proxy(shared_server.port) as proxy, ThreadPoolExecutor(1) as threads:
