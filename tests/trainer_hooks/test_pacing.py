@@ -1,5 +1,7 @@
 """What a reported step covers, what holds a stream back, and how it says so."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -75,15 +77,18 @@ def test_costly_dense_tensors_hold_the_step_back_but_not_the_tables(to, client, 
     model = Counter(width=16)
     with trainer_hooks.attach(model, **to, interval=0.01, dense_interval=600) as stream:
         stream.flush()
-        model.fit()
-        stream.flush()
+        # A flush that the streaming thread has forestalled finds nothing, and so costs nothing.
+        while stream._loop._dense_due < time.monotonic() + 60 or not stream.step:
+            model.fit()
+            stream.flush()
+        flushed = stream.step
         model.fit(2)
-        wait_until(lambda: least(client, "table") == 3)
+        wait_until(lambda: least(client, "table") == flushed + 2)
         wait_until(lambda: stream.stats().lag_seconds > 0.1)
-        assert (client.progress().step, least(client, "top.weight")) == (1, 1)
+        assert (client.progress().step, least(client, "top.weight")) == (flushed, flushed)
         assert "dense tensors" in stream.stats().waiting_for
         stream.flush()
-        assert (client.progress().step, stream.stats().lag_seconds) == (3, 0)
+        assert (client.progress().step, stream.stats().lag_seconds) == (flushed + 2, 0)
 
 
 def test_dense_interval_bounds_their_wait(to, client, monkeypatch):
