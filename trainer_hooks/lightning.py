@@ -142,12 +142,23 @@ class _Fit:
     def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         if saved := self._saved:
             self._find_place(saved, fetcher)
+            self._start_validation_workers(saved["validators"])
             self._load(saved)
             self.driver.undo_repeated_work()
             self._saved = None
         self._end_step()
         self._replay.before_draw()
         advance(fetcher)
+
+    def _start_validation_workers(self, were_running: list[bool]) -> None:
+        """Workers that started at the next validation would draw a seed from training's."""
+        if any(were_running) and not self._validators:  # this epoch has no validation
+            self._trainer.validating = True
+            self._loop.val_loop.setup_data()
+            self._trainer.training = True
+        for loader, was_running in zip(self._validators, were_running, strict=False):
+            if was_running and keeps_workers(loader):
+                iter(loader)
 
     def _find_place(self, saved: dict[str, Any], fetcher: Any) -> None:
         if "loaders" in saved:
@@ -201,6 +212,11 @@ class _Fit:
         combined = private(self._trainer.fit_loop, "_combined_loader")
         return [] if combined is None else list(combined.flattened)
 
+    @property
+    def _validators(self) -> list[Any]:
+        combined = private(self._loop.val_loop, "_combined_loader")
+        return [] if combined is None else list(combined.flattened)
+
     def _logged(self) -> dict[str, Any]:
         results = private(self._loop, "_results").items()
         return {key: each for key, each in results if each.is_tensor and each.meta.on_epoch}
@@ -230,6 +246,10 @@ class _Fit:
                 if inside and not each.has_reset
             },
             "stopped": trainer.should_stop,
+            "validators": [
+                keeps_workers(each) and private(each, "_iterator") is not None
+                for each in self._validators
+            ],
         }
         if inside and all(map(knows_its_place, self._loaders)):
             fetcher = vars(private(trainer.fit_loop, "_data_fetcher"))

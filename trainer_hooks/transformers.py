@@ -6,6 +6,7 @@ A step ends after its evaluation, just before the next batches are drawn. The `T
 there, and chooses its first epoch before any callback runs, so the callback wraps its methods.
 """
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
@@ -15,10 +16,11 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from ps_core.errors import ConflictError, InvalidInputError
+from trainer_hooks.base.generators import get_generators, set_generators
 from trainer_hooks.base.hooks import wrap
 from trainer_hooks.base.versions import private
 from trainer_hooks.loops.driver import Driver
-from trainer_hooks.loops.replay import Replay
+from trainer_hooks.loops.replay import Replay, keeps_workers
 from trainer_hooks.stream.stream import Stream
 
 __all__ = ["Resume"]
@@ -75,11 +77,14 @@ class _Run:
         self._trainer, self._replay, self._hooks = trainer, Replay(), ExitStack()
         self._saved: dict[str, Any] | None = None  # until the first step
         self._epoch, self._inside, self._stopped = 0, False, False
+        self._evaluations: dict[str | None, tuple[dict[str, Any], int]] = {}
+        """For each loader with persistent workers: the generators at its start, and its passes."""
         self.driver = Driver(trainer.model_wrapped, [trainer.optimizer], self, options)
         self._global_step = trainer._initial_global_step = trainer.state.global_step
         methods: dict[str, Callable[..., Any]] = {
             "_run_epoch": self._run_epoch,
             "get_batch_samples": self._draw,
+            "get_eval_dataloader": self._note_evaluation,
             "get_resumed_dataloader": lambda _, loader, *__: loader,
             "_load_rng_state": lambda *_: None,
         }
@@ -120,12 +125,29 @@ class _Run:
         if saved := self._saved:
             each = self._trainer.args.gradient_accumulation_steps
             self._replay.repeat(lambda: draw(iterator, each, device))
+            self._repeat_evaluations()
             self._load(saved)
             self.driver.undo_repeated_work()
             self._saved = None
         self._end_step()
         self._replay.before_draw()
         return draw(iterator, count, device)
+
+    def _note_evaluation(self, get: Callable[[Any], Any], eval_dataset: Any = None) -> Any:
+        loader, key = get(eval_dataset), eval_dataset if isinstance(eval_dataset, str) else None
+        if keeps_workers(loader) and not self._saved:
+            generators, passes = self._evaluations.get(key) or (get_generators(), 0)
+            self._evaluations[key] = generators, passes + 1
+        return loader
+
+    def _repeat_evaluations(self) -> None:
+        """Only their data is read. Workers that started later would draw a seed from training's."""
+        vars(self._trainer).pop("_eval_dataloaders", None)
+        for key, (generators, passes) in self._evaluations.items():
+            loader = self._trainer.get_eval_dataloader(key)
+            set_generators(generators)
+            for _ in range(passes):
+                deque(loader, maxlen=0)
 
     def _end_step(self) -> None:
         if self._trainer.state.global_step != self._global_step:
@@ -144,6 +166,7 @@ class _Run:
         return self._saved or {
             "place": (self._epoch, self._inside, self._stopped),
             "replay": self._replay.state_dict(),
+            "evaluations": dict(self._evaluations),
             "state": {name: getattr(trainer.state, name) for name in _OF_STATE},
             "trainer": {name: private(trainer, name) for name in _OF_TRAINER},
             "scheduler": trainer.lr_scheduler.state_dict(),
@@ -153,6 +176,7 @@ class _Run:
     def load_state_dict(self, state: dict[str, Any], /) -> None:
         self._saved, (self._epoch, self._inside, self._stopped) = state, state["place"]
         self._replay.load_state_dict(state["replay"])
+        self._evaluations = dict(state["evaluations"])
         self._load(state)
 
     def _load(self, state: dict[str, Any]) -> None:

@@ -84,16 +84,15 @@ def lightning_job(to, folder, stop, data="shuffled", **settings):
     trainer = lightning.Trainer(
         accelerator="cpu", default_root_dir=folder, callbacks=list(callbacks), **quiet, **settings
     )
+    workers = {"num_workers": 1, "persistent_workers": True} if data == "persistent" else {}
     loaders = {
         "shuffled": lambda: DataLoader(Noisy(), 4, shuffle=True),
         "even": lambda: DataLoader(Noisy(), 5, shuffle=True),
-        "persistent": lambda: DataLoader(
-            Noisy(), 7, shuffle=True, num_workers=1, persistent_workers=True
-        ),
+        "persistent": lambda: DataLoader(Noisy(), 7, shuffle=True, **workers),
         "endless": lambda: DataLoader(Endless(), 4),
         "stateful": Numbered,
     }
-    trainer.fit(module := Module(), loaders[data](), DataLoader(range(8), 4))
+    trainer.fit(module := Module(), loaders[data](), DataLoader(range(8), 4, **workers))
     rate = trainer.optimizers[0].param_groups[0]["lr"]
     counts = trainer.global_step, trainer.current_epoch, rate, module.best, callbacks[0].wait_count
     return module.state_dict(), counts
@@ -139,7 +138,6 @@ def transformers_job(to, folder, stop, **settings):
     if to:
         trainer.add_callback(resume := trainer_hooks.transformers.Resume(trainer, **to, **OPTIONS))
     trainer.train()
-    losses = [
-        (entry["step"], entry["loss"]) for entry in trainer.state.log_history if "loss" in entry
-    ]
+    history = trainer.state.log_history
+    losses = [(each["step"], each.get("loss"), each.get("eval_loss")) for each in history]
     return model.state_dict(), (trainer.state.global_step, trainer.state.epoch, losses)
