@@ -24,11 +24,11 @@ class TrainingCheckers(Judge):
         cluster = self._cluster
         cluster.train(5)
         self.flush()
+        self.whole_snapshots()  # first, since a torn snapshot may leave wrong live rows too
         state = self.on_course("Exact")
         self._require("Exact", _differences(cluster.read(), state))
         self.serves(cluster.replica, state, "Followable")
         self.reported_steps()
-        self.whole_snapshots()
 
     def flush(self):
         self.unblocking()
