@@ -45,9 +45,9 @@ _AHEAD_BYTES = 16 * limits.MIB
 class Writer:
     """Made by `Client.writer`. Thread-safe.
 
-    It does nothing until its first change or flush. Then it claims its tables for its run, and
-    sends from threads of its own. No method needs other ranks to call it, but a run's progress, and
-    the end of a full send, wait for all ranks.
+    It does nothing until its first change or flush, or until it is closed with a full send to make.
+    Then it claims its tables for its run, and sends from threads of its own. No method needs other
+    ranks to call it, but a run's progress, and the end of a full send, wait for all ranks.
     """
 
     def __init__(
@@ -288,7 +288,8 @@ class Writer:
         if self._closed or os.getpid() != self._process:
             return
         try:
-            if self._sender:
+            # A program that is failing does not begin to overwrite the server's tables.
+            if self._sender or (self._owes_full_send() and (settle or not is_failing())):
                 self._flush(timeout, settle, last=True)
                 if self._cutter:
                     self._cutter.join(max(wait_limit(timeout) or 60, _RELEASE_SECONDS))
@@ -327,6 +328,10 @@ class Writer:
             self._check_open()
             if error := shared.loss or non_finite_error(shared.tables.values()):
                 raise error
+
+    def _owes_full_send(self) -> bool:
+        with self._shared.lock:
+            return any(table.sources for queue in self._shared.queues for table in queue.loading)
 
     def _close_and_log(self, timeout: float) -> None:
         try:

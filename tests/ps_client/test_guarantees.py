@@ -201,7 +201,7 @@ def test_a_silent_run_loses_its_lease(start_server):
 
 def test_starting_harms_nothing(client):
     with client.writer() as writer:
-        writer.track(DictSource())
+        writer.track(DictSource(), full_send=False)  # so that closing has nothing to deliver
     assert client.tables() == [] and client.stats()[0]["writers"] == []
 
 
