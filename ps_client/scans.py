@@ -1,5 +1,6 @@
 """Reading ranges of tables in id order, over one stream from each shard."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 
@@ -13,6 +14,7 @@ from ps_core.errors import ExhaustedError, MovedError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
 
 _SCANS_PER_CALL = 1024
+_MOVES_WITHOUT_PROGRESS = 16
 
 
 def scan_tables(
@@ -24,6 +26,7 @@ def scan_tables(
     works on this one. If the model moves, the read goes on at the new fleet where it had stopped.
     """
     position, first = 0, None
+    moves = Counter[tuple[int, int | None]]()
     while position < len(scans):
         wanted = _starting_at(scans[position : position + _SCANS_PER_CALL], first)
         try:
@@ -38,6 +41,9 @@ def scan_tables(
                         yield position, batch
                     position, first = position + 1, None
         except MovedError:
+            moves[position, first] += 1
+            if moves[position, first] > _MOVES_WITHOUT_PROGRESS:  # the fleets name each other
+                raise
             if first is not None and first > scans[position].last:
                 position, first = position + 1, None
 

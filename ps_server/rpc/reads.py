@@ -18,6 +18,7 @@ from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.changed_ids import OutOfReachError
 from ps_server.engine.view import View
 from ps_server.feed.cursors import Cursor, any_scope
+from ps_server.rpc.access import check_here
 from ps_server.rpc.bounds import Budget, Context
 from ps_server.shard import Shard
 from ps_server.state import outside_edits
@@ -101,6 +102,7 @@ class Reads:
             scan.selection.model = request.model
             with self._leasing(scan.selection):
                 while True:
+                    check_here(self._shard, scan, context)  # a stream can outlast a move
                     page, following = await self._shard.workers.scans.run(
                         self._scan_page, scan, _STREAMED_PAGE_BYTES
                     )

@@ -10,6 +10,7 @@ from ps_client import Client, TableSchema, errors, events
 from ps_client.snapshots.label_watch import LabelWatch
 from ps_client.sources import residence
 from ps_client.sources.fleet import FleetSource
+from ps_client.whereabouts import Whereabouts
 from ps_core import limits
 from ps_tools.mobility.move import Move
 from tests.support.backups import SCHEMAS, Model, rows_of
@@ -200,6 +201,30 @@ def test_a_scan_a_subscription_and_a_label_watch_follow_a_move(here, there):
         next(e for e in subscription if isinstance(e, events.Changes) and e.batch.rows.any())
         assert len(subscription.placement) == 3
     watch.close()
+
+
+@pytest.mark.slow
+def test_a_scan_that_is_under_way_leaves_the_old_fleet(here, there):
+    wide = np.ones((600, 1 << 15), np.float32)  # far more than the open streams have room for
+    here.create_table("wide", wide.shape[1])
+    with here.writer() as writer:
+        writer.put("wide", np.arange(600), wide, wait=True)
+    ids = next(scan := here.scan("wide")).ids.tolist()
+    move(here, there)
+    with there.writer() as writer:
+        writer.put("wide", [599], 2 * wide[:1])
+    for batch in scan:
+        ids += batch.ids.tolist()
+    assert ids == list(range(600)) and (batch.rows[-1] == 2).all()
+
+
+def test_a_scan_that_is_sent_round_in_a_circle_gives_up(here, there, monkeypatch):
+    Model(here, SCHEMAS[:1]).train()
+    source = FleetSource.of(here)
+    move(here, there)
+    monkeypatch.setattr(Whereabouts, "address", here._connection.address)  # never the new one
+    with pytest.raises(errors.MovedError):
+        list(source.rows(SCHEMAS[0].name))
 
 
 def test_retiring_on_the_old_fleet_spares_the_model_that_has_moved(here, there):
