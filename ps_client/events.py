@@ -62,13 +62,18 @@ class TableChanged:
 
 @dataclass(frozen=True)
 class TableDropped:
+    """The table is gone."""
+
     table: str
     shard: int
 
 
 @dataclass(frozen=True)
 class Position:
-    """Of the whole fleet: every change up to `progress.step` has been yielded."""
+    """Of the whole fleet: every change up to `progress.step` has been yielded.
+
+    One comes at least once a second.
+    """
 
     progress: Progress
     loading: bool

@@ -26,7 +26,7 @@ _SHOWN = 5
 
 @dataclass(frozen=True)
 class SnapshotInfo:
-    """Two are equal if they are the same snapshot, whatever has become of its tags and its kin."""
+    """One snapshot. Two are equal if they describe the same snapshot, even with other tags."""
 
     name: str
     time: float
@@ -73,6 +73,8 @@ class Promotion:
 
 @dataclass(frozen=True)
 class LabelInfo:
+    """A label, the snapshot that it points at, and its promotions."""
+
     name: str
     snapshot: str
     history: tuple[Promotion, ...]

@@ -15,6 +15,8 @@ _HOUR = 3600.0
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """One model of a fleet, as `Client.models` lists it."""
+
     name: str
     progress: Progress
     tables: int

@@ -12,6 +12,8 @@ from ps_core.units import format_size
 
 @dataclass(frozen=True)
 class WriterStats:
+    """What `Writer.stats` returns."""
+
     rows_sent: int
     """Acknowledged, like `rows_deleted` and `bytes_sent`."""
     rows_deleted: int

@@ -256,6 +256,10 @@ class Writer:
         until this returns: it copies their unsent rows, to the disk if need be, once any repair has
         ended. All ranks give the same step and name. With `keep`, retention follows, and spares so
         many of the snapshots that have no `name`.
+
+        The future raises `NotReadyError` if another cut is in progress, a shard has lost data or
+        another rank took no part; `BacklogFullError` if the disk is full; `NonFiniteError` for NaN;
+        and `UnavailableError` if a shard was away for a minute. Streaming goes on.
         """
         step = self._checked_step(step)
         if name is not None:

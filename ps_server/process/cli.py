@@ -81,7 +81,10 @@ def run(
     max_connections: Annotated[int, Option(min=1, help="Open connections.")] = 16384,
     discard_damaged_log: Annotated[
         bool,
-        Option("--discard-damaged-log", help="Start even so, losing the log from the damage on."),
+        Option(
+            "--discard-damaged-log",
+            help="Start despite a damaged log, losing all changes after the damage.",
+        ),
     ] = False,
     version: VersionOption = False,
 ) -> None:

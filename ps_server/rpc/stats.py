@@ -22,8 +22,8 @@ COUNTERS = {
     "cache_misses": "Ids looked up in RocksDB.",
     "rows_overflowed": "Rows of lookups that did not fit the encoding asked for.",
     "log_written_bytes": "Bytes appended to the change log.",
-    "write_backs": "Sorted runs handed to RocksDB.",
-    "write_back_bytes": "Bytes in those runs.",
+    "write_backs": "Times that the rows in memory were written to RocksDB.",
+    "write_back_bytes": "Bytes in the files of write-backs.",
     "write_back_errors": "Write-backs that failed and were tried again.",
     "write_stall_seconds": "Time that writers waited for a write-back or for compaction.",
     "compaction_stall_seconds": "Time that write-backs waited for RocksDB's compaction.",
@@ -40,10 +40,10 @@ GAUGES = {
     "changed_ids_bytes": "Size of the files of changed ids.",
     "write_back_pending": "1 while a write-back is under way.",
     "disk_free_bytes": "Free space under the data directory.",
-    "disk_total_bytes": "Size of that file system.",
-    "rocksdb_bytes": "Size of RocksDB's table files.",
+    "disk_total_bytes": "Size of the data directory's file system.",
+    "rocksdb_bytes": "Size of RocksDB's table files, less those that only snapshots keep.",
     "rocksdb_keys": "RocksDB's estimate of its keys.",
-    "rocksdb_level0_files": "The most sorted runs of any one model that await compaction.",
+    "rocksdb_level0_files": "Files that await compaction, in the model that has most.",
     "rocksdb_pending_compaction_bytes": "RocksDB's estimate of the compaction it owes.",
     "rocksdb_running_compactions": "Compactions under way.",
     "rocksdb_background_errors": "Errors in RocksDB's own threads.",
@@ -52,9 +52,9 @@ _MODEL_GAUGES = {
     "step": "The step that all ranks of the newest run have delivered.",
     "tables_loading": "Tables whose full send has not ended.",
     "writers": "Writers that have not closed.",
-    "writer_idle_seconds": "The longest that one of them has been silent.",
+    "writer_idle_seconds": "The longest that an open writer has been silent.",
     "followers": "Open subscriptions.",
-    "follower_lag_seconds": "How far the slowest of them is behind.",
+    "follower_lag_seconds": "How far the slowest follower is behind.",
     "snapshot_age_seconds": "The age of the newest snapshot that is at one step.",
     "lost_tables": "Tables whose history this shard has lost, until they are refilled.",
     "damaged_snapshots": "Snapshots that are known to be damaged.",
@@ -127,7 +127,7 @@ class ShardCollector(Collector):
         for name, text in GAUGES.items():
             yield GaugeMetricFamily(f"ps_server_{name}", text, stats.gauges[name])
         errors = list(self._shard.errors.items())
-        yield _counter("errors", "Failed calls and chores.", ["error"], errors)
+        yield _counter("errors", "Failed calls and background work.", ["error"], errors)
         text = "Snapshots that the model's trainers began, and that could not be taken."
         failures = [(model, self._shard.cuts.failures[model]) for model in stats.models]
         yield _counter("snapshot_failures", text, ["model"], failures)

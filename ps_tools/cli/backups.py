@@ -52,7 +52,7 @@ def backup(
         int, Option(min=1, help="Keep this many backups and recent snapshots.")
     ] = Retention.count,
     keep_hours: Annotated[
-        float, Option(min=0, help="And each for this long after a newer one was written.")
+        float, Option(min=0, help="Also keep each backup for this long after the next.")
     ] = Retention.seconds / _HOUR,
     full: Annotated[bool, Option("--full", help="Write all rows, not only the changes.")] = False,
     all_models: Annotated[
@@ -60,10 +60,16 @@ def backup(
     ] = False,
     watch: Annotated[bool, Option("--watch", help="Back up whenever the history changes.")] = False,
     recover: Annotated[
-        bool, watch_option("--recover", help="Refill shards that have lost history.")
+        bool, watch_option("--recover", help="With --watch, refill shards that have lost history.")
     ] = False,
     interval: Annotated[
-        float, watch_option(min=0, max=1e7, metavar="SECONDS", help="Upload at most so often.")
+        float,
+        watch_option(
+            min=0,
+            max=1e7,
+            metavar="SECONDS",
+            help="With --watch, the least seconds between uploads.",
+        ),
     ] = 0,
     metrics_port: MetricsPort = None,
     metrics_host: MetricsHost = "127.0.0.1",

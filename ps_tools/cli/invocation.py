@@ -48,7 +48,8 @@ class Invocation:
     ] = None
     json: Annotated[bool, _shared("--json", help="Print JSON.")] = False
     timeout: Annotated[
-        float | None, _shared(metavar="SECONDS", help="How long to wait for a shard.")
+        float | None,
+        _shared(metavar="SECONDS", help="How long to wait for a shard: 4, or 60 in long work."),
     ] = None
 
     def __post_init__(self) -> None:

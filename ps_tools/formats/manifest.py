@@ -1,4 +1,4 @@
-"""What an exported file says about its tables, as JSON in its metadata. See docs/files.md.
+"""What an exported file says about its tables, as JSON in its metadata. See docs/formats.md.
 
 Other tools carry metadata along when they change a file, so it is a claim, and the contents decide.
 """

@@ -70,7 +70,10 @@ class CachedEmbeddingBag(nn.Module):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Bags are the rows of a matrix of ids, or begin at `offsets` in a vector of them."""
+        """Bags are the rows of a matrix of ids, or begin at `offsets` in a vector of them.
+
+        A batch may have more distinct ids than the cache holds. The result is on the ids' device.
+        """
         return _pool_all({self: [(ids, offsets, per_sample_weights)]})[0]
 
     def _pool(self, rows: Array, positions: Ids, bounds: torch.Tensor, bags: _Bags) -> torch.Tensor:

@@ -7,6 +7,8 @@ from ps_core.metrics import StatsCollector
 
 @dataclass(frozen=True)
 class FollowerStats:
+    """What `Replica.stats` returns."""
+
     model: str
     name: str
     ready: bool

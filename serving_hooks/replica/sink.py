@@ -45,6 +45,7 @@ class Update:
     ids: Ids
     """Rows that were written."""
     deleted: Ids
+    """Rows that are gone. After a full copy, every row that the server lacks."""
     whole_table: bool = False
     """Any row may have changed. Only for a table that is cached, and so gets no full copy."""
 

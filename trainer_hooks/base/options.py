@@ -40,47 +40,68 @@ class Stateful(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class StreamOptions:
-    """docs/torchrec.md explains each of these to users."""
+    """The keyword arguments of `attach`, `install` and `resume`."""
 
     address: str | None = None
+    """Any shard, as HOST:PORT. By default `PS_ADDRESS`."""
     model_name: str | None = None
+    """The model's name on the server. By default `PS_MODEL`, or else "default"."""
     credentials: Credentials | None = None
+    """The token and the TLS files. By default, from the environment."""
     interval: float = 1.0
-    """Seconds between sends. With `every_steps`, the silence that counts as a pause."""
+    """Seconds between sends. Training that is idle for this long counts as paused."""
     every_steps: int | None = None
+    """Send every so many steps, instead of every `interval`."""
     dense: bool = True
-    """Whether parameters and buffers that are no tables are included."""
+    """Also stream the parameters and buffers that are not embedding tables."""
     dense_interval: float = 10.0
-    """The longest that those wait, and with them the reported step, when they are costly."""
+    """The most seconds that large dense tensors, and so the reported step, wait for a send."""
     count_steps: bool = True
-    """If not, only `set_step` moves the step."""
+    """If False, only `set_step` moves the step."""
     full_send: bool = True
+    """Begin by sending every row, trained or not. `restore` needs them all."""
     check_rows: bool = True
-    """Whether each flush and snapshot checks every row by its hash, for writes that no hook saw."""
+    """Hash every row at each flush and snapshot, to find writes that no hook saw."""
     optimizer_state: bool = False
+    """Send fused optimizers' state with each row. `resume`, `optimizers`, `snapshot_every` and
+    `stateful` each turn this on.
+    """
     optimizers: Sequence[torch.optim.Optimizer] = ()
-    """Those that `optimizer.step()` runs. Giving any turns `optimizer_state` on."""
+    """Also send these optimizers' state. Under `install`, pass them to `attach` before the first
+    forward pass. `resume` finds them by itself.
+    """
     allow_non_finite: Collection[str] = ()
-    """Tables, by name or dotted suffix."""
+    """Tables, by name or dotted suffix, that may hold NaN or infinity."""
     takeover: bool | None = None
+    """Fence the run that holds the tables, instead of waiting. By default `PS_TAKEOVER`."""
     stop_on_error: bool = False
+    """Make training raise once streaming has failed for good. True under `resume`."""
     timeout: float = 60.0
     """Seconds that a flush or close waits without progress, unless the call gives its own."""
     exit_timeout: float = 20.0
+    """Seconds without progress after which the flush at exit or on SIGTERM gives up."""
     group: "dist.ProcessGroup | None" = None
-    """The ranks that stream this model together."""
+    """The ranks that stream this model together. By default, those of its sharding or DDP."""
     metrics_port: int | None = None
+    """Serve metrics on this port plus `LOCAL_RANK`. By default `PS_TRAINER_METRICS_PORT`."""
     max_bytes_per_second: float | None = None
-    """Of each rank. This and the bounds below go to `Client.writer`, which has their defaults."""
+    """A limit for each rank. Freshly trained rows go before those of a full send."""
     memory_limit: int | None = None
+    """Bytes of handed-over rows that may wait in memory. By default 256 MiB."""
     spill_limit: int | None = None
+    """Bytes of further rows that may wait on disk. By default 16 GiB."""
     spill_dir: str | Path | None = None
+    """Where rows and snapshots wait on disk. By default, the temporary folder."""
     dirty_limit: int | None = None
+    """Past this many unsent ids, their table is sent in full instead. By default 2^24."""
     cut_limit: int | None = None
+    """Bytes of a snapshot's copy that stay in memory; the rest spills. By default 1 GiB."""
     snapshot_every: int | None = None
+    """Take a snapshot every so many steps. Give the same number on every rank."""
     keep_snapshots: int | None = 3
-    """Of those that were given no name. None keeps all."""
+    """How many of the newest unnamed snapshots stay. None keeps all."""
     stateful: Mapping[str, Stateful] | None = None
+    """Objects to save by their `state_dict`, such as `{"data": Batches(loader)}`."""
 
     def __post_init__(self) -> None:
         for name in ("interval", "timeout", "exit_timeout"):

@@ -26,6 +26,8 @@ class Part(RowSource, Protocol):
 
     `read` runs on the writer's threads. Inside `with clock.reading() as step`, it sees no
     half-made update and knows its rows' step.
+
+    If its ids are unbounded, it also needs `clear(step)`, which deletes every row for `restore`.
     """
 
     def take_dirty(self) -> Ids:

@@ -13,7 +13,10 @@ _EXCLUDED = "excluded"
 
 
 class Restored(int):
-    """The step, with what a warm start did to each table. Every rank gets the same."""
+    """The step, with what a warm start did to each table. Every rank gets the same.
+
+    It is an `int`, but convert it with `int()` before saving it in a checkpoint.
+    """
 
     loaded: dict[str, str]
     """The model's tables that were loaded, each with the name that it has on the server."""

@@ -73,6 +73,9 @@ def restore(
 
     The server and the ranks default to those of the model's stream, or else of `install`.
     All checks come before the model is touched. For a sharded or DDP model it is a collective.
+
+    It raises `NotFoundError` if the server lacks tables or rows, and `ConflictError` if shapes,
+    types or optimizer state differ. `progress` shows a bar on the first rank.
     """
     discovery.check_model(model)
     naming = Naming.of(include, exclude, rename)

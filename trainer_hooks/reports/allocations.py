@@ -55,6 +55,15 @@ def attribute_allocations(trace: Any) -> Allocations:
 
     A CPU trace is a finished `torch.profiler.profile(profile_memory=True, with_stack=True)`, or the
     path of its `export_chrome_trace`. A snapshot is what `torch.cuda.memory._snapshot()` returns.
+
+    An allocation goes to the first category that any frame of its stack fits:
+
+    - `EMBEDDING`: TorchRec's sharding and lookups, FBGEMM's training TBE, or SSD-backed tables.
+    - `optimizer`: a name with "optimizer", or a file of `torch.optim` or `torchrec.optim`.
+    - `backward`: a name with "backward", or the autograd engine.
+    - `activation`: a name with "forward".
+    - `parameter`: a name with "param", or the construction of a `torch.nn` layer.
+    - `other`: none of these.
     """
     if hasattr(trace, "export_chrome_trace"):
         with tempfile.TemporaryDirectory() as folder:

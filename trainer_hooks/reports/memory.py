@@ -61,7 +61,17 @@ class MemoryReport:
 
 
 def memory_report(model: nn.Module) -> MemoryReport:
-    """What this rank holds of `model` now. It is no collective, and reads no rows."""
+    """What this rank holds of `model` now. It is no collective, and reads no rows.
+
+    The report has these kinds of use:
+
+    - `weights`: a table's rows, in memory or in the KV-DB.
+    - `cache`: cached rows and their bookkeeping.
+    - `optimizer_state`: a fused optimizer's state.
+    - `kvdb`: RocksDB's buffers, and what its files hold besides the rows.
+    - `streaming`: the record of changed rows, and the rows that wait to be sent.
+    - `dense`: all other parameters and buffers.
+    """
     uses: dict[tuple[str, Kind], MemoryUse] = defaultdict(MemoryUse)
     counted: set[int] = set()  # a tied weight counts once
     entries = [_entries(*found, counted) for found in holders_of(model)]

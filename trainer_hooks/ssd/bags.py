@@ -30,10 +30,27 @@ from trainer_hooks.ssd.tbe import build_tbe, checked_batch, schema_of, slot_tens
 
 
 class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
-    """Called like FBGEMM's TBE. docs/dynamic-tables.md describes the arguments.
+    """Embedding tables on an SSD, behind a cache. It is called like FBGEMM's training TBE.
 
     It has no parameters and nothing in its `state_dict`: `save_tables` saves its rows. Use it from
     the training thread. None of its methods is a collective.
+
+    Args:
+        directory: A folder that is empty, absent, or already these tables' own.
+        feature_table_map: Each feature's table number, ascending. By default, one feature a table.
+        optimizer: "sgd", "adagrad" or "rowwise_adagrad", or the `EmbOptimType` of one of them.
+        pooling_mode: "sum", "mean" or "none", or a `PoolingMode`.
+        weights_precision: "float32" or "float16", or a torch type or `SparseType`.
+        seed: A new row depends only on this seed, the table's name and the id.
+        expire_every: Steps between checks for expired rows.
+        shard: `(index, count)`: this module holds the ids with `uint64(id) % count == index`. With
+            the flag, several shards need `group`.
+        device: Where the cache is. `.to()` does not move it.
+        block_cache_bytes: The size of RocksDB's cache of filters, indexes and blocks.
+        enable_raw_embedding_streaming: Gives the module its own `stream`. Without the flag,
+            `attach` streams the module with the rest of the model.
+        options: Those of `attach`; `ps_server_port` or `res_server_port` for a server on this host;
+            and FBGEMM's for the TBE, such as `learning_rate`.
     """
 
     def __init__(
@@ -53,7 +70,6 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
         enable_raw_embedding_streaming: bool = False,
         **options: Any,
     ) -> None:
-        """Other `options` are those of `attach`, for the stream, or else FBGEMM's, for the TBE."""
         super().__init__()
         given = with_defaults(**pop_stream_options(options))
         streaming = given if enable_raw_embedding_streaming else None
@@ -171,7 +187,10 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
         forward_stream: object = None,
         batch_size_per_feature_per_rank: list[list[int]] | None = None,
     ) -> None:
-        """Start reading a coming batch's rows from disk, and return. It changes no result."""
+        """Start reading a coming batch's rows from disk, up to four batches ahead, and return.
+
+        It takes no room in the cache, and changes no result.
+        """
         sizes = batch_size_per_feature_per_rank
         self._cache.prefetch(checked_batch(indices, offsets, self._feature_tables, sizes))
 

@@ -38,10 +38,24 @@ class StoredRows:
 
 
 class EmbeddingKVDB(DatabaseOwner):
-    """Keyed by table and global id. Thread-safe. docs/dynamic-tables.md describes the arguments.
+    """Rows on an SSD by table and global id, for code that has its own cache. Thread-safe.
 
     `get`, `set` and `delete` take a TBE's linear indices, of which -1 is padding, or with `table`
     that table's global ids. Where a table has several column shards here, `column` picks one.
+    Tables are described as for `RawEmbeddingStreamer`; offsets and sizes are needed only for linear
+    indices. After a signal, only `flush` or `close` marks the directory as consistent, because the
+    caller's cache may hold newer rows.
+
+    Args:
+        table_shapes: With these, a shard takes only its own ids, and otherwise any int64. Ranks
+            that share tables give them, and `group`.
+        dtype: "float32", "float16" or "bfloat16".
+        state: Optimizer state to keep with each row. `set` takes its arrays by name.
+        accept_crashed: Open a directory that is not marked as consistent. `set` is logged, so the
+            directory has what a killed process had set.
+        enable_raw_embedding_streaming: Stream the rows. The first change or flush replaces the
+            server's tables, and a server that loses rows gets them again.
+        options: Those of `attach`, for the stream.
     """
 
     def __init__(

@@ -17,11 +17,12 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(frozen=True)
 class SSDTable:
-    """Where a table is divided among ranks, so are `cache_rows` and `max_rows`."""
+    """One SSD-backed table. If it is sharded, the ranks divide `cache_rows` and `max_rows`."""
 
     name: str
     dim: int
     cache_rows: int
+    """How many rows stay in memory. It must hold the distinct ids of a batch."""
     _: KW_ONLY
     init_range: tuple[float, float] = (-0.01, 0.01)
     """New rows are uniform in this range."""
@@ -30,6 +31,7 @@ class SSDTable:
     expire_steps: int | None = None
     """A row is deleted once training has not seen it for this many steps."""
     expire_seconds: float | None = None
+    """A row is deleted once training has not seen it for this long, by the wall clock."""
     max_rows: int | None = None
     """Past this, the rows that have gone unseen for longest are deleted."""
 

@@ -20,7 +20,7 @@ _COUNTERS = {
     "cache_hits": "Lookups that SSD-backed tables found in their cache.",
     "cache_misses": "Lookups that SSD-backed tables did not find in their cache.",
     "snapshots": "Snapshots that were taken beside training.",
-    "snapshot_failures": "Those that failed.",
+    "snapshot_failures": "Snapshots that failed.",
 }
 _GAUGES = {
     "step": "The step at which training is.",

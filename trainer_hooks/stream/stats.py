@@ -9,7 +9,7 @@ from trainer_hooks.stream.loop import SendLoop
 
 @dataclass(frozen=True, kw_only=True)
 class StreamStats:
-    """Counts are since the stream was made."""
+    """What `Stream.stats` returns. Counts are since the stream was made."""
 
     model: str
     run: str
@@ -19,11 +19,11 @@ class StreamStats:
     delivered_step: int | None
     """The server has all of this rank's changes up to here, those of dense tensors too."""
     run_step: int | None
-    """The same for every rank."""
+    """The last step that every rank has delivered."""
     lag_seconds: float
     """How long the oldest change that is due has waited, whatever holds it back."""
     waiting_for: str | None
-    """What that is, in words."""
+    """What holds the stream back, in words."""
     rows_sent: int
     bytes_sent: int
     rows_deleted: int

@@ -55,6 +55,9 @@ class RawEmbeddingStreamer:
     `column_offsets` place a shard in its whole table. Every field of FBGEMM's `RESParams` is an
     argument, though those that tune its own streamer are unused. The other `options` are those of
     `attach`. Thread-safe.
+
+    Without `table_shapes`, a table takes any id. A name that repeats needs `column_offsets`. Ranks
+    that share tables give `group`.
     """
 
     def __init__(
@@ -115,6 +118,9 @@ class RawEmbeddingStreamer:
         ids, and column `k` of `runtime_meta` their state `runtime_meta_k`. Nothing is read until
         `copy_done_flag` is set. A call is one step unless `step` says otherwise. The rows are
         always copied before it returns, and a call that raises has sent nothing.
+
+        `runtime_meta` has up to 8 columns, the same in each call for a table. `copy_done_flag` must
+        equal `expected_flag_value`, or else be nonzero, and is then cleared.
         """
         if copy_done_flag is not None:
             self._await_flag(copy_done_flag, expected_flag_value)
@@ -163,7 +169,10 @@ class RawEmbeddingStreamer:
         self._put([_Rows(segment, ids, rows)], step)
 
     def delete(self, table: str, ids: Any, step: int | None = None) -> None:
-        """Delete rows by global id, or this rank's columns of them."""
+        """Delete rows by global id, or this rank's columns of them.
+
+        Before a table's first rows, this asks the server for the table, and raises if it cannot.
+        """
         segment, ids = self._segment(table), as_ids(_on_host(ids))
         start = segment.column
         columns = None if start is None or segment.dim is None else (start, start + segment.dim)
