@@ -50,7 +50,7 @@ class ImplicitLoop:
         take: Callable[[dict[str, Any]], object],
     ) -> None:
         """`take` takes a snapshot, with the given entries in place of the job's own."""
-        self._job, self._modules, self._open_step, self._take = job, list(modules), open_step, take
+        self._job, self._watched, self._open_step, self._take = job, list(modules), open_step, take
         self._hooks = ExitStack()
         self._drawn: set[str] = set()
         self._beginning: _Moment | None = None  # until the run's first forward pass
@@ -107,7 +107,7 @@ class ImplicitLoop:
             if module.training and torch.is_grad_enabled() and not is_fx_symbolic_tracing():
                 self._end_gap()
 
-        for module in self._modules:
+        for module in self._watched:
             if not isinstance(module, torch.jit.ScriptModule):
                 handle = module.register_forward_pre_hook(Hook(before_forward), prepend=True)
                 self._hooks.callback(handle.remove)
@@ -164,7 +164,7 @@ class ImplicitLoop:
             with suppress(InvalidInputError):  # which the snapshot itself reports
                 digests[name] = digest(name, state := each.state_dict())
                 states[name] = state
-        parameters = (p for module in self._modules for p in module._parameters.values())
+        parameters = (p for module in self._watched for p in module._parameters.values())
         return _Moment(
             digests,
             sum(p._version for p in parameters if type(p) is nn.Parameter),
