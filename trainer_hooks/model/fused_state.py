@@ -41,7 +41,7 @@ class FusedState:
         adapter = discovery.torchrec()
         groups = adapter.fused_groups(discovery.modules_of(model)) if adapter else {}
         self.groups = list(groups.values())
-        self._modules: list[tuple[list[str], Any, Group]] = [
+        self._kernels: list[tuple[list[str], Any, Group]] = [
             ([prefix + name for name in names or [""]], module, groups.get(module, {}))
             for prefix, names, module in discovery.holders_of(model)
             if module in groups or is_tbe(module) or isinstance(module, SSDModule)
@@ -50,7 +50,7 @@ class FusedState:
     def state_dict(self) -> dict[str, Any]:
         return {
             name: {"group": settings_of(group)} | _of_module(module)
-            for names, module, group in self._modules
+            for names, module, group in self._kernels
             for name in names
         }
 
@@ -59,13 +59,13 @@ class FusedState:
     ) -> dict[str, Any]:
         """Adds the tables that have moved here from other ranks, whose state is read lazily."""
         tables, unread = dict(mine), iter(others)
-        for (name, *_), _, _ in self._modules:
+        for (name, *_), _, _ in self._kernels:
             while name not in tables and (other := next(unread, None)) is not None:
                 tables = {**other, **tables}
         return tables
 
     def load_state_dict(self, state: Mapping[str, Any], /) -> None:
-        for (name, *_), module, group in self._modules:
+        for (name, *_), module, group in self._kernels:
             if saved := state.get(name):
                 update_group(group, saved["group"])
                 _load_module(module, saved)
