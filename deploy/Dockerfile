@@ -1,5 +1,5 @@
 # ps-server, ps-inspect and ps-valkey, without torch. Build it from the repository's root:
-#   docker build -f deploy/Dockerfile -t raw-embedding-streaming:0.2.0 .
+#   docker build -f deploy/Dockerfile -t raw-embedding-streaming:0.3.0 .
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS build

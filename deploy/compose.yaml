@@ -11,7 +11,7 @@ x-confined: &confined
 services:
   ps-server:
     <<: *confined
-    image: raw-embedding-streaming:0.2.0
+    image: raw-embedding-streaming:0.3.0
     build:
       context: ..
       dockerfile: deploy/Dockerfile

@@ -50,7 +50,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       initContainers:
         - name: ps-server
-          image: raw-embedding-streaming:0.2.0
+          image: raw-embedding-streaming:0.3.0
           # This makes it a sidecar: it serves before the trainer starts and after the last flush.
           restartPolicy: Always
           args:
