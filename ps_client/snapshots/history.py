@@ -176,10 +176,6 @@ class History:
             add_tags(record, part)
         return record
 
-    def is_preserved(self, snapshot: SnapshotInfo) -> bool:
-        """True if the shards took it by themselves, before a run overwrote the model."""
-        return any(part.preserved for part in self.parts[snapshot.name].values())
-
     def descends_from(self, snapshot: SnapshotInfo, ancestor: SnapshotInfo) -> bool:
         """A snapshot counts as its own descendant."""
         if snapshot.id not in self._ancestors:

@@ -15,6 +15,7 @@ from typing import Self
 from torch import nn
 
 from ps_client import Client, Credentials
+from ps_client.backup.stand_in import backup_url
 from ps_core import limits
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.names import check_name
@@ -99,7 +100,7 @@ def follow(
         raise InvalidInputError(f"on_update must be a function of one Update, not {on_update!r}")
     if not isinstance(start_from, str | Path | None):
         raise InvalidInputError(f"start_from must be a URL or a path, not {start_from!r}")
-    url = (os.environ.get("PS_BACKUP") or None) if start_from is None else str(start_from)
+    url = backup_url(start_from)
     stage = Stage(memory_limit, spill_dir)
     binding = Binding(model, [exclude] if isinstance(exclude, str) else exclude)
     caches, live = binding.caches, label is None and snapshot is None
