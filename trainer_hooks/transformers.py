@@ -30,7 +30,6 @@ _OF_STATE = (
     "global_step",
     "num_input_tokens_seen",
     "total_flos",
-    "log_history",
     "best_metric",
     "best_global_step",
     "best_model_checkpoint",
@@ -163,11 +162,14 @@ class _Run:
 
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
+        # Each call of `train` logs a summary at its end, which is no part of a checkpoint.
+        logs = [entry for entry in trainer.state.log_history if "train_runtime" not in entry]
         return self._saved or {
             "place": (self._epoch, self._inside, self._stopped),
             "replay": self._replay.state_dict(),
             "evaluations": dict(self._evaluations),
-            "state": {name: getattr(trainer.state, name) for name in _OF_STATE},
+            "state": {name: getattr(trainer.state, name) for name in _OF_STATE}
+            | {"log_history": logs},
             "trainer": {name: private(trainer, name) for name in _OF_TRAINER},
             "scheduler": trainer.lr_scheduler.state_dict(),
             "callbacks": {name: each.state()["attributes"] for name, each in self._callbacks()},
