@@ -72,7 +72,8 @@ def _apply_any_batch(original, writes, writer_id, batch, transaction):
         }
         checked = batches.check(batch, schemas.get, writes._shard.membership)
         batch.sequence = writer.sequence
-        transaction.commit(batches.store(catalog, transaction.lookup, writer, batch, checked))
+        lookup = transaction.lookup
+        transaction.commit(batches.store(catalog, lookup, writer, batch, checked, followed=True))
     return original(writes, writer_id, batch, transaction)
 
 

@@ -6,9 +6,12 @@ It runs in an empty folder, against an empty model at PS_ADDRESS.
 import contextlib
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import numpy as np
 
+import ps_client
 from ps_client import Client, StateField, TableSchema, errors, events
 from ps_core.errors import FencedError
 
@@ -56,7 +59,10 @@ def refused(kind):
 
 
 def inspect(*arguments):
-    command = [sys.executable, "-c", "from ps_tools.cli import main; main()", *arguments]
+    """Run `ps-inspect` of the same release as the imported client."""
+    project = tomllib.loads((Path(ps_client.__file__).parents[1] / "pyproject.toml").read_text())
+    module, main = project["project"]["scripts"]["ps-inspect"].split(":")
+    command = [sys.executable, "-c", f"from {module} import {main}; {main}()", *arguments]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
