@@ -299,9 +299,10 @@ WEIGHTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3, 4))]
-)
+THOROUGH = [pytest.mark.slow, pytest.mark.thorough]
+
+
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=THOROUGH) for seed in (2, 3, 4))])
 def test_every_answer_follows_from_the_history(seed, tmp_path, started, model_name, monkeypatch):
     (clock := tmp_path / "clock").symlink_to("0")
     shards = make_fleet(tmp_path, [1, 1], "--lease-seconds", 1, "--cache-size", "16MiB")

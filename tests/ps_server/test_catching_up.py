@@ -122,6 +122,7 @@ def test_damaged_changed_ids_give_a_full_copy(client, short_log, offset):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_follower_slower_than_the_log_still_moves_forward_in_whole_steps(start_server):
     """Between two of its events, the writer outruns the whole log."""
     wide, rows = 4096, 1500

@@ -28,7 +28,9 @@ def terminal(server, tmp_path, monkeypatch):
     monkeypatch.setenv("PET_MASTER_PORT", str(free_port()))
 
 
-@pytest.mark.parametrize("framework", ["Lightning", "Accelerate"])
+@pytest.mark.parametrize(
+    "framework", [pytest.param("Lightning", marks=pytest.mark.thorough), "Accelerate"]
+)
 def test_a_framework_that_is_killed_ends_like_an_unbroken_run(framework):
     (command,) = COMMANDS[framework]
     with Client(model=framework.lower()) as client, Client(model="unbroken") as unbroken:

@@ -158,6 +158,7 @@ def written(two_models):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_two_models_lose_nothing_to_a_kill_at_any_change(data, written, tmp_path):
     (tmp_path / "killed").mkdir()
     folders = killed_at_each_change(data, tmp_path / "killed")

@@ -78,6 +78,7 @@ def test_a_released_program_works_at_each_stage_of_an_upgrade(
         ("serving", "released"),
     ],
 )
+@pytest.mark.thorough
 def test_the_released_manuals_samples_run(versions, start_versions, folder, page, client):
     text = (versions["released"] / "docs" / f"{page}.md").read_text()
     samples = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)

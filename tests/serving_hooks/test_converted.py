@@ -217,6 +217,7 @@ def test_an_exported_int8_model_is_refused_and_served_through_its_eager_one(clie
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_aot_inductor_is_refused_and_served_through_the_eager_models_tensors(
     client, writer, tmp_path
 ):

@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS = 50
 
 
+@pytest.mark.thorough
 def test_the_served_models_held_out_loss_falls_as_the_example_trains(client, monkeypatch):
     monkeypatch.setenv("PS_ADDRESS", client.address)
     monkeypatch.setenv("PS_MODEL", client.model)

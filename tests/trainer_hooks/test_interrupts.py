@@ -117,6 +117,7 @@ def test_marks_and_holds_of_fused_and_plain_tables(to, client):
 
 
 @pytest.mark.parametrize("interrupt", [ctrl_c, exception])
+@pytest.mark.thorough
 def test_ssd_tables_that_evict_admit_expire_and_prefetch(to, client, tmp_path, interrupt):
     table = SSDTable("user", 4, 24, admit_after=2, expire_steps=6, init_range=(0, 0))
     options = {"enable_raw_embedding_streaming": True, "interval": 600, "takeover": True} | to

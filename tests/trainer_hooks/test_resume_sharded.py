@@ -144,6 +144,7 @@ def resume_elsewhere(to):
         return stream.step, job.batches.position, rates, state, [str(w.message) for w in said]
 
 
+@pytest.mark.thorough
 def test_a_job_that_torchrun_restarts_after_kill_9_ends_like_an_unbroken_one(
     start_fleet, one_rank, two_ranks, three_ranks, tmp_path
 ):

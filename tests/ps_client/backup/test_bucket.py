@@ -78,6 +78,7 @@ def test_two_watchers_share_a_bucket(client, restored, s3, tmp_path):
     assert race_two_watchers(client, s3, tmp_path).rows == restored(s3)
 
 
+@pytest.mark.thorough
 def test_a_store_that_is_killed_in_mid_upload_keeps_the_last_backup_whole(
     client, restored, seaweed, s3, monkeypatch
 ):
@@ -139,6 +140,7 @@ def train(address=None, steps=40, seed=0, wiped=None, backup=None):
 
 
 @pytest.mark.torchrec
+@pytest.mark.thorough
 def test_a_job_whose_three_shards_are_wiped_resumes_on_two_and_ends_like_an_unbroken_one(
     start_fleet, two_ranks, s3, tmp_path
 ):

@@ -57,6 +57,7 @@ def refill(table):
 
 
 @LIVE_AND_LABEL
+@pytest.mark.thorough
 def test_valkey_keeps_a_lost_shards_rows_until_it_is_refilled(shards, table, node, start, label):
     reader = Reader(node.client, "default")
     follower = start(table.client, *node.flags, *label)

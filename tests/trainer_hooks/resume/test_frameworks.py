@@ -101,6 +101,7 @@ def test_a_preempted_job_loses_no_step(run, to, framework, settings):
     ("framework", "settings"),
     [("lightning", {"max_epochs": 2}), ("transformers", {"max_steps": 5})],
 )
+@pytest.mark.thorough
 def test_a_finished_job_that_is_started_again_trains_nothing(run, to, framework, settings):
     run(framework, to, **settings)
     assert_resumes(run, framework, to, [], settings)
@@ -119,6 +120,7 @@ def test_a_finished_job_that_is_started_again_trains_nothing(run, to, framework,
         ),
     ],
 )
+@pytest.mark.thorough
 def test_a_finished_job_goes_on_for_more_epochs(run, to, framework, limit, first, settings):
     run(framework, to, **settings, **{limit: 1})
     assert_resumes(run, framework, to, [first], settings | {limit: 2})

@@ -86,6 +86,7 @@ def test_text_keys_come_back_with_a_job_that_resumes_onto_empty_shards(own, serv
 
 @pytest.mark.slow
 @pytest.mark.parametrize("first", ["trainer", "both"])
+@pytest.mark.thorough
 def test_a_job_and_a_recovering_watcher_may_meet_wiped_shards_in_any_order(
     start_fleet, url, tmp_path, first
 ):
