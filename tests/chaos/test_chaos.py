@@ -61,7 +61,12 @@ def test_a_cut_of_the_power_loses_rows_that_were_not_synced(loop_devices, tmp_pa
     assert caught.value.promise == "Durable"
 
 
-@pytest.mark.parametrize("promise", BUGS)
+IN_CI = {"Exact", "Durable", "Preserved", "Movable"}
+
+
+@pytest.mark.parametrize(
+    "promise", [pytest.param(p, marks=() if p in IN_CI else pytest.mark.thorough) for p in BUGS]
+)
 def test_each_checker_catches_a_bug_in_the_code_that_it_guards(tmp_path, monkeypatch, promise):
     monkeypatch.setenv("CHAOS_BUG", promise)
     fault = BUGS[promise][-1]

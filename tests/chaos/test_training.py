@@ -11,9 +11,8 @@ SHORT_RUNS = {
 }
 
 
-@pytest.mark.parametrize(
-    "workload", ["fused", *(pytest.param(w, marks=pytest.mark.thorough) for w in ("ssd", "fsdp2"))]
-)
+@pytest.mark.parametrize("workload", SHORT_RUNS)
+@pytest.mark.thorough
 def test_every_settled_step_is_the_trainers_own_under_a_short_run_of_faults(tmp_path, workload):
     survived, passed = harness.run(tmp_path, SHORT_RUNS[workload], workload=workload)
     assert list(survived) == SHORT_RUNS[workload] and passed["settled steps"] > len(survived)

@@ -7,6 +7,8 @@ from ps_client import Client, TableSchema, errors, events
 from tests.support.inspecting import Inspector
 from tests.support.servers import start_all, wait_until
 
+pytestmark = pytest.mark.slow
+
 IDS, LOST = np.arange(100), "has lost history of model 'default'"
 
 

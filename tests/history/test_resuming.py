@@ -9,6 +9,8 @@ import torch
 import trainer_hooks
 from ps_client import TableSchema, errors
 
+pytestmark = pytest.mark.slow
+
 IDS = np.arange(20)
 
 

@@ -10,6 +10,8 @@ from tests.support.copies import registry, rows_at, start_mirror, state_of_slice
 from tests.support.inspecting import Inspector
 from tests.support.servers import free_port, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def mirror(source, target):
     return Inspector(source).json("mirror", "--to", target.address)
@@ -185,7 +187,6 @@ def test_a_source_that_was_wiped_does_not_empty_its_mirror(server, there):
     assert rows_at(there, name) == model.rows and there.labels()["production"].snapshot == name
 
 
-@pytest.mark.slow
 def test_a_mirror_keeps_the_snapshots_that_a_recovered_source_has_lost(server, there, tmp_path):
     with Client(server.address, there.model) as source:
         model = Model(source, SCHEMAS[:1])
@@ -207,7 +208,6 @@ def test_a_mirror_keeps_the_snapshots_that_a_recovered_source_has_lost(server, t
     ]
 
 
-@pytest.mark.slow
 def test_a_watch_mirrors_every_model_and_refills_a_wiped_shard(start_server, start_fleet, tmp_path):
     source, shards, port = start_server(), start_fleet([1, 1]), free_port()
     with Client(source.address, "a") as here, Client(shards[0].address, "a") as there:

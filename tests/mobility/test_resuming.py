@@ -6,6 +6,8 @@ import torch
 import trainer_hooks
 from tests.support.inspecting import Inspector
 
+pytestmark = pytest.mark.slow
+
 
 def train(client, steps, *, then=lambda: None, **options):
     """Returns the step that it started from, and its weights."""

@@ -47,6 +47,7 @@ def names(monkeypatch):
 
 
 @pytest.mark.parametrize("old_address", ["refuses", pytest.param("silent", marks=pytest.mark.slow)])
+@pytest.mark.thorough
 def test_readers_writers_and_subscriptions_find_it(shared_server, model_name, names, old_address):
     port, rows = free_port(), random_rows(2)
     with (

@@ -14,6 +14,7 @@ from tests.support.tables import DictSource, contents, random_rows
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("fleet", [False, True])
+@pytest.mark.thorough
 def test_every_snapshot_and_the_end_are_exact(request, model_name, monkeypatch, fleet, seed):
     monkeypatch.setattr(rate, "_FULL_BYTES", 512)  # so that rounds and full sends take long
     server = request.getfixturevalue("shared_fleet" if fleet else "shared_server")

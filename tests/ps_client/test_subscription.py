@@ -75,6 +75,7 @@ def test_a_follower_away_past_the_retention_is_told_and_drops_deleted_rows(start
         assert client.stats()[0]["gauges"]["log_bytes"] < 2 * 256 * 1024
 
 
+@pytest.mark.slow
 def test_a_follower_that_does_not_read_never_holds_up_a_writer(start_server):
     with Client(start_server("--log-size", "2MiB").address) as client:
         client.create_table("t", dim=512)

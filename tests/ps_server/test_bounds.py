@@ -116,6 +116,7 @@ def test_a_budget_serves_in_order_and_forgets_those_who_give_up():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_many_large_requests_and_answers_at_once_stay_within_the_documented_memory(start_server):
     server = start_server("--cache-size", "64MiB")
     with Client(server.address) as client:

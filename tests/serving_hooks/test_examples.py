@@ -42,6 +42,7 @@ def test_the_served_models_held_out_loss_falls_as_the_example_trains(client, mon
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_production_survives_a_killed_trainer_and_never_serves_the_diverged_model():
     done = subprocess.run(
         [sys.executable, EXAMPLES / "canary" / "run.py"], stdout=subprocess.PIPE, text=True

@@ -74,9 +74,10 @@ def test_a_slow_replica_holds_up_no_writer_and_ends_exact(client):
 
 @pytest.mark.parametrize(
     ("rewrites", "copies", "deletes"),
-    [(1, 1, 3), pytest.param(200, 2, 0, marks=pytest.mark.slow)],
+    [(1, 1, 3), (200, 2, 0)],
     ids=["within the changed ids", "past them too"],
 )
+@pytest.mark.slow
 @pytest.mark.thorough
 def test_replicas_that_were_away_past_the_log_drop_the_rows_deleted_meanwhile(
     start_server, rewrites, copies, deletes

@@ -136,7 +136,7 @@ def test_without_a_usable_backup_it_says_why_and_copies_from_the_shards(
     check(trainer, sound, "'users'", 2)
 
 
-@pytest.mark.parametrize(("url", "cause"), [("", "empty"), ("ftp://x", "not supp"), (3, "a URL")])
+@pytest.mark.parametrize(("url", "cause"), [("ftp://x", "not supp"), (3, "a URL")])
 def test_a_url_that_can_never_work_is_refused_at_once(client, url, cause):
     with pytest.raises(errors.InvalidInputError, match=cause):
         Trainer(client).follow(Model(), url)
@@ -223,3 +223,11 @@ def test_it_takes_only_the_changes_from_shards_that_were_refilled_from_its_backu
         wait_until(lambda: not replica.stats().waiting_for and replica.stats().connected)
         replica.wait_for_step(step := 3 if options else 5, 60)
         assert outage.is_in(model, step) and replica.stats().table_copies == 0
+
+
+def test_an_empty_start_from_turns_the_default_backup_off(client, monkeypatch):
+    monkeypatch.setenv("PS_BACKUP", "ftp://x")
+    (trainer := Trainer(client)).train(1)
+    with trainer.follow(model := Model(), "") as replica:
+        replica.wait_until_ready(60)
+        assert trainer.is_in(model, 1) and not replica.stats().errors

@@ -44,6 +44,7 @@ def train_compiled(to, fused_params):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fused_params", [FLAG, {}], ids=["flag", "attached_once_compiled"])
+@pytest.mark.thorough
 def test_a_compiled_sharded_model_streams(rank, to, fused_params):
     rank.run(train_compiled, to, fused_params)
 

@@ -25,6 +25,7 @@ def run_demo(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_demo_learns_without_torchrec_and_leaves_its_rows_for_a_server(tmp_path):
     script = "import sys; sys.modules['torchrec'] = None; import trainer_hooks.demo as d; d.main()"
     command = [sys.executable, "-c", script, "--steps", "60"]

@@ -84,6 +84,7 @@ def default_sigint():
     signal.signal(signal.SIGINT, earlier)
 
 
+@pytest.mark.thorough
 def test_marks_and_holds_of_fused_and_plain_tables(to, client):
     fused = in_memory([SSDTable("fused", 4, 1)], table_names=["rows"])
     plain = nn.Embedding(len(VOCABULARY), 4, sparse=True)
@@ -165,6 +166,7 @@ def test_ssd_tables_that_evict_admit_expire_and_prefetch(to, client, tmp_path, i
     assert bool(refusals) == (interrupt is exception)
 
 
+@pytest.mark.thorough
 def test_loading_ssd_tables(to, client, tmp_path):
     def touch(row):
         bags(torch.tensor([row]), torch.arange(2)).sum().backward()

@@ -75,6 +75,7 @@ SCRIPT = """
 
 @pytest.mark.torchrec
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_script_restarted_by_torchrun_is_a_new_run_and_needs_only_the_flag(
     launch, client, tmp_path
 ):
@@ -96,6 +97,7 @@ UNFLAGGED = """
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_script_with_no_flag_streams_under_all_and_otherwise_says_so(launch, client, tmp_path):
     (tmp_path / "train.py").write_text(dedent(UNFLAGGED))
     done = launch("-m", "trainer_hooks", "train.py", "--all")  # which is the script's own

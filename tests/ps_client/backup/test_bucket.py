@@ -74,6 +74,7 @@ def test_wrong_keys_and_a_wrong_bucket_are_told_apart(client, s3):
     assert "secret" not in Inspector(client).error("backup", s3.replace("//", "//key:secret@"))
 
 
+@pytest.mark.thorough
 def test_two_watchers_share_a_bucket(client, restored, s3, tmp_path):
     assert race_two_watchers(client, s3, tmp_path).rows == restored(s3)
 

@@ -18,6 +18,8 @@ from tests.support.backups import SCHEMAS, Model, files, named, row_of, rows_of
 from tests.support.inspecting import Inspector
 from tests.support.released import run_python
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 LEAN = ("--keep", 1, "--keep-hours", 0)
 
@@ -153,7 +155,6 @@ def test_a_labels_last_three_releases_stay_and_other_snapshots_expire(model, url
     assert rows_of(BackupSource.open(url, snapshot=names[1])) == model.at[names[1]]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_after_any_history_a_backup_agrees_with_the_fleet(client, url, seed):
     draw, model = random.Random(seed), Model(client, SCHEMAS[1:2], rows=20)
@@ -238,7 +239,6 @@ def test_a_fresh_job_on_wiped_shards_expires_neither_the_model_nor_its_label(doo
     assert held(url) == [released, newest] and files(Path(url)) == named(Path(url))
 
 
-@pytest.mark.slow
 def test_a_name_that_is_used_again_does_not_move_a_label(doomed, server, url):
     doomed.train()
     doomed.client.promote(doomed.client.create_snapshot("v1").name)
@@ -251,7 +251,6 @@ def test_a_name_that_is_used_again_does_not_move_a_label(doomed, server, url):
     assert rows_of(BackupSource.open(url, snapshot="v1")) == fresh.rows
 
 
-@pytest.mark.slow
 def test_a_disk_from_before_a_rollback_does_not_undo_it(doomed, server, url, tmp_path):
     doomed.client.promote(good := doomed.train())
     doomed.train(written=3)
@@ -268,7 +267,6 @@ def test_a_disk_from_before_a_rollback_does_not_undo_it(doomed, server, url, tmp
     assert BackupSource.open(url).snapshot == good
 
 
-@pytest.mark.slow
 def test_a_lost_shard_leaves_the_backup_as_it_is(start_fleet, url):
     shards = start_fleet([1, 1])
     with Client(shards[0].address) as client:
@@ -337,7 +335,6 @@ def test_a_backup_of_format_1_from_other_shards_is_kept(model, url):
     assert rows_of(BackupSource.open(url)) == ours.rows
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("is_gone", [False, True])
 def test_a_backup_of_the_last_release_is_built_on(model, url, released, is_gone):
     model.train()

@@ -35,6 +35,7 @@ def test_after_its_own_crash_it_resumes_without_a_copy(client, cluster, start):
     assert reader.rows("user") == table.expected() | {0: b"marker"}
 
 
+@pytest.mark.thorough
 def test_away_past_the_log_it_drops_deleted_rows_and_dropped_tables(start_fleet, cluster, start):
     fleet = start_fleet([1, 2], *SMALL_LOG)
     with Client(fleet[0].address, "away") as client:

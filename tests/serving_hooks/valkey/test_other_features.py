@@ -74,6 +74,7 @@ def test_valkey_keeps_a_lost_shards_rows_until_it_is_refilled(shards, table, nod
 
 
 @LIVE_AND_LABEL
+@pytest.mark.thorough
 def test_a_new_namespace_is_not_ready_until_a_lost_shard_is_refilled(
     shards, table, node, start, label
 ):

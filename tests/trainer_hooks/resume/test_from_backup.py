@@ -16,6 +16,8 @@ from tests.support.servers import free_port, start_all, wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has
 from tests.trainer_hooks.test_resume import CrashError, Job
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def url(tmp_path, monkeypatch):
@@ -49,7 +51,6 @@ def wipe(server):
     server.start()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("wiped", [[0, 1], [1]], ids=["all", "one"])
 def test_a_job_goes_on_bit_for_bit_and_refills_wiped_shards(start_fleet, url, wiped):
     shards = start_fleet([1, 1])
@@ -84,7 +85,6 @@ def test_text_keys_come_back_with_a_job_that_resumes_onto_empty_shards(own, serv
     assert own.get(table, keys=["BANANAS"], label="latest").ids.tolist() == [3]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("first", ["trainer", "both"])
 @pytest.mark.thorough
 def test_a_job_and_a_recovering_watcher_may_meet_wiped_shards_in_any_order(
@@ -130,7 +130,6 @@ def test_a_backup_of_an_abandoned_snapshot_is_not_newer(client, url):
     assert train(client, 3, seed=2, takeover=True)[0] == 2
 
 
-@pytest.mark.slow
 def test_a_backup_of_a_replaced_lineage_is_not_newer(own, server, url):
     train(own, 6)
     back_up(own, url)
@@ -139,7 +138,6 @@ def test_a_backup_of_a_replaced_lineage_is_not_newer(own, server, url):
     assert train(own, 3, seed=2)[0] == 2
 
 
-@pytest.mark.slow
 def test_a_backup_is_newer_than_an_old_copy_of_the_disk(own, server, url, tmp_path):
     train(own, 2)
     server.stop()
@@ -155,7 +153,6 @@ def test_a_backup_is_newer_than_an_old_copy_of_the_disk(own, server, url, tmp_pa
     assert_same_bits(state, Job().fit(0, 6))
 
 
-@pytest.mark.slow
 def test_a_rollback_that_the_backup_knows_of_outlives_the_shards(own, server, url):
     train(own, 2)
     back_up(own, url)
@@ -211,7 +208,6 @@ def test_restore_reads_a_label_from_a_backup_without_any_shard(client, url):
     assert_same_bits(model.state_dict(), state)
 
 
-@pytest.mark.slow
 def test_restore_takes_the_default_backup_only_if_the_shards_lack_the_model(own, server, url):
     train(own, 2)
     back_up(own, url)

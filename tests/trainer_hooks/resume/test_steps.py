@@ -240,6 +240,7 @@ def train_and_save_once(to, place=None, save="flush", **options):
         ("async_snapshot", "at the end", 6),
     ],
 )
+@pytest.mark.slow
 def test_an_implicit_loop_goes_on_only_from_the_end_of_a_step(to, save, place, goes_on_at):
     train_and_save_once(to, place, save, snapshot_every=4)
     first, state = train_and_save_once(to, snapshot_every=4)

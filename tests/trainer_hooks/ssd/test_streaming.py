@@ -266,14 +266,13 @@ def test_a_restore_that_breaks_off_leaves_no_trusted_table(
 ):
     with open_streaming(client, *TABLES) as first:
         train(first, range(3))
-    scan = FleetSource.rows
+    read_all = FleetSource.read_all
 
-    def scan_only_a(self, table, *arguments):
-        if table != "a":
-            raise UnavailableError("the server has gone")
-        return scan(self, table, *arguments)
+    def read_only_a(self, reads):
+        yield from read_all(self, [read for read in reads if read.table == "a"])
+        raise UnavailableError("the server has gone")
 
-    monkeypatch.setattr(FleetSource, "rows", scan_only_a)
+    monkeypatch.setattr(FleetSource, "read_all", read_only_a)
     with pytest.raises(UnavailableError), open_bags(*TABLES, name="second") as second:
         trainer_hooks.restore(second, client.address, model_name=client.model)
     with pytest.raises(CorruptionError):
