@@ -72,7 +72,8 @@ def test_tasks_that_are_cancelled_at_any_point_disturb_no_others(any_client, cap
                 await asyncio.gather(*(read(reader, n) for n in range(start, start + 12)))
 
     asyncio.run(main())
-    assert not caplog.records
+    # gRPC has one poller for the process, which logs late events of earlier tests' closed loops.
+    assert not [each for each in caplog.records if "PollerCompletionQueue" not in each.getMessage()]
 
 
 def test_a_cancelled_lookup_does_not_wait_for_its_shard(client, shared_server):

@@ -46,8 +46,10 @@ def names(monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.parametrize("old_address", ["refuses", pytest.param("silent", marks=pytest.mark.slow)])
-@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "old_address",
+    ["refuses", pytest.param("silent", marks=[pytest.mark.slow, pytest.mark.thorough])],
+)
 def test_readers_writers_and_subscriptions_find_it(shared_server, model_name, names, old_address):
     port, rows = free_port(), random_rows(2)
     with (
