@@ -18,6 +18,8 @@ from tests.support.copies import registry, rows_at
 from tests.support.inspecting import Inspector
 from tests.support.servers import importing_from, wait_until
 
+pytestmark = pytest.mark.slow
+
 IDS, TABLE = np.arange(100), TableSchema("t", 2)
 
 
@@ -203,7 +205,6 @@ def test_a_scan_a_subscription_and_a_label_watch_follow_a_move(here, there):
     watch.close()
 
 
-@pytest.mark.slow
 def test_a_scan_that_is_under_way_leaves_the_old_fleet(here, there):
     wide = np.ones((600, 1 << 15), np.float32)  # far more than the open streams have room for
     here.create_table("wide", wide.shape[1])
@@ -246,7 +247,6 @@ def test_a_move_must_be_confirmed_and_overwrites_nothing(here, there):
     assert role(here) == "home" and rows_at(there) == theirs.rows
 
 
-@pytest.mark.slow
 def test_a_client_of_the_last_release_is_told_where_the_model_went(here, there, released):
     Model(here, SCHEMAS[:1]).train()
     move(here, there)

@@ -14,6 +14,8 @@ from ps_client.writer.repair import Repair
 from tests.support.inspecting import Inspector
 from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of
 
+pytestmark = pytest.mark.slow
+
 ROWS = 20_000
 
 
