@@ -73,7 +73,9 @@ def test_tasks_that_are_cancelled_at_any_point_disturb_no_others(any_client, cap
 
     asyncio.run(main())
     # gRPC has one poller for the process, which logs late events of earlier tests' closed loops.
-    assert not [each for each in caplog.records if "PollerCompletionQueue" not in each.getMessage()]
+    for record in caplog.records:
+        assert "PollerCompletionQueue" in record.getMessage()
+        assert str(record.exc_info[1]) == "Event loop is closed"
 
 
 def test_a_cancelled_lookup_does_not_wait_for_its_shard(client, shared_server):
