@@ -255,8 +255,12 @@ class Faults:
     def lose_acknowledgements(self):
         self._go_silent(lambda proxy: proxy.drop_replies())
 
+    def _duplicate_batches(self, index):
+        with self._cluster.client() as client:
+            return client.stats()[index]["counters"]["duplicate_batches"]
+
     def late_batches(self):
-        errors_before, proxy = self._errors(), self._pick()[2]
+        errors_before, (index, _, proxy) = self._errors(), self._pick()
         self._train_a_while()
         proxy.strand()
         self._idle_along()
@@ -264,8 +268,10 @@ class Faults:
         self._cluster.train(40)
         self._check.exact()
         before = self._cluster.read()
-        proxy.deliver_stranded()
-        time.sleep(0.3)
+        expected = self._duplicate_batches(index) + len(self._cluster.trainers)
+        are_closed = proxy.deliver_stranded()
+        # Each trainer has left a batch or more. They are lost if the shard's keepalive gave up.
+        wait_until(lambda: self._duplicate_batches(index) >= expected or are_closed(), 120)
         self._check.ordered(before)
         proxy.cut()
 

@@ -6,6 +6,9 @@ import threading
 
 from tests.support.servers import free_port
 
+_BATCH_BYTES = 256
+"""Pings and heartbeats are smaller than this, and a batch of a few rows is larger."""
+
 
 class Proxy:
     def __init__(self, target_port, port=None, host="127.0.0.1"):
@@ -49,7 +52,7 @@ class Proxy:
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
                 self._flowing.wait()
-                if source in self._stranding:
+                if source in self._stranding and len(data) >= _BATCH_BYTES:
                     self._stranding.discard(source)
                     self._strand(source, sink, data)
                 elif source not in self._deaf:
@@ -73,16 +76,18 @@ class Proxy:
         client.shutdown(socket.SHUT_RDWR)
 
     def strand(self):
-        """Cut each client off after its next data, which the server gets on `deliver_stranded`."""
+        """Cut each client off at its next batch, which the server gets on `deliver_stranded`."""
         with self._lock:
             self._stranding = self._sockets - self._upstream
 
     def deliver_stranded(self):
+        """Returns a function that says whether the server has closed all those connections."""
         with self._lock:
             stranded, self._stranded, self._stranding = self._stranded, [], set()
         for server, data in stranded:
             with contextlib.suppress(OSError):
                 server.sendall(data)
+        return lambda: not any(server in self._sockets for server, _ in stranded)
 
     def cut(self):
         """Close every open connection."""
