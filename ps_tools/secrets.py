@@ -70,21 +70,31 @@ def rotate_tokens(folder: Path) -> bool:
     """Give each role its next token. Lines of `tokens` that were added by hand stay.
 
     Shards accept a role's current token, its next and its previous. So shards and clients may get
-    the new files in any order. Returns False if the folder had no next tokens yet. They have then
-    been added, and nothing else has changed.
+    the new files in any order. A token whose line was deleted is revoked, and never comes back.
+    Returns False if some role had no next token. The missing tokens have then been added, and
+    nothing else has changed.
     """
     try:
         lines = (folder / "tokens").read_text("utf-8-sig").splitlines()
-        is_staged = (folder / "rotation.json").exists()
-        if is_staged:
+        if (folder / "rotation.json").exists():
             old = json.loads((folder / "rotation.json").read_text())
-            new = {role: [old[role][1], _new_token(), old[role][0]] for role in _ROLES}
         else:
             old = {role: [(folder / f"{role}.token").read_text().strip()] for role in _ROLES}
-            new = {role: [old[role][0], _new_token()] for role in _ROLES}
+        ours = set(_token_lines(old))
     except (OSError, ValueError, LookupError) as error:
         raise _foreign(folder, error) from None
-    ours = set(_token_lines(old))
+    listed = {line.strip() for line in lines}
+
+    def unrevoked(role: str, position: int) -> str | None:
+        token = old[role][position] if position < len(old[role]) else None
+        return token if f"{role}:{token}" in listed else None
+
+    is_staged, new = all(unrevoked(role, 1) for role in _ROLES), {}
+    for role in _ROLES:
+        current, following, previous = (unrevoked(role, position) for position in range(3))
+        if is_staged:
+            current, following, previous = following, None, current
+        new[role] = [current or _new_token(), following or _new_token(), *filter(None, [previous])]
     _write_tokens(folder, new, [line for line in lines if line.strip() not in ours])
     return is_staged
 

@@ -98,6 +98,18 @@ def test_rotating_keeps_the_lines_that_were_added_by_hand(folder):
     assert files(folder)["tokens"].endswith(added)
 
 
+@pytest.mark.parametrize("position", [0, 1, 2], ids=["current", "next", "previous"])
+def test_rotating_does_not_bring_a_revoked_token_back(folder, position):
+    inspect("rotate", folder)
+    revoked = json.loads(files(folder)["rotation.json"])["write"][position]
+    (folder / "tokens").write_text(files(folder)["tokens"].replace(f"write:{revoked}\n", ""))
+    for _ in range(2):
+        shard_files = files(folder)
+        assert inspect("rotate", folder).exit_code == 0
+        assert revoked not in "".join(files(folder).values())
+        assert accepts(shard_files, files(folder))
+
+
 def test_a_folder_without_next_tokens_gets_them_before_it_rotates(folder):
     (folder / "rotation.json").unlink()
     (folder / "tokens").write_text(
