@@ -8,7 +8,7 @@ import pytest
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 
 
-@pytest.mark.parametrize("command", ["ps-server", "ps-inspect", "ps-valkey"])
+@pytest.mark.parametrize("command", PROJECT["scripts"])
 def test_a_command_prints_the_version_of_the_project(command):
     module, function = PROJECT["scripts"][command].split(":")
     program = f"import {module}; {module}.{function}()"

@@ -15,6 +15,7 @@ from rich.console import Console
 
 from ps_client import Client
 from ps_core.errors import PSError
+from ps_core.version import VersionOption
 from trainer_hooks.demo.server import local_server
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -22,7 +23,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # unwinds, and so stops the server
-    app()
+    app(prog_name="ps-demo")
 
 
 @app.command()
@@ -40,6 +41,7 @@ def _demo(
     data_dir: Annotated[
         Path, typer.Option(help="Where the trainer and the server keep their rows.")
     ] = Path("ps-demo-data"),
+    version: VersionOption = False,
 ) -> None:
     """Train a DLRM on SSD-backed tables, stream them to ps-server, and compare every row."""
     try:
