@@ -126,7 +126,7 @@ class DataDirectory:
                 raise ConflictError(
                     f"{where} holds shard {stored['shard']} of a placement with buckets "
                     f"{stored['buckets']}, not shard {placement['shard']} of "
-                    f"{placement['buckets']}; start it as before, and use `ps-inspect copy` to "
+                    f"{placement['buckets']}; start it as before, and use `ps-inspect move` to "
                     "move a model to another fleet"
                 )
             return uuid.UUID(stored["identity"])

@@ -47,7 +47,7 @@ def test_a_shard_refuses_to_start_under_another_placement(start_fleet):
     shard.kill()
     command = [part.replace("=1,", "=3,") for part in shard.command]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert result.returncode == 1 and "ps-inspect copy" in result.stderr
+    assert result.returncode == 1 and "ps-inspect move" in result.stderr
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
