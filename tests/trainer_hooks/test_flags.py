@@ -130,6 +130,28 @@ def test_without_any_flag_install_streams_nothing_and_attach_everything(ranks, t
     ranks.run(train_without_a_flag, to)
 
 
+def restore_a_partly_flagged_model(to, start):
+    """Returns the keys whose restored values are not the trained model's."""
+    trained = flag_with_a_list_of_tables()
+    optimizer = dense_optimizer(trained)
+    with start(trained, **to) as stream:
+        train(trained, optimizer, range(2))
+        stream.snapshot("trained")
+    model = flag_with_a_list_of_tables()
+    trainer_hooks.restore(model, **to, snapshot="trained")
+    ours, theirs = (recsys.whole(each.state_dict()) for each in (model, trained))
+    return [key for key in theirs if ours[key].tobytes() != theirs[key].tobytes()]
+
+
+@pytest.mark.parametrize(
+    ("start", "left"),
+    [(trainer_hooks.resume, []), (trainer_hooks.attach, [A])],
+    ids=["stored", "never_streamed"],
+)
+def test_a_table_without_the_flag_is_restored_if_the_server_has_it(ranks, to, start, left):
+    assert ranks.run(restore_a_partly_flagged_model, to, start) == [left, left]
+
+
 def misspell_tables(to):
     model = shard(Model(), "row_wise", fused_params={**FLAG, "res_enabled_tables": "c"})
     with pytest.raises(errors.InvalidInputError, match=r"names \['c'\].*no table would be"):

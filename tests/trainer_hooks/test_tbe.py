@@ -94,9 +94,23 @@ def test_the_flag_and_install_stream_a_bare_tbe_under_its_own_names(to, client):
     assert client.get("user", range(100, 120)).rows.tolist() == user.tolist()
 
 
-def test_a_misspelt_name_in_the_list_of_tables_gives_a_warning(to, client):
+def flagged_with_a_list(*enabled):
     tbe = make_tbe()
-    tbe.res_params = SimpleNamespace(table_names=["a", "b"], res_enabled_tables=["a", "bb"])
+    tbe.enable_raw_embedding_streaming = True
+    tbe.res_params = SimpleNamespace(table_names=["a", "b"], res_enabled_tables=list(enabled))
+    return tbe
+
+
+def test_resume_brings_back_a_table_that_the_list_leaves_out(to):
+    trained, resumed = flagged_with_a_list("a"), flagged_with_a_list("a")
+    with trainer_hooks.resume(trained, **to):
+        fit(trained, [1], [2])
+    trainer_hooks.resume(resumed, **to).close()
+    assert torch.equal(resumed.split_embedding_weights()[1], trained.split_embedding_weights()[1])
+
+
+def test_a_misspelt_name_in_the_list_of_tables_gives_a_warning(to, client):
+    tbe = flagged_with_a_list("a", "bb")
     with pytest.warns(UserWarning, match="'bb'"), trainer_hooks.attach(tbe, **to) as stream:
         stream.flush()
     assert [table.name for table in client.tables()] == ["a"]

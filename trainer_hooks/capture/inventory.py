@@ -38,6 +38,8 @@ class Inventory:
     optimizers: OptimizerIndex
     flagged_only: bool
     """Some table has the flag, so those that could have it and do not are left out."""
+    is_stored: Callable[[str], bool] | None = None
+    """In a restore, whether the source has a table of this name. It then needs no flag."""
 
     tables: list[Part] = field(default_factory=list)
     dense: list[Part] = field(default_factory=list)
@@ -70,6 +72,10 @@ class Inventory:
     def replicated(self) -> bool:
         """Whether what every rank holds alike is another rank's to send."""
         return self.ranks.rank > 0
+
+    def wants(self, table: str, *, flagged: bool) -> bool:
+        """Whether a table that could have the flag is taken. `table` is its full name."""
+        return flagged or not self.flagged_only or bool(self.is_stored and self.is_stored(table))
 
     def add(self, part: Part, *, dense: bool = False, replica: bool = False) -> None:
         (self.replicas if replica else self.dense if dense else self.tables).append(part)

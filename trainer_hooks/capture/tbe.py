@@ -71,9 +71,9 @@ def add_bare_tbe(inventory: Inventory, tbe: Any, prefix: str) -> None:
         region = Region(name, count, dim, range(*mine[name]), (0, dim))
         return Target(prefix + name, "", region, replica)
 
-    wanted = is_flagged(tbe) or not inventory.flagged_only
+    flagged = enabled if is_flagged(tbe) else ()
     targets = [
-        target(name, dim) if wanted and name in enabled else None
+        target(name, dim) if inventory.wants(prefix + name, flagged=name in flagged) else None
         for name, (_, dim) in zip(names, shapes, strict=True)
     ]
     inventory.resend_after_load(tbe, add_tbe(inventory, tbe, targets))

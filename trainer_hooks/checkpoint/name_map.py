@@ -62,6 +62,11 @@ class Naming:
 
         return (self.include is None or among(self.include)) and not among(self.exclude)
 
+    def has_source(self, name: str, stored: Collection[TableInfo]) -> bool:
+        """Whether some stored table has this table's name, once renamed or inside a submodule."""
+        keys = (self._renamed(key) or key for key in map(key_of, stored))
+        return any(matches(_plain(key), name) for key in keys)
+
     def pair(
         self, mine: Collection[TableSchema], stored: Collection[TableInfo]
     ) -> dict[str, TableInfo]:

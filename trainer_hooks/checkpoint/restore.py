@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -114,7 +115,11 @@ def load(
     # Streams stay held until the last check, and until the parts know whether all went well.
     with ExitStack() as held, ExitStack() as cleanup:
         binding = Binding(StepClock(), options, cleanup, watch=False)
-        inventory = ranks.together(lambda: discovery.find_parts(model, binding, ranks))
+        current = [table for table in source.tables.values() if not table.leftover]
+        is_stored = partial(request.naming.has_source, stored=current)
+        inventory = ranks.together(
+            lambda: discovery.find_parts(model, binding, ranks, is_stored=is_stored)
+        )
         if not (schemas := _all_schemas(inventory)):
             raise InvalidInputError(f"this {type(model).__name__} has nothing to restore")
         stored = source.tables.values()

@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -96,6 +96,7 @@ def find_parts(
     *,
     without: nn.Module | None = None,
     found: Sequence[Optimizer] = (),
+    is_stored: Callable[[str], bool] | None = None,
 ) -> Inventory:
     """Hooks into the model if `binding.watch`. A collective if the model has a bare TBE.
 
@@ -107,7 +108,7 @@ def find_parts(
     flagged = has_flag(model) and options.stateful is None  # a job that resumes needs every table
     optimizers = [*options.optimizers, *found]
     index = OptimizerIndex(steppers(optimizers), lenient=options._resumable and binding.watch)
-    inventory = Inventory(binding, ranks, index, flagged)
+    inventory = Inventory(binding, ranks, index, flagged, is_stored)
     if adapter:
         adapter.check(list(modules_of(model)))
     whole = {id(without)}  # the modules that have been added with all that is inside them

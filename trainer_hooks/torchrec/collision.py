@@ -71,7 +71,8 @@ def add_wrapper(
     table_prefix = f"{prefix}_embedding_module.{container_of(embeddings)}."
     slots: dict[str, _Slots] = {}
     for table, module in private(collection, "_managed_collision_modules").items():
-        if is_sharded and inventory.flagged_only and table not in Flags.of(embeddings).enabled:
+        flagged = not is_sharded or table in Flags.of(embeddings).enabled
+        if not inventory.wants(table_prefix + table, flagged=flagged):
             continue
         if not isinstance(module, MCHManagedCollisionModule):
             raise InvalidInputError(

@@ -35,9 +35,13 @@ def kernels_of(collection: Any) -> list[Any]:
 
 def add_collection(inventory: Inventory, collection: Any, prefix: str) -> None:
     flags = Flags.of(collection)
-    skipped = flags.tables - flags.enabled if inventory.flagged_only else frozenset[str]()
     container = container_of(collection)
     prefix = f"{prefix}{container}."
+    skipped = frozenset(
+        table
+        for table in flags.tables
+        if not inventory.wants(prefix + table, flagged=table in flags.enabled)
+    )
     parts: list[Part] = []
     for lookup in lookups_of(collection):
         kernels = private(lookup, "_emb_modules")
