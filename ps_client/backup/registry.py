@@ -8,6 +8,7 @@ from ps_client.backup.manifest import Backup, SavedSnapshot, oldest_first
 from ps_client.backup.standing import Standing, ancestry, lineage_of, tip_of
 from ps_client.snapshots.history import History, add_tags
 from ps_core.errors import ConflictError
+from ps_core.key_tables import owner_of
 from ps_core.releases import recent_targets
 from ps_core.v1 import service_pb2 as rpc
 
@@ -162,6 +163,7 @@ def _spared(
     ours = lineages.pop(lineage_of(update.history.head), [])
     whole = [each for each in ours if each.id in line and each.record.progress.settled]
     yield from (each.name for each in whole[-update.keep :])
+    yield from _last_with_keys(whole)
     # The last abandoned one stays until so many have followed it, so a rollback can be undone.
     oldest = whole[-update.keep].record.order if len(whole) >= update.keep else 0
     abandoned = [each for each in ours if each.id not in line and each.record.order > oldest]
@@ -170,6 +172,21 @@ def _spared(
         best = [each for each in theirs if each.id in line] or [s for s in theirs if s.final]
         whole = [each for each in best if each.record.progress.settled]
         yield (whole or best or theirs)[-1].name
+
+
+def _last_with_keys(snapshots: Sequence[SavedSnapshot]) -> Iterator[str]:
+    """For each table of the newest snapshot, the last snapshot that has the table's text keys.
+
+    A trainer refills a lost shard's rows but not its keys, so an older snapshot may be their only
+    copy.
+    """
+    last = {
+        table: each.name
+        for each in snapshots
+        for table in map(owner_of, each.tables)
+        if table in snapshots[-1].tables
+    }
+    yield from last.values()
 
 
 def _linked(

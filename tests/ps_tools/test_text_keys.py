@@ -6,9 +6,11 @@ import pytest
 import xxhash
 from safetensors.numpy import load_file
 
-from ps_client import Client
+from ps_client import Client, TableSchema
+from ps_client.snapshots.history import history_of
 from tests.support.importing import IDS, MATRIX, VECTORS, parquet, refusal
 from tests.support.inspecting import Inspector, fill
+from tests.support.servers import wait_until
 
 NAMES = ["Äpfel", "<script>alert(1)</script>", "\x1b[31mred", "10"]
 
@@ -149,6 +151,30 @@ def test_a_backup_of_changes_has_the_keys_that_were_set_since(client, inspect, o
         inspect.text("backup", tmp_path / "backup")
     Inspector(other).text("import", tmp_path / "backup")
     assert other.get_keys("item", IDS) == ["second", *NAMES[1:]]
+
+
+@pytest.mark.slow
+def test_a_backup_keeps_the_keys_that_a_shard_has_lost(start_fleet, other, tmp_path):
+    shards, ids, url = start_fleet([1, 1]), np.arange(20), tmp_path / "backup"
+    back_up = ["backup", url, "--keep", 1, "--keep-hours", 0]
+    with Client(shards[0].address) as client:
+        fill(client, "t", ids)
+        client.set_keys("t", ids, keys := [f"key {each}" for each in ids])
+        client.create_snapshot("keyed")
+        Inspector(client).text(*back_up)
+        shards[1].wipe()
+        shards[1].start()
+        wait_until(lambda: history_of(client).lost)
+        with client.writer() as writer:  # as a trainer refills the rows
+            writer.declare(TableSchema("t", 4), replace=True)
+            writer.put("t", ids, np.ones((20, 4), np.float32), 2)
+            writer.end_replace("t")
+        for name in ("later", "last"):
+            client.create_snapshot(name)
+            backup = Inspector(client).json(*back_up)
+    assert [each["name"] for each in backup["snapshots"]] == ["keyed", "last"]
+    Inspector(other).text("import", url, "--snapshot", "keyed")
+    assert other.get_keys("t", ids) == keys
 
 
 def test_rows_that_replace_a_table_do_not_inherit_its_keys(client, inspect, tmp_path):
