@@ -1,6 +1,6 @@
 """With our callback, a framework's job that is killed ends like one that never had the callback.
 
-tests/release/test_recipes.py does the same for Accelerate, and for Lightning on two ranks.
+tests/release/test_frameworks_page.py does the same for Accelerate, and for Lightning on two ranks.
 """
 
 import os
