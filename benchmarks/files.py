@@ -73,7 +73,8 @@ def memory(_repeats: int) -> Iterator[Figure]:
             sample = np.arange(0, count, 997)
             with stores.ours() as store, stores.scratch() as folder:
                 write(rows, path := folder / name)
-                peaks["import from"].append(peak_of_inspect(store.client, "import", path))
+                options = ["--files", 1] * (write is _ranks_safetensors)
+                peaks["import from"].append(peak_of_inspect(store.client, "import", path, *options))
                 assert np.array_equal(store.client.get("t", sample).rows, rows[sample])
                 if write is _dcp:
                     export = ("export", folder / "out", "--format", "dcp")

@@ -137,6 +137,15 @@ def import_(
         str | None,
         Option(help="Of a text file that is not UTF-8, like cp1252.", rich_help_panel=_FOREIGN),
     ] = None,
+    files: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            help="How many shard-*.safetensors or __*.metadata files the ranks saved.",
+            rich_help_panel=_FOREIGN,
+        ),
+    ] = None,
 ) -> None:
     """Load tables from a checkpoint, a file of vectors or a backup. All of it is checked first.
 
@@ -159,6 +168,7 @@ def import_(
         snapshot=snapshot,
         prefix=prefix,
         encoding=encoding,
+        files=files,
     )
     source = open_path(path, hints, tables or (), invocation.patience, client.model)
     with metering() as meter:

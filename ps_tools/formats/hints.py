@@ -33,6 +33,7 @@ class Hints:
     snapshot: str | None = None
     prefix: str | None = None
     encoding: str | None = None
+    files: int | None = None
 
     def allow_only(self, format_: str, *options: str) -> None:
         """Refuse any other option, which would be ignored."""

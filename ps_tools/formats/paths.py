@@ -19,7 +19,7 @@ from ps_tools.formats.tensors.archive import Archive
 from ps_tools.formats.tensors.dcp_reader import metadata_files, open_dcp
 from ps_tools.formats.tensors.npz import open_npz
 from ps_tools.formats.tensors.reader import list_tensors
-from ps_tools.formats.tensors.safetensors_reader import open_files, open_index
+from ps_tools.formats.tensors.safetensors_reader import open_files, open_folder, open_index
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ def _list_folder(folder: Path, hints: Hints) -> Listing:
     if indexes:
         listing = list_tensors(open_index(indexes[0]), hints, "safetensors")
     elif folder / "model.safetensors" in weights or (weights and not parts):
-        listing = list_tensors(open_files(weights, folder), hints, "safetensors")
+        listing = list_tensors(open_folder(weights, folder), hints, "safetensors")
     elif any(folder.glob("*.distcp")):
         raise InvalidInputError(
             f"{str(folder)!r} has no .metadata, which a checkpoint gets when its save ends; give "

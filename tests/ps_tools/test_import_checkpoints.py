@@ -203,7 +203,7 @@ def test_blocks_in_safetensors_are_put_together(client, tmp_path, monkeypatch):
 )
 def test_blocks_that_do_not_tile_their_tensor_are_refused(client, tmp_path, corners):
     ranks_files(tmp_path, corners)
-    assert "exactly once" in refusal(client, tmp_path)
+    assert "exactly once" in refusal(client, tmp_path, "--files", len(corners))
 
 
 @pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])

@@ -7,6 +7,7 @@ from torchrec.inference.modules import quantize_embeddings
 
 import serving_hooks
 from tests.support import recsys
+from tests.support.importing import refusal
 from tests.support.inspecting import Inspector
 from tests.support.ranks import pool_fixture
 from tests.support.state_dicts import assert_same_bits, assert_server_has
@@ -82,3 +83,12 @@ def test_a_checkpoint_of_two_ranks_serves_in_int8_and_goes_on_with_three(
     Inspector(client).text("export", tmp_path / "out", "--format", "dcp")
     loaded, *_ = three_ranks.run(load, tmp_path / "out", {"a": "column_wise", "b": "row_wise"})
     assert_same_bits(loaded, trained)
+
+
+@pytest.mark.parametrize("form", ["safetensors", "without collectives"])
+@pytest.mark.parametrize("sharding", ["row_wise", "table_wise"])
+def test_a_checkpoint_without_its_last_rank_is_refused(two_ranks, client, tmp_path, form, sharding):
+    two_ranks.run(train_and_save, tmp_path, {"a": sharding, "b": "table_wise"}, form)
+    for file in (*tmp_path.glob("shard-00002-*"), *tmp_path.glob("__1*")):
+        file.unlink()
+    assert "rank 0 was the job's last" in refusal(client, tmp_path)

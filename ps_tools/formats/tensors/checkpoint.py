@@ -10,6 +10,7 @@ from ps_core.arrays import DType
 from ps_core.errors import InvalidInputError, NotFoundError
 from ps_tools.formats.manifest import Manifest
 from ps_tools.formats.tensors.blocks import Block, BlockReader, Shape
+from ps_tools.formats.tensors.rank_files import RankFiles
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,8 @@ class Checkpoint:
     exports: list[Export] = field(default_factory=list)
     nesting: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """For each key, of a tensor or not, the keys of the nested dictionaries that it joins."""
+    rank_files: RankFiles | None = None
+    """None if something lists all of its files."""
 
     def model(self, prefix: str | None) -> "Checkpoint":
         """The tensors under the prefix, without it. A warning names whatever else was saved.

@@ -6,6 +6,7 @@ it become inert records, and any other is refused.
 
 import operator
 import pickle
+import re
 from collections import defaultdict
 from dataclasses import replace
 from functools import cache, partial
@@ -22,6 +23,7 @@ from ps_tools.formats.tensors.archive import Archive
 from ps_tools.formats.tensors.blocks import Block, Shape
 from ps_tools.formats.tensors.checkpoint import Checkpoint, Export, StoredTensor, file_beside
 from ps_tools.formats.tensors.layout import TORCH_DTYPES
+from ps_tools.formats.tensors.rank_files import RankFiles
 from ps_tools.formats.tensors.safetensors_reader import open_files
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -41,6 +43,7 @@ _RECORDS = {
     "pathlib.PosixPath",
     "pathlib._local.PosixPath",
 }
+_RANKS_METADATA = re.compile(r"__([0-9]+)\.metadata")
 _TYPE_NAMES = ("bfloat", "bool", "complex", "float", "int", "qint", "quint", "uint")
 
 
@@ -92,6 +95,12 @@ def open_dcp(folder: Path) -> Checkpoint:
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise error if isinstance(error, PSError) else _damaged(path, error) from None
     checkpoint.files = sorted({each.path for places in pieces.values() for each in places.values()})
+    names = (_RANKS_METADATA.fullmatch(path.name) for path in metadata_files(folder))
+    if ranks := {(int(name[1]), 0) for name in names if name}:
+        # A tensor's shape exposes a lost share of it, but not the loss of a rank's own tensors.
+        spread = (len({each.path for each in places.values()}) for places in pieces.values())
+        shown = 1 < len(ranks) <= max(spread, default=0)
+        checkpoint.rank_files = RankFiles(folder, "__*.metadata", ranks, 1, shown)
     if checkpoint.files and all(format_in(path) == "safetensors" for path in checkpoint.files):
         stored = open_files(checkpoint.files, folder).entries
         # Only the metadata knows the shapes, so only it can tell that the last rank's is missing.

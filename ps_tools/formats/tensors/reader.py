@@ -38,6 +38,9 @@ def list_tensors(checkpoint: Checkpoint, hints: Hints, format_: str) -> Listing:
     # A safetensors file gives ids as `KEY:ids`. In the others, any array may hold them.
     is_loose = format_ in (".npz", "torch.save")
     options = ["name", "id_column", "key_column", "row_numbers"] * is_loose
+    if checkpoint.rank_files:
+        options.append("files")
+        checkpoint.rank_files.check(hints.files)
     hints.allow_only(format_, "dense", "dtype", "prefix", *options)
     checkpoint = checkpoint.model(hints.prefix)
     if is_loose:

@@ -4,7 +4,8 @@ import json
 import math
 import operator
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -19,10 +20,12 @@ from ps_tools.formats.manifest import Manifest
 from ps_tools.formats.tensors.blocks import Block
 from ps_tools.formats.tensors.checkpoint import Checkpoint, Export, StoredTensor, file_beside
 from ps_tools.formats.tensors.layout import LENGTH, METADATA, READABLE
+from ps_tools.formats.tensors.rank_files import RankFiles
 
 _SHARDING = "DCP_SHARDING_INFO"
 """The metadata in which torch.distributed.checkpoint says where in its tensor each block lies."""
-_RANKS_FILE = re.compile(r"shard-[0-9]+-model-[0-9]+-of-[0-9]+\.safetensors")
+_RANKS_FILE = re.compile(r"shard-(0*[1-9][0-9]*)-model-(0*[1-9][0-9]*)-of-([0-9]+)\.safetensors")
+_PART = re.compile(r"(.+)-[0-9]+-of-([0-9]+)\.safetensors")
 
 
 def open_index(path: Path) -> Checkpoint:
@@ -56,6 +59,48 @@ def open_files(files: list[Path], path: Path) -> Checkpoint:
     return _open(files, path, {}, {})
 
 
+def open_folder(files: list[Path], folder: Path) -> Checkpoint:
+    """A folder with no index, where only the files' names can say that one is missing."""
+    checkpoint = _open(files, folder, {}, {})
+    others = (_PART.fullmatch(f.name) for f in files if not _RANKS_FILE.fullmatch(f.name))
+    for (stem, total), count in Counter(part.groups() for part in others if part).items():
+        if count < int(total):
+            raise InvalidInputError(
+                f"{str(folder)!r} has only {count} of the files {stem}-*-of-{total}.safetensors; "
+                "fetch the rest, or give the path of one file to import just its tensors"
+            )
+    checkpoint.rank_files = _rank_files(checkpoint)
+    return checkpoint
+
+
+def _rank_files(checkpoint: Checkpoint) -> RankFiles | None:
+    names = {file: name for file in checkpoint.files if (name := _RANKS_FILE.fullmatch(file.name))}
+    if not names:
+        return None
+    parts, *others = {int(name[3]) for name in names.values()}
+    if others or any(int(name[2]) > parts for name in names.values()):
+        raise InvalidInputError(
+            f"the files in {str(checkpoint.path)!r} disagree on how many parts the model has; give "
+            "the files of one save"
+        )
+    places = {(int(name[1]) - 1, int(name[2]) - 1) for name in names.values()}
+    ranks = len({rank for rank, _ in places})
+    shown = any(_ends_with_rank(entry, ranks) for entry in checkpoint.entries.values())
+    return RankFiles(checkpoint.path, "shard-*.safetensors", places, parts, shown)
+
+
+def _ends_with_rank(entry: StoredTensor, ranks: int) -> bool:
+    """Whether it is cut as for exactly so many ranks.
+
+    Torch and TorchRec give each rank an equal share, rounded up, and the last rank what is left.
+    """
+    blocks = sorted(entry.blocks(), key=lambda block: block.corner)
+    return len(blocks) == ranks and any(
+        last < share == math.ceil(size / ranks) != math.ceil(size / (ranks + 1))
+        for size, share, last in zip(entry.shape, blocks[0].shape, blocks[-1].shape, strict=True)
+    )
+
+
 def _open(
     files: list[Path], path: Path, owners: dict[str, Path], metadata: dict[str, Any]
 ) -> Checkpoint:
@@ -71,6 +116,8 @@ def _open(
             if owners.get(entry.key, file) == file:
                 pieces[entry.key].append((entry, _SHARDING in more))
     entries = {key: _joined(found, path) for key, found in pieces.items()}
+    if _SHARDING in metadata and isinstance(total := metadata.get("total_size"), int):
+        _check_size(entries.values(), total, path)
     # `save_model` stores a tied weight once, and notes each of its other keys as metadata.
     ties = {
         alias: entries[key]
@@ -79,6 +126,18 @@ def _open(
     }
     checkpoint.entries = ties | entries
     return checkpoint
+
+
+def _check_size(entries: Collection[StoredTensor], total: int, index: Path) -> None:
+    """Without `save_distributed`, all ranks write to one name, but the index counts every share."""
+    if any(entry.dtype == np.void for entry in entries):
+        return  # Its size is unknown.
+    blocks = (block for entry in entries for block in entry.blocks())
+    if (found := sum(math.prod(block.shape) * block.dtype.itemsize for block in blocks)) < total:
+        raise InvalidInputError(
+            f"{str(index)!r} counts {total:,} bytes of tensors, but its files hold {found:,}, as "
+            "when ranks overwrite each other's files; save it again with save_distributed=True"
+        )
 
 
 def _joined(pieces: list[tuple[StoredTensor, bool]], path: Path) -> StoredTensor:
