@@ -1,28 +1,53 @@
-"""A Delta Lake table, read through its log, since its folder also keeps rows that were deleted."""
+"""A Delta Lake table, read through its log, since its folder also keeps rows that were deleted.
+
+`deltalake` reads the log. Its own scan holds whole row groups on every core, so the files that the
+log names are read here, a batch at a time.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import reduce
-from itertools import chain
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urljoin, urlsplit
 
-import numpy as np
 import pyarrow as pa
 
-from ps_core.errors import InvalidInputError
+from ps_core.errors import InvalidInputError, PSError
 from ps_tools.formats.columns.cells import Cells, plain_type
+from ps_tools.formats.columns.deletion_vectors import DeletionVector
 from ps_tools.formats.columns.parquet_reader import ParquetFile
 from ps_tools.formats.columns.reader import list_tables
 from ps_tools.formats.columns.table_file import Header, TableFile
 from ps_tools.formats.hints import Hints
 from ps_tools.formats.source import Listing
 
-_PLAIN_FEATURES = {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"}
-"""With only these, the table is just the rows of the files in its log."""
+_KNOWN_FEATURES = {
+    "columnMapping",
+    "deletionVectors",
+    "timestampNtz",
+    "typeWidening",
+    "v2Checkpoint",
+    "vacuumProtocolCheck",
+    # These two only add a type of column, which can hold neither ids nor values.
+    "variantShredding",
+    "variantType",
+}
 
 
 def list_delta(folder: Path, hints: Hints) -> Listing:
     return list_tables([DeltaFile(folder)], folder, folder.resolve().name, hints, "Delta Lake")
+
+
+@dataclass(frozen=True)
+class _Part:
+    file: ParquetFile
+    partition: dict[str, Any]
+    deleted: DeletionVector | None
+
+    @property
+    def count(self) -> int:
+        return self.file.count - (self.deleted.count if self.deleted else 0)
 
 
 class DeltaFile(TableFile):
@@ -40,45 +65,89 @@ class DeltaFile(TableFile):
                 "has; pip install 'raw-embedding-streaming[delta]'"
             ) from None
         with self._reading():
-            self._table = DeltaTable(path.absolute().as_uri())
-            self._schema = pa.schema(self._table.schema().to_arrow())
-            self.partition = self._table.metadata().partition_columns
-            protocol, paths = self._table.protocol(), list(map(Path, self._table.file_uris()))
-        # Reader version 2 stands for mapped columns.
-        is_plain = protocol.min_reader_version != 2 and _PLAIN_FEATURES.issuperset(
-            protocol.reader_features or ()
-        )
-        self._files = (
-            list(map(ParquetFile, paths)) if is_plain and all(map(Path.is_file, paths)) else []
-        )
-        stored = (set(file.header().types) for file in self._files)
-        self._stored: set[str] = reduce(set.intersection, stored, set(self._schema.names))
-        plain = (field.name for field in self._schema if not pa.types.is_nested(field.type))
-        self.count = sum(map(len, self.read([next(plain, self._schema.names[0])], 1 << 20)))
+            table = DeltaTable(path.absolute().as_uri())
+            self._check_features(table.protocol().reader_features or ())
+            self._schema, metadata = pa.schema(table.schema().to_arrow()), table.metadata()
+            self.partition = metadata.partition_columns
+            self._mapping = metadata.configuration.get("delta.columnMapping.mode", "none").lower()
+            added = pa.table(table.get_add_actions())
+            needed = {"path", "partition", "deletion_vector"}.intersection(added.column_names)
+            self._parts = [self._part(action) for action in added.select(list(needed)).to_pylist()]
+        self.count = sum(part.count for part in self._parts)
 
     def header(self) -> Header:
         return Header({field.name: plain_type(field.type) for field in self._schema})
 
     def read(self, names: Collection[str], most: int) -> Iterator[Cells]:
-        """The library's scan holds whole row groups on every core, so it is the last resort."""
-        if self._files and self._stored.issuperset(names):
-            return chain.from_iterable(file.read(names, most) for file in self._files)
-        return self._scan(names, most)
-
-    def _scan(self, names: Collection[str], most: int) -> Iterator[Cells]:
-        start = 0
         with self._reading():
-            for batch in pa.RecordBatchReader.from_stream(self._table.scan(sorted(set(names)))):
-                for first in range(0, len(batch), most):
-                    piece = batch.slice(first, most)
-                    columns = dict(zip(piece.schema.names, piece.columns, strict=True))
-                    yield Cells(columns, self.path, np.arange(start, start + len(piece)))
-                    start += len(piece)
+            for part in self._parts:
+                batches = self._read_part(part, list(map(self._schema.field, names)), most)
+                yield from part.deleted.apply(batches) if part.deleted else batches
+
+    def _check_features(self, features: Collection[str]) -> None:
+        if unknown := {name.removesuffix("-preview") for name in features} - _KNOWN_FEATURES:
+            raise InvalidInputError(
+                f"{str(self.path)!r} uses Delta Lake's feature {min(unknown)!r}, which import "
+                "does not know; write its rows to Parquet, and import that"
+            )
+
+    def _part(self, action: dict[str, Any]) -> _Part:
+        descriptor = action.get("deletion_vector")
+        deleted = DeletionVector.of(descriptor, self._locate) if descriptor else None
+        file = ParquetFile(self._locate(action["path"]))
+        return _Part(file, action.get("partition") or {}, deleted)
+
+    def _locate(self, address: str) -> Path:
+        url = urlsplit(urljoin(self.path.absolute().as_uri() + "/", address))
+        if url.scheme != "file":
+            raise ValueError(f"its log names {address!r}, which is not a local file")
+        return Path(unquote(url.path))
+
+    def _read_part(self, part: _Part, fields: list[pa.Field], most: int) -> Iterator[Cells]:
+        """A column that is newer than the file holds nulls."""
+        in_file = part.file.schema()
+        stored = {
+            field.name: name
+            for field in fields
+            if field.name not in self.partition and (name := self._stored_name(field, in_file))
+        }
+        for cells in part.file.read(stored.values(), most):
+            columns = {
+                field.name: self._as_type(cells.plain(stored[field.name]), field.type)
+                if field.name in stored
+                else pa.repeat(pa.scalar(part.partition.get(field.name), field.type), len(cells))
+                for field in fields
+            }
+            yield replace(cells, columns=columns)
+
+    def _stored_name(self, field: pa.Field, stored: pa.Schema | pa.StructType) -> str | None:
+        """With mapped columns, a file has its own names for them, so that they can be renamed."""
+        about = field.metadata or {}
+        if self._mapping == "id":
+            numbers = {(each.metadata or {}).get(b"PARQUET:field_id"): each.name for each in stored}
+            return numbers.get(about[b"delta.columnMapping.id"])
+        is_mapped = self._mapping == "name"
+        name = about[b"delta.columnMapping.physicalName"].decode() if is_mapped else field.name
+        return {each.name.lower(): each.name for each in stored}.get(name.lower())
+
+    def _as_type(self, column: pa.Array, kind: pa.DataType) -> pa.Array:
+        """A file keeps the type that the column had when the file was written."""
+        if not pa.types.is_struct(kind):
+            return column.cast(kind)
+        members = [
+            self._as_type(column.field(name), member.type)
+            if (name := self._stored_name(member, column.type))
+            else pa.nulls(len(column), member.type)
+            for member in kind
+        ]
+        return pa.StructArray.from_arrays(members, [m.name for m in kind], mask=column.is_null())
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
+        except PSError:
+            raise
         except Exception as error:  # The library raises even the base class, for a missing file.
             cause = " ".join(str(error).split())[:400]
             raise InvalidInputError(

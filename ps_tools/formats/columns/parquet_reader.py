@@ -48,10 +48,15 @@ class ParquetFile(TableFile):
         with self._opened() as file:
             return self._header(file.schema_arrow)
 
+    def schema(self) -> pa.Schema:
+        """Of the columns that it stores."""
+        with self._opened() as file:
+            return file.schema_arrow
+
     def read(self, names: Collection[str], most: int) -> Iterator[Cells]:
         if not self.count:
             return
-        with self._opened(len(names)) as file:
+        with self._opened(len(names) or 1) as file:
             header, in_file = self._header(schema := file.schema_arrow), schema.names
             for name in names:
                 self._check(name, header, in_file.count(name))
