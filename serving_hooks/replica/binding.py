@@ -24,6 +24,7 @@ from serving_hooks.replica import torchrec_internals
 from serving_hooks.replica.discovery import find_destinations, find_readers, is_excluded
 from serving_hooks.replica.gate import Gate
 from serving_hooks.replica.guards import LoadWatch, guard, is_guarded_by
+from serving_hooks.replica.traces import Traces
 
 _holders_of = operator.attrgetter("_parameters", "_buffers", "__dict__")
 """Where a torch module keeps tensors. A TBE has its tables in plain attributes."""
@@ -38,6 +39,7 @@ class Binding:
         self._guards = ExitStack()
         self._bind(find_destinations(model, exclude))
         self.caches = _caches(self.destinations)
+        self.traces = Traces(model, exclude)
 
     def attach(self, gate: Gate, status: Status) -> None:
         """Keep calls of the model apart from updates, until `close`."""

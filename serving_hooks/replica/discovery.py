@@ -17,7 +17,7 @@ from serving_hooks.follower.destination import Destination
 from serving_hooks.replica import torchrec_internals
 from serving_hooks.replica.tensors import MatrixDestination, Piece, TensorDestination
 
-_TRACED_CONSTANT = re.compile(r"(.*\.)?_tensor_constant\d+")
+TRACED_CONSTANT = re.compile(r"(.*\.)?_tensor_constant\d+")
 _SHARE_TENSORS = "and call the converted one inside `with replica.paused():`"
 _WAYS_ROUND = {
     "ExportedProgram": "follow and call its .module()",
@@ -114,7 +114,7 @@ def _plain(name: str, value: Any) -> list[Destination]:
             f"{name!r} is not a plain tensor, so it cannot be updated in place; "
             f"to leave it as it is, pass exclude=[{name!r}]"
         )
-    constant = _TRACED_CONSTANT.fullmatch(name)
+    constant = TRACED_CONSTANT.fullmatch(name)
     if value.dtype == torch.uint8 and value.numel() and (constant or _is_a_table(name)):
         raise InvalidInputError(
             f"{name!r} looks like quantized tables whose layout was lost in a conversion; trace "

@@ -1,17 +1,18 @@
 """Pairs the parts of a model with the server's tables, and names what does not fit."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from ps_client import Client
-from ps_core import names
+from ps_core import key_tables, names
 from ps_core.errors import ConflictError, NotFoundError, PSError
 from ps_core.module_names import table_name
 from ps_core.quantize import Encoding
 from ps_core.schema import Progress, TableInfo
 from serving_hooks.follower.destination import Destination
 from serving_hooks.follower.status import Status
+from serving_hooks.replica.traces import Traces
 
 _SHOWN = 5
 _EXACT_HINT = "this call takes the exact name: "
@@ -41,9 +42,14 @@ class Matcher:
     """Asks the server for its tables, and decides whether a mismatch is one to wait out."""
 
     def __init__(
-        self, client: Client, status: Status, destinations: list[Destination], prefix: str | None
+        self,
+        client: Client,
+        status: Status,
+        destinations: list[Destination],
+        traces: Traces,
+        prefix: str | None,
     ) -> None:
-        self.destinations = destinations
+        self.destinations, self._traces = destinations, traces
         self.client, self._status, self._prefix = client, status, prefix
         self._found: Match | None = None
         self._reason = ""
@@ -132,9 +138,19 @@ class Matcher:
             found.destinations.setdefault(table.name, []).append(each)
             if table.kind == "embedding":
                 encodings.add(each.encoding)
+        found.different += self._frozen_buffers(tables, strip, add)
         if len(encodings) == 1:
             found.encoding = encodings.pop()
         return found
+
+    def _frozen_buffers(self, tables: Collection[TableInfo], strip: str, add: str) -> Iterator[str]:
+        for table in tables:
+            if table.kind == "buffer" and not key_tables.holds_keys(table.name):
+                # A buffer may itself be named "weight", and must keep that.
+                key = table_name((table.state_key or table.name) + ".weight")
+                ours = strip + key.removeprefix(add)
+                if key.startswith(add) and (problem := self._traces.problem_with(ours)):
+                    yield f"table {table.name!r}: {problem}"
 
 
 def _wrappers(ours: list[str], theirs: Collection[str]) -> tuple[str, str]:

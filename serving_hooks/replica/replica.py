@@ -120,7 +120,7 @@ def follow(
         cleanup.callback(guard_graphs(gate))
         if choice := choose_snapshot(client, label, snapshot):
             cleanup.callback(choice.close)
-        matcher = Matcher(client, status, binding.destinations, prefix)
+        matcher = Matcher(client, status, binding.destinations, binding.traces, prefix)
         matcher.check_now(label, snapshot)
         fetcher = Fetcher(connect, (cache.timeout for cache in caches), status.count_error)
         cleanup.callback(fetcher.close)

@@ -128,6 +128,68 @@ def test_a_trace_that_reads_its_buffers_follows_them(client, writer):
         assert torch.equal(model(IDS), source(IDS))
 
 
+class Shifted(Ranker):
+    """`use` says how it reads its integer buffer."""
+
+    def __init__(self, use, shift=1):
+        super().__init__()
+        self.use, self.norm = use, nn.BatchNorm1d(1).eval()
+        self.register_buffer("shift", torch.tensor([shift]))
+
+    def forward(self, ids):
+        return self.norm(super().forward(self.use(ids, self.shift) % 10))
+
+
+USES = {
+    "a constant": lambda ids, shift: ids + shift * 3,
+    "a number": lambda ids, shift: ids + int(shift),
+    "a constant and itself": lambda ids, shift: ids * shift + shift * 3,
+}
+
+
+def stream_once(model, client):
+    with trainer_hooks.attach(model, client.address, model_name=client.model) as stream:
+        stream.flush()
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("then", [lambda model: model, torch.jit.script], ids=["fx", "scripted"])
+def test_a_trace_that_froze_an_integer_buffer_is_refused(client, use, then):
+    stream_once(Shifted(USES[use]), client)
+    with pytest.raises(errors.ConflictError, match=r"'shift'.*proxy_buffer_attributes"):
+        follow(then(torch.fx.symbolic_trace(Shifted(USES[use]))), client)
+
+
+@pytest.mark.parametrize("how", ["fx", "export"])
+def test_a_conversion_that_reads_its_integer_buffer_follows_it(client, how):
+    tracer, eager, source = torch.fx.Tracer(), *(Shifted(USES["a constant"], n) for n in (1, 2))
+    tracer.proxy_buffer_attributes = True
+    if how == "fx":
+        model, exclude = torch.fx.GraphModule(eager, tracer.trace(eager)), ["_tensor_constant0"]
+    else:
+        model, exclude = CONVERSIONS[how](eager), []
+    stream_once(source, client)
+    with follow(model, client, exclude=exclude) as replica:
+        replica.wait_until_ready(60)
+        assert torch.equal(model(IDS), source(IDS))
+
+
+def test_torchrecs_own_constants_are_not_taken_for_a_frozen_buffer(client):
+    class Calibrated(nn.Module):
+        def __init__(self, scale):
+            super().__init__()
+            self.model = dlrm()
+            self.register_buffer("scale", torch.tensor(scale))
+
+        def forward(self, dense, sparse):
+            return self.model(dense, sparse) * self.scale
+
+    stream_once(source := Calibrated(2), client)
+    with follow(model := symbolic_trace(Calibrated(1)), client) as replica:
+        replica.wait_until_ready(60)
+        assert torch.equal(model(*every_row()), source(*every_row()))
+
+
 @pytest.mark.parametrize("build", [Ranker, lambda: nn.Sequential(nn.Embedding(10, 2), nn.ReLU())])
 @pytest.mark.parametrize("first", ["compile", "follow"])
 def test_a_compiled_model_is_one_graph_that_holds_updates_off(client, build, first):
