@@ -11,6 +11,7 @@ from ps_client.backup.stand_in import is_withdrawn, shards_can_serve
 from ps_client.snapshots.history import history_of
 from ps_client.sources.fleet import FleetSource
 from ps_core.errors import ConflictError, NotFoundError, PSError
+from serving_hooks.follower.sink import LoadingSink
 from serving_hooks.follower.snapshots import is_same
 
 _PATIENCE_SECONDS = 20.0
@@ -22,13 +23,16 @@ class UnusableBackupError(Exception):
 
 
 class Backups:
-    def __init__(self, url: str, client: Client, label: str | None, snapshot: str | None) -> None:
-        """For a follower of this label or snapshot, or else of the live model.
+    def __init__(
+        self, url: str, sink: LoadingSink, client: Client, label: str | None, snapshot: str | None
+    ) -> None:
+        """For the sink of a follower of this label or snapshot, or else of the live model.
 
         Raises `InvalidInputError` for a URL that can never work.
         """
         Archive(url)
-        self.url, self._client, self._label, self._snapshot = url, client, label, snapshot
+        self.url, self.sink = url, sink
+        self._client, self._label, self._snapshot = client, label, snapshot
 
     def stand_in(self) -> BackupSource | None:
         """What to serve until the shards are back, or None if it is for the shards to say."""

@@ -27,7 +27,7 @@ from serving_hooks.follower.backups import (
     same_on_shards,
 )
 from serving_hooks.follower.event_groups import EventGroup, next_group
-from serving_hooks.follower.sink import Request, ResetError, Sink, StoppedError
+from serving_hooks.follower.sink import LoadingSink, Request, ResetError, Sink, StoppedError
 from serving_hooks.follower.snapshots import SnapshotChoice, is_same
 from serving_hooks.follower.status import Status
 
@@ -104,7 +104,7 @@ class Follower:
 
     def _turn(self) -> None:
         try:
-            if self._backups and not self._status.ready and not self._sink.needs_shards:
+            if self._backups and not self._status.ready and not self._backups.sink.needs_shards:
                 self._serve_backup(self._backups)
             if self._choice is None:
                 self._subscribe(None)
@@ -140,7 +140,7 @@ class Follower:
         try:
             if (backup := backups.stand_in()) is None:
                 return
-            self._load(backup, to_serve=True)
+            self._load(backups.sink, backup, to_serve=True)
         except UnusableBackupError as error:
             self._abandon()
             self._status.count_error(f"cannot start from {backups.url!r} so far: {error}")
@@ -157,7 +157,7 @@ class Follower:
     ) -> None:
         try:
             if backup := backups.head_start(request.tables or (), snapshot):
-                self._load(backup, to_serve=False)
+                self._load(backups.sink, backup, to_serve=False)
             else:
                 self._await_filling()
         except UnusableBackupError as error:
@@ -167,11 +167,11 @@ class Follower:
             )
             self._backups = None
 
-    def _load(self, backup: BackupSource, *, to_serve: bool) -> None:
+    def _load(self, sink: LoadingSink, backup: BackupSource, *, to_serve: bool) -> None:
         self._status.waiting_for = what = f"it is reading {backup}"
         _log.info("%s: %s", self._status.name, what)
         try:
-            self._sink.load(backup, to_serve=to_serve)
+            sink.load(backup, to_serve=to_serve)
         except ResetError:
             raise
         except PSError as error:

@@ -39,8 +39,6 @@ class Sink(ABC):
 
     atomic = False
     """A snapshot shows only at `arrive`, so a switch can be called off at no cost."""
-    needs_shards = True
-    """Its readers need the shards, so it cannot be ready on a backup alone."""
     needs_every_table = False
     """It is not ready until it has a copy of each table that it asked for."""
 
@@ -50,10 +48,6 @@ class Sink(ABC):
 
         A `ConflictError` refuses that snapshot.
         """
-
-    def load(self, source: Source, *, to_serve: bool) -> None:
-        """Take a full copy from the source. The next `Request` has the source's cursor."""
-        raise NotImplementedError("only a follower that has backups calls this")
 
     @abstractmethod
     def write(self, changes: Sequence[Changes]) -> None: ...
@@ -82,3 +76,14 @@ class Sink(ABC):
     @abstractmethod
     def abandon(self) -> None:
         """Forget all that is not shown yet: after an error, and at the end of following."""
+
+
+class LoadingSink(Sink):
+    """A sink that can take its first copy from a backup."""
+
+    needs_shards: bool
+    """Its readers need the shards, so it cannot be ready on a backup alone."""
+
+    @abstractmethod
+    def load(self, source: Source, *, to_serve: bool) -> None:
+        """Take a full copy from the source. The next `Request` has the source's cursor."""

@@ -112,7 +112,6 @@ def follow(
 
     with ExitStack() as cleanup:
         client = cleanup.enter_context(connect(CALL_SECONDS))
-        backups = None if url is None else Backups(url, client, label, snapshot)
         status = Status(client, check_name(name, "replica"))
         gate = Entrance(binding, status, live=live)
         cleanup.callback(binding.close)
@@ -127,6 +126,7 @@ def follow(
         for cache in caches:
             cleanup.callback(cache.attach(fetcher))
         sink = ModelSink(binding, matcher, status, gate, fetcher, stage, on_update, live=live)
+        backups = None if url is None else Backups(url, sink, client, label, snapshot)
 
         def stats() -> FollowerStats:
             counts = sum((cache.counts() for cache in caches), Counter[str]())

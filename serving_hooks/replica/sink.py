@@ -23,7 +23,7 @@ from ps_core.schema import TableSchema
 from serving_hooks.cache.fetcher import Fetcher
 from serving_hooks.follower.destination import Destination, Write
 from serving_hooks.follower.event_groups import TableEvent
-from serving_hooks.follower.sink import Request, ResetError, Sink, StoppedError
+from serving_hooks.follower.sink import LoadingSink, Request, ResetError, StoppedError
 from serving_hooks.follower.status import Status
 from serving_hooks.replica.binding import Binding
 from serving_hooks.replica.entrance import Entrance
@@ -62,7 +62,7 @@ class _Place:
         return self.cursor if ours == (match.destinations, match.encoding) else None
 
 
-class ModelSink(Sink):
+class ModelSink(LoadingSink):
     atomic = True
     needs_every_table = True
 
