@@ -16,9 +16,9 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from ps_core.errors import ConflictError, InvalidInputError
+from ps_core.torch_versions import private
 from trainer_hooks.base.generators import get_generators, set_generators
 from trainer_hooks.base.hooks import wrap
-from trainer_hooks.base.versions import private
 from trainer_hooks.loops.driver import Driver
 from trainer_hooks.loops.replay import Replay, keeps_workers
 from trainer_hooks.stream.stream import Stream

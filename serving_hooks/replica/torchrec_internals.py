@@ -2,22 +2,20 @@
 
 import re
 import sys
-import warnings
 from collections.abc import Iterator
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
 from torch import nn
 
-from ps_core.errors import InvalidInputError, PSError
+from ps_core.errors import InvalidInputError
 from ps_core.quantize import SCALE_BIAS_BYTES, Encoding
+from ps_core.torch_versions import check_version, private
 from serving_hooks.replica.tensors import MatrixDestination, Piece
 
 _Views = tuple[Any, ...]
 """Of one shard of a table: its codes, its scales and biases, and its first row and column."""
 
-_TESTED = ("1.8", "1.9")
 _ENCODINGS: dict[str, Encoding] = {
     "FP32": "exact",
     "FP16": "float16",
@@ -77,7 +75,7 @@ def trainers_prefixes(module: nn.Module, prefix: str) -> dict[str, str]:
 def relink_position_weights(module: nn.Module) -> None:
     """Predictions read them from a dict that `load_state_dict(assign=True)` leaves stale."""
     if _is(module, "torchrec.modules.feature_processor_.PositionWeightedModuleCollection"):
-        _get(module, "position_weights_dict").update(_get(module, "position_weights").items())
+        private(module, "position_weights_dict").update(private(module, "position_weights").items())
 
 
 def tables_of(module: nn.Module, prefix: str) -> tuple[list[MatrixDestination], tuple[str, ...]]:
@@ -88,14 +86,14 @@ def tables_of(module: nn.Module, prefix: str) -> tuple[list[MatrixDestination], 
             "with its rows; serve these tables by raw id with a CachedEmbeddingBag"
         )
     if _is(module, *_BAGS, *_SEQUENCES):
-        _warn_if_untested()
+        check_version("torchrec")
         bags = _is(module, *_BAGS)
         tables = prefix + ("embedding_bags." if bags else "embeddings.")
-        configs = _get(module, "embedding_bag_configs" if bags else "embedding_configs")()
+        configs = private(module, "embedding_bag_configs" if bags else "embedding_configs")()
         # Its private buffers say how it is sharded, and the trainer has none like them.
         return _quantized_tables(module, tables, configs), (tables, prefix + "tbes.", prefix + "_")
     if _is(module, "torchrec.distributed.tensor_pool.ShardedInferenceTensorPool"):
-        _warn_if_untested()
+        check_version("torchrec")
         return [_pool(module, prefix + "_pool")], (prefix,)
     registered = re.fullmatch(r"(.*\.|)tbes\.\d+\.", prefix)
     if registered and getattr(module, "original_name", type(module).__name__) == _TBE:
@@ -105,8 +103,8 @@ def tables_of(module: nn.Module, prefix: str) -> tuple[list[MatrixDestination], 
 
 def _pool(module: Any, name: str) -> MatrixDestination:
     pieces, first_row = [], 0
-    for local in _get(module, "_local_shard_pools"):
-        shard = _get(local, "_shard")
+    for local in private(module, "_local_shard_pools"):
+        shard = private(local, "_shard")
         pieces.append(Piece(shard, first_row))
         first_row += len(shard)
     return MatrixDestination(name, (module.pool_size, module.dim), module.dtype, pieces)
@@ -122,7 +120,7 @@ def _quantized_tables(
     tables = []
     for config in configs:
         name, shape = prefix + config.name, (config.num_embeddings, config.embedding_dim)
-        if _get(config, "use_virtual_table") or _get(config, "num_embeddings_post_pruning"):
+        if private(config, "use_virtual_table") or private(config, "num_embeddings_post_pruning"):
             raise InvalidInputError(
                 f"table {name!r} is pruned or virtual, so its rows are not at their ids; "
                 "serve it with a CachedEmbeddingBag"
@@ -136,7 +134,7 @@ def _traced_tables(tbe: nn.Module, collection: str) -> list[MatrixDestination]:
 
     Each is taken for a whole table, so a shard of one is refused for its shape.
     """
-    sequences = _get(tbe, "pooling_mode") == _NO_POOLING
+    sequences = private(tbe, "pooling_mode") == _NO_POOLING
     prefix = collection + ("embeddings." if sequences else "embedding_bags.")
     return [
         _quantized_table(prefix + name, (rows, dim), kind.name, [(*views, 0, 0)])
@@ -146,24 +144,24 @@ def _traced_tables(tbe: nn.Module, collection: str) -> list[MatrixDestination]:
 
 def _held_by(tbe: nn.Module, prefix: str) -> Iterator[tuple[Any, Any]]:
     """The spec of each table, with the views of its codes and of its scales and biases."""
-    specs = _get(tbe, "embedding_specs")
+    specs = private(tbe, "embedding_specs")
     if any(spec[4].name == "MANAGED_CACHING" for spec in specs):
         raise InvalidInputError(
             f"table {prefix + specs[0][0]!r} is behind a UVM cache, which would go on serving "
             "old rows; plan it with the quant or quant_uvm kernel"
         )
-    return zip(specs, _get(tbe, "split_embedding_weights")(), strict=True)
+    return zip(specs, private(tbe, "split_embedding_weights")(), strict=True)
 
 
 def _tbes(module: nn.Module) -> Iterator[tuple[Any, list[list[int]]]]:
     """Each TBE, with the row and column at which each of its tables begins."""
     if _is(module, "torchrec.distributed.types.ShardedModule"):
-        for tbe, group in _get(module, "tbes_configs")().items():
-            tables = _get(group, "embedding_tables")
-            yield tbe, [_get(table, "local_metadata").shard_offsets for table in tables]
+        for tbe, group in private(module, "tbes_configs")().items():
+            tables = private(group, "embedding_tables")
+            yield tbe, [private(table, "local_metadata").shard_offsets for table in tables]
     else:
-        for tbe in _get(module, "_emb_modules"):
-            yield tbe, [[0, 0] for _ in _get(tbe, "embedding_specs")]
+        for tbe in private(module, "_emb_modules"):
+            yield tbe, [[0, 0] for _ in private(tbe, "embedding_specs")]
 
 
 def _quantized_table(
@@ -197,32 +195,6 @@ def _is(module: nn.Module, *classes: str) -> bool:
     """`isinstance` without an import: no model holds a class whose file was never loaded."""
     paths = (path.rpartition(".") for path in classes)
     return any(
-        file in sys.modules and isinstance(module, _get(sys.modules[file], name))
+        file in sys.modules and isinstance(module, private(sys.modules[file], name))
         for file, _, name in paths
     )
-
-
-def _get(owner: object, attribute: str) -> Any:
-    try:
-        return getattr(owner, attribute)
-    except AttributeError:
-        name = getattr(owner, "__name__", type(owner).__name__)
-        raise PSError(
-            f"{name} has no {attribute!r} in TorchRec {_version()}, and serving_hooks needs it; "
-            f"install TorchRec {' or '.join(_TESTED)}"
-        ) from None
-
-
-def _version() -> str:
-    try:
-        return version("torchrec")
-    except PackageNotFoundError:
-        return "of unknown version"
-
-
-def _warn_if_untested() -> None:
-    if ".".join(_version().split(".")[:2]) not in _TESTED:
-        warnings.warn(
-            f"serving_hooks is tested with TorchRec {' and '.join(_TESTED)}, not {_version()}",
-            stacklevel=1,
-        )

@@ -19,7 +19,8 @@ from torchrec.modules.tensor_pool import TensorPool
 
 import serving_hooks
 from ps_client import errors
-from serving_hooks.replica import tensors, torchrec_internals
+from ps_core.torch_versions import check_version
+from serving_hooks.replica import tensors
 from tests.support import inference
 from tests.support.inference import (
     CPU,
@@ -320,12 +321,13 @@ def test_a_model_that_cannot_follow_is_told_why(client, build, message):
 def test_a_missing_torchrec_attribute_is_named(client):
     model = quantized(dlrm())
     del model.get_submodule(inference.COLLECTION)._emb_modules
-    with pytest.raises(errors.PSError, match=r"no '_emb_modules' in TorchRec 1\."):
+    with pytest.raises(errors.PSError, match=r"no attribute '_emb_modules'.*torchrec 1\."):
         follow(model, client)
 
 
 def test_an_untested_torchrec_gives_a_warning(client, monkeypatch):
-    monkeypatch.setattr(torchrec_internals, "version", lambda _: "1.80.0")
+    monkeypatch.setattr("torchrec.__version__", "1.80.0")
+    check_version.cache_clear()
     with pytest.warns(UserWarning, match=r"not 1\.80\.0"):
         follow(quantized(dlrm()), client).close()
 

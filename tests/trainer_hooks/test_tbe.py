@@ -12,10 +12,10 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 
 import trainer_hooks
 from ps_client import errors
+from ps_core import torch_versions
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, stored_tensor
-from trainer_hooks.base import versions
 from trainer_hooks.model.installation import uninstall
 
 pytestmark = pytest.mark.torchrec  # so that it runs on each FBGEMM version
@@ -260,7 +260,7 @@ def test_load_state_dict_resends_and_a_deep_copy_does_not_stream(to, client):
 
 def test_an_untested_version_gives_a_warning(to, monkeypatch):
     monkeypatch.setattr("fbgemm_gpu.__version__", "3.0.1")
-    versions.check_version.cache_clear()
+    torch_versions.check_version.cache_clear()
     with pytest.warns(UserWarning, match="tested with fbgemm_gpu 1.8 and 1.9, not 3.0.1"):
         trainer_hooks.attach(make_tbe(), **to).close()
 

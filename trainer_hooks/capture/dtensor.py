@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ps_core.errors import InvalidInputError
-from trainer_hooks.base.versions import private
+from ps_core.torch_versions import private
 
 
 def is_dtensor(value: object) -> bool:

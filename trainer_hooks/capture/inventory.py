@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 
 from ps_core.arrays import Array
 from ps_core.schema import StateField, TableSchema
+from ps_core.torch_versions import private
 from trainer_hooks.base.hooks import Hook, wrap
 from trainer_hooks.base.part import Binding, Part, Region
 from trainer_hooks.base.ranks import Ranks
-from trainer_hooks.base.versions import private
 from trainer_hooks.capture import dtensor
 from trainer_hooks.capture.marked_part import accounted_for
 from trainer_hooks.capture.optimizers import OptimizerIndex

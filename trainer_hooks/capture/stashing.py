@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
+from ps_core.torch_versions import private
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.part import Binding
-from trainer_hooks.base.versions import private
 
 _clocks: list[StepClock] = []
 """Of the open streams that read optimizer state."""

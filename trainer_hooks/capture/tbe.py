@@ -12,10 +12,10 @@ from torch import nn
 from ps_core.arrays import as_dtype
 from ps_core.errors import InvalidInputError
 from ps_core.schema import StateField
+from ps_core.torch_versions import check_version, private
 from trainer_hooks.base.device import has_graphs, refuse_graph_capture
 from trainer_hooks.base.hooks import uncompiled, wrap
 from trainer_hooks.base.part import Binding, Region
-from trainer_hooks.base.versions import check_version, private
 from trainer_hooks.capture import uvm_cache
 from trainer_hooks.capture.dirty_rows import DirtyRows
 from trainer_hooks.capture.inventory import Inventory, Target

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ps_core.errors import InvalidInputError
-from trainer_hooks.base.versions import private
+from ps_core.torch_versions import private
 from trainer_hooks.capture.tensor_part import Tensors
 
 

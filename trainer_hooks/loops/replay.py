@@ -14,9 +14,9 @@ from typing import Any, TypeGuard
 import torch
 
 from ps_core.errors import ConflictError
+from ps_core.torch_versions import private
 from trainer_hooks.base.generators import get_generators, set_generators
 from trainer_hooks.base.options import Stateful
-from trainer_hooks.base.versions import private
 
 _log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ps_core.module_names import walk
+from ps_core.torch_versions import private
 from trainer_hooks.base.open_step import OpenStep
-from trainer_hooks.base.versions import private
 
 _PASSES = 2
 

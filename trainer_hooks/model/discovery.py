@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 from ps_core.errors import InvalidInputError
 from ps_core.module_names import unwrap as unwrap
 from ps_core.module_names import walk
+from ps_core.torch_versions import check_version
 from trainer_hooks.base.part import Binding, Streamable
 from trainer_hooks.base.ranks import Ranks
-from trainer_hooks.base.versions import check_version
 from trainer_hooks.capture import dtensor, tbe
 from trainer_hooks.capture.dense import add_own_tensors
 from trainer_hooks.capture.inventory import Inventory

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ps_client.sources.source import Source
-from trainer_hooks.base.versions import private
+from ps_core.torch_versions import private
 from trainer_hooks.capture.tbe import is_tbe
 from trainer_hooks.model import discovery
 from trainer_hooks.model.optimizer_state import Group, settings_of, update_group

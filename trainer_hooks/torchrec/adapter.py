@@ -12,7 +12,7 @@ from torchrec.distributed.types import ShardedModule, ShardingEnv2D
 from torchrec.modules.mc_modules import MCHManagedCollisionModule
 
 from ps_core.errors import InvalidInputError
-from trainer_hooks.base.versions import check_version
+from ps_core.torch_versions import check_version
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.torchrec import collision, flags, pipelines, pools, sharded
 from trainer_hooks.torchrec.history import History

@@ -14,8 +14,8 @@ from torchrec.modules.mc_modules import MCHManagedCollisionModule
 from ps_core.arrays import Array, DType, as_dtype
 from ps_core.errors import InvalidInputError
 from ps_core.schema import NO_RAW_ID, TableSchema
+from ps_core.torch_versions import private
 from trainer_hooks.base.hooks import uncompiled, wrap
-from trainer_hooks.base.versions import private
 from trainer_hooks.capture.dense import add_tensor
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.capture.marked_part import accounted_for

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ps_core.errors import InvalidInputError
-from trainer_hooks.base.versions import private
+from ps_core.torch_versions import private
 
 _FLAG = "enable_raw_embedding_streaming"
 _LIST = "res_enabled_tables"

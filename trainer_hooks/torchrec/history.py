@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trainer_hooks.base.versions import private
+from ps_core.torch_versions import private
 
 _NUMBERS = (
     "_current_iter",

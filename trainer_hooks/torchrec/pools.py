@@ -7,8 +7,8 @@ import torch
 from torchrec.distributed.tensor_pool import ShardedTensorPool
 from torchrec.modules.tensor_pool import TensorPool
 
+from ps_core.torch_versions import private
 from trainer_hooks.base.hooks import uncompiled, wrap
-from trainer_hooks.base.versions import private
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.capture.marked_part import MarkedPart, accounted_for
 from trainer_hooks.capture.tensor_part import Tensors

@@ -9,9 +9,9 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 
 from ps_core.errors import InvalidInputError
 from ps_core.module_names import unwrap
+from ps_core.torch_versions import private
 from trainer_hooks.base.hooks import wrap
 from trainer_hooks.base.part import Part, Region, Streamable
-from trainer_hooks.base.versions import private
 from trainer_hooks.capture.inventory import Inventory, Target
 from trainer_hooks.capture.tbe import add_tbe, is_tbe
 from trainer_hooks.torchrec.flags import Flags

@@ -1,4 +1,7 @@
-"""Which TorchRec and FBGEMM we have tested, and how we reach for what they do not promise."""
+"""Which TorchRec and FBGEMM we have tested, and how we reach for what they do not promise.
+
+The trainer and the replica share this. It looks only at packages that are imported already.
+"""
 
 import functools
 import sys
@@ -19,8 +22,8 @@ def check_version(package: str) -> None:
     """Warn, once, about an imported package of an untested version."""
     if ".".join(_version(package).split(".")[:2]) not in TESTED[package]:
         warnings.warn(
-            f"trainer_hooks is tested with {package} {' and '.join(TESTED[package])}, not "
-            f"{_version(package)}; check the result with stream.verify()",
+            f"raw-embedding-streaming is tested with {package} {' and '.join(TESTED[package])}, "
+            f"not {_version(package)}; check the result, in a trainer with stream.verify()",
             stacklevel=2,
         )
 
@@ -32,7 +35,8 @@ def private(owner: object, name: str) -> Any:
     except AttributeError:
         found = ", ".join(f"{p} {_version(p)}" for p in TESTED if p in sys.modules)
         tested = ", ".join(f"{p} {' or '.join(versions)}" for p, versions in TESTED.items())
+        kind = getattr(owner, "__name__", type(owner).__name__)
         raise PSError(
-            f"{type(owner).__name__} has no attribute {name!r}, which trainer_hooks needs. "
+            f"{kind} has no attribute {name!r}, which raw-embedding-streaming needs. "
             f"This is {found}; install a tested set: {tested}"
         ) from None
