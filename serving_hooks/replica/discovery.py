@@ -93,16 +93,22 @@ def _check_reachable(model: object) -> None:
             f"a replica needs an eager, compiled, traced or scripted torch.nn.Module, and this "
             f"is of type {kind}; {cure}"
         )
-    inductor = sys.modules.get("torch._inductor.config")
-    if inductor and inductor.freezing and any(map(_is_compiled, (m for _, m in walk(model)))):
+    if any(_is_compiled_frozen(module) for _, module in walk(model)):
         raise InvalidInputError(
             "with Inductor's freezing, a compiled model serves its own copy of the weights; "
-            "unset TORCHINDUCTOR_FREEZING and torch._inductor.config.freezing"
+            "unset TORCHINDUCTOR_FREEZING, torch._inductor.config.freezing and that option of "
+            "torch.compile"
         )
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules or unwrap(module)._compiled_call_impl is not None
+def _is_compiled_frozen(module: nn.Module) -> bool:
+    compiled = module if "_orig_mod" in module._modules else unwrap(module)._compiled_call_impl
+    if compiled is None:
+        return False
+    # These are the options as of `torch.compile`, and the global switch may be set after that.
+    options: dict[str, Any] = getattr(compiled, "get_compiler_config", dict)() or {}
+    inductor = sys.modules.get("torch._inductor.config")
+    return bool(options.get("freezing") or (inductor and inductor.freezing))
 
 
 def _plain(name: str, value: Any) -> list[Destination]:

@@ -323,6 +323,14 @@ def test_inductors_freezing_is_refused(client):
             follow(torch.compile(Ranker()), client)
 
 
+@pytest.mark.slow
+def test_freezing_as_an_option_of_one_compilation_is_refused(client):
+    (in_place := Ranker()).top.compile(options={"freezing": True})
+    for model in (torch.compile(Ranker(), options={"freezing": True}), in_place):
+        with pytest.raises(errors.InvalidInputError, match="freezing"):
+            follow(model, client)
+
+
 def test_a_traced_collection_with_feature_processors_follows(client, writer):
     source, batch = inference.position_weighted(), inference.bags_of_four()
     model = symbolic_trace(
