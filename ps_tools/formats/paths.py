@@ -13,6 +13,7 @@ from ps_core import key_tables, names
 from ps_core.errors import InvalidInputError, NotFoundError
 from ps_tools.formats.hints import Hints
 from ps_tools.formats.kinds import Format, format_in, needing_torch, unknown_format
+from ps_tools.formats.messages import listed
 from ps_tools.formats.npy import list_npy
 from ps_tools.formats.source import FileSource, Listing, TableRows
 from ps_tools.formats.tensors.archive import Archive
@@ -175,5 +176,4 @@ def _files_under(folder: Path) -> Iterator[Path]:
 
 
 def _some(paths: list[Path], folder: Path) -> str:
-    shown = ", ".join(repr(str(path.relative_to(folder))) for path in paths[:_SHOWN])
-    return shown + f" and {len(paths) - _SHOWN:,} more" * (len(paths) > _SHOWN)
+    return listed((repr(str(path.relative_to(folder))) for path in paths), _SHOWN)

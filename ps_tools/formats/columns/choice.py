@@ -20,6 +20,7 @@ from ps_tools.formats.columns.cells import (
 )
 from ps_tools.formats.columns.table_file import UNNAMED_INDEX, Header, TableFile
 from ps_tools.formats.hints import SAYS_ID, Hints
+from ps_tools.formats.messages import listed
 
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})([^0-9]*)", re.DOTALL)
 _SAMPLE_ROWS = 256
@@ -188,5 +189,4 @@ def _ask_for_ids(
 
 
 def _listed(header: Header, names: Collection[str]) -> str:
-    shown = ", ".join(f"{name!r} ({header.types[name]})" for name in list(names)[:_SHOWN])
-    return shown + f" and {len(names) - _SHOWN} more" * (len(names) > _SHOWN)
+    return listed((f"{name!r} ({header.types[name]})" for name in names), _SHOWN)

@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from ps_core.arrays import DType
 from ps_core.errors import InvalidInputError, NotFoundError
 from ps_tools.formats.manifest import Manifest
+from ps_tools.formats.messages import listed
 from ps_tools.formats.tensors.blocks import Block, BlockReader, Shape
 from ps_tools.formats.tensors.rank_files import RankFiles
 
@@ -120,5 +121,4 @@ def file_beside(index: Path, name: str) -> Path:
 
 
 def _some(names: list[str]) -> str:
-    shown = ", ".join(map(repr, names[:_SHOWN]))
-    return shown + f" and {len(names) - _SHOWN:,} more" * (len(names) > _SHOWN)
+    return listed(map(repr, names), _SHOWN)
