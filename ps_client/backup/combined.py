@@ -2,17 +2,17 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 
 from ps_client.backup.archive import NoBackupError
 from ps_client.backup.source import BackupSource
+from ps_client.backup.stand_in import same_on_shards
 from ps_client.merge import merge
 from ps_client.sources.fleet import FleetSource, knows_cursor
 from ps_client.sources.source import Read, UnknownChangesError
 from ps_core import limits
 from ps_core.batch import RowBatch
-from ps_core.errors import NotFoundError, PSError
+from ps_core.errors import PSError
 
 logger = logging.getLogger(__name__)
 
@@ -31,28 +31,17 @@ def with_backup(fleet: FleetSource, url: str | None) -> FleetSource:
         backup = BackupSource.open(url, fleet.model, patience=_PATIENCE_SECONDS)
         if fleet.snapshot and fleet.snapshot in backup.backup.history.snapshots:
             backup = backup.at(fleet.snapshot)
-        since = cursor_on_shards(fleet, backup)
+        twin = same_on_shards(fleet.client, backup.info)
+        since = (twin or backup).cursor
+        if since is None or not (twin or knows_cursor(fleet.client, since)):
+            return fleet
     except NoBackupError:
         return fleet
     except PSError as error:
         logger.warning("%s is read without the help of the backup: %s", fleet, error)
         return fleet
-    if since is None:
-        return fleet
     same = {each.name: getattr(fleet, each.name) for each in fields(FleetSource)}
     return CombinedSource(**same, backup=backup, since=since)
-
-
-def cursor_on_shards(fleet: FleetSource, backup: BackupSource) -> str | None:
-    """The place of the backup's snapshot in the shards' logs, or None if they do not know it.
-
-    Shards that were refilled since have the same snapshot at another place.
-    """
-    with suppress(NotFoundError):
-        twin = FleetSource.of(fleet.client, backup.snapshot)
-        if twin.info and twin.info.id == backup.info.id:
-            return twin.cursor
-    return backup.cursor if knows_cursor(fleet.client, backup.cursor) else None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,14 @@
 """When a reader takes a backup in place of the shards. Replicas and `restore` decide that alike."""
 
 import os
+from contextlib import suppress
 
 from ps_client.backup.source import BackupSource
 from ps_client.backup.standing import ancestry
 from ps_client.client import Client
-from ps_client.snapshots.history import LATEST, History
+from ps_client.snapshots.history import LATEST, History, SnapshotInfo
+from ps_client.sources.fleet import FleetSource
+from ps_core.errors import NotFoundError
 
 
 def backup_url(given: "str | os.PathLike[str] | None") -> str | None:
@@ -26,6 +29,14 @@ def shards_can_serve(
     if history.lost:
         return label in history.labels
     return bool(history.snapshots) or any(not table.loading for table in client.tables())
+
+
+def same_on_shards(client: Client, snapshot: SnapshotInfo) -> FleetSource | None:
+    """The shards' copy of a snapshot, whose cursor they know even if they were refilled since."""
+    if any(each.complete and each.id == snapshot.id for each in client.snapshots()):
+        with suppress(NotFoundError):  # it has just expired
+            return FleetSource.of(client, snapshot.name)
+    return None
 
 
 def is_withdrawn(

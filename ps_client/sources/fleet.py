@@ -262,10 +262,6 @@ class FleetSource(Source):
             if now.tables[name].progress != table.progress:
                 raise _changed(name)
 
-    def check_shares_history(self, cursor: str | None) -> None:
-        if not knows_cursor(self.client, cursor):
-            raise ConflictError("it was taken of other shards, or they have lost data")
-
     @property
     def _shards(self) -> list[Endpoint]:
         return self.client._connection.fleet.shards

@@ -1,18 +1,16 @@
 """`Backups`: where a follower gets its first full copy, so that the shards send only the rest."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 
 from ps_client import Client, SnapshotInfo
 from ps_client.backup.archive import Archive
 from ps_client.backup.source import BackupSource
-from ps_client.backup.stand_in import is_withdrawn, shards_can_serve
+from ps_client.backup.stand_in import is_withdrawn, same_on_shards, shards_can_serve
 from ps_client.snapshots.history import history_of
-from ps_client.sources.fleet import FleetSource
-from ps_core.errors import ConflictError, NotFoundError, PSError
+from ps_client.sources.fleet import FleetSource, knows_cursor
+from ps_core.errors import PSError
 from serving_hooks.follower.sink import LoadingSink
-from serving_hooks.follower.snapshots import is_same
 
 _PATIENCE_SECONDS = 20.0
 """For how long a request to a bucket is tried again."""
@@ -60,12 +58,10 @@ class Backups:
             backup = backup.at(snapshot.name)
         saved = same_on_shards(self._client, backup.info) or backup
         fleet = FleetSource.of(self._client, snapshot.name if snapshot else None)
-        try:
-            fleet.check_shares_history(saved.cursor)
-        except ConflictError as error:
+        if not knows_cursor(self._client, saved.cursor):
             if is_being_filled(fleet):
                 return None
-            raise UnusableBackupError(error) from None
+            raise UnusableBackupError("it was taken of other shards, or they have lost data")
         for name in tables:
             then, now = saved.tables.get(name), fleet.tables.get(name)
             same = then and now and (then.id, then.raw_ids) == (now.id, now.raw_ids)
@@ -81,14 +77,6 @@ class Backups:
         except PSError as error:
             raise UnusableBackupError(error) from None
         return backup.without_state()
-
-
-def same_on_shards(client: Client, snapshot: SnapshotInfo) -> FleetSource | None:
-    """The shards' copy of a snapshot, whose cursor they know even if they were refilled since."""
-    if any(each.complete and is_same(each, snapshot) for each in client.snapshots()):
-        with suppress(NotFoundError):  # it has just expired
-            return FleetSource.of(client, snapshot.name)
-    return None
 
 
 def is_being_filled(fleet: FleetSource) -> bool:

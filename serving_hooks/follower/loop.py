@@ -14,18 +14,14 @@ from functools import partial
 
 from ps_client import Client, SnapshotInfo, Subscription
 from ps_client.backup.source import BackupSource
+from ps_client.backup.stand_in import same_on_shards
 from ps_client.events import Changes, CopyFinished, Resynced
 from ps_client.snapshots.history import LATEST
 from ps_client.sources.fleet import FleetSource
 from ps_core.backoff import backoff
 from ps_core.errors import ConflictError, MovedError, NotFoundError, NotReadyError, PSError
 from ps_core.quantize import contain_overflow
-from serving_hooks.follower.backups import (
-    Backups,
-    UnusableBackupError,
-    is_being_filled,
-    same_on_shards,
-)
+from serving_hooks.follower.backups import Backups, UnusableBackupError, is_being_filled
 from serving_hooks.follower.event_groups import EventGroup, next_group
 from serving_hooks.follower.sink import LoadingSink, Request, ResetError, Sink, StoppedError
 from serving_hooks.follower.snapshots import SnapshotChoice, is_same

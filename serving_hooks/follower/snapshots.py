@@ -16,11 +16,7 @@ _ASK_AGAIN_SECONDS = 5.0
 
 def is_same(one: SnapshotInfo | None, other: SnapshotInfo | None) -> bool:
     """Whether both are one snapshot. A name may be used again, once its snapshot is deleted."""
-    if one is None or other is None:
-        return False
-    if one.id and other.id:
-        return one.id == other.id
-    return (one.name, one.time) == (other.name, other.time)  # a backup of format 1 has no id
+    return one is not None and other is not None and one.id == other.id
 
 
 class NamedSnapshot:
