@@ -28,11 +28,6 @@ class DirtyIds:
     def nbytes(self) -> int:
         return 8 * self.count
 
-    @property
-    def at_least(self) -> int:
-        """So many of them are known to be distinct."""
-        return self._distinct
-
     def add(self, ids: Ids) -> None:
         """Keeps the array, which must not change."""
         if not len(ids):

@@ -16,6 +16,7 @@ from ps_client.backup.manifest import Backup
 from ps_client.backup.writer import FleetBehindError, Job, NothingToBackUpError, Outcome, back_up
 from ps_client.client import Client
 from ps_client.snapshots.history import LATEST, History, history_of
+from ps_client.sources.residence import for_model
 from ps_client.sources.source import Meter
 from ps_core.backoff import backoff
 from ps_core.errors import AccessDeniedError, PSError
@@ -157,7 +158,7 @@ class _ModelWatch:
     ) -> None:
         self._settings, self._report = settings, report
         self._stopping, self._uploads = stopping, uploads
-        self._client = _client_of(settings.job.client, model)
+        self._client = for_model(settings.job.client, model)
         self._stats = _Stats(model, settings.job.label or LATEST)
         self._full, self._lease = settings.job.full, ExitStack()
         self._noted: object = None
@@ -238,14 +239,15 @@ class _ModelWatch:
         self._noted, self._stored, self._has_snapshot = state, state if with_rows else None, True
 
     def _back_up_or_recover(self, with_rows: bool) -> Outcome:
-        job = self._job()
+        job, meter = self._job(), self._settings.meter
         try:
-            return self._back_up(job, with_rows)
+            return back_up(job, meter, rows=with_rows)
         except FleetBehindError:
+            self._stats.fleet_behind = 1
             if not self._settings.recover:
                 raise
         self._recover(self._settings.recover)
-        return self._back_up(job, with_rows)
+        return back_up(job, meter, rows=with_rows)
 
     def _job(self) -> Job:
         settings, client = self._settings, self._client
@@ -254,13 +256,6 @@ class _ModelWatch:
         )
         job = replace(settings.job, client=client, archive=archive, full=self._full)
         return replace(job, lease=self._lease, turn=self._uploads)
-
-    def _back_up(self, job: Job, with_rows: bool) -> Outcome:
-        try:
-            return back_up(job, self._settings.meter, rows=with_rows)
-        except FleetBehindError:
-            self._stats.fleet_behind = 1
-            raise
 
     def _recover(self, recover: Callable[[Client], object]) -> None:
         with self._uploads:
@@ -303,11 +298,4 @@ def _lacks_labels(history: History, backup: Backup) -> bool:
         for name, label in backup.history.labels.items()
         if name != LATEST and label.snapshot in held
         if held[label.snapshot].lineage == backup.head.lineage
-    )
-
-
-def _client_of(client: Client, model: str) -> Client:
-    connection = client._connection
-    return Client(
-        client.address, model, credentials=connection.credentials, timeout=connection.timeout
     )

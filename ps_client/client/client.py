@@ -13,7 +13,7 @@ from ps_client.connection import Connection, resolve_address
 from ps_client.credentials import Credentials, channel_credentials
 from ps_client.snapshots import labels, models, operations
 from ps_client.snapshots.failover import PATIENCE_SECONDS, Failover
-from ps_client.snapshots.history import History, LabelInfo, SnapshotInfo
+from ps_client.snapshots.history import LabelInfo, SnapshotInfo, history_of
 from ps_client.snapshots.models import ModelInfo
 from ps_client.snapshots.watermarks import compare_watermarks
 from ps_client.stats import ShardStats, ask_for_stats
@@ -211,7 +211,7 @@ class Client(Reads):
 
     def snapshots(self) -> list[SnapshotInfo]:
         """The model's snapshots, oldest first, abandoned ones included."""
-        return list(History.of(self._connection).snapshots.values())
+        return list(history_of(self).snapshots.values())
 
     @following
     def tag(self, snapshot: str, tags: Mapping[str, Any]) -> SnapshotInfo:
@@ -239,7 +239,7 @@ class Client(Reads):
 
     def labels(self) -> dict[str, LabelInfo]:
         """The labels by name, with "latest" if some snapshot is at one step and complete."""
-        return History.of(self._connection).labels
+        return history_of(self).labels
 
     @following
     def remove_label(self, label: str) -> None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Generic, TypeVar
 
 from ps_client.connection import Connection, HasConnection, wait_limit
-from ps_client.snapshots.history import History, SnapshotInfo
+from ps_client.snapshots.history import SnapshotInfo, history_of
 from ps_client.snapshots.label_watch import LabelWatch
 from ps_core.errors import CorruptionError, NotFoundError, NotReadyError, PSError, UnavailableError
 from ps_core.logs import Throttle
@@ -78,7 +78,7 @@ class Failover(Generic[_Reader]):
     def _is_lost(self, snapshot: str | None, label: str | None) -> bool:
         """False if the fleet can read that version, or if somebody has removed it on purpose."""
         try:
-            history = History.of(self._hasty._connection)
+            history = history_of(self._hasty)
         except _OUTAGES:
             return True
         if label is None and snapshot not in history.snapshots:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from ps_client.connection import Connection, HasConnection, older_release
+from ps_client.connection import HasConnection, older_release
 from ps_core import wire
 from ps_core.errors import CorruptionError, NotFoundError, NotReadyError, lost_history
 from ps_core.schema import Progress
@@ -148,11 +148,6 @@ class History:
         }
         """By name, oldest first."""
 
-    @staticmethod
-    def of(connection: Connection, *, with_sizes: bool = False) -> "History":
-        request = rpc.ListSnapshotsRequest(model=connection.model, with_sizes=with_sizes)
-        return History(connection.model, connection.ask_all("ListSnapshots", request))
-
     @property
     def lineage(self) -> str:
         """That of the live model."""
@@ -283,7 +278,9 @@ class History:
 
 
 def history_of(client: HasConnection, *, with_sizes: bool = False) -> History:
-    return History.of(client._connection, with_sizes=with_sizes)
+    connection = client._connection
+    request = rpc.ListSnapshotsRequest(model=connection.model, with_sizes=with_sizes)
+    return History(connection.model, connection.ask_all("ListSnapshots", request))
 
 
 def listing_versions(client: HasConnection) -> list[int]:

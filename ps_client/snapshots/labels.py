@@ -9,7 +9,14 @@ from contextlib import suppress
 from typing import TypeVar
 
 from ps_client.connection import Connection, HasConnection
-from ps_client.snapshots.history import LATEST, History, LabelInfo, Promotion, SnapshotInfo
+from ps_client.snapshots.history import (
+    LATEST,
+    History,
+    LabelInfo,
+    Promotion,
+    SnapshotInfo,
+    history_of,
+)
 from ps_core import names
 from ps_core.errors import InvalidInputError, NotFoundError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
@@ -20,7 +27,7 @@ _Result = TypeVar("_Result")
 def resolve(connection: Connection, label: str) -> SnapshotInfo:
     """The snapshot that a label points at."""
     names.check_name(label, "label")
-    return History.of(connection).labelled(label)
+    return history_of(connection).labelled(label)
 
 
 def read_at(connection: Connection, label: str, read: Callable[[str], _Result]) -> _Result:
@@ -75,7 +82,7 @@ def _history_to_change(connection: Connection, label: str) -> History:
         raise InvalidInputError(
             f"the label {LATEST!r} follows the newest whole snapshot by itself; use another"
         )
-    return History.of(connection)
+    return history_of(connection)
 
 
 def _author() -> str:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ps_client.connection import Connection, HasConnection
-from ps_client.snapshots.history import History, merge_labels
+from ps_client.snapshots.history import History, history_of, merge_labels
 from ps_client.snapshots.watermarks import compare_watermarks
 from ps_core import wire
 from ps_core.schema import Progress
@@ -62,7 +62,7 @@ def retire(client: HasConnection) -> None:
     connection = client._connection
     # Of a model that has moved, this removes what the old fleet has left, and never the model.
     with connection.apart(connection.address, stays=True) as here:
-        History.of(here)  # so that nothing is removed unless every shard is there
+        history_of(here)  # so that nothing is removed unless every shard is there
         here.ask_all("Retire", rpc.ModelRequest(model=here.model), _HOUR)
 
 
@@ -76,9 +76,9 @@ def accept_loss(client: HasConnection) -> dict[int, list[str]]:
 
 def checked_history(client: HasConnection) -> History:
     """The history, once every shard has been shown whatever the others recall of it."""
-    History.of(client._connection)  # which waits for shards that are away
+    history_of(client)  # which waits for shards that are away
     compare_watermarks(client._connection)
-    return History.of(client._connection)
+    return history_of(client)
 
 
 def _merge(name: str, by_shard: dict[int, rpc.ListModelsResponse.Model]) -> ModelInfo:

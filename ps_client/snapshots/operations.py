@@ -10,7 +10,7 @@ from typing import Any
 
 from ps_client.connection import Connection, Endpoint, HasConnection
 from ps_client.snapshots import retention
-from ps_client.snapshots.history import History, SnapshotInfo, merge
+from ps_client.snapshots.history import SnapshotInfo, history_of, merge
 from ps_client.snapshots.watermarks import compare_watermarks
 from ps_core import tags
 from ps_core.errors import ConflictError, NotFoundError, NotReadyError, PSError, UnavailableError
@@ -21,7 +21,7 @@ _PROBE_SECONDS = 5.0
 
 
 def create(connection: Connection, name: str, patience: float) -> SnapshotInfo:
-    if name in History.of(connection).snapshots:
+    if name in history_of(connection).snapshots:
         raise ConflictError(f"snapshot {name!r} exists; delete it or use a new name")
     request = rpc.CreateSnapshotRequest(model=connection.model, name=name, token=uuid.uuid4().hex)
     try:
@@ -36,7 +36,7 @@ def create(connection: Connection, name: str, patience: float) -> SnapshotInfo:
 
 
 def tag(connection: Connection, name: str, values: Mapping[str, Any]) -> SnapshotInfo:
-    encoded, history = tags.encode(values), History.of(connection)
+    encoded, history = tags.encode(values), history_of(connection)
     snapshot = history.named(name)
     known = [
         tag.version for part in history.parts[snapshot.name].values() for tag in part.tags.values()
@@ -67,7 +67,7 @@ def delete(connection: Connection, name: str) -> None:
 
 def expire(connection: Connection, keep: int) -> None:
     """Delete the snapshots that retention does not spare, unless they are being read."""
-    for snapshot in retention.expired(History.of(connection), keep):
+    for snapshot in retention.expired(history_of(connection), keep):
         connection.following(partial(expire_one, connection, snapshot.name))
 
 
@@ -83,7 +83,7 @@ def expire_one(client: HasConnection, name: str) -> bool:
 
 def roll_back(connection: Connection, name: str, patience: float) -> SnapshotInfo:
     compare_watermarks(connection)  # or a loss that the rollback mends could be noticed after it
-    snapshot = History.of(connection).complete(name)
+    snapshot = history_of(connection).complete(name)
     shards = connection.ask_all("DescribeFleet", rpc.DescribeFleetRequest())
     epoch = max(time.time_ns() // 1000, *(shard.highest_epoch + 1 for shard in shards))
     phases = (

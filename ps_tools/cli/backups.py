@@ -12,6 +12,7 @@ from ps_client.backup import registry
 from ps_client.backup.archive import Archive, Retention, models_at
 from ps_client.backup.manifest import Backup, DataFile, SavedSnapshot
 from ps_client.snapshots.history import LATEST
+from ps_client.sources.residence import for_model
 from ps_core.errors import (
     ConflictError,
     CorruptionError,
@@ -130,7 +131,7 @@ def _back_up_all(invocation: Invocation, url: str, job: "Job") -> None:
         raise NotFoundError(f"{job.client.address} has no models; check the address")
     for model in models:
         try:
-            with Client(invocation.address, model, timeout=invocation.patience) as client:
+            with for_model(job.client, model) as client:
                 own = replace(job, client=client)
                 _report(invocation, _back_up(invocation, url, own, shared=True))
         except PSError as error:

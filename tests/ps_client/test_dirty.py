@@ -14,5 +14,5 @@ def test_it_keeps_every_id_or_owns_up_and_stays_in_its_bound(calls, limit):
         if dirty.take_overflow():
             assert len(expected) > limit // 2
             expected.clear()
-        assert dirty.at_least <= len(expected) <= dirty.count <= (limit or dirty.count)
+        assert len(expected) <= dirty.count <= (limit or dirty.count)
     assert dirty.take().tolist() == sorted(expected) and not dirty.count
