@@ -29,6 +29,7 @@ Label = Annotated[
 Tables = Annotated[
     list[str] | None, Argument(metavar="TABLE", help="By default, all.", show_default=False)
 ]
+Force = Annotated[bool, Option("--force", help="Replace the file if it exists.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]
 
 _shared = partial(Option, rich_help_panel="Before or after any command")

@@ -13,7 +13,7 @@ from ps_tools.analysis.concerns import Concern
 from ps_tools.analysis.difference import paired_tables
 from ps_tools.analysis.review import TableReview, review
 from ps_tools.cli import output
-from ps_tools.cli.invocation import Invocation
+from ps_tools.cli.invocation import Force, Invocation
 from ps_tools.cli.meter import metering
 from ps_tools.cli.states import Since, States, name_of
 from ps_tools.formats.export import drafting
@@ -33,7 +33,7 @@ def report(
     table: Annotated[
         list[str] | None, Option(help="Report only on this table. It may be repeated.")
     ] = None,
-    force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+    force: Force = False,
     check: Annotated[
         bool, Option("--check", help="Exit with 1 if there is a warning, to stop a promotion.")
     ] = False,

@@ -1,6 +1,8 @@
 """`export`, `import` and `copy`."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +15,7 @@ from ps_core.arrays import as_dtype
 from ps_core.errors import InvalidInputError
 from ps_tools.cli import output
 from ps_tools.cli.destination import ToFile, destination_credentials
-from ps_tools.cli.invocation import Invocation, Label, Snapshot, Tables
+from ps_tools.cli.invocation import Force, Invocation, Label, Snapshot, Tables
 from ps_tools.cli.meter import metering
 from ps_tools.formats.export import export_model
 from ps_tools.formats.hints import Hints
@@ -28,7 +30,7 @@ _Takeover = Annotated[
     bool, Option("--takeover", help="Fence the run that holds them. Needed after a rollback.")
 ]
 _SHOWN_COLUMNS = 4
-_FOREIGN = "For files of other programs"
+_foreign = partial(Option, rich_help_panel="For files of other programs")
 
 
 def export(
@@ -45,7 +47,7 @@ def export(
     ] = False,
     snapshot: Snapshot = None,
     label: Label = None,
-    force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+    force: Force = False,
     prefix: Annotated[
         str, Option(help="For dcp: what to put before every key, like 'model.'.")
     ] = "",
@@ -72,10 +74,7 @@ def export(
 
 def import_(
     invocation: Invocation,
-    path: Annotated[
-        str,
-        Argument(metavar="PATH", help="A file, a folder, or a backup's URL."),
-    ],
+    path: Annotated[str, Argument(metavar="PATH", help="A file, a folder, or a backup's URL.")],
     tables: Tables = None,
     snapshot: Annotated[
         str | None,
@@ -89,61 +88,34 @@ def import_(
     name: Annotated[str | None, Option(help="For a file that holds one table.")] = None,
     dense: Annotated[
         list[str] | None,
-        Option(
-            metavar="PATTERN",
-            help="Matrices that are not embedding tables, like 'mlp.*'.",
-            rich_help_panel=_FOREIGN,
-        ),
+        _foreign(metavar="PATTERN", help="Matrices that are not embedding tables, like 'mlp.*'."),
     ] = None,
-    id_column: Annotated[
-        str | None, Option(help="The column of ids.", rich_help_panel=_FOREIGN)
-    ] = None,
+    id_column: Annotated[str | None, _foreign(help="The column of ids.")] = None,
     key_column: Annotated[
-        str | None,
-        Option(
-            metavar="NAME", help="The column of text keys, such as names.", rich_help_panel=_FOREIGN
-        ),
+        str | None, _foreign(metavar="NAME", help="The column of text keys, such as names.")
     ] = None,
     values_column: Annotated[
-        str | None,
-        Option(
-            help="The column of vectors, or columns of numbers as 'e*' or x,y,z.",
-            rich_help_panel=_FOREIGN,
-        ),
+        str | None, _foreign(help="The column of vectors, or columns of numbers as 'e*' or x,y,z.")
     ] = None,
     row_numbers: Annotated[
-        bool,
-        Option(
-            "--row-numbers",
-            help="The rows of this file are ids 0, 1, 2 and so on.",
-            rich_help_panel=_FOREIGN,
-        ),
+        bool, _foreign("--row-numbers", help="The rows of this file are ids 0, 1, 2 and so on.")
     ] = False,
     ids_file: Annotated[
-        Path | None,
-        Option(help="A .npy file with the ids of a .npy matrix.", rich_help_panel=_FOREIGN),
+        Path | None, _foreign(help="A .npy file with the ids of a .npy matrix.")
     ] = None,
-    dtype: Annotated[
-        str | None, Option(help="Convert embedding rows to this type.", rich_help_panel=_FOREIGN)
-    ] = None,
+    dtype: Annotated[str | None, _foreign(help="Convert embedding rows to this type.")] = None,
     prefix: Annotated[
-        str | None,
-        Option(
-            help="Take only the tensors under this, like 'ema.', without it.",
-            rich_help_panel=_FOREIGN,
-        ),
+        str | None, _foreign(help="Take only the tensors under this, like 'ema.', without it.")
     ] = None,
     encoding: Annotated[
-        str | None,
-        Option(help="Of a text file that is not UTF-8, like cp1252.", rich_help_panel=_FOREIGN),
+        str | None, _foreign(help="Of a text file that is not UTF-8, like cp1252.")
     ] = None,
     files: Annotated[
         int | None,
-        Option(
+        _foreign(
             metavar="N",
             min=1,
             help="How many shard-*.safetensors or __*.metadata files the ranks saved.",
-            rich_help_panel=_FOREIGN,
         ),
     ] = None,
 ) -> None:
@@ -239,10 +211,9 @@ def _report(invocation: Invocation, source: FleetSource, verb: str, where: str) 
         {"name": name, "kind": table.kind, "rows": source.count(name)}
         for name, table in source.tables.items()
     ]
-    if not invocation.json:
-        cells = [[each["name"], each["kind"], f"{each['rows']:,}"] for each in tables]
-        output.show(output.grid(["table", "kind", ">rows"], cells))
-    _sum_up(invocation, tables, source, verb, where)
+    cells = [[each["name"], each["kind"], f"{each['rows']:,}"] for each in tables]
+    grid = output.grid(["table", "kind", ">rows"], cells)
+    invocation.answer(_as_json(tables, source), grid, *_summary(tables, source, verb, where))
 
 
 def _report_import(
@@ -258,13 +229,12 @@ def _report_import(
         cells.append(
             [name, table.kind, *(f"{n:,}" for n in numbers.values()), *_in_words(provenance)]
         )
-    if not invocation.json:
-        headings = ["table", "kind", ">read", ">kept", ">repeated", "ids", "values", "ignored"]
-        if any(table["keys"] for table in tables):
-            headings.append("keys")
-            cells = [[*row, table["keys"]] for row, table in zip(cells, tables, strict=True)]
-        output.show(output.grid(headings, cells))
-    _sum_up(invocation, tables, source, "Imported", f"into model {model!r}")
+    headings = ["table", "kind", ">read", ">kept", ">repeated", "ids", "values", "ignored"]
+    if any(table["keys"] for table in tables):
+        headings.append("keys")
+        cells = [[*row, table["keys"]] for row, table in zip(cells, tables, strict=True)]
+    summary = _summary(tables, source, "Imported", f"into model {model!r}")
+    invocation.answer(_as_json(tables, source), output.grid(headings, cells), *summary)
     if repeated := sum(each.read - each.kept for each in counts.values()):
         output.warn(f"{output.counted(repeated, 'row')} gave way to a later one with the same id")
 
@@ -278,16 +248,14 @@ def _in_words(found: Provenance) -> list[str | None]:
     return [found.ids or "(row numbers)", some(found.values), some(found.ignored) or None]
 
 
-def _sum_up(
-    invocation: Invocation, tables: list[dict[str, Any]], source: Source, verb: str, where: str
-) -> None:
-    rows, progress, snapshot = sum(t["rows"] for t in tables), source.progress, source.snapshot
-    if invocation.json:
-        about = {"progress": asdict(progress), "snapshot": snapshot}
-        output.show_json({"tables": tables, "rows": rows, **about})
-        return
-    amount = f"{output.counted(rows, 'row')} of {output.counted(len(tables), 'table')}"
-    output.say(f"{verb} {amount} {where}.")
-    if progress.epoch:
-        which = f", snapshot {snapshot!r}," if snapshot else ""
-        output.say(f"The source{which} is {output.step_phrase(progress)}.")
+def _as_json(tables: list[dict[str, Any]], source: Source) -> dict[str, Any]:
+    about = {"progress": asdict(source.progress), "snapshot": source.snapshot}
+    return {"tables": tables, "rows": sum(each["rows"] for each in tables), **about}
+
+
+def _summary(tables: list[dict[str, Any]], source: Source, verb: str, where: str) -> Iterator[str]:
+    rows = output.counted(sum(each["rows"] for each in tables), "row")
+    yield f"{verb} {rows} of {output.counted(len(tables), 'table')} {where}."
+    if source.progress.epoch:
+        which = f", snapshot {source.snapshot!r}," if source.snapshot else ""
+        yield f"The source{which} is {output.step_phrase(source.progress)}."
