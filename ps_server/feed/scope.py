@@ -72,13 +72,8 @@ class Scope:
         return selected if same else None
 
     def _select(self, model: Model) -> Selected:
-        selected = self._known(model) or Selected(
-            model,
-            [
-                table
-                for table in model.ordered_tables(with_keys=True)
-                if self.wants(model, table.name)
-            ],
-        )
+        if not (selected := self._known(model)):
+            tables = model.ordered_tables(with_keys=True)
+            selected = Selected(model, [each for each in tables if self.wants(model, each.name)])
         self._selected = selected
         return selected

@@ -216,10 +216,8 @@ class Subscriber(ABC):
     async def _finish_copies(self, model: Model, view: View, among: Iterable[str]) -> None:
         """A table's is held back while it has pages to come, or is loading in `model`."""
         for name in list(among):
-            table, (table_id, trusted) = (
-                model.tables.get(name),
-                self._unfinished.get(name, (0, False)),
-            )
+            table = model.tables.get(name)
+            table_id, trusted = self._unfinished.get(name, (0, False))
             if not table or table.id != table_id or table_id not in view.catalog.tables:
                 continue
             # In a snapshot, that is only ever a leftover, whose load will never end.

@@ -77,11 +77,8 @@ class Snapshots:
     def latest(self, name: str) -> rpc.Snapshot | None:
         """The newest settled snapshot that the live model came from, as far as this shard knows."""
         model, damaged = self._model(name), self.damaged
-        if (
-            (known := self._latest.get(name))
-            and known[0].has_same_history(model)
-            and known[1] == damaged
-        ):
+        known = self._latest.get(name)
+        if known and known[0].has_same_history(model) and known[1] == damaged:
             return known[2]
         for snapshot in history.ancestry(model):
             if snapshot.progress.settled and self._folder(name, snapshot.name) not in self._damage:
@@ -161,10 +158,8 @@ class Snapshots:
         self._write(name, folder, write, copies.record)
 
     def promote(self, request: rpc.PromoteRequest) -> rpc.Label:
-        if request.snapshot:
-            self._check_not_doomed(
-                self._readable(request.model, request.snapshot), request.snapshot
-            )
+        if name := request.snapshot:
+            self._check_not_doomed(self._readable(request.model, name), name)
         catalog = self._commit(lambda now: labels.promote(now, request))
         return catalog.model(request.model).labels[request.label]
 
@@ -178,7 +173,8 @@ class Snapshots:
         if self._folder(model, name) not in self._damage:
             history.find(current, name)
         if phase != _Phase.PHASE_CANCEL:
-            _check_may_delete(current)
+            if current.entry.residence.role == rpc.Residence.ROLE_LEAVING:
+                current.check_writable()
             if current.entry.rolling_back == name:
                 raise NotReadyError(f"a rollback to {name!r} is unfinished; run it again first")
             if found := labels.labels_on(current, name):
@@ -229,10 +225,8 @@ class Snapshots:
         """`write` fills a draft of the folder, and `record` plans the entry in the catalog."""
         if folder.exists():
             raise ConflictError(f"a damaged snapshot has the name {name!r}; delete it first")
-        if (
-            sum(len(m.snapshots) for m in self._engine.live.catalog.models.values())
-            >= limits.SNAPSHOTS
-        ):
+        models = self._engine.live.catalog.models.values()
+        if sum(len(model.snapshots) for model in models) >= limits.SNAPSHOTS:
             raise InvalidInputError(f"a server keeps {limits.SNAPSHOTS} snapshots; delete some")
         draft = self._engine.directory.scratch / uuid.uuid4().hex
         try:
@@ -300,11 +294,6 @@ class Snapshots:
             parent_name=parent.name if parent and parent.lineage == snapshot.lineage else "",
             damage=self._damage.get(self._folder(snapshot.model, snapshot.name), ""),
         )
-
-
-def _check_may_delete(model: Model) -> None:
-    if model.entry.residence.role == rpc.Residence.ROLE_LEAVING:
-        model.check_writable()
 
 
 def _record(catalog: Catalog, snapshot: rpc.Snapshot) -> Commit:

@@ -39,11 +39,8 @@ class Suspects:
 
     def add(self, stretch: Stretch, *, compared: bool) -> None:
         """If the table is not compared with anything, all its rows count as new."""
-        new, before, after = (
-            stretch.added if compared else stretch.same,
-            stretch.before,
-            stretch.after,
-        )
+        new = stretch.added if compared else stretch.same
+        before, after = stretch.before, stretch.after
         spoiled = after.ids[_is_spoiled(after.rows, before.rows)], new.ids[self._is_bad(new.rows)]
         self._spoiled.note(np.sort(np.concatenate(spoiled)))
         norm, was = norms(after.rows), norms(before.rows)

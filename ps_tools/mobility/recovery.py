@@ -19,8 +19,6 @@ from ps_core.releases import recent_targets
 from ps_core.v1 import service_pb2 as rpc
 from ps_tools.mobility.releases import servable
 
-_PATIENCE_SECONDS = 60.0
-
 
 @dataclass
 class Recovery:
@@ -46,15 +44,13 @@ def recover(client: Client, url: str, meter: Meter, *, unattended: bool = False)
     If `unattended`, a model is left alone that was retired, or whose tables were all dropped.
     Raises `NotReadyError` if only a rollback can give a lost shard live rows that fit the others'.
     """
-    archive = Archive.of_model(url, client.model, _PATIENCE_SECONDS)
+    archive = Archive.of_model(url, client.model)
     replicator, done = Replicator(client, meter, recovering=True), Recovery(client.model)
     try:
-        try:
-            _Attempt(archive, replicator, done, unattended).run(beside_trainer=False)
-        except TableBusyError:
-            _Attempt(archive, replicator, done, unattended).run(beside_trainer=True)
-    finally:
-        done.rows = replicator.rows_sent
+        _Attempt(archive, replicator, done, unattended).run(beside_trainer=False)
+    except TableBusyError:
+        _Attempt(archive, replicator, done, unattended).run(beside_trainer=True)
+    done.rows = replicator.rows_sent
     return done
 
 
@@ -95,9 +91,8 @@ class _Attempt:
             if shards := self._lacking(snapshot, is_base=snapshot == needed):
                 self._put(snapshot, shards & direct, aside=False)
                 self._put(snapshot, shards - direct, aside=True)
-                self._done.snapshots += [snapshot.name] * (
-                    snapshot.name not in self._done.snapshots
-                )
+                if snapshot.name not in self._done.snapshots:
+                    self._done.snapshots.append(snapshot.name)
                 touched |= shards
         self._set_history(touched)
         if direct:

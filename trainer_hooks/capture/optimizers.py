@@ -150,11 +150,7 @@ class Optimized:
     def forget_if_blank(self) -> None:
         """State that did not exist is stored as zeros. Let the optimizer make its own again."""
         values = map(self.get, self.optimizer.state.get(self.parameter, {}))
-        blank = not any(
-            (value.any() if torch.is_tensor(value) else value)
-            for value in values
-            if value is not None
-        )
+        blank = not any(value.any() if torch.is_tensor(value) else value for value in values)
         if blank and not self._lasting:
             self.optimizer.state.pop(self.parameter, None)
 

@@ -10,13 +10,9 @@ from ps_core.torch_versions import private
 from trainer_hooks.capture.tensor_part import Tensors
 
 
-def has_cache(tbe: Any) -> bool:
-    return bool(private(tbe, "lxu_cache_weights").numel())
-
-
 def first_cache_indices(tbe: Any) -> dict[int, int]:
     """For each table behind the cache, the index by which the cache knows its first row."""
-    if not has_cache(tbe):
+    if not private(tbe, "lxu_cache_weights").numel():
         return {}
     by_feature = private(tbe, "cache_hash_size_cumsum").tolist()
     pairs = zip(private(tbe, "feature_table_map"), by_feature, strict=False)  # a total follows

@@ -121,9 +121,8 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
         if not self.tables or len(self._numbers) < len(self.tables):
             raise InvalidInputError("give at least one table, and each a name of its own")
         features = self._feature_tables
-        if distinct(features).tolist() != list(range(len(self.tables))) or any(
-            np.diff(features) < 0
-        ):
+        is_ascending = (np.diff(features) >= 0).all()
+        if not is_ascending or distinct(features).tolist() != list(range(len(self.tables))):
             raise InvalidInputError(
                 "feature_table_map must name each table's number at least once, in ascending order"
             )
@@ -207,11 +206,8 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
     def scan(self, table: str) -> Iterator[RowBatch]:
         """All of a table's rows here, with their optimizer state, by ascending id."""
         number = self._number(table)
-        part, page, first = (
-            self._reader(number),
-            self._cache.database.rows[number].page_rows,
-            MIN_ID,
-        )
+        part, first = self._reader(number), MIN_ID
+        page = self._cache.database.rows[number].page_rows
         while first <= MAX_ID and len(ids := part.ids_from(first, page)):
             yield part.read(ids)
             first = int(ids[-1]) + 1

@@ -321,12 +321,10 @@ class SlotCache:
                 "send each id to shard uint64(id) % shards"
             )
         if own + others > len(self.slots.records[table]):
-            waiting = f", and lookups that await their backward pass hold {others} more" * bool(
-                others
-            )
+            waiting = f", and lookups that await their backward pass hold {others} more"
             raise InvalidInputError(
                 f"the cache of table {name!r} is too small: this batch has {own} distinct ids"
-                f"{' on one shard' * (shards > 1)}{waiting}; raise cache_rows from "
+                f"{' on one shard' * (shards > 1)}{waiting * bool(others)}; raise cache_rows from "
                 f"{self.tables[table].cache_rows} to at least {(own + others) * shards}"
             )
 

@@ -54,9 +54,8 @@ def build_tbe(
     on_gpu = device.type == "cuda"
     location = EmbeddingLocation.DEVICE if on_gpu else EmbeddingLocation.HOST
     compute = ComputeDevice.CUDA if on_gpu else ComputeDevice.CPU
-    options["bounds_check_mode"] = (
-        BoundsCheckMode.NONE
-    )  # `checked_batch` checks, and slots are in range
+    # `checked_batch` checks the offsets, and slots are always in range.
+    options["bounds_check_mode"] = BoundsCheckMode.NONE
     tbe = SplitTableBatchedEmbeddingBagsCodegen(
         [(-(-table.cache_rows // shards), table.dim, location, compute) for table in tables],
         optimizer=_choose(optimizer, _OPTIMIZERS, "optimizer"),
