@@ -2,13 +2,14 @@ import json
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
 from ps_core.errors import ConflictError, CorruptionError, ExhaustedError, InvalidInputError
+from tests.support.servers import wait_until
 from tests.support.ssd import contents, touch, train
 from trainer_hooks import EmbeddingKVDB, SSDTable
 from trainer_hooks.ssd.keyspace import Edit
@@ -136,7 +137,7 @@ def test_a_write_that_fails_loses_no_row(open_bags, monkeypatch):
     assert contents(bags) == contents(whole)
 
 
-def test_a_stalled_rocksdb_holds_up_no_other_thread(tmp_path):
+def test_a_stalled_rocksdb_holds_up_no_other_thread(tmp_path, monkeypatch):
     with EmbeddingKVDB(tmp_path, ["user"], table_dims=4) as db:
         rocksdb, row = db._database._db, np.ones((1, 4), np.float32)
         rocksdb.set_options({"level0_file_num_compaction_trigger": "100"})
@@ -145,9 +146,12 @@ def test_a_stalled_rocksdb_holds_up_no_other_thread(tmp_path):
             db.flush()
         rocksdb.set_options({"level0_stop_writes_trigger": "2"})
         assert rocksdb.property_int_value("rocksdb.is-write-stopped")
+        attempts, batch = [], Edit.batch
+        monkeypatch.setattr(Edit, "batch", lambda edit: attempts.append(edit) or batch(edit))
         with ThreadPoolExecutor(1) as pool:
             stalled = pool.submit(db.set, [3], row, table="user")
-            assert not wait([stalled], 0.2).done
+            wait_until(lambda: len(attempts) > 1)  # so RocksDB has refused the first
+            assert not stalled.done()
             rocksdb.set_options({"level0_stop_writes_trigger": "200"})
             stalled.result()
         assert db.get([3], table="user").found.all()
