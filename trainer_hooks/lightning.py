@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from trainer_hooks.base.generators import get_generators, set_generators
 from trainer_hooks.base.hooks import wrap
 from trainer_hooks.loops.driver import Driver
 from trainer_hooks.loops.replay import Replay, keeps_workers, knows_its_place
+from trainer_hooks.loops.workers import Workers
 from trainer_hooks.stream.stream import Stream
 
 __all__ = ["Resume"]
@@ -95,6 +97,7 @@ class _Fit:
     def __init__(self, trainer: Any, options: dict[str, Any]) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop.epoch_loop
         self._replay, self._hooks = Replay(), ExitStack()
+        self._validation: list[Workers] = []  # one for each validation loader
         self._saved: dict[str, Any] | None = None  # until the first batch
         self._sums: dict[str, Any] = {}  # of logged values, until that batch has logged them again
         self._place = {"epoch": trainer.current_epoch, "inside": False, "generators": {}}
@@ -104,6 +107,8 @@ class _Fit:
         set_generators(self._place["generators"])
         self._place["generators"] = get_generators()
         wrap(trainer.fit_loop, "on_advance_start", self._begin_epoch, self._hooks)
+        wrap(self._loop.val_loop, "reset", self._begin_validation, self._hooks)
+        self._hooks.callback(self._watch_validators, [])
         wrap(self._loop, "advance", self._run_batch, self._hooks)
 
     # Lightning's loops
@@ -112,6 +117,7 @@ class _Fit:
         trainer, fit_loop = self._trainer, self._trainer.fit_loop
         if self._saved and "loaded at" in self._place:
             fit_loop._last_train_dl_reload_epoch = self._place["loaded at"]
+            self._catch_up_validation(self._saved["validation"])
             self._catch_up()
             self._replay.rewind(self._loaders if trainer.current_epoch else [])
         if not (self._saved and self._place["inside"]):
@@ -142,7 +148,6 @@ class _Fit:
     def _run_batch(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         if saved := self._saved:
             self._find_place(saved, fetcher)
-            self._start_validation_workers(saved["validators"])
             self._load(saved)
             self.driver.undo_repeated_work()
             self._saved = None
@@ -150,15 +155,30 @@ class _Fit:
         self._replay.before_draw()
         advance(fetcher)
 
-    def _start_validation_workers(self, were_running: list[bool]) -> None:
-        """Workers that started at the next validation would draw a seed from training's."""
-        if any(were_running) and not self._validators:  # this epoch has no validation
+    def _begin_validation(self, reset: Callable[[], None]) -> None:
+        self._watch_validators(self._validators)
+        reset()
+
+    def _watch_validators(self, loaders: list[Any]) -> None:
+        """Lightning may have loaded new ones, whose workers start afresh."""
+        epoch = partial(getattr, self._trainer, "current_epoch")
+        known = {id(each.loader): each for each in self._validation}
+        self._validation = [
+            known.pop(id(each)) if id(each) in known else Workers(each, epoch) for each in loaders
+        ]
+        for replaced in known.values():
+            replaced.stop_watching()
+
+    def _catch_up_validation(self, saved: dict[str, Any]) -> None:
+        val_loop = self._loop.val_loop
+        if saved["workers"] and not self._validators:  # this epoch has no validation
             self._trainer.validating = True
-            self._loop.val_loop.setup_data()
+            val_loop.setup_data()
             self._trainer.training = True
-        for loader, was_running in zip(self._validators, were_running, strict=False):
-            if was_running and keeps_workers(loader):
-                iter(loader)
+        val_loop._last_val_dl_reload_epoch = saved["loaded at"]
+        self._watch_validators(self._validators)
+        for workers, state in zip(self._validation, saved["workers"], strict=False):
+            workers.catch_up(state)
 
     def _find_place(self, saved: dict[str, Any], fetcher: Any) -> None:
         if "loaders" in saved:
@@ -246,10 +266,10 @@ class _Fit:
                 if inside and not each.has_reset
             },
             "stopped": trainer.should_stop,
-            "validators": [
-                keeps_workers(each) and private(each, "_iterator") is not None
-                for each in self._validators
-            ],
+            "validation": {
+                "loaded at": private(self._loop.val_loop, "_last_val_dl_reload_epoch"),
+                "workers": [each.state_dict() for each in self._validation],
+            },
         }
         if inside and all(map(knows_its_place, self._loaders)):
             fetcher = vars(private(trainer.fit_loop, "_data_fetcher"))

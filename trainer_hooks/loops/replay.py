@@ -35,13 +35,17 @@ class Replay:
         self._before: dict[int, Any] = {}  # the generators before the first draw and recent ones
         self._past: list[dict[str, Any]] = []  # the earlier epochs of persistent workers
 
-    def begin(self, loaders: Iterable[object]) -> None:
-        """An epoch is about to begin. Call this before making its iterator."""
+    def begin(self, loaders: Iterable[object], epoch: int | None = None) -> None:
+        """An epoch is about to begin. Call this before making its iterator.
+
+        `epoch` is what the samplers were told, if that is not the count of earlier epochs.
+        """
         loaders = list(loaders)
         if self.draws and any(map(keeps_workers, loaders)) and not self._has_forgotten_epochs:
             self._past.append({"start": self._start, "batches": list(map(_yielded, loaders))})
         self.draws, self._before = 0, {}
         self._start = {
+            "epoch": epoch,
             "shared": get_generators(),
             "own": [generator.get_state() for generator in _generators_of(loaders)],
             "loaders": deepcopy([each.state_dict() for each in loaders if knows_its_place(each)]),
@@ -64,18 +68,19 @@ class Replay:
         if self._has_forgotten_epochs:
             raise ConflictError(
                 f"persistent_workers cannot be brought back to their state after more than "
-                f"{_MOST_PAST_EPOCHS} epochs; turn them off to go on with new workers"
+                f"{_MOST_PAST_EPOCHS} passes; turn them off to go on with new workers"
             )
         _log.warning(
-            "reading %d finished epochs again, to bring the loader's persistent_workers back to "
-            "their state; without persistent_workers, only the current epoch is read",
+            "reading a loader's %d finished passes again, to bring its persistent_workers back to "
+            "their state; without persistent_workers, no finished pass is read",
             len(self._past),
         )
         for epoch, past in enumerate(self._past):
             _put_back(loaders, past["start"])
             iterators = []
             for loader in loaders:
-                set_epoch(loader, epoch)
+                told = past["start"]["epoch"]
+                set_epoch(loader, epoch if told is None else told)
                 goes_on = begun and not epoch
                 iterators.append(getattr(loader, "_iterator", None) if goes_on else iter(loader))
             for loader, iterator, count in zip(loaders, iterators, past["batches"], strict=True):

@@ -60,7 +60,8 @@ def lightning_job(to, folder, stop, data="shuffled", **settings):
             self.best += float(self.trainer.callback_metrics["mean"])
 
         def validation_step(self, ids):
-            self.log("checked", loss_of(self.net, ids), batch_size=4)
+            self.log("checked", loss := loss_of(self.net, ids), batch_size=4)
+            self.best += 0 if self.trainer.sanity_checking else float(loss)
 
         def on_save_checkpoint(self, checkpoint):
             checkpoint["best"] = self.best
@@ -92,7 +93,8 @@ def lightning_job(to, folder, stop, data="shuffled", **settings):
         "endless": lambda: DataLoader(Endless(), 4),
         "stateful": Numbered,
     }
-    trainer.fit(module := Module(), loaders[data](), DataLoader(range(8), 4, **workers))
+    checks = DataLoader(Noisy() if workers else range(8), 4, **workers)
+    trainer.fit(module := Module(), loaders[data](), checks)
     rate = trainer.optimizers[0].param_groups[0]["lr"]
     counts = trainer.global_step, trainer.current_epoch, rate, module.best, callbacks[0].wait_count
     return module.state_dict(), counts

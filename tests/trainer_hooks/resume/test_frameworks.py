@@ -69,6 +69,7 @@ def assert_resumes(run, framework, to, first, settings):
     [
         ("lightning", 6, {"max_epochs": 3}),
         ("lightning", 10, {"max_epochs": 4, "data": "persistent", "num_sanity_val_steps": 0}),
+        ("lightning", 10, {"max_epochs": 4, "data": "persistent", "val_check_interval": 2}),
         ("lightning", 10, {"max_epochs": 3, "val_check_interval": 3}),
         ("lightning", 10, {"max_epochs": 4, "data": "even"}),
         ("lightning", 10, {"max_epochs": 5, "accumulate_grad_batches": 2}),

@@ -133,7 +133,7 @@ def test_persistent_workers_are_refused_after_more_epochs_than_were_recorded(mon
     before, after = (trainer_hooks.Batches(DataLoader([0], **workers)) for _ in range(2))
     assert [(next(before), before.epoch)[1] for _ in range(4)] == [0, 1, 2, 3]
     after.load_state_dict(before.state_dict())
-    with pytest.raises(errors.ConflictError, match=r"persistent_workers .* more than 2 epochs"):
+    with pytest.raises(errors.ConflictError, match=r"persistent_workers .* more than 2 passes"):
         next(after)
 
 
