@@ -11,6 +11,9 @@ import torch
 from trainer_hooks.base.options import Stateful
 
 TORCH = "torch's random generator"
+_PYTHON = "Python's random generator"
+WORDS = 624
+"""Each is a Mersenne Twister, which makes this many words at a time."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def _set_python(state: tuple[Any, ...]) -> None:
 
 GENERATORS: Mapping[str, Stateful] = {
     TORCH: Accessors(_of_torch, _set_torch),
-    "Python's random generator": Accessors(_of_python, _set_python),
+    _PYTHON: Accessors(_of_python, _set_python),
     "NumPy's random generator": Accessors(
         lambda: np.random.get_state(legacy=False),
         np.random.set_state,
@@ -61,6 +64,13 @@ GENERATORS: Mapping[str, Stateful] = {
 
 def get_generators() -> dict[str, Any]:
     return {name: generator.state_dict() for name, generator in GENERATORS.items()}
+
+
+def position_of(name: str, state: Any) -> int:
+    """How many of its current `WORDS` a generator in this state has used."""
+    if name == TORCH:  # the CPU's state begins with a seed, two int32 and this position
+        return int(state[0][16:24].view(torch.int64))
+    return int(state[1][-1] if name == _PYTHON else state["state"].get("pos", 0))
 
 
 def set_generators(states: Mapping[str, Any]) -> None:

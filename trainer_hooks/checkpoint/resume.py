@@ -124,7 +124,8 @@ def _load(
     if not saved and SavedState.is_kept(source):
         raise NotReadyError(
             f"{point} was saved inside a step or after a signal, and so lacks the trainer's "
-            "state; use restore() and attach() to go on without it"
+            "state; use restore() and attach() to go on without it, and from then on write the "
+            "loop as `for step in stream.steps(total):`"
         )
     loader = ranks.patiently(lambda: JobLoader(job, saved, ranks, str(point)))
 

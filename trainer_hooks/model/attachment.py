@@ -153,7 +153,8 @@ def _hook(
     stream._loop.checks += inventory.checks
     binding.clock.open_step.watch_buffers(discovery.modules_of(model))
     state.watch(inventory, binding.cleanup)
-    ranks.together(lambda: stream._steps.begin(state, discovery.modules_of(model), loaded or {}))
+    modules = list(discovery.modules_of(model))
+    ranks.together(lambda: stream._steps.begin(state, modules, loaded or {}, stream._origin.base))
     if not any(ranks.gather(any(part is not stream._state for part in stream._parts))):
         raise InvalidInputError(f"this {type(model).__name__} has nothing to stream")
     attachment = Attachment(discovery.unwrap(model), stream, inventory)

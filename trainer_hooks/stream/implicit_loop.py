@@ -99,20 +99,21 @@ class ImplicitLoop:
             raise InvalidInputError(
                 f"snapshot_every cannot see where the steps of this compiled model end; {_CURE}"
             )
-        self._end_gap()
+        self.end_gap()
 
     def _await_forward(self) -> None:
         def before_forward(module: nn.Module, *_: object) -> None:
             # An evaluation belongs to the gap, and so does a pipeline's tracing of the model.
             if module.training and torch.is_grad_enabled() and not is_fx_symbolic_tracing():
-                self._end_gap()
+                self.end_gap()
 
         for module in self._watched:
             if not isinstance(module, torch.jit.ScriptModule):
                 handle = module.register_forward_pre_hook(Hook(before_forward), prepend=True)
                 self._hooks.callback(handle.remove)
 
-    def _end_gap(self) -> None:
+    def end_gap(self) -> None:
+        """The next batch has been drawn, and is about to be trained or never will be."""
         beginning, gap = self._beginning, self._gap
         if not (beginning or gap):
             return

@@ -30,6 +30,7 @@ class SnapshotSchedule:
         self._taken_at: int | None = None
         self._requests: list[_Request] = []
         self._failures = 0
+        self._latest: Future[SnapshotInfo] | None = None  # whether or not it was refused
         self.newest: Future[SnapshotInfo] | None = None
         """The last snapshot that was not refused at once."""
         self.failure: PSError | None = None
@@ -53,9 +54,20 @@ class SnapshotSchedule:
     def note(self, step: int, future: "Future[SnapshotInfo]") -> None:
         """A snapshot has been taken at this step, by the schedule or on request."""
         self._last = self._taken_at = step
+        self._latest = future
         if not (future.done() and future.exception()):
             self.newest = future
         future.add_done_callback(self._ended)
+
+    @property
+    def unfinished(self) -> "list[Future[SnapshotInfo]]":
+        return [each for each in (self.newest, self._latest) if each and not each.done()]
+
+    @property
+    def has_skipped(self) -> bool:
+        """Whether the last snapshot fell out, as when some rank's previous one was in progress."""
+        last = self._latest if self._every else None
+        return bool(last and last.done() and isinstance(last.exception(), NotReadyError))
 
     def put_off(self, take: Take) -> "Future[SnapshotInfo]":
         """Have `take_requested` take this snapshot, at the end of the step."""

@@ -1,23 +1,24 @@
 """`Steps`: where a stream's steps end, and the saving of the trainer's state that happens there."""
 
 import logging
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 
-from ps_client import SnapshotInfo, exits
+from ps_client import SnapshotInfo, Writer, exits
 from ps_core.errors import NotReadyError, PSError
 from ps_core.logs import Throttle
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.generators import GENERATORS, set_generators
 from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.ranks import Ranks
+from trainer_hooks.stream.doubts import Doubts
 from trainer_hooks.stream.implicit_loop import ImplicitLoop
 from trainer_hooks.stream.preemption import Preemption, Verdict
-from trainer_hooks.stream.routine import Routine
+from trainer_hooks.stream.routine import Routine, Save
 from trainer_hooks.stream.schedule import SnapshotSchedule
 from trainer_hooks.stream.trainer_state import LOOP, Job, StatePart, stateful_key
 
@@ -39,13 +40,16 @@ class Steps:
         options: StreamOptions,
         clock: StepClock,
         ranks: Ranks,
+        writer: Writer,
         cleanup: ExitStack,
         *,
         take: Callable[[], "Future[SnapshotInfo]"],
         flush: Callable[[float], None],
+        wake: Callable[[], None],
+        doubts: Doubts,
     ) -> None:
-        self._options, self._clock = options, clock
-        self._take, self._flush = take, flush
+        self._options, self._clock, self._writer = options, clock, writer
+        self._take, self._flush, self._wake, self._doubts = take, flush, wake, doubts
         self.state, self.schedule = StatePart(ranks), SnapshotSchedule(options.snapshot_every)
         self.job: Job | None = None
         self.saves_state = options._resumable
@@ -54,22 +58,37 @@ class Steps:
         self._verdict = Verdict.GO_ON  # which waits for a step that can be saved
         self._implicit: ImplicitLoop | None = None
         self._routine: Routine | None = None
+        self._model: nn.Module | None = None
+        self._asked_for: str | Future[SnapshotInfo] | None = None  # the loop's last own snapshot
         self._loaded: Mapping[str, Any] = {}  # the generators and notes, until the first step
         self._overrides: dict[str, Any] = {}  # for the snapshot that is being taken
         self._began_at = 0  # the step from which passes are counted until the loop is explicit
         self._in_body = False  # of a `steps` loop
         self._total: int | None = None  # of that loop
+        self._save = Save.SNAPSHOT  # what a snapshot counts as: the last is part of the close
         self._owes_snapshot = False
         self._resume_sigterm: Callable[[], None] | None = None
         self._warnings = Throttle(600)
         cleanup.callback(self._close)
 
-    def begin(self, job: Job, modules: Iterable[nn.Module], loaded: Mapping[str, Any]) -> None:
-        """The stream has its model. `loaded` is what `resume` has loaded, if anything."""
+    def begin(
+        self,
+        job: Job,
+        modules: Sequence[nn.Module],
+        loaded: Mapping[str, Any],
+        snapshot: SnapshotInfo | None = None,
+    ) -> None:
+        """The stream has its model, which is the first of `modules`.
+
+        `loaded` is what `resume` has loaded, if anything, and `snapshot` is where it found that.
+        """
         if self._implicit:  # of a module that streamed by itself until now
             self._implicit.stop()
-        self.job = job
-        self._routine = Routine(job) if self._options._resumable else None
+        self.job, self._model = job, modules[0]
+        notes = dict(loaded.get(LOOP, {}))
+        if notes and (expected := self._doubts.expected_by(snapshot)):
+            notes["expected"] = expected
+        self._watch_routine(notes if self._options._resumable else None)
         self._loaded = {name: loaded[name] for name in (*GENERATORS, LOOP) if name in loaded}
         if self._options.snapshot_every or loaded.get(LOOP, {}).get("checks"):
             self._implicit = ImplicitLoop(job, modules, self._clock.open_step, self._take_with)
@@ -78,8 +97,8 @@ class Steps:
     def count_from(self, step: int) -> None:
         self._began_at, self._in_body, self._loaded = step, False, {}
         self.schedule.count_from(step)
-        if self._routine and self.job:
-            self._routine = Routine(self.job)
+        if self._routine:
+            self._watch_routine({})
         if self._implicit:
             self._implicit.forget_snapshot()
 
@@ -92,26 +111,33 @@ class Steps:
 
     def capture_for_snapshot(self) -> None:
         """A snapshot that is asked for in the middle of a step holds the model alone."""
-        if self._overrides or not self._is_out_of_step(before_draw=True):
+        if self._overrides:
             self.capture()
-        else:
+        elif self._is_out_of_step(self._save):
+            self.capture()  # so that state which cannot be stored fails the snapshot here too
             self.state.invalidate()
+        else:
+            self.capture(self._save)
 
-    def _is_out_of_step(self, *, before_draw: bool) -> bool:
-        names = self._routine.out_of_step(before_draw=before_draw) if self._routine else []
-        if names and self._warnings.allows("routine"):
+    def _is_out_of_step(self, save: Save) -> bool:
+        names = self._routine.out_of_step(save) if self._routine else ()
+        if names and self._warnings.allows(save):
             _log.warning(
-                "resume() will not go on from this flush or snapshot of step %d, since %s is not "
-                "as a step's end leaves it; call it when the step has ended, or use stream.steps()",
+                "resume() will not go on from this %s of step %d, since %s may not be as a step's "
+                "end leaves it; call it when the step has ended, or use stream.steps()",
+                save,
                 self._clock.step,
-                names[0],
+                min(names),
             )
         return bool(names)
 
-    def capture(self) -> None:
-        """Raises if the state cannot be stored and the job has asked to be resumable."""
+    def capture(self, save: Save | None = None) -> None:
+        """Raises if the state cannot be stored and the job has asked to be resumable.
+
+        `save` is the call of the loop's own that the state is for, if there is one.
+        """
         try:
-            self._capture()
+            self._capture(save)
         except Exception as error:
             self.state.invalidate()
             if self._options.stateful is not None:
@@ -119,9 +145,11 @@ class Steps:
             if self._warnings.allows("capture"):
                 _log.warning("resume() cannot go on from step %d: %s", self._clock.step, error)
 
-    def _capture(self) -> None:
+    def _capture(self, save: Save | None) -> None:
         assert self.job
         notes = self._implicit.notes() if self._implicit else {}
+        if self._routine:
+            notes |= self._routine.notes() | (self._routine.saved(save) if save else {})
         notes["explicit"] = self._clock.is_explicit or self._was("explicit")
         notes["inside steps()"] = self._was("inside steps()") or (
             self._total is not None and self._clock.step < self._total
@@ -137,37 +165,76 @@ class Steps:
     def taken(self, future: "Future[SnapshotInfo]") -> None:
         self._owes_snapshot = False
         self.schedule.note(self._clock.step, future)
+        if not self._overrides:
+            self._asked_for = future
         if self._implicit:
             self._implicit.forget_snapshot()
+
+    def created(self, name: str) -> None:
+        """The server has made this snapshot of the last flush."""
+        self._asked_for = name
 
     def owe_snapshot(self) -> None:
         """Take a snapshot at the end of this step, whatever the schedule says."""
         self._owes_snapshot = True
 
-    def save_for_flush(self, *, closing: bool, for_snapshot: bool) -> None:
+    def save_for_flush(self, save: Save, timeout: float) -> None:
         """So that a run can go on from a flush at the end of a step.
 
         After a signal this saves nothing, because a loader may already have drawn the next batch.
         """
         open_step, job = self._clock.open_step, self.job
-        if (
-            self.is_inside_step
-            or open_step.is_unfinished
-            or (job and not job.can_be_saved())
-            or (not closing and self._is_out_of_step(before_draw=for_snapshot))
-        ):
+        self._save = Save.CLOSE if save is Save.CLOSE else Save.SNAPSHOT
+        if self.is_inside_step or open_step.is_unfinished or (job and not job.can_be_saved()):
             self.state.invalidate()
         elif job and not open_step.signalled:
+            if save is Save.CLOSE and self._take_last_snapshot(timeout):
+                return
+            if self._is_out_of_step(save):
+                self.state.invalidate()
+                return
             self.schedule.take_requested()
             if self._implicit and self._implicit.owes_snapshot:
                 self._take()
             try:
                 if self.saves_state:
-                    self.capture()
+                    self.capture(save)
             except Exception as error:  # which must not keep the rows from going
                 _log.error("resume() cannot go on from step %d: %r", self._clock.step, error)
 
+    def _take_last_snapshot(self, timeout: float) -> bool:
+        """Take the snapshot that the schedule still owes, since no later step will.
+
+        True if that has left the trainer's state as a close should.
+        """
+        implicit = self._implicit
+        owed = bool(implicit and implicit.owes_snapshot)
+        if (owed or self._options.snapshot_every) and self.schedule.unfinished:
+            self._writer.flush(timeout, settle=False)  # which waits for as long as rows move
+            wait(self.schedule.unfinished, timeout)
+        if owed and implicit and self._routine and self._routine.has_only_drawn():
+            implicit.end_gap()  # which saves the loader as it was before that draw
+            return True
+        if owed or self.schedule.has_skipped:
+            self._take()
+        return False
+
     # Implicit loops
+
+    def _watch_routine(self, notes: Mapping[str, Any] | None) -> None:
+        """Begin anew with the notes of a loaded state, or stop if there are none."""
+        if self._routine:
+            self._routine.stop()
+        self._routine = None
+        if notes is not None and self.job and self._model is not None:
+            self._routine = Routine(self.job, self._model, notes, self._doubt)
+
+    def _doubt(self, save: Save, digests: dict[str, int]) -> None:
+        if save is Save.FLUSH:  # the model is about to move on from it in any case
+            self.state.invalidate()
+            self._wake()
+        elif self._asked_for and digests:
+            self._doubts.record(self._asked_for, digests)
 
     def before_backward(self) -> None:
         if self._routine:
@@ -266,7 +333,7 @@ class Steps:
 
     def _become_explicit(self) -> None:
         self._clock.become_explicit()
-        self._routine = None
+        self._watch_routine(None)
         if self._implicit:
             self._implicit.stop()
             self._implicit = None
@@ -311,6 +378,8 @@ class Steps:
             undo()
 
     def _close(self) -> None:
+        self._watch_routine(None)
+        self._doubts.join(self._options.exit_timeout)
         if self._implicit:
             self._implicit.stop()
         self.schedule.decline_requested(NotReadyError("the stream closed before the step ended"))

@@ -26,9 +26,11 @@ from trainer_hooks.base.options import StreamOptions, is_seconds
 from trainer_hooks.base.part import Binding, Part
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.stream import metrics
+from trainer_hooks.stream.doubts import Doubts
 from trainer_hooks.stream.loop import SendLoop
 from trainer_hooks.stream.origin import Origin
 from trainer_hooks.stream.rivals import claim_alone
+from trainer_hooks.stream.routine import Save
 from trainer_hooks.stream.stats import StreamStats, collect_stats
 from trainer_hooks.stream.steps import Steps
 from trainer_hooks.stream.verify import Stretch, Verification, await_loads, compare
@@ -74,7 +76,15 @@ class Stream:
         self._process = os.getpid()
         self._cleanup.callback(metrics.publish(self.stats, options.metrics_port))
         self._steps = Steps(
-            options, self._clock, self._ranks, self._cleanup, take=self._take, flush=self.flush
+            options,
+            self._clock,
+            self._ranks,
+            self._writer,
+            self._cleanup,
+            take=self._take,
+            flush=self.flush,
+            wake=self._loop.wake,
+            doubts=Doubts(self._ranks.rank, self._client.tag),
         )
         self._state = self._steps.state
         if self._steps.saves_state:
@@ -193,11 +203,11 @@ class Stream:
 
         def prepare() -> None:
             check_name(name, "snapshot")
-            self._flush(timeout, for_snapshot=True)
+            self._flush(timeout, Save.SNAPSHOT)
 
         def create() -> None:
             if self._ranks.rank == 0:
-                self._flush_until_loaded(timeout, for_snapshot=True)
+                self._flush_until_loaded(timeout, Save.SNAPSHOT)
                 self._client.create_snapshot(name)
 
         if self._steps.is_inside_step and self._steps.job:
@@ -210,6 +220,7 @@ class Stream:
                 "call snapshot() at the same step on all of them"
             )
         self._ranks.patiently(create)
+        self._steps.created(name)
         return self.step
 
     def async_snapshot(
@@ -390,18 +401,18 @@ class Stream:
             # Later than the writer's own, so that it runs first and marks the last rows in time.
             self._cleanup.callback(exits.at_exit(self._close_and_log))
 
-    def _flush(self, timeout: float | None, *, for_snapshot: bool = False) -> None:
+    def _flush(self, timeout: float | None, save: Save = Save.FLUSH) -> None:
         timeout = self._limit(timeout)
         self._check_open()
         self._start()
         whole = not self._clock.open_step.is_interrupted(exiting=False)
-        self._send_all(timeout, whole=whole, for_snapshot=for_snapshot)
+        self._send_all(timeout, save, whole=whole)
         self._writer.flush(timeout, settle=whole)
 
-    def _send_all(self, timeout: float, *, whole: bool, for_snapshot: bool = False) -> None:
+    def _send_all(self, timeout: float, save: Save, *, whole: bool) -> None:
         self._clock.settle()
         if whole:
-            self._steps.save_for_flush(closing=self._closed, for_snapshot=for_snapshot)
+            self._steps.save_for_flush(save, timeout)
             self._clock.open_step.vouched_for()
         else:
             _log.warning(
@@ -419,7 +430,7 @@ class Stream:
         with self._client, self._cleanup:
             try:
                 if self._started:
-                    self._send_all(timeout, whole=whole)
+                    self._send_all(timeout, Save.CLOSE, whole=whole)
                 marked = True
             finally:
                 self._loop.stop()
@@ -446,8 +457,8 @@ class Stream:
             raise InvalidInputError(f"timeout must be 0 or more seconds, not {timeout!r}")
         return timeout
 
-    def _flush_until_loaded(self, timeout: float | None, *, for_snapshot: bool = False) -> None:
+    def _flush_until_loaded(self, timeout: float | None, save: Save = Save.FLUSH) -> None:
         """Until every rank's full send ends, the server keeps an earlier run's rows."""
         timeout = self._limit(timeout)
-        self._flush(timeout, for_snapshot=for_snapshot)
+        self._flush(timeout, save)
         await_loads(self._client, self.run, {part.schema.name for part in self._parts}, timeout)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import trainer_hooks
-from ps_client import errors
+from ps_client import Client, errors
 from tests.support.pacing import await_pause
 from tests.support.resuming import await_snapshot
 from tests.support.servers import wait_until
@@ -351,3 +351,17 @@ def test_a_resume_that_fails_while_loading_can_be_repeated(to):
     with trainer_hooks.resume(model, **to, **options) as stream:
         assert (stream.step, data.at) == (2, 2)
         assert_same_bits(model.state_dict(), job.model.state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("marks_steps", [True, False])
+def test_a_last_snapshot_that_was_skipped_is_taken_at_close(server, marks_steps):
+    with (job := Job({"address": server.address}, snapshot_every=1)).stream as stream:
+        server.kill()  # so that the snapshot of step 1 stays in progress
+        for _ in stream.steps(3) if marks_steps else range(3):
+            fit(job.model, job.adam)
+        assert stream.stats().snapshot_failures
+        server.start()
+    with Client(server.address) as client:
+        assert steps_of(client) == [0, 1, 3]
+        assert_server_has(client, job.model.state_dict(), label="latest")

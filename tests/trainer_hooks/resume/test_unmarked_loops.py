@@ -1,0 +1,256 @@
+"""A loop that marks no steps, and saves anywhere in one, is exact or refused. Needs torch alone."""
+
+import random
+from contextlib import suppress
+
+import pytest
+import torch
+from torch.optim.lr_scheduler import ExponentialLR
+
+import trainer_hooks
+from ps_client import errors
+from tests.support.resuming import await_snapshot, seed
+from tests.support.state_dicts import assert_same_bits
+from tests.trainer_hooks.resume.plain_jobs import ROWS, Counter, adam_for, fit, loss_of, net
+
+EPOCH, TOTAL = 3, 9
+NAMES_THE_CURE = r".*stream\.steps\("
+
+
+class CrashError(Exception):
+    """Ends a `with` block as an error does: the last rows go out, unsettled."""
+
+
+class Position(Counter):
+    def draw(self):
+        self.at += 1
+        return torch.arange(4) * self.at % ROWS
+
+
+class Sampled:
+    def __init__(self):
+        self.random = random.Random(0)
+
+    def draw(self):
+        return torch.tensor(self.random.sample(range(ROWS), 4))
+
+    def state_dict(self):
+        return {"random": self.random.getstate()}
+
+    def load_state_dict(self, state):
+        self.random.setstate(state["random"])
+
+
+class FromTorch(Counter):
+    def draw(self):
+        return torch.randint(ROWS, (4,))
+
+
+class FromPython(Counter):
+    def draw(self):
+        return torch.tensor(random.sample(range(ROWS), 4))
+
+
+class Job:
+    """`script` maps a step and a place in it to what the loop does there besides training."""
+
+    def __init__(self, data=Position, work=None):
+        self._kind, self._work = data, work or {}
+
+    def run(self, to, script=None, *, first_seed=0, **options):
+        """Gives the step at which it began, and the model's last state."""
+        seed(first_seed)
+        self.model, self.data, self.epochs = net(), self._kind(), Counter()
+        self.adam = adam_for(self.model)
+        self.decay, self.rare = ExponentialLR(self.adam, 0.9), ExponentialLR(self.adam, 0.5)
+        self.stream, self._script = None, script or {}
+        if to is None:
+            return self._train(0)
+        stateful = {
+            "data": self.data,
+            "epochs": self.epochs,
+            "decay": self.decay,
+            "rare": self.rare,
+        }
+        self.stream = trainer_hooks.resume(
+            self.model, **to, optimizers=[self.adam], stateful=stateful, takeover=True, **options
+        )
+        with suppress(CrashError), self.stream:
+            return self._train(self.stream.step)
+
+    def _train(self, first):
+        for step in range(first, TOTAL):
+            self._reach(step, "start")
+            ids = self.data.draw()
+            if self._reach(step, "drawn"):
+                break
+            fit(self.model, self.adam, ids)
+            if self._reach(step, "before the scheduler"):
+                break
+            self.decay.step()
+            self._reach(step, "before the epoch's end")
+            if step % EPOCH == EPOCH - 1:
+                self.rare.step()
+            if self._reach(step, "end"):
+                break
+        return first, self.model.state_dict()
+
+    def _reach(self, step, place):
+        """True if the loop is to end here."""
+        if self.stream:
+            await_snapshot(self.stream)
+        self._work.get(place, lambda *_: None)(self, step)
+        return stop in [action(self) for action in self._script.get((step, place), ())]
+
+    def assert_goes_on_at(self, step, to):
+        first, state = self.run(to, first_seed=1)
+        assert first == step
+        assert_same_bits(state, self.run(None)[1])
+
+
+def stop(job):
+    return stop
+
+
+def crash(job):
+    raise CrashError
+
+
+def kill(job):
+    """Nothing more is sent."""
+    job.stream._writer.close(60, settle=False)
+    raise CrashError
+
+
+def flush(job):
+    job.stream.flush()
+
+
+def snapshot(job):
+    job.stream.snapshot(f"at-{job.stream.step}")
+
+
+def async_snapshot(job):
+    job.stream.async_snapshot().result(60)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("data", "ending"),
+    [
+        (Position, [stop]),
+        slow(FromTorch, [stop]),
+        slow(Sampled, [stop]),
+        slow(FromPython, [stop]),
+        slow(Position, [snapshot, kill]),
+        slow(FromTorch, [async_snapshot, kill]),
+        slow(FromPython, [flush, kill]),
+    ],
+)
+def test_a_save_after_the_next_draw_is_passed_over(to, data, ending):
+    Job(data).run(to, {(6, "drawn"): ending}, snapshot_every=4)
+    Job(data).assert_goes_on_at(4, to)
+
+
+@pytest.mark.parametrize("data", [Position, FromTorch])
+@pytest.mark.slow
+def test_a_break_after_the_draw_keeps_the_snapshot_that_was_due(to, data):
+    Job(data).run(to, {(4, "drawn"): [stop]}, snapshot_every=4)
+    Job(data).assert_goes_on_at(4, to)
+
+
+@pytest.mark.slow
+def test_a_break_after_the_draw_with_no_snapshot_before_it_is_refused(to):
+    Job().run(to, {(5, "drawn"): [stop]})
+    with pytest.raises(errors.NotReadyError, match="inside a step" + NAMES_THE_CURE):
+        Job().run(to)
+
+
+@pytest.mark.slow
+def test_a_break_before_the_scheduler_is_passed_over(to):
+    Job().run(to, {(6, "before the scheduler"): [stop]}, snapshot_every=4)
+    Job().assert_goes_on_at(4, to)
+
+
+@pytest.mark.parametrize("save", [flush, slow(snapshot)])
+def test_a_save_before_the_scheduler_in_the_first_step_is_passed_over(to, save):
+    Job().run(to, {(0, "before the scheduler"): [save, kill]}, snapshot_every=4)
+    Job().assert_goes_on_at(0, to)
+
+
+@pytest.mark.parametrize(
+    ("save", "place", "ending"),
+    [
+        (async_snapshot, (4, "end"), crash),
+        slow(snapshot, (4, "end"), crash),
+        slow(snapshot, (2, "end"), stop),
+    ],
+)
+def test_a_snapshot_before_an_epochs_scheduler_is_refused(to, save, place, ending):
+    Job().run(to, {(2, "before the epoch's end"): [save], place: [ending]})
+    with pytest.raises(errors.ConflictError, match=r"stateful\['rare'\]" + NAMES_THE_CURE):
+        Job().run(to)
+
+
+@pytest.mark.parametrize("save", [flush, snapshot])
+@pytest.mark.slow
+def test_such_a_loop_is_refused_even_if_it_died_before_that_scheduler(to, save):
+    script = {(step, "before the epoch's end"): [save] for step in range(EPOCH - 1, TOTAL, EPOCH)}
+    Job().run(to, script | {(2, "before the epoch's end"): [save, kill]})
+    with pytest.raises(errors.ConflictError, match=r"stateful\['rare'\]" + NAMES_THE_CURE):
+        Job().run(to, script)
+
+
+def evaluate(job, step):
+    if step % EPOCH == EPOCH - 1:
+        with torch.no_grad():
+            loss_of(job.model)
+
+
+def note_epoch(job, step):
+    job.epochs.at = step // EPOCH
+
+
+def add_noise(job, step):
+    job.model[2].bias.data += torch.rand(3)
+
+
+def rewind(job, step):
+    if step % EPOCH == EPOCH - 1:
+        job.data.at = 0
+
+
+@pytest.mark.slow
+def test_a_snapshot_before_an_evaluation_that_moves_a_generator_is_refused(to):
+    job = Job()
+    job.run(to, {(5, "end"): [snapshot, lambda job: evaluate(job, 5)], (7, "end"): [crash]})
+    with pytest.raises(errors.ConflictError, match="torch's random generator" + NAMES_THE_CURE):
+        job.run(to)
+
+
+@pytest.mark.parametrize(
+    ("data", "work"),
+    [
+        slow(Position, {}),
+        (Position, {"start": note_epoch}),
+        slow(Position, {"end": rewind}),
+        slow(FromTorch, {"end": evaluate}),
+        slow(FromTorch, {"end": add_noise}),
+    ],
+    ids=["plain", "epoch noted at its start", "loader rewound", "evaluation", "noise"],
+)
+@pytest.mark.parametrize("closes", [False, slow(True)])
+def test_a_save_at_the_end_of_the_body_is_gone_on_from(to, data, work, closes):
+    script = {(5, "end"): [stop]} if closes else {(5, "end"): [snapshot], (7, "end"): [crash]}
+    Job(data, work).run(to, script)
+    Job(data, work).assert_goes_on_at(6, to)
+
+
+@pytest.mark.slow
+def test_a_break_after_an_evaluation_and_a_draw_is_passed_over(to):
+    job = Job(FromTorch, {"end": evaluate})
+    job.run(to, {(6, "drawn"): [stop]}, snapshot_every=4)
+    job.assert_goes_on_at(4, to)

@@ -1,0 +1,83 @@
+"""Marks: small values that differ if an object has changed, and are cheap enough for every step."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainer_hooks.base.generators import GENERATORS, position_of
+from trainer_hooks.base.options import Stateful
+
+# These bound what is read of each object.
+_MOST_BYTES = 16 << 10
+_ITEMS_AT_EACH_END = 32
+_MOST_LEVELS = 8
+
+Path = tuple[object, ...]
+Mark = dict[Path, object]
+"""The leaves of an object's state."""
+
+
+def marks_of(objects: Mapping[str, Stateful]) -> dict[str, Mark]:
+    marks = {}
+    for name, each in objects.items():
+        with suppress(Exception):  # which saving the state reports, and training must not see
+            marks[name] = dict(_leaves(state_of(each), ()))
+    return marks
+
+
+def marks_of_generators() -> dict[str, Mark]:
+    states = {name: generator.state_dict() for name, generator in GENERATORS.items()}
+    return {
+        name: {("state",): list(_leaves(state, ())), ("position",): position_of(name, state)}
+        for name, state in states.items()
+    }
+
+
+def changed(before: Mapping[str, Mark], after: Mapping[str, Mark]) -> set[str]:
+    return {name for name in before.keys() & after.keys() if before[name] != after[name]}
+
+
+def state_of(each: Stateful) -> object:
+    """A module is not asked for its `state_dict`, which for a metric may be a collective."""
+    if not isinstance(each, nn.Module):
+        return each.state_dict()
+    updates = sum(getattr(module, "_update_count", 0) for module in each.modules())
+    return updates, list(each.parameters()), list(each.buffers())
+
+
+def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, object]]:
+    if not isinstance(value, Mapping | list | tuple | deque) or len(path) >= _MOST_LEVELS:
+        yield path, _leaf(value)
+        return
+    yield (*path, "length"), str(len(value))  # as text, since a length is no position
+    items = value.values() if isinstance(value, Mapping) else value
+    # Both ends, since `random.getstate()` has its position last.
+    last = items if len(value) > _ITEMS_AT_EACH_END else ()
+    ends = chain(islice(items, _ITEMS_AT_EACH_END), islice(_backwards(last), _ITEMS_AT_EACH_END))
+    for place, item in enumerate(ends):
+        yield from _leaves(item, (*path, place))
+
+
+def _backwards(items: Any) -> Iterator[Any]:
+    with suppress(TypeError):  # a mapping of the user's own may not be reversible
+        yield from reversed(items)
+
+
+def _leaf(value: Any) -> object:
+    if isinstance(value, torch.Tensor):
+        if value.is_cpu and value.layout == torch.strided and value.nbytes < _MOST_BYTES:
+            return value.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        return None if value.is_inference() else str(value._version)  # which waits for no GPU
+    if isinstance(value, np.ndarray):
+        return value.tobytes() if value.nbytes < _MOST_BYTES else value.shape
+    if isinstance(value, np.integer):
+        return int(value)
+    if isinstance(value, float | np.generic):
+        return repr(value)  # so that NaN equals itself
+    return value if isinstance(value, int | str | bytes) else None
