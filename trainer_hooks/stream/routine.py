@@ -176,13 +176,11 @@ class Routine:
 
     def _refuse_habit(self, save: Save, late: set[str]) -> None:
         """The saving run may have died before it could see what followed its last save."""
-        objects = self._job.driven_by_loop()
-        for name in sorted(late):
-            if callable(getattr(getattr(objects[name], "scheduler", objects[name]), "step", None)):
-                raise ConflictError(
-                    f"this loop steps {name} after a {save}, so the {save} from which it resumed "
-                    f"may lack such a step, and the run may differ from an unbroken one; {_CURE}"
-                )
+        if stepped := late & self._job.schedulers().keys():
+            raise ConflictError(
+                f"this loop steps {min(stepped)} after a {save}, so the {save} from which it "
+                f"resumed may lack such a step, unlike an unbroken run; {_CURE}"
+            )
 
     def _digests(self, names: Collection[str]) -> dict[str, int]:
         objects, digests = self._job.driven_by_loop() | dict(GENERATORS), {}

@@ -16,6 +16,7 @@ from trainer_hooks.base.generators import GENERATORS, set_generators
 from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.stream.doubts import Doubts
+from trainer_hooks.stream.epochs import Epochs
 from trainer_hooks.stream.implicit_loop import ImplicitLoop
 from trainer_hooks.stream.preemption import Preemption, Verdict
 from trainer_hooks.stream.routine import Routine, Save
@@ -58,6 +59,8 @@ class Steps:
         self._verdict = Verdict.GO_ON  # which waits for a step that can be saved
         self._implicit: ImplicitLoop | None = None
         self._routine: Routine | None = None
+        self._epochs: Epochs | None = None
+        self._put_off = False  # a scheduled snapshot, from the last step of a `steps` loop
         self._model: nn.Module | None = None
         self._asked_for: str | Future[SnapshotInfo] | None = None  # the loop's last own snapshot
         self._loaded: Mapping[str, Any] = {}  # the generators and notes, until the first step
@@ -88,6 +91,7 @@ class Steps:
         notes = dict(loaded.get(LOOP, {}))
         if notes and (expected := self._doubts.expected_by(snapshot)):
             notes["expected"] = expected
+        self._epochs = Epochs(job, notes) if self._options._resumable else None
         self._watch_routine(notes if self._options._resumable else None)
         self._loaded = {name: loaded[name] for name in (*GENERATORS, LOOP) if name in loaded}
         if self._options.snapshot_every or loaded.get(LOOP, {}).get("checks"):
@@ -95,7 +99,7 @@ class Steps:
             self._implicit.begin(loaded)
 
     def count_from(self, step: int) -> None:
-        self._began_at, self._in_body, self._loaded = step, False, {}
+        self._began_at, self._in_body, self._loaded, self._put_off = step, False, {}, False
         self.schedule.count_from(step)
         if self._routine:
             self._watch_routine({})
@@ -150,6 +154,8 @@ class Steps:
         notes = self._implicit.notes() if self._implicit else {}
         if self._routine:
             notes |= self._routine.notes() | (self._routine.saved(save) if save else {})
+        if self._epochs:
+            notes |= self._epochs.notes(at_last_step=self._clock.step == self._total)
         notes["explicit"] = self._clock.is_explicit or self._was("explicit")
         notes["inside steps()"] = self._was("inside steps()") or (
             self._total is not None and self._clock.step < self._total
@@ -163,7 +169,7 @@ class Steps:
         return self._clock.step == self._began_at and bool(self._loaded.get(LOOP, {}).get(note))
 
     def taken(self, future: "Future[SnapshotInfo]") -> None:
-        self._owes_snapshot = False
+        self._owes_snapshot = self._put_off = False
         self.schedule.note(self._clock.step, future)
         if not self._overrides:
             self._asked_for = future
@@ -208,7 +214,7 @@ class Steps:
         True if that has left the trainer's state as a close should.
         """
         implicit = self._implicit
-        owed = bool(implicit and implicit.owes_snapshot)
+        owed = self._put_off or bool(implicit and implicit.owes_snapshot)
         if (owed or self._options.snapshot_every) and self.schedule.unfinished:
             self._writer.flush(timeout, settle=False)  # which waits for as long as rows move
             wait(self.schedule.unfinished, timeout)
@@ -284,10 +290,12 @@ class Steps:
         self._become_explicit()
         if self._clock.has_open_step:  # an earlier loop left it by an error
             self._clock.end_step()
-        self._total = total
+        self._total, first = total, self._clock.step
         if self.job:
             self.job.catch_up()
         try:
+            if self._epochs and self._clock.step < total:
+                self._epochs.loop_begins()
             while (step := self._clock.step) < total:
                 self._in_body = True
                 yield step
@@ -300,6 +308,8 @@ class Steps:
                 self._clock.end_step(vouched=False)
             raise
         finally:
+            if self._epochs and self._clock.step != first:
+                self._epochs.loop_ended()
             self._in_body, self._total = False, None
             self._stop_postponing()
 
@@ -317,12 +327,22 @@ class Steps:
     def save_if_due(self) -> None:
         """A collective."""
         self._verdict = max(self._verdict, self._preemption.poll())
-        due = self._owes_snapshot or self.schedule.is_due(self._clock.step)
+        due = self._owes_snapshot or (self.schedule.is_due(self._clock.step) and not self._waits())
         if (due or self._verdict or self.schedule.has_requests) and self._all_can_save():
             self.schedule.take_requested()
-            if self._owes_snapshot or self.schedule.is_due(self._clock.step):
+            if due and (self._owes_snapshot or self.schedule.is_due(self._clock.step)):
                 self._take()
             self._act_on_verdict()
+
+    def _waits(self) -> bool:
+        """Whether a due snapshot is put off by one step, since a scheduler may follow this loop.
+
+        A collective, since only some ranks may have that scheduler.
+        """
+        if self._put_off or not self._epochs or self._clock.step != self._total:
+            return False
+        self._put_off = bool(self._ranks.vote(bool(self._epochs.idle()))())
+        return self._put_off
 
     def _all_can_save(self) -> bool:
         """A collective, since only some ranks may have gradients that they cannot read."""

@@ -49,6 +49,14 @@ class Job:
         """Those of `objects` that the loop advances by calls of its own, such as schedulers."""
         return self._stateful
 
+    def schedulers(self) -> dict[str, Stateful]:
+        """Those of `driven_by_loop` that have a method `step`, or stand for an object that has."""
+        return {
+            name: each
+            for name, each in self.driven_by_loop().items()
+            if callable(getattr(getattr(each, "scheduler", each), "step", None))
+        }
+
     def state_dict(self) -> dict[str, Any]:
         """The state of each of `objects`, and whatever else `resume` must know."""
         return {name: each.state_dict() for name, each in self.objects().items()}

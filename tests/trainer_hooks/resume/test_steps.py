@@ -365,3 +365,43 @@ def test_a_last_snapshot_that_was_skipped_is_taken_at_close(server, marks_steps)
     with Client(server.address) as client:
         assert steps_of(client) == [0, 1, 3]
         assert_server_has(client, job.model.state_dict(), label="latest")
+
+
+def train_by_epochs(to, crash_at=None, asks_at=None, **options):
+    """Three epochs of two steps, with a scheduler between them. Gives the first step and state."""
+    torch.manual_seed(0)
+    decay = torch.optim.lr_scheduler.ExponentialLR(adam := adam_for(model := net()), 0.5)
+    given = {"optimizers": [adam], "stateful": {"decay": decay}}
+    with suppress(CrashError), trainer_hooks.resume(model, **to, **given, **options) as stream:
+        first = stream.step
+        for epoch in range(first // 2, 3):
+            for step in stream.steps(2 * epoch + 2):
+                await_snapshot(stream)
+                fit(model, adam)
+                if step == crash_at:
+                    raise CrashError
+                if step == asks_at:
+                    stream.async_snapshot()
+            decay.step()
+    return first, model.state_dict()
+
+
+@pytest.mark.slow
+def test_a_scheduled_snapshot_waits_for_a_scheduler_between_two_loops(to):
+    train_by_epochs(to, crash_at=3, snapshot_every=2)
+    first, state = train_by_epochs(to)
+    assert first == 3
+    assert_same_bits(state, train_by_epochs(to | {"model_name": to["model_name"] + "-twin"})[1])
+
+
+@pytest.mark.slow
+def test_a_snapshot_that_has_waited_for_such_a_scheduler_is_taken_at_close(to, client):
+    train_by_epochs(to, snapshot_every=6)
+    assert steps_of(client) == [0, 6]
+
+
+@pytest.mark.slow
+def test_a_run_that_has_missed_a_scheduler_between_two_loops_is_refused(to):
+    train_by_epochs(to, crash_at=3, asks_at=1)
+    with pytest.raises(errors.ConflictError, match=r"stateful\['decay'\].*loop's body"):
+        train_by_epochs(to)
