@@ -12,9 +12,10 @@ import numpy as np
 from ps_client.connection import Endpoint
 from ps_client.writer.backlog import Backlog
 from ps_client.writer.cut import Cut
+from ps_client.writer.full_send import END, FullSend
 from ps_client.writer.reads import Read, read_all, split
 from ps_client.writer.repair import Repair, search_together
-from ps_client.writer.shard_queue import FullSend, Report, Round, ShardQueue
+from ps_client.writer.shard_queue import Report, Round, ShardQueue
 from ps_client.writer.state import WriterState
 from ps_client.writer.tables import HeldTable, Lane, non_finite_error, screen
 from ps_core import framing, limits
@@ -27,6 +28,8 @@ from ps_core.v1 import service_pb2 as rpc
 _PIECES_PER_BATCH = 256
 _FULL_SEND_SHARE = 1 / 3
 """After a round, full sends get this much of its size, so fresh rows cannot starve them."""
+LOGGED_BYTES = 32 * limits.MIB
+"""Full sends skip the log only after this much. For less, logging is quicker than a write-back."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class _Piece:
     batch: RowBatch | None = None
     withheld: Ids = field(default_factory=lambda: NO_IDS)
     ends_load: bool = False
+    unlogged: bool = False
 
     @property
     def count(self) -> int:
@@ -61,12 +65,18 @@ class Outgoing:
     rows: int = 0
     deleted: int = 0
 
+    @property
+    def holds_stream(self) -> bool:
+        """True if the shard has slow work to do before it answers this batch, or reads another."""
+        return bool(self.cut) or self.head.write_back
+
     def add(self, piece: _Piece) -> None:
         change = rpc.Change(
             table=piece.table.schema.name,
             load=piece.load,
             ends_load=piece.ends_load,
             withheld=piece.withheld.tobytes(),
+            unlogged=piece.unlogged,
         )
         if piece.batch is None:
             encoded: framing.Parts = [change.SerializeToString()]
@@ -93,6 +103,9 @@ class Batcher:
         self._round_pieces: Iterator[_Piece] | None = None
         self._full_send_pieces: Iterator[_Piece] | None = None
         self._full_send_credit = 0.0
+        self._full_send_bytes = 0
+        self._sequence = 0
+        """Of the batch that is being packed."""
         self._newest_step = 0
         """Of the rows read since the last round began."""
         self._unvouched = False
@@ -110,8 +123,13 @@ class Batcher:
         return bool(self._queue.full_sends) and self._full_send_credit > 0
 
     def reset(self) -> None:
-        """For a new connection, which may have changed the full sends or lost the last report."""
+        """For a new connection, to a shard that may have lost unlogged rows or the last report.
+
+        Needs the lock.
+        """
         self._full_send_pieces = self._reported = None
+        for send in self._queue.full_sends.values():
+            send.rewind()
 
     def abandon(self) -> None:
         """Let go of all rows, and so of the files that they have spilled to."""
@@ -145,9 +163,9 @@ class Batcher:
 
         search_together(list(sends), search, held)
 
-    def next_batch(self) -> Outgoing | None:
-        """Without its sequence number, or None if there is nothing to say yet."""
-        outgoing, size = Outgoing(), 0
+    def next_batch(self, sequence: int) -> Outgoing | None:
+        """The batch that will get this sequence number, or None if there is nothing to say yet."""
+        outgoing, size, self._sequence = Outgoing(), 0, sequence
         for count in range(_PIECES_PER_BATCH):
             if size >= self._batch_bytes or not (piece := self._next_piece(first=not count)):
                 break
@@ -155,7 +173,12 @@ class Batcher:
             self._reported = None
             size += piece.size
         self._add_report(outgoing)
-        return outgoing if outgoing.changes or outgoing.report else None
+        if outgoing.changes or outgoing.report:
+            return outgoing
+        with self._state.lock:
+            sends = self._queue.full_sends.values()
+            is_due = sends and all(send.awaits_write_back for send in sends)
+        return Outgoing(rpc.Batch(write_back=True)) if is_due else None
 
     def _next_piece(self, *, first: bool) -> _Piece | None:
         queue = self._queue
@@ -170,6 +193,7 @@ class Batcher:
             self._full_send_pieces = self._full_send_pieces or self._pieces_of_full_sends()
             if piece := next(self._full_send_pieces, None):
                 self._full_send_credit -= piece.size
+                self._full_send_bytes += piece.size
             else:
                 self._full_send_pieces = None
             return piece
@@ -262,18 +286,21 @@ class Batcher:
     def _pieces_of_full_sends(self) -> Iterator[_Piece]:
         queue, lock = self._queue, self._state.lock
         with lock:
-            sends, loads = dict(queue.full_sends), queue.loads
+            sends = {lane: s for lane, s in queue.full_sends.items() if not s.awaits_write_back}
+            loads = queue.loads
         for read, batch in read_all(self._reads_of(sends), self._pause):
-            lane = read.lane
+            lane, send = read.lane, sends[read.lane]
+            is_worthwhile = len(batch) > 0 and self._full_send_bytes >= LOGGED_BYTES
             with lock:
                 if lane not in queue.full_sends:
                     return  # as in `_dirty`
-                if read.next_id is None:
+                unlogged = is_worthwhile and lane.table in queue.filling and send.may_skip_log
+                send.advance(read.next_id, self._sequence if unlogged else None)
+                if send.has_ended:
                     del queue.full_sends[lane]
-                else:
-                    sends[lane].next_id = read.next_id
                 ended = not any(source in queue.full_sends for source in lane.table.sources)
-            yield self._screened(lane, loads[lane.table], batch, ends_load=ended)
+            piece = self._screened(lane, loads[lane.table], batch)
+            yield replace(piece, ends_load=ended, unlogged=unlogged)
 
     def _reads_of(self, sends: dict[Lane, FullSend]) -> Iterator[Read]:
         for lane, send in sends.items():
@@ -297,7 +324,7 @@ class Batcher:
         queue, count = self._queue, self._rows_per_piece(lane)
         limit = min(count * BUCKETS // queue.placement.buckets[queue.shard], limits.IDS_PER_CALL)
         while first is not None:
-            ids = lane.source.ids_from(first, limit)
+            ids = lane.source.ids_from(first, limit) if first < END else NO_IDS
             mine = ids[queue.own(ids)]
             if len(mine) > count:
                 first = int(mine[count])
@@ -313,11 +340,9 @@ class Batcher:
                 raise error
         self.read_error = None
 
-    def _screened(
-        self, lane: Lane, load: int, batch: RowBatch, *, ends_load: bool = False
-    ) -> _Piece:
+    def _screened(self, lane: Lane, load: int, batch: RowBatch) -> _Piece:
         if not len(batch) and not len(batch.deleted):
-            return _Piece(lane.table, load, ends_load=ends_load)
+            return _Piece(lane.table, load)
         self._unvouched = True
         batch.check(lane.table.schema)
         self._newest_step = max(self._newest_step, int(batch.steps.max(initial=0)))
@@ -326,7 +351,7 @@ class Batcher:
             with self._state.lock:
                 lane.note_refusals(batch, withheld)
                 self._state.rows_refused += len(withheld)
-        return _Piece(lane.table, load, batch, withheld, ends_load)
+        return _Piece(lane.table, load, batch, withheld)
 
     def _own_rows(self, batch: RowBatch) -> RowBatch:
         own = self._queue.own

@@ -78,7 +78,7 @@ class Link:
         self._origin_taken = 0
 
         # What the shard has said.
-        self._acknowledged = 0
+        self._acknowledged = self._written = 0
         self._lost: rpc.Ack | None = None
         self._delivered_flush = 0
         self.completed_flush = 0
@@ -98,8 +98,8 @@ class Link:
     @property
     def advanced_at(self) -> float:
         """When this link last got further. Time-outs count from then."""
-        # The shard itself fails a sweep that is stuck, or a cut whose other ranks are.
-        shard_works = self.sweeping or (self.in_flight and self.in_flight[0].cut)
+        # The shard itself fails a sweep or a write-back that is stuck, or a cut whose ranks are.
+        shard_works = self.sweeping or (self.in_flight and self.in_flight[0].holds_stream)
         if self.connected and shard_works:
             return time.monotonic()
         return max(self.delivered_at, self._searched_at)
@@ -182,8 +182,8 @@ class Link:
 
     def _greet(self, call: WriteCall) -> None:
         while True:
-            self._batcher.reset()
             with self._state.lock:
+                self._batcher.reset()
                 self._take_claims()
                 self._say_hello(call, every_table=True)
                 if not self._lost:
@@ -252,7 +252,7 @@ class Link:
 
     def _has_work(self, call: WriteCall) -> bool:
         queue, in_flight = self.queue, self.in_flight
-        if self._said_goodbye or (in_flight and in_flight[-1].cut) or self.rate.delay:
+        if self._said_goodbye or (in_flight and in_flight[-1].holds_stream) or self.rate.delay:
             return False
         if len(in_flight) >= _WINDOW_BATCHES or sum(o.nbytes for o in in_flight) >= call.window:
             return False
@@ -294,7 +294,7 @@ class Link:
             if repairs:
                 self._batcher.search(repairs, call.endpoint, self._identity.model)
                 self._searched_at = time.monotonic()
-            outgoing = outgoing or self._batcher.next_batch()
+            outgoing = outgoing or self._batcher.next_batch(self._sequence + 1)
         finally:
             with state.lock:
                 self.reading = False
@@ -368,6 +368,10 @@ class Link:
         self._acknowledged = max(self._acknowledged, ack.sequence)
         self.progress, self.sweeping = wire.decode_progress(ack.progress), ack.sweeping
         self._state.epoch = max(self._state.epoch, ack.progress.epoch)
+        if ack.written != self._written:
+            self._written = ack.written
+            for send in self.queue.full_sends.values():
+                send.note_written(ack.written)
         # Only a marker's own acknowledgement says what became of its cut.
         in_flight = self.in_flight
         while in_flight and in_flight[0].head.sequence <= ack.sequence and not in_flight[0].cut:

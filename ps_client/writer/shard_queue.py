@@ -15,6 +15,7 @@ from ps_client.dirty import DirtyIds
 from ps_client.writer.backlog import Backlog
 from ps_client.writer.cut import Cut
 from ps_client.writer.cut_rows import CutRows
+from ps_client.writer.full_send import FullSend
 from ps_client.writer.repair import Baseline, Repair
 from ps_client.writer.tables import HeldTable, Lane
 from ps_core.arrays import MIN_ID, NO_IDS, Ids
@@ -55,25 +56,6 @@ class Round:
     """It has other shards' rows too."""
     next_ids: dict[Lane, int] = field(default_factory=dict)
     """Of these lanes in `unread`, the lower ids have been read."""
-
-
-@dataclass(eq=False)
-class FullSend:
-    """Of one source, to one shard."""
-
-    repair: Repair | None = None
-    next_id: int = MIN_ID
-    """In the source or, for a repair, in the ids that it has last found."""
-    sent_ahead: Ids = field(default_factory=lambda: NO_IDS)
-    """Ascending ids that the last round has sent, and so need not go again."""
-
-    @property
-    def needs_search(self) -> bool:
-        """Whether it is a repair that has sent all the ids that it has found so far."""
-        repair = self.repair
-        if not repair or repair.ended:
-            return False
-        return not len(repair.found) or repair.found[-1] < self.next_id
 
 
 class ShardQueue:
@@ -199,12 +181,12 @@ class ShardQueue:
         if not send or send.repair or table not in self.filling or load != self.loads[table]:
             return ids
         send.sent_ahead = NO_IDS
-        return ids[: np.searchsorted(ids, send.next_id)]
+        return ids[ids < send.reached]
 
     def unsent_from(self) -> dict[Lane, int]:
-        """For each source that is to be sent in full, the first id that has yet to go."""
+        """For each source that is to be sent in full, the first id that the shard may lack."""
         planned = {p: MIN_ID for table in self.to_load | self.to_resend for p in table.sources}
-        return {lane: send.next_id for lane, send in self.full_sends.items()} | planned
+        return {lane: send.unsafe_from for lane, send in self.full_sends.items()} | planned
 
     def seal_cut(self, cut: Cut, flush: int, copy: CutRows) -> None:
         """`copy` has the rows of `unread` and `unsent_from`, and takes their place."""

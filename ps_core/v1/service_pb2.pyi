@@ -291,34 +291,38 @@ class Claim(_message.Message):
     def __init__(self, schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., declare: bool = ..., load: _Optional[int] = ..., held: bool = ..., repair: bool = ...) -> None: ...
 
 class Change(_message.Message):
-    __slots__ = ("table", "rows", "load", "ends_load", "withheld")
+    __slots__ = ("table", "rows", "load", "ends_load", "withheld", "unlogged")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     ENDS_LOAD_FIELD_NUMBER: _ClassVar[int]
     WITHHELD_FIELD_NUMBER: _ClassVar[int]
+    UNLOGGED_FIELD_NUMBER: _ClassVar[int]
     table: str
     rows: _data_pb2.Rows
     load: int
     ends_load: bool
     withheld: bytes
-    def __init__(self, table: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., load: _Optional[int] = ..., ends_load: bool = ..., withheld: _Optional[bytes] = ...) -> None: ...
+    unlogged: bool
+    def __init__(self, table: _Optional[str] = ..., rows: _Optional[_Union[_data_pb2.Rows, _Mapping]] = ..., load: _Optional[int] = ..., ends_load: bool = ..., withheld: _Optional[bytes] = ..., unlogged: bool = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("sequence", "changes", "step", "flushed", "close", "cut")
+    __slots__ = ("sequence", "changes", "step", "flushed", "close", "cut", "write_back")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     CHANGES_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     FLUSHED_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
     CUT_FIELD_NUMBER: _ClassVar[int]
+    WRITE_BACK_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     changes: _containers.RepeatedCompositeFieldContainer[Change]
     step: int
     flushed: bool
     close: bool
     cut: Cut
-    def __init__(self, sequence: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., step: _Optional[int] = ..., flushed: bool = ..., close: bool = ..., cut: _Optional[_Union[Cut, _Mapping]] = ...) -> None: ...
+    write_back: bool
+    def __init__(self, sequence: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., step: _Optional[int] = ..., flushed: bool = ..., close: bool = ..., cut: _Optional[_Union[Cut, _Mapping]] = ..., write_back: bool = ...) -> None: ...
 
 class Cut(_message.Message):
     __slots__ = ("name", "failure", "step", "repeats", "tags")
@@ -362,7 +366,7 @@ class Refusal(_message.Message):
     def __init__(self, table: _Optional[str] = ..., ids: _Optional[bytes] = ...) -> None: ...
 
 class Ack(_message.Message):
-    __slots__ = ("sequence", "lost", "sweeping", "progress", "refusals", "protocol", "waiting", "repairable", "snapshot", "cut_failure", "filling")
+    __slots__ = ("sequence", "lost", "sweeping", "progress", "refusals", "protocol", "waiting", "repairable", "snapshot", "cut_failure", "filling", "written")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     SWEEPING_FIELD_NUMBER: _ClassVar[int]
@@ -374,6 +378,7 @@ class Ack(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     CUT_FAILURE_FIELD_NUMBER: _ClassVar[int]
     FILLING_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     lost: bool
     sweeping: bool
@@ -385,7 +390,8 @@ class Ack(_message.Message):
     snapshot: Snapshot
     cut_failure: str
     filling: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, sequence: _Optional[int] = ..., lost: bool = ..., sweeping: bool = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ..., protocol: _Optional[int] = ..., waiting: _Optional[str] = ..., repairable: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., cut_failure: _Optional[str] = ..., filling: _Optional[_Iterable[str]] = ...) -> None: ...
+    written: int
+    def __init__(self, sequence: _Optional[int] = ..., lost: bool = ..., sweeping: bool = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ..., protocol: _Optional[int] = ..., waiting: _Optional[str] = ..., repairable: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., cut_failure: _Optional[str] = ..., filling: _Optional[_Iterable[str]] = ..., written: _Optional[int] = ...) -> None: ...
 
 class SetEmbeddingsRequest(_message.Message):
     __slots__ = ("hello", "batch")

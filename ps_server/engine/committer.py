@@ -107,9 +107,17 @@ class Committer:
 
         return self.submit(job)
 
-    def write_back_all(self) -> None:
-        """Return once RocksDB holds every commit so far. Other jobs go on meanwhile."""
-        position, write_back = self.catalog.position, self._write_back
+    @property
+    def written(self) -> Catalog:
+        """The newest catalog whose rows are all in RocksDB."""
+        return self._write_back.written
+
+    def write_back_all(self, until: int | None = None) -> None:
+        """Return once RocksDB holds every commit so far, or `until` some log record.
+
+        Other jobs go on meanwhile.
+        """
+        position, write_back = until or self.catalog.position, self._write_back
 
         def begin(_: Transaction) -> None:
             if not write_back.busy and write_back.position < position:

@@ -52,6 +52,8 @@ class Workers:
         self.listings = Pool("listing", 2)
         """For what walks a catalog."""
         self.tailing = Pool("tailer", 2)
+        self.write_backs = Pool("awaiting-write-back", 1)
+        """For writers that wait for a write-back, which answers all that waited at its start."""
         # These have one thread each, which also keeps their calls in order.
         self.snapshots = Pool("snapshot", 1)
         self.labels = Pool("label", 1)

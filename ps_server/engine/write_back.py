@@ -45,8 +45,8 @@ class WriteBack:
     def __init__(
         self, live: LiveRows, cold: ColdStore, log: ChangeLog, changed: ChangedIds
     ) -> None:
-        self.position = live.catalog.position
-        """RocksDB holds the rows up to this log record."""
+        self.written = live.catalog
+        """RocksDB holds the rows that go with this catalog."""
         self.counters: defaultdict[str, float] = defaultdict(float)
         self._live = live
         self._cold = cold
@@ -54,12 +54,16 @@ class WriteBack:
         self._changed = changed
         self._too_busy: set[str] = set()
         """Models whose present compaction is too long for a full send to wait for."""
-        self._condition = threading.Condition()  # guards `position` and the next three
+        self._condition = threading.Condition()  # guards `written` and the next three
         self._pending: _Generation | None = None
         self._error: PSError | None = None
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="write-back", daemon=True)
         self._thread.start()
+
+    @property
+    def position(self) -> int:
+        return self.written.position
 
     @property
     def busy(self) -> bool:
@@ -141,7 +145,7 @@ class WriteBack:
         self._changed.add(catalog, generation.id_files)
         self._log.trim(catalog.position)
         with self._condition:
-            self.position = catalog.position
+            self.written = catalog
             self._pending = self._error = None
             self._condition.notify_all()
 

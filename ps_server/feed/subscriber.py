@@ -153,6 +153,9 @@ class Subscriber(ABC):
                 bodies.append(self._begin_copy(model, table, reason_for(table)))
             elif self._foreign and entry.loaded > since and name not in self._unfinished:
                 bodies.append(self._begin_copy(model, table, rpc.COPY_REASON_HISTORY_LOST))
+            elif table.is_in_first_load and not (self.request.snapshot or name in self._unfinished):
+                # Only a full copy would take back rows that the shard has sent and then lost.
+                bodies.append(self._begin_copy(model, table, rpc.COPY_REASON_LOG_TRIMMED))
             else:
                 self._copies[name] = Copy(table.id, (since, until))
                 if self.request.table_changes and live.tables[table.id].entry.redeclared > since:

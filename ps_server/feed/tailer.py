@@ -122,12 +122,12 @@ class Tailer:
         """The record's rows as an Event, or nothing.
 
         It ends in the cursor of the first who asked. Most have the same, and so need no copy.
-        Raises `TrimmedError` if the record lacks its whole rows: slices are logged alone while
-        nobody follows their model.
+        Raises `TrimmedError` if the record lacks its whole rows: while nobody follows a model,
+        column slices are logged alone, and a first full send is not logged at all.
         """
         if not record.commit.blocks:
             return b""
-        if any(block.columns for block in record.commit.blocks):
+        if not all(block.is_whole_in_log for block in record.commit.blocks):
             raise TrimmedError
         if body := record.bodies.get((scope, encoding)):
             self.counters["encodings_shared"] += 1

@@ -141,6 +141,9 @@ class WriteStream:
             with self._waiting("the batches of other writers"):
                 ack = await self._writes.write(self._writer, message.batch)
         self._give(request.taken)
+        if message.batch.write_back:
+            with self._waiting("the disk to take the end of a full send"):
+                await self._writes.write_back(ack)
         if self._writer and message.batch.HasField("cut"):
             with self._waiting("a snapshot, which needs every rank"):
                 await self._writes.conclude_cut(self._writer, message.batch, ack)

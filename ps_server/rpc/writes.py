@@ -69,6 +69,12 @@ class Writes:
                 await self.conclude_cut(hello.writer, batch, ack)
             return ack
 
+    async def write_back(self, ack: rpc.Ack) -> None:
+        """Wait until the batches that an Ack covers are in table files, and say so in it."""
+        position = self._committer.catalog.position
+        await self._shard.workers.write_backs.run(self._committer.write_back_all, position)
+        ack.written = ack.sequence
+
     async def conclude_cut(self, writer: str, marker: rpc.Batch, ack: rpc.Ack) -> None:
         """Wait for the cut of a marker that has been stored, and add its outcome to the Ack."""
         entry = runs.admitted(self._committer.catalog, writer)
@@ -80,6 +86,8 @@ class Writes:
             raise _must_greet()
         sweeping = self._shard.sweeper.is_sweeping((writer.model, writer.run))
         ack = rpc.Ack(sequence=writer.sequence, sweeping=sweeping, protocol=wire.PROTOCOL)
+        if written := self._committer.written.writers.get(writer_id):
+            ack.written = written.sequence
         if run := catalog.run(writer.model, writer.run):
             ack.progress.CopyFrom(wire.encode_progress(run.progress))
         return ack

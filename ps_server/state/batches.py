@@ -106,7 +106,8 @@ def store(
         stamp = claim.stamp if _counts_as_sent(item.change, claim) else 0
         if table.entry.loading and len(item.refused) + len(item.withheld):
             edits.restamp(table, np.concatenate((item.refused, item.withheld)), stamp)
-        edits.put(table, rows, stamp)
+        unlogged = item.change.unlogged and table.is_in_first_load and not followed
+        edits.put(table, rows, stamp, unlogged=unlogged)
         edits.delete(table, rows.deleted, rows.columns)
         if item.change.ends_load and item.change.load == claim.load and claim.loading:
             commit.stored.claims.append(edited(claim, loading=False))

@@ -36,6 +36,9 @@ class Commit:
         head = store_pb2.Commit(removed=self.removed, stored=self.stored)
         arrays: list[Array] = []
         for block in self.blocks:
+            if block.unlogged:
+                head.blocks.add(space=block.space, unlogged=True)
+                continue
             rows, size = block.records.shape
             entry = head.blocks.add(
                 space=block.space, rows=rows, record_size=size, deleted=len(block.deleted)
@@ -70,6 +73,7 @@ class Commit:
                 take(block.deleted, np.int64),
                 (block.columns.start, block.columns.stop) if block.whole_size else None,
                 block.whole_size,
+                block.unlogged,
             )
             for block in head.blocks
         ]

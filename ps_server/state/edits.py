@@ -27,7 +27,10 @@ class RowEdits:
         self._slices_alone = slices_alone
         self.blocks: list[Block] = []
 
-    def put(self, table: StoredTable, batch: RowBatch, stamp: int) -> None:
+    def put(
+        self, table: StoredTable, batch: RowBatch, stamp: int, *, unlogged: bool = False
+    ) -> None:
+        """`unlogged` is heeded only for whole rows without raw ids."""
         layout = table.rows.layout
         if not len(batch):
             return
@@ -40,13 +43,13 @@ class RowEdits:
             )
             return
         if batch.columns != layout.columns or layout.raw_ids:
-            batch = batch.take(last_of_each(batch.ids))
+            batch, unlogged = batch.take(last_of_each(batch.ids)), False
             records = self._read(table.rows, batch.ids)
             self._unindex(table, batch.ids, records)
         else:
             records = np.empty((len(batch), layout.size), np.uint8)
         layout.fill(records, batch, stamp)
-        self.blocks.append(Block(table.id, batch.ids, records, NO_IDS))
+        self.blocks.append(Block(table.id, batch.ids, records, NO_IDS, unlogged=unlogged))
         self._index(table, batch.ids, records)
 
     def delete(self, table: StoredTable, ids: Ids, columns: Columns) -> None:

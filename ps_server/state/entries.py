@@ -73,6 +73,11 @@ class StoredTable:
         return Space(self.id, [Layout(number, self.schema.dtype, m) for number, m in layouts])
 
     @property
+    def is_in_first_load(self) -> bool:
+        """Only such a table may have rows that are not in the log, which a crash would lose."""
+        return self.entry.loading and not self.entry.loaded
+
+    @property
     def raw_index(self) -> Space:
         """From a raw id to the id of its row."""
         return Space(self.id + 1, [_INDEX_LAYOUT])

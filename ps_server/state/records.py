@@ -259,6 +259,12 @@ class Block:
     """If set, the records are a `Part` of the newest layout. The ids are then distinct."""
     whole_size: int = 0
     """Then, the size of a whole record."""
+    unlogged: bool = False
+    """The log is not given its rows, so the block is empty when it is read back from there."""
+
+    @property
+    def is_whole_in_log(self) -> bool:
+        return not (self.columns or self.unlogged)
 
     @staticmethod
     def deleting(space: int, ids: Ids) -> "Block":

@@ -254,20 +254,22 @@ class Entries(_message.Message):
 class Commit(_message.Message):
     __slots__ = ("removed", "stored", "blocks")
     class Block(_message.Message):
-        __slots__ = ("space", "rows", "record_size", "deleted", "columns", "whole_size")
+        __slots__ = ("space", "rows", "record_size", "deleted", "columns", "whole_size", "unlogged")
         SPACE_FIELD_NUMBER: _ClassVar[int]
         ROWS_FIELD_NUMBER: _ClassVar[int]
         RECORD_SIZE_FIELD_NUMBER: _ClassVar[int]
         DELETED_FIELD_NUMBER: _ClassVar[int]
         COLUMNS_FIELD_NUMBER: _ClassVar[int]
         WHOLE_SIZE_FIELD_NUMBER: _ClassVar[int]
+        UNLOGGED_FIELD_NUMBER: _ClassVar[int]
         space: int
         rows: int
         record_size: int
         deleted: int
         columns: _data_pb2.Columns
         whole_size: int
-        def __init__(self, space: _Optional[int] = ..., rows: _Optional[int] = ..., record_size: _Optional[int] = ..., deleted: _Optional[int] = ..., columns: _Optional[_Union[_data_pb2.Columns, _Mapping]] = ..., whole_size: _Optional[int] = ...) -> None: ...
+        unlogged: bool
+        def __init__(self, space: _Optional[int] = ..., rows: _Optional[int] = ..., record_size: _Optional[int] = ..., deleted: _Optional[int] = ..., columns: _Optional[_Union[_data_pb2.Columns, _Mapping]] = ..., whole_size: _Optional[int] = ..., unlogged: bool = ...) -> None: ...
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ps_client import Client, IdRange, errors, events
-from ps_client.writer import link
+from ps_client.writer import batcher, link
 from ps_server.__main__ import main as run_server
 from ps_server.process import cli  # noqa: F401 - which `run_server` would import
 from tests.chaos import model, sabotage
@@ -29,6 +29,7 @@ class Trainer:
 
     def __init__(self, address, run, rank, takeover):
         link._SILENCE_SECONDS = 2.0  # or each silent drop would take ten seconds to notice
+        batcher.LOGGED_BYTES = 0  # or no full send would be large enough to skip the log
         self._run, self._rank = run, rank
         half = (self._rank * model.WIDTH, (self._rank + 1) * model.WIDTH)
         own = IdRange(modulus=model.RANKS, remainder=self._rank)
