@@ -1,7 +1,8 @@
 """The read calls: get, scan, digest and changed ids, of the live model or of a snapshot."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -95,9 +96,22 @@ class Reads:
             return await self._shard.workers.scans.run(read, request)
 
     async def scan_tables(self, request: rpc.ScanTablesRequest, context: Context) -> None:
-        """gRPC sends a page while the next is read. The guard bounds the number of these calls."""
+        """The next page is read while one is sent. The guard bounds the number of these calls."""
         if not request.scans:
             raise InvalidInputError("a call of ScanTables needs one or more scans")
+        async with aclosing(self._pages_of(request, context)) as pages:
+            reading = asyncio.ensure_future(anext(pages, None))
+            try:
+                while page := await reading:
+                    reading = asyncio.ensure_future(anext(pages, None))
+                    await context.write(page)
+            finally:
+                reading.cancel()
+                await asyncio.gather(reading, return_exceptions=True)
+
+    async def _pages_of(
+        self, request: rpc.ScanTablesRequest, context: Context
+    ) -> AsyncGenerator[bytes, None]:
         for scan in request.scans:
             scan.selection.model = request.model
             with self._leasing(scan.selection):
@@ -106,7 +120,7 @@ class Reads:
                     page, following = await self._shard.workers.scans.run(
                         self._scan_page, scan, _STREAMED_PAGE_BYTES
                     )
-                    await context.write(page)
+                    yield page
                     if following is None:
                         break
                     scan.first = following
