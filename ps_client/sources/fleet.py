@@ -31,7 +31,7 @@ from ps_core.arrays import MAX_ID, MIN_ID, Ids
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange
 from ps_core.errors import ConflictError, NotFoundError, NotReadyError
-from ps_core.schema import Columns, Progress, TableInfo
+from ps_core.schema import Columns, Progress
 from ps_core.v1 import service_pb2 as rpc
 
 
@@ -145,7 +145,7 @@ class FleetSource(Source):
             cursor=join_cursor([each.cursor for each in answers]) if snapshot else None,
             slice_starts=starts,
             edited=edited,
-            full_tables=frozenset(full & {t.name for t in tables if _is_finished_tensor(t)}),
+            full_tables=frozenset(full & {t.name for t in tables if not t.loading}),
         )
 
     def __str__(self) -> str:
@@ -347,11 +347,6 @@ class FleetSource(Source):
                 raise _changed(table)
             state |= {slices.state_name(each, columns[0]): got.state[each.name] for each in per_row}
         return replace(batch, state=state)
-
-
-def _is_finished_tensor(table: TableInfo) -> bool:
-    """A tensor has all of its rows, whereas a custom part may create each when it is first used."""
-    return not table.loading and bool(table.state_key or table.shape is not None)
 
 
 def _changed(table: str) -> NotReadyError:

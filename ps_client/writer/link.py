@@ -215,6 +215,7 @@ class Link:
                 load=queue.loads[table],
                 held=table.granted,
                 repair=table in queue.repaired,
+                has_every_row=table.has_every_row,
             )
         call.send(request, partial(self._on_hello_ack, tables, hello.origin.number))
         self._wait(call, lambda: not call.expects_answer)

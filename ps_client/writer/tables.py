@@ -32,6 +32,11 @@ class HeldTable:
     def sources(self) -> list["Lane"]:
         return [lane for lane in self.lanes if lane.source]
 
+    @property
+    def has_every_row(self) -> bool:
+        """True of tensors. Other sources may create each row when it is first used."""
+        return {getattr(lane.source, "has_every_row", False) for lane in self.lanes} == {True}
+
     def lane_for(self, columns: Columns) -> "Lane":
         """The lane for rows that are handed over. Lanes never overlap, so they need no order."""
         for lane in self.lanes:

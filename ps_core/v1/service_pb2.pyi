@@ -277,18 +277,20 @@ class Origin(_message.Message):
     def __init__(self, number: _Optional[int] = ..., afresh: bool = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., preserve: bool = ..., keeps_edits: bool = ..., repeated: bool = ...) -> None: ...
 
 class Claim(_message.Message):
-    __slots__ = ("schema", "declare", "load", "held", "repair")
+    __slots__ = ("schema", "declare", "load", "held", "repair", "has_every_row")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     DECLARE_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     REPAIR_FIELD_NUMBER: _ClassVar[int]
+    HAS_EVERY_ROW_FIELD_NUMBER: _ClassVar[int]
     schema: _data_pb2.Schema
     declare: bool
     load: int
     held: bool
     repair: bool
-    def __init__(self, schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., declare: bool = ..., load: _Optional[int] = ..., held: bool = ..., repair: bool = ...) -> None: ...
+    has_every_row: bool
+    def __init__(self, schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., declare: bool = ..., load: _Optional[int] = ..., held: bool = ..., repair: bool = ..., has_every_row: bool = ...) -> None: ...
 
 class Change(_message.Message):
     __slots__ = ("table", "rows", "load", "ends_load", "withheld", "unlogged")

@@ -167,7 +167,7 @@ class _Joining:
             entry.repairing = entry.loading  # an earlier run's load is not ours to end
             entry.full = outside_edits.is_trainer(self._hello) and schema.num_rows is not None
         if claim is None or wanted.load > claim.load:
-            entry.full &= wanted.load > 0
+            entry.full &= wanted.load > 0 and wanted.has_every_row
             stored.claims.append(self._granted(entry, claim, wanted))
         if table is None or entry != table.entry:
             stored.tables.append(entry)

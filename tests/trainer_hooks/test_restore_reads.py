@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import trainer_hooks
-from ps_client import errors
+from ps_client import TableSchema, errors
 from ps_client.sources.fleet import FleetSource
 from ps_client.writer.repair import Repair
 from tests.support.inspecting import Inspector
 from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of
+from tests.support.tables import DictSource, random_rows
 
 pytestmark = pytest.mark.slow
 
@@ -122,6 +123,15 @@ def test_rows_that_never_came_are_missed_before_the_model_is_touched(any_client,
         stream.flush()
     with pytest.raises(errors.NotFoundError, match="Nothing was restored"):
         restored(any_client, accept_unsettled=True)
+
+
+def test_a_trainers_table_that_creates_rows_as_it_uses_them_is_counted(client):
+    source = DictSource()
+    source.schema = TableSchema("t", 4, num_rows=100, state_key="t.weight")
+    source.set([3, 4], random_rows(2))
+    with client.writer(whole_model=True) as writer:
+        writer.track(source)
+    assert FleetSource.of(client).count("t") == 2
 
 
 def test_resuming_the_live_model_compares_no_row(client, monkeypatch):

@@ -79,6 +79,8 @@ class TensorPart:
     optimizer state is about to be written, and so must exist.
     """
 
+    has_every_row = True
+
     def __init__(
         self,
         schema: TableSchema,
