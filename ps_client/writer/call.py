@@ -4,6 +4,7 @@ The link's thread sends, and the call's own thread takes the acknowledgements. T
 guards the fields.
 """
 
+import math
 import queue
 import secrets
 import threading
@@ -22,7 +23,9 @@ from ps_core.v1 import service_pb2 as rpc
 
 _CONNECT_SECONDS = 10.0
 _FAR_SECONDS = 0.004
-"""A call carries about 1 MiB a round trip. Beyond this delay, that is less than a shard stores."""
+"""A call carries about 1 MiB a round trip. Beyond this delay for each rank of the run, their
+streams together carry less than a shard stores."""
+_TIMING_SECONDS = 0.03
 _TICKET_BYTES = 16
 _WINDOW_BYTES = 12 * limits.MIB
 _FIRST_FAR_WINDOW_BYTES = 4 * limits.MIB
@@ -43,7 +46,9 @@ class _Sent(NamedTuple):
 
 
 class WriteCall:
-    def __init__(self, shard: Endpoint, lock: threading.Condition, *, side_calls: bool) -> None:
+    def __init__(
+        self, shard: Endpoint, lock: threading.Condition, ranks: int, *, side_calls: bool
+    ) -> None:
         """With `side_calls`, large batches for a distant shard go over calls of their own."""
         self.endpoint = shard.reconnected()
         self._lock = lock
@@ -55,7 +60,7 @@ class WriteCall:
         self.error: PSError | None = None
         self._quickest = _CONNECT_SECONDS
         """The least time that any answer has taken."""
-        self._may_use_side_calls = side_calls
+        self._far_seconds = _FAR_SECONDS * ranks if side_calls else math.inf
         self._side_calls: set[Any] = set()
         self._far_window = _FIRST_FAR_WINDOW_BYTES
         self._listener = threading.Thread(target=self._listen, name="ps-acks", daemon=True)
@@ -72,7 +77,7 @@ class WriteCall:
 
     @property
     def _is_far(self) -> bool:
-        return self._may_use_side_calls and self._quickest > _FAR_SECONDS
+        return self._quickest > self._far_seconds
 
     def send(self, request: rpc.WriteRequest | bytes, on_ack: OnAck, *, bulk: bool = False) -> None:
         """`on_ack` runs with the lock held. A `bulk` request is a batch that is no marker."""
@@ -142,8 +147,11 @@ class WriteCall:
             self._far_window = max(self._far_window // 2, 1)
 
     def _time_round_trip(self) -> None:
-        """The first call had to connect, and a Hello or a batch takes the shard some work."""
-        if self._may_use_side_calls:
-            started = time.monotonic()
+        """The first call had to connect, and a Hello or a batch takes the shard some work.
+
+        A busy shard can look distant, and side calls would make it busier. So this may ask again.
+        """
+        until = time.monotonic() + _TIMING_SECONDS
+        while self._is_far and (started := time.monotonic()) < until:
             self.endpoint.describe_fleet(_CONNECT_SECONDS)
-            self._quickest = time.monotonic() - started
+            self._quickest = min(self._quickest, time.monotonic() - started)

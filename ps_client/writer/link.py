@@ -154,8 +154,9 @@ class Link:
                 raise _Done
         # Side calls count towards --max-writers, so they are left out after that has refused one.
         has_room = not isinstance(self.error, ExhaustedError)
-        side_calls = has_room and self._identity.world_size <= _MAX_RANKS_WITH_SIDE_CALLS
-        call = self.call = WriteCall(self.shard, self._state.lock, side_calls=side_calls)
+        ranks = self._identity.world_size
+        side_calls = has_room and ranks <= _MAX_RANKS_WITH_SIDE_CALLS
+        call = self.call = WriteCall(self.shard, self._state.lock, ranks, side_calls=side_calls)
         try:
             self._greet(call)
             with self._state.lock:
