@@ -1,10 +1,11 @@
-"""Turns blocks of records into table files, by piping them to one `sst_writer` process."""
+"""Turns blocks of records into table files, by piping them to `sst_writer` processes."""
 
 import contextlib
 import os
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,8 @@ from ps_server.v1 import store_pb2 as pb
 
 Frame = tuple[bytes, bytes | memoryview, bytes | memoryview]
 """A head, keys and values, as `sst_writer` reads them."""
+_BUILDERS = 2
+"""One builds a file while the other waits for the disk to sync its last."""
 
 
 def position_frame(position: int) -> Frame:
@@ -40,8 +43,12 @@ def row_frames(blocks: Iterable[Block]) -> Iterator[Frame]:
 
 def build_tables(files: Mapping[Path, Iterable[Frame]]) -> None:
     """Write and sync these files. Each needs at least one frame, and its frames in key order."""
-    if not files:
-        return
+    waiting = iter(list(files.items()))  # from which each builder takes its next file
+    with ThreadPoolExecutor(_BUILDERS, "table-builder") as pool:
+        list(pool.map(_run_builder, [waiting] * min(len(files), _BUILDERS)))
+
+
+def _run_builder(files: Iterator[tuple[Path, Iterable[Frame]]]) -> None:
     # In a process group of its own, so that a Ctrl-C meant for the server lets it finish. Not in
     # a session: Linux shares the CPU evenly between those, whatever their processes' niceness.
     with subprocess.Popen(
@@ -53,7 +60,7 @@ def build_tables(files: Mapping[Path, Iterable[Frame]]) -> None:
     ) as builder:
         assert builder.stdin
         with contextlib.suppress(BrokenPipeError):  # its exit status tells more
-            for path, frames in files.items():
+            for path, frames in files:
                 name = os.fsencode(path)
                 builder.stdin.write(sst_writer.FRAME.pack(0, len(name)) + name)
                 for frame in frames:
