@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from ps_core.arrays import is_among
 from ps_core.batch import RowBatch
 
 
@@ -36,6 +37,23 @@ def _size(batch: RowBatch) -> int:
 def _net(batches: list[RowBatch]) -> RowBatch:
     if len(batches) == 1:
         return batches[0]
+    if patched := _patched(*batches):
+        return patched
     net = RowBatch.coalesce(batches)
     ascends = (net.ids[1:] > net.ids[:-1]).all()
     return net.take(slice(None) if ascends else np.argsort(net.ids), np.sort(net.deleted))
+
+
+def _patched(base: RowBatch, *changes: RowBatch) -> RowBatch | None:
+    """The net effect without sorting, if the changes only replace rows, as training's mostly do."""
+    if any(len(each.deleted) or not is_among(each.ids, base.ids).all() for each in changes):
+        return None
+    net = base.copy()
+    for each in changes:
+        at = np.searchsorted(base.ids, each.ids)
+        net.rows[at], net.steps[at] = each.rows, each.steps
+        for name, values in net.state.items():
+            values[at] = each.state[name]
+        if net.raw_ids is not None:
+            net.raw_ids[at] = each.raw_ids
+    return net

@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import chain, islice
 
+from ps_client.ahead import map_ahead
 from ps_client.backup.archive import NoBackupError
 from ps_client.backup.source import BackupSource
 from ps_client.backup.stand_in import same_on_shards
@@ -53,14 +55,21 @@ class CombinedSource(FleetSource):
 
     def _scan(self, reads: Sequence[Read]) -> Iterator[tuple[int, RowBatch]]:
         left = {}
-        for position, read in enumerate(reads):
-            if self._is_worth_combining(read):
-                yield from ((position, batch) for batch in self._combine(read))
+        for position, batches in enumerate(map_ahead(self._begin, reads, 1)):
+            if batches is None:
+                left[position] = reads[position]
             else:
-                left[position] = read
+                yield from ((position, batch) for batch in batches)
         positions = list(left)
         for index, batch in super()._scan(list(left.values())):
             yield positions[index], batch
+
+    def _begin(self, read: Read) -> Iterator[RowBatch] | None:
+        """Fetches the first rows while the table before is still read. None if the shards must."""
+        if not self._is_worth_combining(read):
+            return None
+        batches = self._combine(read)
+        return chain(list(islice(batches, 1)), batches)
 
     def _is_worth_combining(self, read: Read) -> bool:
         ours, saved = self.tables[read.table], self.backup.tables.get(read.table)
