@@ -28,6 +28,7 @@ from trainer_hooks.stream.state_codec import digest
 from trainer_hooks.stream.trainer_state import Job
 
 _CURE = "write the loop as `for step in stream.steps(total):`"
+_PARAMETERS = "the model's parameters"
 
 
 class Save(StrEnum):
@@ -62,6 +63,8 @@ class Routine:
         self._at_forward: dict[str, Mark] = {}  # the generators before the gap's training pass
         self._evaluated: dict[str, Mark] = {}  # and after its last evaluation
         self._saves: dict[Save, dict[str, Mark]] = {}  # in this gap
+        self._parameters = [each for each in model.parameters() if type(each) is nn.Parameter]
+        self._writes = self._count_writes()  # at the start of the gap
         self._hooks = ExitStack()
         if not isinstance(model, torch.jit.ScriptModule):
             before = model.register_forward_pre_hook(Hook(self._before_forward), prepend=True)
@@ -79,7 +82,7 @@ class Routine:
             return set()
         now = self._now()
         if self._closing is not None:
-            pending = self._closing - changed(self._marks, now)
+            pending = self._closing - changed(self._marks, now) - self._written()
         elif self._draws and save is not Save.CLOSE:  # in a run's first step, any may be due yet
             pending = now.keys() - GENERATORS.keys() - changed(self._start, now)
         else:
@@ -119,7 +122,7 @@ class Routine:
     # What training calls
 
     def after_optimizer(self) -> None:
-        self._marks, self._in_gap = self._now(), True
+        self._marks, self._writes, self._in_gap = self._now(), self._count_writes(), True
         self._at_forward, self._evaluated, self._saves = {}, {}, {}
 
     def _before_forward(self, model: nn.Module, *_: object) -> None:
@@ -138,6 +141,7 @@ class Routine:
         self._check_expected()
         self._in_gap, now = False, self._now()
         at_forward, moved = now | self._at_forward, changed(self._marks, now) - GENERATORS.keys()
+        moved |= self._written()
         if self._draws is None:
             self._draws, self._opening = Draws(self._marks, at_forward), moved
             self._judge_saves(now, self._draws.names)
@@ -188,6 +192,13 @@ class Routine:
             with suppress(InvalidInputError):  # which saving the state reports
                 digests[name] = digest(name, state_of(objects[name]))
         return digests
+
+    def _written(self) -> set[str]:
+        """The parameters, if the loop has written any by hand in this gap, as to clip them."""
+        return {_PARAMETERS} if self._count_writes() != self._writes else set()
+
+    def _count_writes(self) -> int:
+        return sum(parameter._version for parameter in self._parameters)
 
     def _now(self) -> dict[str, Mark]:
         return marks_of(self._job.driven_by_loop()) | marks_of_generators()

@@ -335,9 +335,9 @@ class Steps:
             self._act_on_verdict()
 
     def _waits(self) -> bool:
-        """Whether a due snapshot is put off by one step, since a scheduler may follow this loop.
+        """Whether a due snapshot is put off by one step, since more work may follow this loop.
 
-        A collective, since only some ranks may have that scheduler.
+        A collective, since only some ranks may have a scheduler that is stepped there.
         """
         if self._put_off or not self._epochs or self._clock.step != self._total:
             return False

@@ -401,7 +401,8 @@ def test_a_snapshot_that_has_waited_for_such_a_scheduler_is_taken_at_close(to, c
 
 
 @pytest.mark.slow
-def test_a_run_that_has_missed_a_scheduler_between_two_loops_is_refused(to):
-    train_by_epochs(to, crash_at=3, asks_at=1)
+@pytest.mark.parametrize("asks_at", [1, 3], ids=["two loops remain", "one loop remains"])
+def test_a_run_that_has_missed_a_scheduler_between_two_loops_is_refused(to, asks_at):
+    train_by_epochs(to, crash_at=asks_at + 2, asks_at=asks_at)
     with pytest.raises(errors.ConflictError, match=r"stateful\['decay'\].*loop's body"):
         train_by_epochs(to)

@@ -204,6 +204,19 @@ def test_such_a_loop_is_refused_even_if_it_died_before_that_scheduler(to, save):
         Job().run(to, script)
 
 
+def shrink(job, step):
+    with torch.no_grad():
+        job.model[2].weight.mul_(0.9)
+
+
+@pytest.mark.parametrize("save", [flush, snapshot])
+@pytest.mark.slow
+def test_a_save_before_the_loop_writes_parameters_by_hand_is_passed_over(to, save):
+    job = Job(work={"end": shrink})
+    job.run(to, {(5, "before the epoch's end"): [save, kill]}, snapshot_every=4)
+    job.assert_goes_on_at(4, to)
+
+
 def evaluate(job, step):
     if step % EPOCH == EPOCH - 1:
         with torch.no_grad():
@@ -239,8 +252,9 @@ def test_a_snapshot_before_an_evaluation_that_moves_a_generator_is_refused(to):
         slow(Position, {"end": rewind}),
         slow(FromTorch, {"end": evaluate}),
         slow(FromTorch, {"end": add_noise}),
+        slow(Position, {"end": shrink}),
     ],
-    ids=["plain", "epoch noted at its start", "loader rewound", "evaluation", "noise"],
+    ids=["plain", "epoch noted at its start", "loader rewound", "evaluation", "noise", "writes"],
 )
 @pytest.mark.parametrize("closes", [False, slow(True)])
 def test_a_save_at_the_end_of_the_body_is_gone_on_from(to, data, work, closes):
