@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from ps_client import SnapshotInfo, Writer, exits
-from ps_core.errors import NotReadyError, PSError
+from ps_client import SnapshotInfo, Writer
+from ps_core.errors import NotReadyError
 from ps_core.logs import Throttle
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.generators import GENERATORS, set_generators
@@ -18,7 +18,7 @@ from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.stream.doubts import Doubts
 from trainer_hooks.stream.epochs import Epochs
 from trainer_hooks.stream.implicit_loop import ImplicitLoop
-from trainer_hooks.stream.preemption import Preemption, Verdict
+from trainer_hooks.stream.preemption import Preemption
 from trainer_hooks.stream.routine import Routine, Save
 from trainer_hooks.stream.schedule import SnapshotSchedule
 from trainer_hooks.stream.trainer_state import LOOP, Job, StatePart, stateful_key
@@ -55,8 +55,8 @@ class Steps:
         self.job: Job | None = None
         self.saves_state = options._resumable
         """Any other stream of a model begins to at its first snapshot."""
-        self._ranks, self._preemption = ranks, Preemption(ranks)
-        self._verdict = Verdict.GO_ON  # which waits for a step that can be saved
+        self._ranks = ranks
+        self._preemption = Preemption(ranks, options.exit_timeout, self._save_now)
         self._implicit: ImplicitLoop | None = None
         self._routine: Routine | None = None
         self._epochs: Epochs | None = None
@@ -70,7 +70,6 @@ class Steps:
         self._total: int | None = None  # of that loop
         self._save = Save.SNAPSHOT  # what a snapshot counts as: the last is part of the close
         self._owes_snapshot = False
-        self._resume_sigterm: Callable[[], None] | None = None
         self._warnings = Throttle(600)
         cleanup.callback(self._close)
 
@@ -301,8 +300,8 @@ class Steps:
                 yield step
                 if self._in_body:  # or else the body has ended the step itself
                     end_step()
-            self._verdict = max(self._verdict, self._preemption.finish())
-            self._act_on_verdict()
+            self._preemption.finish_vote()
+            self._preemption.act(self._clock.step)
         except GeneratorExit:  # by `break`, which ends a step, or by an error, which a flush sees
             if self._clock.has_open_step and not self._clock.open_step.is_unfinished:
                 self._clock.end_step(vouched=False)
@@ -311,7 +310,7 @@ class Steps:
             if self._epochs and self._clock.step != first:
                 self._epochs.loop_ended()
             self._in_body, self._total = False, None
-            self._stop_postponing()
+            self._preemption.stop_postponing()
 
     def end(self) -> None:
         """End the step on the clock. `save_if_due` comes next."""
@@ -326,13 +325,14 @@ class Steps:
 
     def save_if_due(self) -> None:
         """A collective."""
-        self._verdict = max(self._verdict, self._preemption.poll())
+        self._preemption.poll()
         due = self._owes_snapshot or (self.schedule.is_due(self._clock.step) and not self._waits())
-        if (due or self._verdict or self.schedule.has_requests) and self._all_can_save():
+        wanted = due or self._preemption.wants_snapshot or self.schedule.has_requests
+        if wanted and self._all_can_save():
             self.schedule.take_requested()
             if due and (self._owes_snapshot or self.schedule.is_due(self._clock.step)):
                 self._take()
-            self._act_on_verdict()
+            self._preemption.act(self._clock.step)
 
     def _waits(self) -> bool:
         """Whether a due snapshot is put off by one step, since more work may follow this loop.
@@ -357,23 +357,7 @@ class Steps:
         if self._implicit:
             self._implicit.stop()
             self._implicit = None
-        if not self._resume_sigterm:
-            self._resume_sigterm = exits.postpone_sigterm(self._options.exit_timeout)
-
-    def _act_on_verdict(self) -> None:
-        verdict, self._verdict = self._verdict, Verdict.GO_ON
-        if verdict is Verdict.GO_ON:
-            return
-        undo = exits.postpone_sigterm(float("inf"))  # each wait below has a limit of its own
-        try:
-            self._save_now()
-        except (PSError, TimeoutError) as error:
-            _log.error("a signal has come, and step %d was not saved: %s", self._clock.step, error)
-        finally:
-            if verdict is Verdict.SAVE_AND_EXIT:
-                exits.end_by_sigterm()
-            self._preemption.saved()
-            undo()
+        self._preemption.postpone_sigterm()
 
     def _save_now(self) -> None:
         timeout = self._options.exit_timeout
@@ -392,15 +376,10 @@ class Steps:
             elif self._warnings.allows():
                 _log.warning("%s", message)
 
-    def _stop_postponing(self) -> None:
-        undo, self._resume_sigterm = self._resume_sigterm, None
-        if undo:
-            undo()
-
     def _close(self) -> None:
         self._watch_routine(None)
         self._doubts.join(self._options.exit_timeout)
         if self._implicit:
             self._implicit.stop()
         self.schedule.decline_requested(NotReadyError("the stream closed before the step ended"))
-        self._stop_postponing()
+        self._preemption.stop_postponing()
