@@ -54,6 +54,6 @@ def _patched(base: RowBatch, *changes: RowBatch) -> RowBatch | None:
         net.rows[at], net.steps[at] = each.rows, each.steps
         for name, values in net.state.items():
             values[at] = each.state[name]
-        if net.raw_ids is not None:
+        if net.raw_ids is not None and each.raw_ids is not None:
             net.raw_ids[at] = each.raw_ids
     return net
