@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 import uuid
 from pathlib import Path
@@ -6,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from ps_client import Client
+from tests.support.processes import Parent
 from tests.support.released import check_out
 from tests.support.servers import ServerProcess, make_fleet, start_all
 
@@ -16,6 +19,15 @@ for name in list(os.environ):
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def forking_servers(tmp_path_factory):
+    with contextlib.ExitStack() as cleanup, pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("parent")
+        parent = functools.cache(lambda: Parent("tests.support.server_parent", folder, cleanup))
+        patch.setattr(ServerProcess, "parent", staticmethod(parent))
+        yield
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from ps_client.writer import batcher, link
 from ps_server.__main__ import main as run_server
 from ps_server.process import cli  # noqa: F401 - which `run_server` would import
 from tests.chaos import model, sabotage
-from tests.chaos.processes import fork_on_request, in_background
+from tests.support.processes import fork_on_request, in_background
 from tests.support.tables import DictSource, Mirror
 
 
@@ -153,4 +153,4 @@ class Follower:
 
 
 if __name__ == "__main__":
-    fork_on_request(shard=shard, trainer=Trainer, follower=Follower)
+    fork_on_request(sabotage.break_code, shard=shard, trainer=Trainer, follower=Follower)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ps_client import Client
 from tests.chaos.disks import Disk
-from tests.chaos.processes import Parent
+from tests.support.processes import Parent
 from tests.support.proxy import Proxy
 from tests.support.servers import ServerProcess, free_port, start_all
 
@@ -27,7 +27,7 @@ class Shard(ServerProcess):
 
     def _spawn(self, extra_flags):
         flags = (f"--port={self.port}", *self.flags, *extra_flags)
-        child = self._parent.fork("shard", str(self.data_dir), *flags, name=self.log_path.stem)
+        child = self._parent.fork("shard", str(self.data_dir), *flags, log_path=self.log_path)
         child.stdout = child.output()
         return child
 

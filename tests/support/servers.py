@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 _BLOCK = 500
+_LAUNCHER = ("-m", "ps_server")
 _ports = itertools.count()
 _held = []
 
@@ -61,7 +62,10 @@ class ServerProcess:
     Set `source` to a checkout, and the next start runs the code there.
     """
 
-    def __init__(self, data_dir, *flags, port=None, launcher=("-m", "ps_server")):
+    parent = None
+    """Gives the process from which to fork servers, which saves each a second of imports."""
+
+    def __init__(self, data_dir, *flags, port=None, launcher=_LAUNCHER):
         self.data_dir = Path(data_dir)
         self.log_path = self.data_dir.with_name(self.data_dir.name + ".stderr")
         self.flags = [str(flag) for flag in flags]
@@ -88,6 +92,12 @@ class ServerProcess:
         self.process = self._spawn(extra_flags)
 
     def _spawn(self, extra_flags):
+        if self.parent and not self.source and self.command[:3] == [sys.executable, *_LAUNCHER]:
+            setting = (str(Path.cwd()), dict(os.environ))
+            flags = map(str, (*self.command[3:], *extra_flags))
+            child = self.parent().fork("server", *setting, *flags, log_path=self.log_path)
+            child.stdout = child.output()
+            return child
         with self.log_path.open("ab") as log:
             return subprocess.Popen(
                 [*self.command, *extra_flags],

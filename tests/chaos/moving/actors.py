@@ -16,7 +16,8 @@ from ps_client import Client, errors
 from ps_client.connection import Endpoint
 from ps_core.v1 import service_pb2 as rpc
 from ps_tools.cli import main
-from tests.chaos.processes import fork_on_request, in_background
+from tests.chaos import sabotage
+from tests.support.processes import fork_on_request, in_background
 
 TABLES = {"sparse.embedding_bags.user": 1000, "sparse.embedding_bags.item": 200}
 _LEAVING, _ARRIVING = rpc.Residence.ROLE_LEAVING, rpc.Residence.ROLE_ARRIVING
@@ -81,4 +82,4 @@ class Reader:
 
 
 if __name__ == "__main__":
-    fork_on_request(inspect=inspect, reader=Reader)
+    fork_on_request(sabotage.break_code, inspect=inspect, reader=Reader)

@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 
 from tests.chaos.fleet import SMALL, Shard
-from tests.chaos.processes import Parent, ask_all
 from tests.chaos.training.cluster import TrainingCluster
+from tests.support.processes import Parent, ask_all
 from tests.support.servers import free_port, start_all
 
 LABEL = "production"

@@ -16,9 +16,10 @@ import torch.distributed as dist
 import serving_hooks
 import trainer_hooks
 from ps_client import errors
-from tests.chaos.processes import fork_on_request, in_background
+from tests.chaos import sabotage
 from tests.chaos.training import models
 from tests.chaos.training.cluster import RANKS
+from tests.support.processes import fork_on_request, in_background
 
 _FLUSH_EVERY, _SNAPSHOT_EVERY = 7, 20
 
@@ -141,4 +142,4 @@ class Replica:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    fork_on_request(twin=Twin, rank=Rank, attempt=Attempt, replica=Replica)
+    fork_on_request(sabotage.break_code, twin=Twin, rank=Rank, attempt=Attempt, replica=Replica)

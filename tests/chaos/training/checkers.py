@@ -4,7 +4,7 @@ import contextlib
 
 from ps_client import errors
 from tests.chaos.judge import BrokenPromise, Judge, differences
-from tests.chaos.processes import ask_all
+from tests.support.processes import ask_all
 
 
 def _differences(seen, expected):

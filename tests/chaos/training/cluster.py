@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 
 from tests.chaos.fleet import Fleet
-from tests.chaos.processes import Parent, ask_all
 from tests.chaos.training.reference import Reference
 from tests.chaos.training.witness import Witness, table_key
+from tests.support.processes import Parent, ask_all
 
 RANKS = 2
 

@@ -5,7 +5,7 @@ import time
 
 from tests.chaos.fleet import SYNCED
 from tests.chaos.judge import BrokenPromise
-from tests.chaos.processes import ask_all
+from tests.support.processes import ask_all
 
 _WHOLE_ROWS = ("sparse.embedding_bags.user", "dynamic.embedding_bags.query")
 """The tables of which a row is written once when it is sent, and not slice by slice."""

@@ -21,7 +21,6 @@ import numpy as np
 
 from ps_core.id_map import IdMap
 from ps_core.quantize import encode_rows
-from tests.chaos import sabotage
 from tests.support.servers import importing_from
 
 _ROOT = Path(__file__).parents[2]
@@ -31,7 +30,7 @@ class Parent:
     """Runs `module`, which must call `fork_on_request`. Its children end with it."""
 
     def __init__(self, module, folder: Path, cleanup: contextlib.ExitStack):
-        self._folder = folder
+        self._folder, self._lock = folder, threading.Lock()
         with (folder / "parents.stderr").open("ab") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", module],
@@ -44,14 +43,15 @@ class Parent:
         self._process = cleanup.enter_context(process)
 
     def ask(self, *request):
-        print(json.dumps(request), file=self._process.stdin, flush=True)
-        answer = self._process.stdout.readline()
+        with self._lock:
+            print(json.dumps(request), file=self._process.stdin, flush=True)
+            answer = self._process.stdout.readline()
         assert answer, (self._folder / "parents.stderr").read_text()
         return json.loads(answer)
 
-    def fork(self, role, *arguments, name=None):
-        """The child's stderr goes to the end of a file with this name, or else the role's."""
-        log_path = self._folder / f"{name or role}.stderr"
+    def fork(self, role, *arguments, name=None, log_path=None):
+        """The child's stderr goes to the end of `log_path`, or of a file named after it."""
+        log_path = log_path or self._folder / f"{name or role}.stderr"
         with Listener() as listener:
             pid = self.ask("fork", listener.address, str(log_path), role, *arguments)
             return Child(self, pid, listener.accept(), log_path)
@@ -61,7 +61,7 @@ class Child:
     """It answers requests in order, and is otherwise like a `Popen`."""
 
     def __init__(self, parent, pid, connection, log_path):
-        self._parent, self._pid, self._connection = parent, pid, connection
+        self._parent, self.pid, self._connection = parent, pid, connection
         self._log_path, self._status, self._unanswered = log_path, None, 0
 
     def tell(self, *request):
@@ -93,7 +93,7 @@ class Child:
 
     def poll(self):
         if self._status is None:
-            self._status = self._parent.ask("poll", self._pid)
+            self._status = self._parent.ask("poll", self.pid)
         return self._status
 
     def wait(self, timeout=60):
@@ -105,7 +105,7 @@ class Child:
 
     def send_signal(self, number):
         if self._status is None:  # until it is waited for, the id stays its own
-            os.kill(self._pid, number)
+            os.kill(self.pid, number)
 
     def terminate(self):
         self.send_signal(signal.SIGTERM)
@@ -122,8 +122,8 @@ def ask_all(children, *request):
     return [child.answer() for child in children]
 
 
-def fork_on_request(**roles):
-    """The parent's side. A role is a class whose methods the harness calls, or a whole program."""
+def fork_on_request(prepare=lambda role: None, **roles):
+    """The parent's side. A role is a class whose methods the test calls, or a whole program."""
     IdMap().put(np.arange(64), np.arange(64))  # Numba takes long to load its first loops
     encode_rows(np.zeros((1, 1), np.float32), "int8")
     gc.freeze()  # or each child's collector would copy all the pages
@@ -137,20 +137,20 @@ def fork_on_request(**roles):
         elif answer := os.fork():
             children.add(answer)
         else:
-            _play(roles, *arguments)
+            _play(roles, prepare, *arguments)
         print(json.dumps(answer), flush=True)
     for pid in children:
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
 
 
-def _play(roles, address, log_path, role, *arguments):
+def _play(roles, prepare, address, log_path, role, *arguments):
     harness = connect(address)
     log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 2)
     os.dup2(log if isinstance(roles[role], type) else harness.fileno(), 1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-    sabotage.break_code(role)
+    prepare(role)
     actor = roles[role](*arguments)
     while True:
         method, *arguments = harness.recv()
