@@ -91,12 +91,12 @@ def test_a_write_back_that_failed_between_models_is_finished_with_its_changed_id
         assert engine.changed_ids(table, since, since + 2, 0, 9)[0].tolist() == [2, 3]
 
 
-def test_one_process_builds_the_files_of_all_models(engine):
+def test_two_processes_build_the_files_of_all_models(engine):
     for model in "abcde":
         put(engine, model, [1])
     with mock.patch("subprocess.Popen", wraps=subprocess.Popen) as started:
         engine.committer.write_back_all()
-    assert (started.call_count, len(table_files(engine.directory.rows))) == (1, 5)
+    assert (started.call_count, len(table_files(engine.directory.rows))) == (2, 5)
 
 
 def test_more_models_than_may_be_open_keep_their_rows_within_the_bound(tmp_path, monkeypatch):

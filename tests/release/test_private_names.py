@@ -3,8 +3,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("ps_core", "ps_client", "ps_server", "ps_tools", "trainer_hooks", "serving_hooks")
-OF_TORCHREC = {"_pool"}
-"""Attributes of TorchRec's objects that happen to share a name with one of ours."""
+OF_TORCH = {"_pool", "_modules", "_buffers"}
+"""Attributes of torch's and TorchRec's modules that happen to share a name with one of ours."""
 
 
 def is_private(name):
@@ -35,5 +35,5 @@ def test_no_package_uses_the_private_names_of_another():
         f"{where} uses {name}"
         for defined, used in names.values()
         for name, where in used.items()
-        if name in ours - defined - OF_TORCHREC
+        if name in ours - defined - OF_TORCH
     ] == []

@@ -335,7 +335,8 @@ def test_a_job_whose_snapshots_keep_failing_stops(to):
 def test_a_job_may_ask_to_go_on_without_saving(to):
     with (job := Job(to, snapshot_every=1, stop_on_error=False)).stream as stream:
         job.data.state_dict = object
-        assert len(list(stream.steps(9))) == stream.stats().snapshot_failures == 9
+        assert len(list(stream.steps(9))) == 9
+    assert stream.stats().snapshot_failures == 9
 
 
 def test_a_resume_that_fails_while_loading_can_be_repeated(to):
