@@ -111,6 +111,7 @@ class ChangeLog:
         self._retention = retention
         self._lock = threading.Lock()  # guards the list of segments
         self._segments = segments
+        self._written_back = written
         self._file = -1
         self._failure: OSError | None = None
         if durable:
@@ -177,7 +178,7 @@ class ChangeLog:
 
     def trim(self, written_back: int) -> None:
         """Delete old segments down to the retention, but no record after `written_back`."""
-        excess = self.size - self._retention
+        self._written_back, excess = written_back, self.size - self._retention
         while excess > 0:
             with self._lock:
                 if len(self._segments) < 2 or self._segments[1].first > written_back + 1:
@@ -214,15 +215,21 @@ class ChangeLog:
                 raise CorruptionError(f"log record {first} is cut short") from None
 
     def sync_all(self) -> None:
-        """Force all of it to the disk, durable or not. Any thread may."""
+        """Have every record so far survive a power cut, durable log or not. Any thread may.
+
+        It leaves out the segments that RocksDB has, since recovery does without those.
+        """
+        self._sync_after(self._written_back)
+
+    def _sync_after(self, position: int) -> None:
         with self._lock:
-            paths = [segment.path for segment in self._segments]
+            paths = [segment.path for segment in self._segments if segment.last > position]
         for path in (*paths, self._folder):
             with contextlib.suppress(FileNotFoundError):  # trimmed meanwhile
                 sync_path(path)
 
     def _settle(self) -> None:
-        self.sync_all()
+        self._sync_after(0)
         self._directory.unsynced.unlink(missing_ok=True)
         sync_path(self._directory.path)
 
