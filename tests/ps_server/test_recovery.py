@@ -1,6 +1,7 @@
 """What a start makes of a log that is not as it was left."""
 
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from ps_core.batch import RowBatch
 from ps_core.errors import CorruptionError
 from ps_core.schema import TableSchema
+from ps_server.engine import log
 from ps_server.state import tables
 from ps_server.state.commit import Commit
 from ps_server.state.edits import RowEdits
@@ -101,3 +103,16 @@ def test_after_the_machine_went_down_a_log_that_was_not_synced_ends_at_its_first
     DAMAGE["emptied"](segment(folder, 3))
     assert last_step(folder) == 12
     assert not (folder / "unsynced").exists()
+
+
+@pytest.mark.parametrize("damage", ["zeroed header", "cut between records", "emptied", "missing"])
+def test_what_a_sync_leaves_out_is_not_needed_after_a_power_cut(folder, damage):
+    with opened(folder) as engine, mock.patch.object(log, "sync_path") as sync_path:
+        engine.log.sync_all()
+        synced = {call.args[0].name for call in sync_path.call_args_list}
+    left_out = [path for path in folder.glob("log/*.log") if path.name not in synced]
+    assert len(left_out) == WRITTEN_BACK // 4
+    for path in left_out:
+        DAMAGE[damage](path)
+    (folder / "unsynced").write_text("an earlier boot\n")
+    assert last_step(folder) == STEPS
