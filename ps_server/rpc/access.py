@@ -84,6 +84,17 @@ def may_see(context: object) -> Callable[[str], bool]:
     return lambda _: True
 
 
+def model_name(given: str) -> str:
+    return names.check_name(given or names.DEFAULT_MODEL, "model")
+
+
+def fill_in_model(request: Any) -> None:
+    """Check the name of the model that a request is about, or give it the default."""
+    for part in (request, *(getattr(request, f, None) for f in ("hello", "selection", "session"))):
+        if hasattr(part, "model"):
+            part.model = model_name(part.model)
+
+
 def check_here(shard: Shard, request: Message, context: Context) -> None:
     """Raise if a model that the request names has moved, unless the caller wants what is left."""
     if shard.has_moved_models and wire.STAY_KEY not in dict(context.invocation_metadata() or ()):

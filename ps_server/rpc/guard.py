@@ -18,7 +18,7 @@ from ps_core import framing, limits, wire
 from ps_core.errors import InvalidInputError, MovedError, PSError, WrongShardError
 from ps_core.logs import Throttle
 from ps_server.engine.cold import storage_error
-from ps_server.rpc.access import AdmittedCall, check_here
+from ps_server.rpc.access import AdmittedCall, check_here, fill_in_model
 from ps_server.rpc.bounds import Budget, Context, Intake, Seats
 from ps_server.rpc.secrets import Secrets
 from ps_server.rpc.tokens import Role
@@ -131,6 +131,7 @@ class Guard(grpc.aio.ServerInterceptor):
 
         def check(request: Any, context: Context) -> None:
             if method not in _ABOUT_THE_SHARD:
+                fill_in_model(request)
                 check_here(self.shard, request, context)
 
         async def call(_: object, context: Context) -> Any:
