@@ -6,9 +6,9 @@ import torch
 import trainer_hooks
 from ps_client import errors
 from tests.support.gpu import lag
+from tests.support.installing import uninstall
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, stored_tensor
-from trainer_hooks.model.installation import uninstall
 
 ops = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_training")
 Place, Type = ops.EmbeddingLocation, ops.SparseType

@@ -25,10 +25,10 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 import trainer_hooks
 from ps_client import errors
 from tests.support import recsys
+from tests.support.installing import uninstall
 from tests.support.ranks import pool_fixture
 from tests.support.recsys import FLAG, Model, dense_optimizer, flush_and_compare, shard, train
 from trainer_hooks.model import attachment
-from trainer_hooks.model.installation import uninstall
 
 pytestmark = pytest.mark.torchrec
 ranks = pool_fixture(2)

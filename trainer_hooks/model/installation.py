@@ -55,16 +55,6 @@ def install_all(address: str | None = None, **options: Any) -> None:
         _for_all.append(register_module_parameter_registration_hook(_tensor_added))
 
 
-def uninstall() -> None:
-    """Undo `install`. Streams that have been attached go on."""
-    for handle in (*_handles, *_for_all):
-        handle.remove()
-    for module in list(_triggers):
-        _disarm(module)
-    for registry in (_handles, _for_all, _triggers, _armed, _parents, installed):
-        registry.clear()
-
-
 def _disarm(model: nn.Module) -> None:
     for module in discovery.modules_of(model):
         for trigger in list(_triggers.pop(module, ())):
