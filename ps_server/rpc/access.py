@@ -91,7 +91,7 @@ def model_name(given: str) -> str:
 def fill_in_model(request: Any) -> None:
     """Check the name of the model that a request is about, or give it the default."""
     for part in (request, *(getattr(request, f, None) for f in ("hello", "selection", "session"))):
-        if hasattr(part, "model"):
+        if part is not None and hasattr(part, "model"):
             part.model = model_name(part.model)
 
 
