@@ -59,13 +59,20 @@ setup-next:
 test-next:
 	$(MAKE) test $(NEXT) ARGS="-m torchrec $(ARGS)"
 
-test-lowest: setup
+.venv-lowest/.ready: $(VENV)/.ready .ci/other-versions
 	.ci/other-versions lowest .venv-lowest
+	touch $@
+
+.venv-newest/.ready: $(VENV)/.ready .ci/other-versions
+	$(MAKE) setup-next
+	.ci/other-versions newest .venv-newest
+	touch $@
+
+test-lowest: .venv-lowest/.ready
 	.venv-lowest/bin/python -m pytest $(QUICK) $(ON_LOWEST) $(ARGS)
 	.venv-lowest/bin/python -m pytest tests/serving_hooks/valkey/test_following.py -k chosen_tables
 
-test-newest: setup setup-next
-	.ci/other-versions newest .venv-newest
+test-newest: .venv-newest/.ready
 	.venv-newest/bin/python -m pytest $(QUICK) $(ON_NEWEST) $(ARGS)
 
 lint: setup

@@ -135,7 +135,7 @@ def async_snapshot(job):
 
 
 def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
+    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.thorough])
 
 
 @pytest.mark.parametrize(
