@@ -15,10 +15,10 @@ from torchrec.streamable import Pipelineable
 
 import trainer_hooks
 from ps_client import Client
+from tests.support.installing import uninstall
 from tests.support.recsys import FLAG, ROWWISE_ADAGRAD, dense_optimizer, whole
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_server_has
-from trainer_hooks.model.installation import uninstall
 
 ROWS, STEPS = 3000, 12
 

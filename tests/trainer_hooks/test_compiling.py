@@ -7,10 +7,10 @@ from torch import nn
 
 import trainer_hooks
 from tests.support import pipelines
+from tests.support.installing import uninstall
 from tests.support.ranks import pool_fixture
 from tests.support.recsys import FLAG, Model, dense_optimizer, flush_and_compare, shard, train
 from tests.trainer_hooks.test_tbe import assert_exact, fit, make_tbe
-from trainer_hooks.model.installation import uninstall
 
 pytestmark = pytest.mark.torchrec
 rank = pool_fixture(1)

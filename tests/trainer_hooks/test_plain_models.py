@@ -13,9 +13,10 @@ from torch import nn, optim
 import trainer_hooks
 from ps_client import RowBatch, errors
 from ps_core.digest import IdRange
+from tests.support.installing import uninstall
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of
-from trainer_hooks.model.installation import install_all, uninstall
+from trainer_hooks.model.installation import install_all
 
 
 def fit(model, optimizer, steps):

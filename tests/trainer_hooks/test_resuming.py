@@ -9,6 +9,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import trainer_hooks
 from ps_client import Client, errors
+from tests.support.installing import uninstall
 from tests.support.ranks import RankPool, pool_fixture
 from tests.support.recsys import (
     ADAGRAD,
@@ -24,7 +25,6 @@ from tests.support.recsys import (
 )
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has, stored_state
-from trainer_hooks.model.installation import uninstall
 
 pytestmark = pytest.mark.torchrec
 ranks = pool_fixture(2)

@@ -13,10 +13,10 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocati
 import trainer_hooks
 from ps_client import errors
 from ps_core import torch_versions
+from tests.support.installing import uninstall
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, stored_tensor
-from trainer_hooks.model.installation import uninstall
 
 pytestmark = pytest.mark.torchrec  # so that it runs on each FBGEMM version
 

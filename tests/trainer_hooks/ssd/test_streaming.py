@@ -19,10 +19,10 @@ from ps_core.errors import (
     NonFiniteError,
     UnavailableError,
 )
+from tests.support.installing import uninstall
 from tests.support.servers import wait_until
 from tests.support.ssd import EDGE_IDS, contents, on_server, touch, train
 from trainer_hooks import SSDTable, load_tables, save_tables
-from trainer_hooks.model.installation import uninstall
 
 TABLES = SSDTable("a", 4, 20), SSDTable("b", 8, 20, expire_steps=15)
 USER = SSDTable("user", 4, 8)

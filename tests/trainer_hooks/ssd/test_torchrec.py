@@ -27,10 +27,10 @@ from ps_core.errors import (
     NotReadyError,
 )
 from tests.support import dict_kernel
+from tests.support.installing import uninstall
 from tests.support.ranks import pool_fixture
 from tests.support.ssd import OPTIMIZERS, VOCABULARY, as_dict, contents, draw, ids_at, loss_of
 from trainer_hooks import Kernel, SSDTable
-from trainer_hooks.model.installation import uninstall
 
 pytestmark = pytest.mark.torchrec
 
