@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import is_fake
 
 from ps_core.errors import InvalidInputError, PSError
 from ps_core.module_names import plain_key, table_name, walk
@@ -57,7 +58,8 @@ class Binding:
 
     def change(self) -> str | None:
         """What has happened to the model's tensors since they were bound, if anything."""
-        if self._change is None and not self._places.are_as_they_were():
+        places = self._places
+        if self._change is None and not (places.are_as_they_were() or places.hold_fakes()):
             with self._lock:
                 self._compare()
         return self._change
@@ -132,6 +134,11 @@ class _Places:
         except KeyError:
             return False
         return in_place and list(map(torch.Tensor.data_ptr, self._tensors)) == self._addresses
+
+    def hold_fakes(self) -> bool:
+        """True while `torch.export` traces the model. It puts the real tensors back afterwards."""
+        places = zip(self._holders, self._keys, strict=True)
+        return any(is_fake(holder[key]) for holder, key in places if key in holder)
 
 
 def _is_plain(value: Any) -> bool:

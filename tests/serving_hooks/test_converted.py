@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
 from torchrec.fx import symbolic_trace
 from torchrec.inference.modules import quantize_inference_model
@@ -102,6 +103,18 @@ def test_a_followed_model_converts_and_shares_its_updates(client, writer, how):
     with follow(model, client) as replica:
         converted = CONVERSIONS[how](model)
         check_two_steps(replica, writer, converted)
+
+
+def test_a_replica_goes_on_while_an_export_has_put_fakes_in_the_model(client, writer):
+    model, source = Ranker(), Ranker()
+    with follow(model, client) as replica:
+        real = model.items.weight
+        model.items._parameters["weight"] = FakeTensorMode().from_tensor(real)
+        publish(writer, source.state_dict(), 1)
+        replica.wait_for_step(1)
+        model.items._parameters["weight"] = real
+        assert torch.equal(model(IDS), source(IDS))
+        assert not replica.stats().errors
 
 
 class Scaled(Ranker):
