@@ -8,10 +8,10 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
-from ps_client.backup.archive import Archive, models_at
+from ps_client.backup.archive import Archive, NoBackupError, models_at
 from ps_client.backup.manifest import Backup
 from ps_client.backup.writer import FleetBehindError, Job, NothingToBackUpError, Outcome, back_up
 from ps_client.client import Client
@@ -227,15 +227,14 @@ class _ModelWatch:
             outcome = self._back_up_or_recover(with_rows)
         except NothingToBackUpError as error:
             self._say(f"waiting, as {error}")
+            self._recover_snapshots()
             self._noted, self._has_snapshot, stats.fleet_behind = state, False, 0
             return
         self._count(outcome, began, is_current=with_rows)
         self._full &= not with_rows
         if outcome.files:
             self._upload_due = began + self._settings.interval
-        # As after a job has resumed from the backup, which brings back its one snapshot's rows.
-        if self._settings.recover and _lacks_labels(history_of(self._client), outcome.backup):
-            self._recover(self._settings.recover)
+        self._recover_snapshots(outcome.backup)
         self._noted, self._stored, self._has_snapshot = state, state if with_rows else None, True
 
     def _back_up_or_recover(self, with_rows: bool) -> Outcome:
@@ -256,6 +255,14 @@ class _ModelWatch:
         )
         job = replace(settings.job, client=client, archive=archive, full=self._full)
         return replace(job, lease=self._lease, turn=self._uploads)
+
+    def _recover_snapshots(self, backup: Backup | None = None) -> None:
+        """A job that refills lost shards brings back their live rows, but not their snapshots."""
+        if self._settings.recover:
+            with suppress(NoBackupError):
+                backup = backup or self._job().archive.newest()
+            if backup and _lacks_snapshots(history_of(self._client), backup):
+                self._recover(self._settings.recover)
 
     def _recover(self, recover: Callable[[Client], object]) -> None:
         with self._uploads:
@@ -289,13 +296,15 @@ def _state_of(history: History) -> object:
     return history.parts, history.promotions, history.head, history.lost
 
 
-def _lacks_labels(history: History, backup: Backup) -> bool:
-    """Whether the backup has a label of the fleet's lineage that the shards cannot serve."""
+def _lacks_snapshots(history: History, backup: Backup) -> bool:
+    """True if the backup has a snapshot that only some shards have, or a label that they lack."""
     held = backup.history.snapshots
     complete = {each.id for each in history.snapshots.values() if each.complete}
-    return not backup.retired and any(
+    incomplete = {each.id for each in history.snapshots.values()} - complete
+    lacks_label = any(
         name not in history.promotions or held[label.snapshot].id not in complete
         for name, label in backup.history.labels.items()
         if name != LATEST and label.snapshot in held
         if held[label.snapshot].lineage == backup.head.lineage
     )
+    return not backup.retired and (lacks_label or any(s.id in incomplete for s in held.values()))

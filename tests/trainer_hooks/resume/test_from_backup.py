@@ -114,6 +114,37 @@ def test_a_job_and_a_recovering_watcher_may_meet_wiped_shards_in_any_order(
         assert_server_has(client, released, snapshot="at-2-of-0")
 
 
+@pytest.mark.parametrize(
+    ("wiped", "label"), [([1], "production"), ([0, 1], "production"), ([1], "latest")]
+)
+def test_a_watcher_brings_snapshots_back_to_shards_that_an_idle_job_has_refilled(
+    start_fleet, url, tmp_path, wiped, label
+):
+    shards, job = start_fleet([1, 1]), Job()
+
+    def is_back():
+        with suppress(errors.NotFoundError):
+            return client.tables(label=label)
+
+    with Client(shards[0].address) as client, ExitStack() as stack:
+        stream = stack.enter_context(job.resume(address=client.address))
+        released = job.fit(0, 2)
+        stream.async_snapshot("release").result(60)
+        if label != "latest":
+            client.promote("release", label)
+        back_up(client, url)
+        for index in wiped:
+            wipe(shards[index])
+        stream.flush()
+        assert not history_of(client).lost and not is_back()
+
+        watcher = start_backup(tmp_path / "log", client, url, "--watch", "--recover")
+        stack.callback(watcher.wait)
+        stack.callback(watcher.kill)
+        wait_until(is_back)
+        assert_server_has(client, released, snapshot="release")
+
+
 def test_shards_that_are_ahead_of_the_backup_win(client, url):
     train(client, 2)
     back_up(client, url)
