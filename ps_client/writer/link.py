@@ -19,6 +19,7 @@ from ps_client.writer.tables import PIECE_BYTES, HeldTable
 from ps_core import wire
 from ps_core.backoff import backoff
 from ps_core.errors import (
+    ConflictError,
     DataLostError,
     ExhaustedError,
     FencedError,
@@ -359,6 +360,8 @@ class Link:
         if cut := outgoing.cut:
             if ack.HasField("snapshot"):
                 cut.snapshots[self.queue.shard] = ack.snapshot
+            elif ack.rank_absent:
+                cut.fail(ConflictError(f"{ack.cut_failure}; every rank must ask for each snapshot"))
             else:
                 cut.fail(NotReadyError(ack.cut_failure))
             outgoing.cut = None

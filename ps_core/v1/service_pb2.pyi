@@ -368,7 +368,7 @@ class Refusal(_message.Message):
     def __init__(self, table: _Optional[str] = ..., ids: _Optional[bytes] = ...) -> None: ...
 
 class Ack(_message.Message):
-    __slots__ = ("sequence", "lost", "sweeping", "progress", "refusals", "protocol", "waiting", "repairable", "snapshot", "cut_failure", "filling", "written")
+    __slots__ = ("sequence", "lost", "sweeping", "progress", "refusals", "protocol", "waiting", "repairable", "snapshot", "cut_failure", "filling", "written", "rank_absent")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     SWEEPING_FIELD_NUMBER: _ClassVar[int]
@@ -381,6 +381,7 @@ class Ack(_message.Message):
     CUT_FAILURE_FIELD_NUMBER: _ClassVar[int]
     FILLING_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    RANK_ABSENT_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     lost: bool
     sweeping: bool
@@ -393,7 +394,8 @@ class Ack(_message.Message):
     cut_failure: str
     filling: _containers.RepeatedScalarFieldContainer[str]
     written: int
-    def __init__(self, sequence: _Optional[int] = ..., lost: bool = ..., sweeping: bool = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ..., protocol: _Optional[int] = ..., waiting: _Optional[str] = ..., repairable: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., cut_failure: _Optional[str] = ..., filling: _Optional[_Iterable[str]] = ..., written: _Optional[int] = ...) -> None: ...
+    rank_absent: bool
+    def __init__(self, sequence: _Optional[int] = ..., lost: bool = ..., sweeping: bool = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ..., protocol: _Optional[int] = ..., waiting: _Optional[str] = ..., repairable: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., cut_failure: _Optional[str] = ..., filling: _Optional[_Iterable[str]] = ..., written: _Optional[int] = ..., rank_absent: bool = ...) -> None: ...
 
 class SetEmbeddingsRequest(_message.Message):
     __slots__ = ("hello", "batch")

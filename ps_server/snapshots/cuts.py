@@ -31,6 +31,11 @@ SILENCE_SECONDS = 60.0
 """A cut fails when no rank has sent a batch for this long. It may take any time in all."""
 _POLL_SECONDS = 0.1
 _REMEMBERED = 256
+_ABSENCES = 3
+
+
+class _AbsentRankError(NotReadyError):
+    """A rank keeps passing the run's cuts, so waiting will not mend them."""
 
 
 @dataclass(eq=False)
@@ -115,7 +120,7 @@ class Cuts:
             self.counters["cuts_failed"] += 1
             self.failures[cut.model] += 1
             logger.warning("no snapshot of %r at step %d: %s", cut.model, cut.step, cause)
-            return rpc.Ack(cut_failure=str(cause))
+            return rpc.Ack(cut_failure=str(cause), rank_absent=isinstance(cause, _AbsentRankError))
 
     async def _gather(self, cut: _Cut) -> Run:
         """Until all ranks have marked, and the loads that they ended have been swept."""
@@ -132,7 +137,8 @@ class Cuts:
             for delivery in run.deliveries:
                 if delivery.closed or (delivery.step or 0) > cut.step:
                     how = "closed" if delivery.closed else f"went on to step {delivery.step}"
-                    raise NotReadyError(f"{_missing(cut, run)} {how} without taking part")
+                    kind = _AbsentRankError if self._has_absent_rank(cut, run) else NotReadyError
+                    raise kind(f"{_missing(cut, run)} {how} without taking part")
             if now - checked >= _POLL_SECONDS:
                 checked = now
                 self._check_leases(cut, run)
@@ -142,6 +148,12 @@ class Cuts:
             cut.news.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(cut.news.wait(), _POLL_SECONDS)
+
+    def _has_absent_rank(self, cut: _Cut, run: Run) -> bool:
+        """A rank that is only behind sends a marker with its failure, and so is not absent."""
+        last = [c for c in self._cuts.values() if (c.model, c.run) == (cut.model, cut.run)]
+        heard = {rank for each in last[-_ABSENCES:] for rank in each.markers}
+        return len(last) >= _ABSENCES and len(heard) < run.entry.world_size
 
     def _check_leases(self, cut: _Cut, run: Run) -> None:
         for rank, writers in run.ranks.items():

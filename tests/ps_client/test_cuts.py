@@ -187,6 +187,18 @@ def test_a_rank_that_skips_the_cut_fails_it(client, ranks):
     assert client.snapshots() == []
 
 
+def test_a_rank_that_skips_every_cut_gives_an_error_that_waiting_does_not_mend(client, ranks):
+    (cutter, skipper), failures = ranks(client, 2), []
+    for step in (1, 3, 5):
+        cutter.train(step)
+        future, _ = cutter.cut()
+        skipper.train(step + 1)
+        skipper.writer.flush()
+        failures.append(future.exception(60))
+    assert [each.transient for each in failures] == [True, True, False]
+    assert "rank 1 went on" in str(failures[-1]) and "every rank must ask" in str(failures[-1])
+
+
 @pytest.mark.parametrize("unsent", ["changed rows", "a full send"])
 def test_a_cut_spills_what_is_past_its_limit(any_client, ranks, monkeypatch, tmp_path, unsent):
     monkeypatch.setattr(cutter, "_READ_BYTES", 1000)

@@ -53,6 +53,18 @@ def test_a_rank_that_does_not_take_part_fails_the_cut_by_name(ranks, client, bat
     assert client.snapshots() == [] and client.stats()[0]["counters"]["cuts_failed"] > before
 
 
+@pytest.mark.parametrize(("declined", "absent"), [(None, [3, 4]), (1, [4]), (2, [])])
+def test_a_rank_is_absent_once_it_has_sent_no_marker_for_three_cuts(ranks, declined, absent):
+    found = []
+    for count in range(1, 5):
+        ranks[0].mark(step := 2 * count, row(0, step))
+        if count == declined:
+            ranks[1].write(cut={"step": step, "failure": "the last one is in progress"})
+        ranks[1].write(step=step + 1)
+        found += [count] * ranks[0].ack().rank_absent
+    assert found == absent
+
+
 def test_a_cut_fails_with_a_dead_rank_and_outlives_a_restart(start_server, join, model_name):
     server = start_server("--lease-seconds", 1)
     with raw_stub(server.address) as stub:
