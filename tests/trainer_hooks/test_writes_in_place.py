@@ -233,3 +233,10 @@ def test_a_pool_tells_its_own_updates_from_other_writes(to, client):
         pool.state_dict()["_pool"][12_345] = 7
         pool.update(torch.tensor([4]), torch.ones(1, 2))
     assert_server_has(client, pool.state_dict())
+
+
+def test_a_closed_stream_has_freed_its_hashes(to):
+    with trainer_hooks.attach(torch.nn.Embedding(1 << 15, 2, sparse=True), **to) as stream:
+        (table,) = stream._parts
+        held = table.nbytes
+    assert held - table.nbytes == 8 << 15

@@ -6,6 +6,7 @@ A row's hash is a sum over its words, each mixed with a random number, modulo 2^
 
 import functools
 import math
+import mmap
 from collections.abc import Callable
 
 import numpy as np
@@ -19,6 +20,8 @@ Rows = slice | torch.Tensor
 
 _CPU = torch.device("cpu")
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_MAPPED_ROWS = 1 << 14
+"""More hashes than this get pages of their own, since malloc would keep them after a close."""
 
 
 class RowHashes:
@@ -32,6 +35,9 @@ class RowHashes:
         if managed:
             like = torch.empty(1, dtype=torch.int64, device=device)
             self._hashes = torch.ops.fbgemm.new_unified_tensor(like, [count], is_host_mapped=False)
+        elif device == _CPU and count >= _MAPPED_ROWS:
+            pages = mmap.mmap(-1, 8 * count, flags=mmap.MAP_PRIVATE)
+            self._hashes = torch.frombuffer(pages, dtype=torch.int64)
         else:
             self._hashes = torch.empty(count, dtype=torch.int64, device=device)
         self.forget()

@@ -111,6 +111,7 @@ class TensorPart:
         self._observing = threading.RLock()  # guards the hashes, and is taken after the clock
         self._flushes = self._clock.flushes  # as of the last take
         if binding.watch:
+            binding.cleanup.callback(self._free_hashes)
             self._begin_watching()
 
     @property
@@ -221,6 +222,11 @@ class TensorPart:
                 managed = self._tensors().managed
                 self._hashes = RowHashes(self._count, self.device.device, managed=managed)
             self._scan(resting=True)
+
+    def _free_hashes(self) -> None:
+        """A closed stream may stay in memory for long, and never reads its hashes again."""
+        with self._observing:
+            self._hashes = None
 
     def _scan(self, *, resting: bool = False) -> None:
         """Mark the rows whose hashes have changed. If training waits for that, use its cores."""
