@@ -1,6 +1,5 @@
 """Snapshots beside training, and going on from them. Needs torch alone."""
 
-import random
 import socket
 from collections import Counter, OrderedDict, deque
 from contextlib import suppress
@@ -14,6 +13,7 @@ import trainer_hooks
 from ps_client import Client, errors, events
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of
+from tests.trainer_hooks.resume.plain_jobs import Sampled
 from trainer_hooks.stream import state_codec
 
 ROWS = 2000
@@ -21,20 +21,6 @@ ROWS = 2000
 
 class CrashError(Exception):
     """Ends a `with` block as an error does: the last rows go out, unsettled."""
-
-
-class Batches:
-    def __init__(self):
-        self.random = random.Random(0)
-
-    def draw(self):
-        return torch.tensor(self.random.sample(range(ROWS), 4))
-
-    def state_dict(self):
-        return {"random": self.random.getstate()}
-
-    def load_state_dict(self, state):
-        self.random.setstate(state["random"])
 
 
 class Job:
@@ -52,7 +38,7 @@ class Job:
             torch.optim.Adam(self.model[1:].parameters(), lr=0.1),
         ]
         self.decay = torch.optim.lr_scheduler.ExponentialLR(self.optimizers[1], 0.9)
-        self.batches, self.accumulate = Batches(), accumulate
+        self.batches, self.accumulate = Sampled(ROWS), accumulate
 
     def resume(self, **options):
         options.setdefault("stateful", {"data": self.batches, "decay": self.decay})
@@ -288,7 +274,7 @@ def test_what_does_not_fit_the_snapshot_is_refused_before_the_model_is_touched(t
     job = Job(seed=1)
     before = copy_of(job.model.state_dict())
     with pytest.raises(errors.ConflictError, match="no state for 'more'"):
-        job.resume(**to, stateful={"more": Batches()})
+        job.resume(**to, stateful={"more": Sampled(ROWS)})
     job.optimizers.append(torch.optim.SGD(job.model.parameters()))
     with pytest.raises(errors.ConflictError, match="lacked the SGD"):
         job.resume(**to)
@@ -331,7 +317,7 @@ def test_state_comes_back_in_its_own_types():
 
 @pytest.mark.parametrize("value", [print, np.array([None]), torch.eye(2, device="meta"), "itself"])
 def test_what_needs_pickle_is_refused_by_its_path(to, value):
-    batches, inner = Batches(), [0]
+    batches, inner = Sampled(ROWS), [0]
     inner.append(inner if isinstance(value, str) else value)
     batches.state_dict = lambda: {"workers": inner}
     with pytest.raises(errors.InvalidInputError, match=r"stateful\['data'\]\['workers'\]\[1\]"):

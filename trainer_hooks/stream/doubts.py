@@ -1,7 +1,7 @@
 """`Doubts`: tags a snapshot with what its run learnt only after taking it.
 
-The tag holds digests of objects as one rank found them at its next backward pass. `Routine` says
-when, and has a resumed run compare them with its own.
+The tag holds digests of objects as one rank found them at its next backward pass, or as its next
+loop began. `Routine` and `Epochs` say when, and have a resumed run compare them with its own.
 """
 
 import json

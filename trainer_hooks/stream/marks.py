@@ -1,7 +1,7 @@
 """Marks: small values that differ if an object has changed, and are cheap enough for every step."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from ps_core.errors import InvalidInputError
 from trainer_hooks.base.generators import GENERATORS, position_of
 from trainer_hooks.base.options import Stateful
+from trainer_hooks.stream.state_codec import digest
 
 # These bound what is read of each object.
 _MOST_BYTES = 16 << 10
@@ -27,7 +29,7 @@ def marks_of(objects: Mapping[str, Stateful]) -> dict[str, Mark]:
     marks = {}
     for name, each in objects.items():
         with suppress(Exception):  # which saving the state reports, and training must not see
-            marks[name] = dict(_leaves(state_of(each), ()))
+            marks[name] = dict(_leaves(_state_of(each), ()))
     return marks
 
 
@@ -43,7 +45,16 @@ def changed(before: Mapping[str, Mark], after: Mapping[str, Mark]) -> set[str]:
     return {name for name in before.keys() & after.keys() if before[name] != after[name]}
 
 
-def state_of(each: Stateful) -> object:
+def digests_of(objects: Mapping[str, Stateful], names: Collection[str]) -> dict[str, int]:
+    """Unlike marks, these cover all of an object's state, and are alike in every process."""
+    digests = {}
+    for name in sorted(objects.keys() & set(names)):
+        with suppress(InvalidInputError):  # which saving the state reports
+            digests[name] = digest(name, _state_of(objects[name]))
+    return digests
+
+
+def _state_of(each: Stateful) -> object:
     """A module is not asked for its `state_dict`, which for a metric may be a collective."""
     if not isinstance(each, nn.Module):
         return each.state_dict()

@@ -12,19 +12,19 @@ states what it found at its next backward pass, and the resumed run must find th
 """
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from enum import StrEnum
 from typing import Any
 
 import torch
 from torch import nn
 
-from ps_core.errors import ConflictError, InvalidInputError
+from ps_core.errors import ConflictError
 from trainer_hooks.base.generators import GENERATORS
 from trainer_hooks.base.hooks import Hook
 from trainer_hooks.stream.draws import Draws
-from trainer_hooks.stream.marks import Mark, changed, marks_of, marks_of_generators, state_of
-from trainer_hooks.stream.state_codec import digest
+from trainer_hooks.stream.marks import Mark, changed, digests_of, marks_of, marks_of_generators
+from trainer_hooks.stream.parameter_writes import ParameterWrites
 from trainer_hooks.stream.trainer_state import Job
 
 _CURE = "write the loop as `for step in stream.steps(total):`"
@@ -63,8 +63,7 @@ class Routine:
         self._at_forward: dict[str, Mark] = {}  # the generators before the gap's training pass
         self._evaluated: dict[str, Mark] = {}  # and after its last evaluation
         self._saves: dict[Save, dict[str, Mark]] = {}  # in this gap
-        self._parameters = [each for each in model.parameters() if type(each) is nn.Parameter]
-        self._writes = self._count_writes()  # at the start of the gap
+        self._writes = ParameterWrites(model)  # since the start of the gap
         self._hooks = ExitStack()
         if not isinstance(model, torch.jit.ScriptModule):
             before = model.register_forward_pre_hook(Hook(self._before_forward), prepend=True)
@@ -122,7 +121,8 @@ class Routine:
     # What training calls
 
     def after_optimizer(self) -> None:
-        self._marks, self._writes, self._in_gap = self._now(), self._count_writes(), True
+        self._marks, self._in_gap = self._now(), True
+        self._writes.reset()
         self._at_forward, self._evaluated, self._saves = {}, {}, {}
 
     def _before_forward(self, model: nn.Module, *_: object) -> None:
@@ -147,6 +147,7 @@ class Routine:
             self._judge_saves(now, self._draws.names)
             return
         self._draws.learn(self._marks, at_forward, exact=bool(self._at_forward))
+        self._writes.narrow()
         # A warm-up's scheduler, say, is stepped only for a while.
         self._closing = moved - self._opening if self._closing is None else moved & self._closing
         self._judge_saves(now, self._draws.names)
@@ -187,18 +188,11 @@ class Routine:
             )
 
     def _digests(self, names: Collection[str]) -> dict[str, int]:
-        objects, digests = self._job.driven_by_loop() | dict(GENERATORS), {}
-        for name in sorted(objects.keys() & set(names)):
-            with suppress(InvalidInputError):  # which saving the state reports
-                digests[name] = digest(name, state_of(objects[name]))
-        return digests
+        return digests_of(self._job.driven_by_loop() | dict(GENERATORS), names)
 
     def _written(self) -> set[str]:
         """The parameters, if the loop has written any by hand in this gap, as to clip them."""
-        return {_PARAMETERS} if self._count_writes() != self._writes else set()
-
-    def _count_writes(self) -> int:
-        return sum(parameter._version for parameter in self._parameters)
+        return {_PARAMETERS} if self._writes.any() else set()
 
     def _now(self) -> dict[str, Mark]:
         return marks_of(self._job.driven_by_loop()) | marks_of_generators()

@@ -63,6 +63,7 @@ class Steps:
         self._put_off = False  # a scheduled snapshot, from the last step of a `steps` loop
         self._model: nn.Module | None = None
         self._asked_for: str | Future[SnapshotInfo] | None = None  # the loop's last own snapshot
+        self._asked_at = 0  # the step of that snapshot
         self._loaded: Mapping[str, Any] = {}  # the generators and notes, until the first step
         self._overrides: dict[str, Any] = {}  # for the snapshot that is being taken
         self._began_at = 0  # the step from which passes are counted until the loop is explicit
@@ -90,7 +91,9 @@ class Steps:
         notes = dict(loaded.get(LOOP, {}))
         if notes and (expected := self._doubts.expected_by(snapshot)):
             notes["expected"] = expected
-        self._epochs = Epochs(job, notes) if self._options._resumable else None
+        self._epochs = (
+            Epochs(job, notes, self._doubt_loops_end) if self._options._resumable else None
+        )
         self._watch_routine(notes if self._options._resumable else None)
         self._loaded = {name: loaded[name] for name in (*GENERATORS, LOOP) if name in loaded}
         if self._options.snapshot_every or loaded.get(LOOP, {}).get("checks"):
@@ -154,7 +157,8 @@ class Steps:
         if self._routine:
             notes |= self._routine.notes() | (self._routine.saved(save) if save else {})
         if self._epochs:
-            notes |= self._epochs.notes(at_last_step=self._clock.step == self._total)
+            at_last_step = self._clock.step == self._total
+            notes |= self._epochs.notes(in_loop=self._total is not None, at_last_step=at_last_step)
         notes["explicit"] = self._clock.is_explicit or self._was("explicit")
         notes["inside steps()"] = self._was("inside steps()") or (
             self._total is not None and self._clock.step < self._total
@@ -171,13 +175,13 @@ class Steps:
         self._owes_snapshot = self._put_off = False
         self.schedule.note(self._clock.step, future)
         if not self._overrides:
-            self._asked_for = future
+            self._asked_for, self._asked_at = future, self._clock.step
         if self._implicit:
             self._implicit.forget_snapshot()
 
     def created(self, name: str) -> None:
         """The server has made this snapshot of the last flush."""
-        self._asked_for = name
+        self._asked_for, self._asked_at = name, self._clock.step
 
     def owe_snapshot(self) -> None:
         """Take a snapshot at the end of this step, whatever the schedule says."""
@@ -311,6 +315,12 @@ class Steps:
                 self._epochs.loop_ended()
             self._in_body, self._total = False, None
             self._preemption.stop_postponing()
+        if self._epochs and self._clock.step != first:
+            self._epochs.check_schedulers()
+
+    def _doubt_loops_end(self, digests: dict[str, int]) -> None:
+        if self._asked_at == self._clock.step:
+            self._doubt(Save.SNAPSHOT, digests)
 
     def end(self) -> None:
         """End the step on the clock. `save_if_due` comes next."""

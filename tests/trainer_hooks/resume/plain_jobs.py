@@ -42,6 +42,20 @@ class Counter:
         self.at = state["at"]
 
 
+class Sampled:
+    def __init__(self, rows=ROWS):
+        self.rows, self.random = rows, random.Random(0)
+
+    def draw(self):
+        return torch.tensor(self.random.sample(range(self.rows), 4))
+
+    def state_dict(self):
+        return {"random": self.random.getstate()}
+
+    def load_state_dict(self, state):
+        self.random.setstate(state["random"])
+
+
 def with_optimizer(kind, run):
     model = net(sparse=kind is optim.SparseAdam)
     settings = {optim.SGD: {"momentum": 0.9, "dampening": 0.5}, optim.LBFGS: {"max_iter": 3}}

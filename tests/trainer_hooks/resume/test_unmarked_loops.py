@@ -11,7 +11,15 @@ import trainer_hooks
 from ps_client import errors
 from tests.support.resuming import await_snapshot, seed
 from tests.support.state_dicts import assert_same_bits
-from tests.trainer_hooks.resume.plain_jobs import ROWS, Counter, adam_for, fit, loss_of, net
+from tests.trainer_hooks.resume.plain_jobs import (
+    ROWS,
+    Counter,
+    Sampled,
+    adam_for,
+    fit,
+    loss_of,
+    net,
+)
 
 EPOCH, TOTAL = 3, 9
 NAMES_THE_CURE = r".*stream\.steps\("
@@ -25,20 +33,6 @@ class Position(Counter):
     def draw(self):
         self.at += 1
         return torch.arange(4) * self.at % ROWS
-
-
-class Sampled:
-    def __init__(self):
-        self.random = random.Random(0)
-
-    def draw(self):
-        return torch.tensor(self.random.sample(range(ROWS), 4))
-
-    def state_dict(self):
-        return {"random": self.random.getstate()}
-
-    def load_state_dict(self, state):
-        self.random.setstate(state["random"])
 
 
 class FromTorch(Counter):
@@ -209,10 +203,15 @@ def shrink(job, step):
         job.model[2].weight.mul_(0.9)
 
 
+def clip_through_data(job, step):
+    job.model[2].weight.data.clamp_(-0.1, 0.1)
+
+
+@pytest.mark.parametrize("write", [shrink, clip_through_data])
 @pytest.mark.parametrize("save", [flush, snapshot])
 @pytest.mark.slow
-def test_a_save_before_the_loop_writes_parameters_by_hand_is_passed_over(to, save):
-    job = Job(work={"end": shrink})
+def test_a_save_before_the_loop_writes_parameters_by_hand_is_passed_over(to, save, write):
+    job = Job(work={"end": write})
     job.run(to, {(5, "before the epoch's end"): [save, kill]}, snapshot_every=4)
     job.assert_goes_on_at(4, to)
 
