@@ -1,6 +1,7 @@
 """Writing any `Source` to a fleet, with the optimizer state of each column slice."""
 
 import time
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 
@@ -73,11 +74,15 @@ def load(source: Source, client: Client, meter: Meter, *, takeover: bool) -> Non
 def load_missing_keys(source: Source, client: Client, *, takeover: bool) -> None:
     """Load the source's text keys, without its rows, for each table that has none on the fleet."""
     named = {owner_of(name) for name in FleetSource.of(client).key_tables}
+    load_keys(source, client, source.tables.keys() - named, takeover=takeover)
+
+
+def load_keys(source: Source, client: Client, tables: Container[str], *, takeover: bool) -> None:
+    """Replace the text keys of these tables by the source's. A trainer may hold the rows."""
     source = source.with_key_tables()
-    keys = (name for name in source.tables if name in source.key_tables)
-    missing = {name: source.tables[name] for name in keys if owner_of(name) not in named}
-    if missing:
-        load(replace(source, tables=missing), client, lambda *_: lambda _: None, takeover=takeover)
+    keys = {name: each for name, each in source.tables.items() if (owner_of(name) or "") in tables}
+    if keys:
+        load(replace(source, tables=keys), client, lambda *_: lambda _: None, takeover=takeover)
 
 
 def copy_model(

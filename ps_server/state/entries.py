@@ -239,8 +239,9 @@ class Model:
             )
         if lost and all(map(key_tables.holds_keys, lost)):
             raise NotReadyError(
-                f"this shard has lost text keys of table {key_tables.owner_of(min(lost))!r}; roll "
-                f"back, import it again, or drop the table {min(lost)!r} and set the keys anew"
+                f"this shard has lost text keys of table {key_tables.owner_of(min(lost))!r}; use "
+                f"`ps-inspect recover` with a backup, roll back, or drop the table {min(lost)!r} "
+                "and set the keys anew"
             )
         if lost:
             raise lost_history(self.entry.name, "this shard", lost)

@@ -10,11 +10,13 @@ from ps_client.backup.source import BackupSource
 from ps_client.snapshots.history import FIRST_LINEAGE, History, history_of, merge_labels
 from ps_client.snapshots.models import checked_history
 from ps_client.sources import residence
-from ps_client.sources.fleet import knows_cursor, open_fleet, tables_by_shard
+from ps_client.sources.fleet import FleetSource, knows_cursor, open_fleet, tables_by_shard
+from ps_client.sources.loader import load_keys
 from ps_client.sources.replication import Replicator
 from ps_client.sources.source import Meter, Source
 from ps_core import wire
 from ps_core.errors import ConflictError, NotReadyError, TableBusyError
+from ps_core.key_tables import owner_of
 from ps_core.releases import recent_targets
 from ps_core.v1 import service_pb2 as rpc
 from ps_tools.mobility.releases import servable
@@ -31,17 +33,20 @@ class Recovery:
     """The snapshot that those rows now equal."""
     snapshots: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
+    keys: list[str] = field(default_factory=list)
+    """The tables whose text keys were loaded apart from their rows."""
     rows: int = 0
     warnings: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.shards or self.snapshots or self.labels)
+        return bool(self.shards or self.snapshots or self.labels or self.keys)
 
 
 def recover(client: Client, url: str, meter: Meter, *, unattended: bool = False) -> Recovery:
     """Put back what the shards lack and the backup has. It may be repeated, or run beside a job.
 
     If `unattended`, a model is left alone that was retired, or whose tables were all dropped.
+    So are the text keys that a shard still lacks after a trainer has refilled its rows.
     Raises `NotReadyError` if only a rollback can give a lost shard live rows that fit the others'.
     """
     archive = Archive.of_model(url, client.model)
@@ -99,6 +104,8 @@ class _Attempt:
             self._refill(base)
         elif self._lost:
             self._done.warnings.append("a writer holds the live rows, and they are left to it")
+        if not self._unattended:  # since keys that were set after the backup are lost by it
+            self._refill_keys()
         if self._is_behind and not self._is_blank and (newest := self._saved.newest()):
             self._done.warnings.append(
                 f"the live model does not come from {newest.name!r}, the backup's newest "
@@ -222,6 +229,26 @@ class _Attempt:
                 f"later ones. `resume` goes on from that snapshot, and `ps-inspect rollback "
                 f"{base.name}` puts all live rows there"
             )
+
+    def _refill_keys(self) -> None:
+        """A trainer refills a lost shard's rows, but has no text keys to send."""
+        live = FleetSource.of(self._client)
+        partly_lost = {owner_of(name) for name, each in live.key_tables.items() if each.loading}
+        tables = {
+            name for name in live.tables.keys() & partly_lost if not live.tables[name].loading
+        }
+        for snapshot in reversed(self._saved.snapshots.values()):
+            if tables and snapshot.id in self._line:
+                source = BackupSource.of(self._archive, self._backup, snapshot.name)
+                found = sorted(filter(source.has_keys, tables))
+                load_keys(source, self._client, found, takeover=False)
+                tables.difference_update(found)
+                self._done.keys += found
+                self._done.warnings += (
+                    f"the text keys of table {name!r} are those of snapshot {snapshot.name!r}; "
+                    "set any later ones again"
+                    for name in found
+                )
 
     def _fitted(
         self, source: Source, base: SnapshotInfo, healthy: rpc.ListTablesResponse

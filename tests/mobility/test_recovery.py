@@ -9,6 +9,7 @@ from tests.support.backups import SCHEMAS, Model
 from tests.support.copies import registry, rows_at, state_of_slices, write_slices
 from tests.support.inspecting import Inspector
 from tests.support.servers import make_fleet, start_all
+from tests.support.tables import DictSource, random_rows
 
 pytestmark = pytest.mark.slow
 
@@ -165,3 +166,26 @@ def test_text_keys_come_back_with_their_rows(shards, client, url, lost):
     Inspector(client).text("recover", url)
     assert client.get_keys(table, range(8)) == keys
     assert client.get_keys(table, range(8), label="latest") == keys
+
+
+def test_text_keys_come_back_beside_a_writer_that_has_refilled_the_rows(shards, client, url):
+    ids, keys = np.arange(20), [f"key {each}" for each in range(20)]
+    with client.writer() as writer:
+        (source := DictSource()).set(ids, random_rows(20, source.schema.dim))
+        writer.track(source)
+        writer.flush()
+        client.set_keys(table := source.schema.name, ids, keys)
+        client.create_snapshot("keyed")
+        Inspector(client).text("backup", url)
+        wipe(shards[1])
+        writer.flush()
+        client.create_snapshot("without keys")
+        Inspector(client).text("backup", url)
+        assert not recover(client, url, logged, unattended=True).keys
+        with pytest.raises(errors.NotReadyError, match=r"lost text keys.*ps-inspect recover"):
+            client.get(table, keys=keys)
+
+        assert recover(client, url, logged).keys == [table]
+        writer.flush()
+        assert client.get(table, keys=keys).ids.tolist() == ids.tolist()
+        assert not recover(client, url, logged)
