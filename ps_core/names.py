@@ -24,6 +24,16 @@ def check_name(name: str, what: str) -> str:
     return name
 
 
+def check_version(snapshot: str | None, label: str | None) -> None:
+    """Raise unless at most one of them is given, and is a name."""
+    if snapshot is not None and label is not None:
+        raise InvalidInputError("give a snapshot or a label, not both")
+    if snapshot is not None:
+        check_name(snapshot, "snapshot")
+    if label is not None:
+        check_name(label, "label")
+
+
 def matches(name: str, suffix: str) -> bool:
     """Whether `suffix` is `name`, or its last dotted parts."""
     return name == suffix or name.endswith("." + suffix)

@@ -265,18 +265,16 @@ class Reads:
 
     def _snapshot_name(self, snapshot: str | None, label: str | None) -> str | None:
         """The snapshot to read, if any. Resolving a label once keeps a long read to one."""
-        if label is None:
-            return None if snapshot is None else names.check_name(snapshot, "snapshot")
-        if snapshot is not None:
-            raise InvalidInputError("give a snapshot or a label, not both")
-        return labels.resolve(self._connection, label).name
+        names.check_version(snapshot, label)
+        return snapshot if label is None else labels.resolve(self._connection, label).name
 
     def _at_label(
         self, label: str, snapshot: str | None, read: Callable[[str | None], _Result]
     ) -> _Result:
-        if snapshot is not None:
-            raise InvalidInputError("give a snapshot or a label, not both")
-        return labels.read_at(self._connection, label, read)
+        names.check_version(snapshot, label)
+        return complete(
+            labels.read_at(self._connection, label, lambda s: in_place(partial(read, s)), in_place)
+        )
 
     def _keys_at(self, snapshot: str | None) -> text_keys.KeyLookups:
         return text_keys.KeyLookups(partial(self.get_many, snapshot=snapshot))

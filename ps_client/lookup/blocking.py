@@ -4,18 +4,16 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import grpc
 
 from ps_client.connection.channels import Channel
 from ps_client.connection.fleet import raise_first
-from ps_client.connection.waiting import time_left
+from ps_client.connection.waiting import in_place, time_left
 from ps_client.lookup.transport import Call, Stream, StreamPool, stream_ended, timed_out
 from ps_core.errors import PSError, UnavailableError
-
-_Result = TypeVar("_Result")
 
 _WATCH_SECONDS = 0.05
 """A lookup on a stream may outlast its timeout by so much."""
@@ -30,13 +28,12 @@ class BlockingTransport:
     cancels the streams that are overdue. It runs only while some stream is open.
     """
 
+    run = staticmethod(in_place)
+
     def __init__(self) -> None:
         self._pool = StreamPool(self._begin)
         self._lock = threading.Lock()  # guards `_is_watching`
         self._is_watching = False
-
-    async def run(self, work: Callable[[], _Result]) -> _Result:
-        return work()
 
     async def exchange(self, calls: Sequence[Call], timeout: float) -> list[bytes]:
         deadline = time.monotonic() + timeout

@@ -4,7 +4,6 @@ These coroutines serve the blocking client and asyncio's alike. Their `Transport
 """
 
 import functools
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, repeat
@@ -115,27 +114,19 @@ class _Read:
         snapshot: str | None,
         label: str | None,
     ) -> None:
-        if snapshot is not None and label is not None:
-            raise InvalidInputError("give a snapshot or a label, not both")
-        self.snapshot = None if snapshot is None else names.check_name(snapshot, "snapshot")
-        self.label = None if label is None else names.check_name(label, "label")
+        names.check_version(snapshot, label)
+        self.snapshot, self.label = snapshot, label
         self.encoding, self._encoding_name = encoding, wire.encode_encoding(encoding)
         self._connection, self._transport = connection, transport
         self._asked: list[int] = []
         """The shards of the last call."""
 
     async def at_listed_snapshot(self, read: Callable[[], Awaitable[_Result]]) -> _Result:
-        """Read the label's snapshot, and again if the label has moved on and that has expired."""
-        resolve = functools.partial(labels.resolve, self._connection, str(self.label))
-        self.snapshot = (await self._transport.run(resolve)).name
-        deadline = time.monotonic() + self._connection.timeout
-        while True:
-            try:
-                return await read()
-            except NotFoundError:
-                expired, self.snapshot = self.snapshot, (await self._transport.run(resolve)).name
-                if self.snapshot == expired or time.monotonic() > deadline:
-                    raise
+        def read_at(snapshot: str) -> Awaitable[_Result]:
+            self.snapshot = snapshot
+            return read()
+
+        return await labels.read_at(self._connection, str(self.label), read_at, self._transport.run)
 
     async def ask(self, query: Query, size: int, idle_shard: int = 0) -> Answer:
         """One call to each shard that has ids, or to `idle_shard` if none has.

@@ -4,8 +4,9 @@ import getpass
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from ps_client.connection import Connection, HasConnection
@@ -30,14 +31,23 @@ def resolve(connection: Connection, label: str) -> SnapshotInfo:
     return history_of(connection).labelled(label)
 
 
-def read_at(connection: Connection, label: str, read: Callable[[str], _Result]) -> _Result:
-    """Read its snapshot, and again if that has expired because the label has moved on."""
-    name, deadline = resolve(connection, label).name, time.monotonic() + connection.timeout
+async def read_at(
+    connection: Connection,
+    label: str,
+    read: Callable[[str], Awaitable[_Result]],
+    run: Callable[[Callable[[], str]], Awaitable[str]],
+) -> _Result:
+    """Read its snapshot, and again if that has expired because the label has moved on.
+
+    `run` does the work that blocks.
+    """
+    find = partial(run, lambda: resolve(connection, label).name)
+    name, deadline = await find(), time.monotonic() + connection.timeout
     while True:
         try:
-            return read(name)
+            return await read(name)
         except NotFoundError:
-            expired, name = name, resolve(connection, label).name
+            expired, name = name, await find()
             if name == expired or time.monotonic() > deadline:
                 raise
 

@@ -225,13 +225,8 @@ class ColdRows:
                 f"and the catalog is that of record {latest}"
             )
 
-    def lookup(self, space: Space, ids: Ids) -> tuple[Mask, Records]:
-        """Which ids are here, and the records of those."""
-        found, values = self.values(space.id, ids)
-        return found, space.decode_values(values)
-
     def values(self, spaces: int | Array, ids: Ids) -> tuple[Mask, list[bytes]]:
-        """The same, as stored, with one space for all ids or one for each."""
+        """Which ids are here, and their stored values. Give one space for all, or one for each."""
         with self._translated():
             values = self._db.get(list(keys.row_keys(spaces, ids))) or []
         return np.fromiter(map(bool, values), bool, len(ids)), list(filter(None, values))

@@ -114,24 +114,14 @@ class ColdStore:
 
     # Reading
 
-    def lookup(self, space: Space, ids: Ids) -> tuple[Mask, Records]:
-        """Which ids are here, and the records of those."""
-        found, values = self.values(space.id, ids)
-        return found, space.decode_values(values)
-
     def fill_unread(self, space: Space, ids: Ids, records: Records) -> bool:
         """Complete those of these hot records that are partial. False if none is."""
-
-        def stored(positions: Ids) -> Records:
-            found, records = self.lookup(space, ids[positions])
-            older = space.layout.blank(len(positions))
-            older[found] = records
-            return older
-
-        return space.layout.fill_unread(records, stored)
+        return space.layout.fill_unread(
+            records, lambda positions: space.with_blanks(*self.values(space.id, ids[positions]))
+        )
 
     def values(self, spaces: int | Array, ids: Ids) -> tuple[Mask, list[bytes]]:
-        """The same, as stored, with one space for all ids or one for each, all of one model."""
+        """As `ColdRows.values`. All the spaces are of one model."""
         tables = [spaces & ~1] if isinstance(spaces, int) else spaces.tolist()
         if key := next(filter(None, map(self._keys.get, tables)), None):
             with contextlib.suppress(_RemovedError), self._pool.using(key) as rows:

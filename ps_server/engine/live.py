@@ -102,8 +102,8 @@ class LiveRows:
                 if not self._complete(space, ids[positions], records, catalog.position):
                     return self._lookup(space, ids, remember=remember)
         if len(waiting):
-            found, records = self._cold.lookup(space, ids[waiting])
-            parts.append((waiting[found], records))
+            found, values = self._cold.values(space.id, ids[waiting])
+            parts.append((waiting[found], records := space.decode_values(values)))
             if remember:
                 self._remember([Block(space.id, ids[waiting[found]], records, NO_IDS)], generation)
         if parts and len(parts[0][0]) == len(ids):

@@ -37,10 +37,7 @@ class SnapshotView:
     """Tells its rows from the live ones, and from those of other views, in the read cache."""
 
     def lookup(self, space: Space, ids: Ids) -> Records:
-        found, stored = self.cold.lookup(space, ids)
-        records = space.layout.blank(len(ids))
-        records[found] = stored
-        return records
+        return space.with_blanks(*self.cold.values(space.id, ids))
 
     def pinned_lookup(self, space: Space, ids: Ids) -> tuple[Catalog, Records]:
         return self.catalog, self.lookup(space, ids)

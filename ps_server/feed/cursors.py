@@ -41,7 +41,7 @@ class Cursor(NamedTuple):
         return self.position <= catalog.position and self.incarnation == known
 
     def encode(self) -> bytes:
-        """In the older version where that will do, as a subscriber may be moved back to it."""
+        """In the shorter version, unless the subscriber is catching up."""
         whole = self.since == self.position
         data = _VERSION_1.pack(1, *self[:-1]) if whole else _VERSION_2.pack(2, *self)
         return data + zlib.crc32(data).to_bytes(4, "little")

@@ -237,6 +237,12 @@ class Space:
             records[chosen] = self.layout.adopt(gather(buffer, offsets[chosen], older.size), older)
         return records
 
+    def with_blanks(self, found: Mask, values: list[bytes]) -> Records:
+        """The records of these stored values, with a blank one wherever nothing was found."""
+        records = self.layout.blank(len(found))
+        records[found] = self.decode_values(values)
+        return records
+
     def decode_values(self, values: Sequence[bytes]) -> Records:
         stored, newest = np.frombuffer(bytearray().join(values), np.uint8), self.layout
         if len(stored) == len(values) * newest.size:

@@ -6,8 +6,8 @@ from ps_client import Client, SnapshotInfo
 from ps_client.snapshots.failover import FailoverWatch, watch_label
 from ps_client.snapshots.history import history_of
 from ps_client.snapshots.label_watch import LabelWatch
-from ps_core.errors import CorruptionError, InvalidInputError, NotFoundError, PSError
-from ps_core.names import check_name
+from ps_core.errors import CorruptionError, NotFoundError, PSError
+from ps_core.names import check_version
 
 _ASK_SECONDS = 0.5
 _ASK_AGAIN_SECONDS = 5.0
@@ -60,8 +60,7 @@ def choose_snapshot(
     client: Client, label: str | None, snapshot: str | None
 ) -> SnapshotChoice | None:
     """None, to follow live, if neither is given."""
-    if label is not None and snapshot is not None:
-        raise InvalidInputError("give a label or a snapshot to follow, not both")
+    check_version(snapshot, label)
     if label is not None:
-        return watch_label(client, check_name(label, "label"))
-    return None if snapshot is None else NamedSnapshot(client, check_name(snapshot, "snapshot"))
+        return watch_label(client, label)
+    return None if snapshot is None else NamedSnapshot(client, snapshot)
