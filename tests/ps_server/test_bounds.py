@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import grpc
 import numpy as np
@@ -83,13 +83,16 @@ def test_a_large_request_must_be_announced(join):
 
 
 def test_a_writer_that_must_wait_for_room_is_told_and_goes_on_when_there_is(start_server, join):
-    with raw_stub(start_server().address) as stub:
-        hog, patient = (join(name, tables=[name], to=stub) for name in ("hog", "patient"))
-        hog.send(next_bytes=limits.MESSAGE_BYTES)
-        patient.write()  # by now the hog has its share
-        patient.send(next_bytes=limits.MESSAGE_BYTES)
+    with ThreadPoolExecutor() as pool, raw_stub(start_server().address) as stub:
+        writers = {}
+        for name in ("first", "second"):  # Their streams have no order, so either may get the room.
+            writer = join(name, tables=[name], to=stub)
+            writer.send(next_bytes=limits.MESSAGE_BYTES)
+            writers[pool.submit(next, writer.call)] = writer
+        notice = next(as_completed(writers, 60))
+        patient, (hog,) = writers.pop(notice), writers.values()
+        assert "other writers" in notice.result().waiting
         patient.begin(step=1)
-        assert "other writers" in next(patient.call).waiting
         hog.leave()
         assert patient.ack().progress.step == 1
 
