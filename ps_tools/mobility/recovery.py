@@ -46,7 +46,7 @@ def recover(client: Client, url: str, meter: Meter, *, unattended: bool = False)
     """Put back what the shards lack and the backup has. It may be repeated, or run beside a job.
 
     If `unattended`, a model is left alone that was retired, or whose tables were all dropped.
-    So are the text keys that a shard still lacks after a trainer has refilled its rows.
+    Text keys that a shard lacks after a trainer has refilled its rows then stay lost too.
     Raises `NotReadyError` if only a rollback can give a lost shard live rows that fit the others'.
     """
     archive = Archive.of_model(url, client.model)
