@@ -1,0 +1,112 @@
+"""Jobs that run one `stream.steps` loop for each epoch. Needs torch alone."""
+
+from contextlib import suppress
+
+import pytest
+import torch
+
+import trainer_hooks
+from ps_client import errors
+from tests.support.resuming import await_snapshot
+from tests.support.state_dicts import assert_same_bits
+from tests.trainer_hooks.resume.plain_jobs import adam_for, fit, net
+from tests.trainer_hooks.resume.test_steps import CrashError, Job, steps_of
+
+pytestmark = pytest.mark.slow
+
+
+def train_by_epochs(to, crash_at=None, asks_at=None, skips=True, **options):
+    """Three epochs of two steps, with a scheduler between them. Gives the first step and state."""
+    torch.manual_seed(0)
+    decay = torch.optim.lr_scheduler.ExponentialLR(adam := adam_for(model := net()), 0.5)
+    given = {"optimizers": [adam], "stateful": {"decay": decay}}
+    with suppress(CrashError), trainer_hooks.resume(model, **to, **given, **options) as stream:
+        first = stream.step
+        for epoch in range(first // 2 if skips else 0, 3):
+            for step in stream.steps(2 * epoch + 2):
+                await_snapshot(stream)
+                fit(model, adam)
+                if step == crash_at:
+                    raise CrashError
+                if step == asks_at:
+                    stream.async_snapshot()
+            decay.step()
+    return first, model.state_dict()
+
+
+def test_a_scheduled_snapshot_waits_for_a_scheduler_between_two_loops(to):
+    train_by_epochs(to, crash_at=3, snapshot_every=2)
+    first, state = train_by_epochs(to)
+    assert first == 3
+    assert_same_bits(state, train_by_epochs(to | {"model_name": to["model_name"] + "-twin"})[1])
+
+
+def test_a_snapshot_that_has_waited_for_such_a_scheduler_is_taken_at_close(to, client):
+    train_by_epochs(to, snapshot_every=6)
+    assert steps_of(client) == [0, 6]
+
+
+@pytest.mark.parametrize("asks_at", [1, 3], ids=["two loops remain", "one loop remains"])
+def test_a_run_that_has_missed_a_scheduler_between_two_loops_is_refused(to, asks_at):
+    train_by_epochs(to, crash_at=asks_at + 2, asks_at=asks_at)
+    with pytest.raises(errors.ConflictError, match=r"stateful\['decay'\].*loop's body"):
+        train_by_epochs(to)
+
+
+def test_a_run_that_dies_before_the_only_scheduler_step_is_refused_when_it_goes_on(to):
+    def train():
+        decay = torch.optim.lr_scheduler.ExponentialLR(adam := adam_for(model := net()), 0.5)
+        with trainer_hooks.resume(model, **to, stateful={"decay": decay}, takeover=True) as stream:
+            for step in stream.steps(4 if stream.step else 2):
+                fit(model, adam)
+                if step == 1:
+                    stream.async_snapshot()
+            await_snapshot(stream)
+            raise CrashError
+
+    with suppress(CrashError):
+        train()
+    with pytest.raises(errors.ConflictError, match=r"stateful\['decay'\].*loop's body"):
+        train()
+
+
+def test_a_scheduler_that_only_the_second_loop_steps_is_resumed_from_the_first_loops_end(to):
+    def train(to, crashes):
+        torch.manual_seed(0)
+        decay = torch.optim.lr_scheduler.ExponentialLR(adam := adam_for(model := net()), 0.5)
+        with suppress(CrashError), trainer_hooks.resume(model, **to) as stream:
+            for step in stream.steps(2):
+                fit(model, adam)
+                if step == 1:
+                    stream.async_snapshot()
+            await_snapshot(stream)
+            for _ in stream.steps(4):
+                fit(model, adam)
+                if crashes:
+                    raise CrashError
+                decay.step()
+        return model.state_dict()
+
+    train(to, crashes=True)
+    twin = train(to | {"model_name": to["model_name"] + "-twin"}, crashes=False)
+    assert_same_bits(train(to, crashes=False), twin)
+
+
+def test_a_run_that_would_miss_a_change_between_two_loops_is_refused_before_it_trains(to):
+    with suppress(CrashError), (job := Job(to)).stream as stream:
+        for _ in stream.steps(1):
+            job.step()
+            stream.async_snapshot()
+        job.data.at = 0
+        for _ in stream.steps(2):
+            job.step()
+            raise CrashError
+    refused = pytest.raises(errors.ConflictError, match=r"stateful\['data'\].*loop's body")
+    with refused, Job(to).stream as stream:
+        next(stream.steps(2))
+
+
+def test_a_run_that_steps_a_scheduler_again_for_its_finished_epochs_is_refused(to):
+    train_by_epochs(to, crash_at=3, snapshot_every=3)
+    with pytest.raises(errors.ConflictError, match=r"stateful\['decay'\].*loop's body"):
+        train_by_epochs(to, skips=False)
