@@ -43,11 +43,13 @@ class StepClock:
         self._ended: int | None = None  # the last step that the loop itself has ended
         self._pass: _Pass | None = None
         self._beginning = threading.RLock()  # autograd has a thread for each device
-        self._awaited: set[Hashable] = set()  # whose passes are yet to come in this step
+        self._awaited: set[Hashable] = (
+            set()
+        )  # the keys of `await_pass` whose passes are yet to come
         self._devices: dict[torch.device, Device] = {}
 
     def device(self, device: torch.device) -> Device:
-        """For reading rows there. It learns of each CUDA stream on which the clock is held."""
+        """The shared `Device`, which learns of each CUDA stream on which the clock is held."""
         if device not in self._devices:
             self._devices[device] = Device(device)
         return self._devices[device]
@@ -55,7 +57,7 @@ class StepClock:
     def finished(self, *, paused: bool = False) -> int:
         """The last step that has made all its changes, those of its optimizers too.
 
-        Once training has `paused`, a gradient that no known optimizer applies holds nothing up.
+        Once training has `paused`, gradients that no known optimizer applies are ignored.
         """
         if self._ended is not None:
             return self._ended
@@ -81,11 +83,14 @@ class StepClock:
 
     @property
     def has_open_step(self) -> bool:
-        """Whether such a loop has made a backward pass since it last ended a step."""
+        """True if a loop that marks its steps has made a backward pass in the current step."""
         return self._ended is not None and self.step > self._ended
 
     def become_explicit(self, *, ended: int | None = None) -> None:
-        """`ended` is the last finished step, if the passes since then belong to the next."""
+        """From now on, only `end_step` ends a step.
+
+        `ended` is the last finished step, if the backward passes since then belong to the next.
+        """
         if self._ended is None:
             self.step = self._ended = self.step if ended is None else ended
 
@@ -114,7 +119,7 @@ class StepClock:
         All the passes of such a batch count as one, which ends with the last.
         """
 
-        def came(_: torch.Tensor) -> None:
+        def arrived(_: torch.Tensor) -> None:
             self.backward(hold=False)
             self._awaited.discard(key)
 
@@ -122,10 +127,11 @@ class StepClock:
         self._awaited.discard(key)
         for output in outputs:
             if output.requires_grad:
-                output.register_hook(came)
+                output.register_hook(arrived)
                 self._awaited.add(key)
 
     def _stop_waiting(self, *, failed: bool) -> None:
+        """End a pass that is suspended for `await_pass`, whose further passes will not come."""
         if (current := self._pass) and current.suspended:
             self._awaited.clear()
             self._end_pass(current, failed)
@@ -181,7 +187,7 @@ class StepClock:
         self.turnstile.release(key)
 
     def settle(self) -> None:
-        """Begin a flush. Its thread is between updates, so any hold it has is an exception's."""
+        """Begin a flush. The caller is between updates, so only an exception left it a hold."""
         self.flushes += 1
         self._changes_may_follow()
         self.turnstile.abandon()
@@ -222,7 +228,7 @@ def _refuse_compiled_autograd() -> None:
 
 
 class _Pass:
-    """Calls `end` when the backward pass in which it is queued ends or fails, perhaps twice."""
+    """Calls `end` when the current backward pass ends or fails. `end` must bear a second call."""
 
     def __init__(self, end: Callable[["_Pass", bool], None]) -> None:
         self._end = end
@@ -231,7 +237,7 @@ class _Pass:
         self.suspended = False
 
     def suspend(self) -> None:
-        """It goes on in the next backward pass, if that calls `resume`."""
+        """Keep the step open, so that the next backward pass can `resume` it."""
         self._watch, self.suspended = None, True
 
     def resume(self) -> None:

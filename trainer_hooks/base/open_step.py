@@ -1,7 +1,8 @@
 """`OpenStep`: what a training step has begun and not yet finished.
 
 A step changes buffers and creates rows in its forward pass, updates fused tables in its backward
-pass, and everything else in any number of optimizers. Only between steps is the model whole.
+pass, and everything else in any number of optimizers. The model is consistent only between
+steps.
 """
 
 import sys
@@ -16,17 +17,18 @@ from ps_client import exits
 
 
 class OpenStep:
-    """Training tells it what happens. Any thread may ask."""
+    """The training thread reports each event of a step. Any thread may read the properties."""
 
     def __init__(self) -> None:
         self.passes = 0
         self.in_pass = False
-        self._broke_off = False  # the last backward pass failed
-        self._looked_up = self._set_by_caller = False
-        self._moved_at = time.monotonic()
+        self._pass_failed = False
+        self._created_rows = self._set_by_caller = False
+        self._progressed_at = time.monotonic()
         self._waiting: dict[int, torch.Tensor] = {}  # parameters with a gradient to apply
         self._optimized: set[int] = set()  # parameters that an optimizer is known to step
-        self._told = self._vouched = False
+        self._optimizers_given = False
+        self._flushed = False  # since the last backward pass or optimizer step
         self._ended_by_loop = False  # so any gradients that wait belong to a later step
         self._first_stepped_at: int | None = None  # the pass after which an optimizer first ran
         self._buffers: list[tuple[dict[str, torch.Tensor | None], str]] = []
@@ -39,16 +41,16 @@ class OpenStep:
             for module in modules
             for name in module._buffers.keys() - module._non_persistent_buffers_set
         ]
-        self.moved_on()
+        self._note_progress()
 
     def expect(self, optimizers: Sequence[Optimizer]) -> None:
-        """These, if any are given, are all the optimizers that training has."""
-        self._told = bool(optimizers)
+        """Name all the optimizers that training has, or none if they are not known."""
+        self._optimizers_given = bool(optimizers)
         self._optimized.update(*map(_parameters_of, optimizers))
 
-    def looked_up(self) -> None:
+    def creating_rows(self) -> None:
         """A forward pass is about to create rows."""
-        self._looked_up = True
+        self._created_rows = True
 
     def set_by_caller(self) -> None:
         """Rows have been set directly, so only the caller knows whether their step has more."""
@@ -59,50 +61,53 @@ class OpenStep:
 
     def pass_ended(self, *, failed: bool) -> None:
         self.passes += 1
-        self._broke_off, self._vouched, self._ended_by_loop = failed, False, False
-        self.moved_on()
+        self._pass_failed, self._flushed, self._ended_by_loop = failed, False, False
+        self._note_progress()
         self.in_pass = False
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        applied, self._vouched = _parameters_of(optimizer), False
+        applied, self._flushed = _parameters_of(optimizer), False
         self._optimized |= applied
         if self._first_stepped_at is None and self.passes:
             self._first_stepped_at = self.passes
         # After one round of the optimizers, what none of them steps is frozen or set by hand.
-        first_round = not self._told and self._first_stepped_at in (None, self.passes)
+        first_round = not self._optimizers_given and self._first_stepped_at in (None, self.passes)
         self._waiting = {
             key: parameter
             for key, parameter in self._waiting.copy().items()
             if key not in applied and (first_round or key in self._optimized)
         }
-        self.moved_on()
+        self._note_progress()
 
     def declare_ended(self) -> None:
-        """The user says so, or has loaded a whole model."""
-        self._waiting, self._broke_off = {}, False
-        self.moved_on()
+        """The user has set the step or loaded a model, so nothing of the last step is pending."""
+        self._waiting, self._pass_failed = {}, False
+        self._note_progress()
 
     def loop_ended_step(self) -> None:
-        """Gradients that still await an optimizer are saved with the trainer's state."""
-        self._broke_off, self._vouched, self._ended_by_loop = False, False, True
-        self.moved_on()
+        """The loop has ended a step. Gradients that wait are saved with the trainer's state."""
+        self._pass_failed, self._flushed, self._ended_by_loop = False, False, True
+        self._note_progress()
 
     def vouched_for(self) -> None:
-        """The user has flushed here, so an exit with no more training is no worse."""
-        self._vouched = True
-        self.moved_on()
+        """The user has flushed here, so an exit with no further training may settle the model."""
+        self._flushed = True
+        self._note_progress()
 
-    def moved_on(self) -> None:
-        self._looked_up = self._set_by_caller = False
-        self._moved_at = time.monotonic()
+    def _note_progress(self) -> None:
+        self._created_rows = self._set_by_caller = False
+        self._progressed_at = time.monotonic()
         self._versions = self._buffer_versions()
 
     def awaits_optimizer(self, *, surely: bool) -> bool:
-        """Whether a gradient is neither applied nor dropped. `surely`: by a known optimizer."""
+        """True if a gradient has been neither applied nor dropped.
+
+        With `surely`, only the parameters that a known optimizer steps count.
+        """
         return bool(self.awaiting_optimizer(surely=surely))
 
     def awaiting_optimizer(self, *, surely: bool) -> list[torch.Tensor]:
-        """The parameters that have such a gradient."""
+        """The parameters for which `awaits_optimizer` is true."""
         return [
             parameter
             for key, parameter in self._waiting.copy().items()
@@ -111,8 +116,8 @@ class OpenStep:
 
     @property
     def has_created_rows(self) -> bool:
-        """Whether a forward pass may have done so since the last update."""
-        return self._looked_up
+        """True if a forward pass may have created rows since the last update."""
+        return self._created_rows
 
     @property
     def knows_optimizers(self) -> bool:
@@ -123,23 +128,23 @@ class OpenStep:
     def is_unfinished(self) -> bool:
         """True if a backward pass is running or has failed, or if gradients await an optimizer."""
         waits = not self._ended_by_loop and self.awaits_optimizer(surely=True)
-        return self.in_pass or self._broke_off or waits
+        return self.in_pass or self._pass_failed or waits
 
     @property
     def is_between_steps(self) -> bool:
         """True only if no gradient is left, not even one that no known optimizer would apply."""
-        return not (self.in_pass or self._broke_off or self.awaits_optimizer(surely=False))
+        return not (self.in_pass or self._pass_failed or self.awaits_optimizer(surely=False))
 
     @property
     def is_as_flushed(self) -> bool:
         """Whether training has changed nothing since `vouched_for`."""
-        begun = self._looked_up or self._versions != self._buffer_versions()
-        return not begun and self._vouched  # in this order, since a step that ends clears both
+        begun = self._created_rows or self._versions != self._buffer_versions()
+        return not begun and self._flushed  # in this order, since a step that ends clears both
 
     @property
     def signalled(self) -> bool:
         """Whether a signal to stop has come, and training has not gone on since."""
-        return exits.signalled_since(self._moved_at)
+        return exits.signalled_since(self._progressed_at)
 
     def is_interrupted(self, *, exiting: bool) -> bool:
         """Whether a flush now would save half a step.
@@ -149,16 +154,16 @@ class OpenStep:
         signalled, error = self.signalled, sys.exception()
         if not (exiting or signalled or error):
             return False
-        if self.in_pass or (self.is_unfinished and not self._vouched):
+        if self.in_pass or (self.is_unfinished and not self._flushed):
             return True
         succeeds = error is None or (isinstance(error, SystemExit) and not error.code)
         if not signalled and (succeeds or not exiting):
             return False  # a last evaluation, or a script with no optimizer, leaves the rest too
         return (
-            self._looked_up
+            self._created_rows
             or (exiting and self._set_by_caller)
             or self._versions != self._buffer_versions()
-            or (self.passes < 2 and not self._vouched and self.awaits_optimizer(surely=False))
+            or (self.passes < 2 and not self._flushed and self.awaits_optimizer(surely=False))
         )
 
     def _buffer_versions(self) -> list[int]:

@@ -12,6 +12,7 @@ from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
 from ps_core.schema import Kind, TableSchema
 from trainer_hooks.base.device import as_tensor
+from trainer_hooks.base.modules import is_a, saved_buffers
 from trainer_hooks.base.options import allows_non_finite
 from trainer_hooks.base.part import Binding
 from trainer_hooks.capture.dtensor import Share, is_dtensor, local
@@ -146,9 +147,8 @@ def add_own_tensors(inventory: Inventory, module: nn.Module, prefix: str) -> Non
     for name, parameter in module._parameters.items():
         if parameter is not None:
             add_tensor(inventory, module, name, prefix + name, "parameter")
-    for name, buffer in module._buffers.items():
-        if buffer is not None and name not in module._non_persistent_buffers_set:
-            add_tensor(inventory, module, name, prefix + name, "buffer")
+    for name in saved_buffers(module):
+        add_tensor(inventory, module, name, prefix + name, "buffer")
 
 
 def add_tensor(inventory: Inventory, module: nn.Module, name: str, key: str, kind: Kind) -> None:
@@ -245,7 +245,7 @@ def check_plain(tensor: torch.Tensor, key: str, cure: str) -> None:
         raise InvalidInputError(
             f"{key!r} is a lazy parameter with no shape yet; run a forward pass, then attach"
         )
-    if type(tensor).__name__ == "ShardedTensor" or tensor.layout != torch.strided:
+    if is_a(tensor, "ShardedTensor") or tensor.layout != torch.strided:
         raise InvalidInputError(
             f"{key!r} is a {type(tensor).__name__} with layout {tensor.layout}, which cannot be "
             f"streamed; {cure}"

@@ -12,6 +12,7 @@ from torch import nn
 
 from ps_core.errors import InvalidInputError
 from ps_core.torch_versions import private
+from trainer_hooks.base.modules import is_embedding
 
 
 def is_dtensor(value: object) -> bool:
@@ -52,7 +53,7 @@ def group_of(modules: Iterable[nn.Module], *, dense: bool) -> "dist.ProcessGroup
     meshes = [
         tensor.device_mesh
         for owner, tensor in held
-        if is_dtensor(tensor) and (dense or isinstance(owner, nn.Embedding | nn.EmbeddingBag))
+        if is_dtensor(tensor) and (dense or is_embedding(owner))
     ]
     if not meshes:
         return None

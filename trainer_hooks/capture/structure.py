@@ -7,6 +7,7 @@ from torch import nn
 
 from ps_core.errors import InvalidInputError
 from ps_core.module_names import walk
+from trainer_hooks.base.modules import saved_names
 
 _Holders = dict[str, tuple[nn.Module, frozenset[str]]]
 """By prefix, each module that has something to stream, with the names of its own tensors."""
@@ -54,19 +55,13 @@ class Structure:
                 holders[prefix] = module, frozenset()
                 continue
             contents.append((module, _contents(module)))
-            if (names := _saved_names(module)) and self._is_streamed(module):
+            if (names := saved_names(module)) and self._is_streamed(module):
                 holders[prefix] = module, names
         return holders, contents
 
 
 def _contents(module: nn.Module) -> object:
-    return dict(module._modules), _saved_names(module)
-
-
-def _saved_names(module: nn.Module) -> frozenset[str]:
-    tensors = {**module._parameters, **module._buffers}
-    unsaved = module._non_persistent_buffers_set
-    return frozenset(name for name in tensors if tensors[name] is not None and name not in unsaved)
+    return dict(module._modules), saved_names(module)
 
 
 def _refuse(prefix: str, change: str) -> NoReturn:

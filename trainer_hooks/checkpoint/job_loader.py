@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from ps_core.errors import ConflictError
 from trainer_hooks.base.generators import GENERATORS, TORCH
 from trainer_hooks.base.ranks import Ranks
-from trainer_hooks.capture.wrappers import steppers
+from trainer_hooks.capture.optimizer_wrappers import plain_optimizers
 from trainer_hooks.checkpoint.saved_state import SavedState
 from trainer_hooks.model.job_state import DDP, FUSED, GRADIENTS, HISTORIES, ROSTER, JobState
 from trainer_hooks.stream.trainer_state import BUFFERS, LOOP, stateful_key
@@ -28,7 +28,7 @@ class JobLoader:
         if saved:
             self._keep_what_fits(saved, ranks)
         self._check()
-        inner = steppers([*job.options.optimizers, *job.found])
+        inner = plain_optimizers([*job.options.optimizers, *job.found])
         self._stand_ins = {
             name: each.stand_in(self.state.get(name, {"groups": []}))
             for name, each in job.optimizers.items()

@@ -11,6 +11,8 @@ from ps_client import Client
 from ps_client.backup.source import BackupSource
 from ps_client.sources.source import Source
 from ps_core.errors import ConflictError, InvalidInputError
+from ps_core.module_names import unwrap
+from trainer_hooks.base.modules import is_embedding, saved_names
 from trainer_hooks.base.options import StreamOptions, with_defaults
 from trainer_hooks.base.part import Streamable
 from trainer_hooks.capture.inventory import Inventory
@@ -93,9 +95,9 @@ def note_restored(model: nn.Module, source: Source, step: int, *, all_of_it: boo
     schemas = {name: table.schema for name, table in source.tables.items()}
     order = source.backup.head.order if isinstance(source, BackupSource) else 0
     origin = Origin(step, schemas, continues=all_of_it, base=source.info, order=order)
-    _restored[discovery.unwrap(model)] = (source.address, source.model), origin
+    _restored[unwrap(model)] = (source.address, source.model), origin
     found = attachment_of(model)
-    stream = found.stream if found and found.model is discovery.unwrap(model) else None
+    stream = found.stream if found and found.model is unwrap(model) else None
     if stream := stream or _own_stream(model):
         origin = take_origin(model, stream.options)
         if not stream.started:  # or else its steps go on as they are, until `set_step`
@@ -106,7 +108,7 @@ def note_restored(model: nn.Module, source: Source, step: int, *, all_of_it: boo
 
 
 def take_origin(model: nn.Module, options: StreamOptions) -> Origin:
-    if (found := _restored.pop(discovery.unwrap(model), None)) is None:
+    if (found := _restored.pop(unwrap(model), None)) is None:
         return Origin()
     source, origin = found
     with Client(options.address, options.model_name, credentials=options.credentials) as client:
@@ -157,7 +159,7 @@ def _hook(
     ranks.together(lambda: stream._steps.begin(state, modules, loaded or {}, stream._origin.base))
     if not any(ranks.gather(any(part is not stream._state for part in stream._parts))):
         raise InvalidInputError(f"this {type(model).__name__} has nothing to stream")
-    attachment = Attachment(discovery.unwrap(model), stream, inventory)
+    attachment = Attachment(unwrap(model), stream, inventory)
     attached.add(attachment.model)
     _open.append(attachment)
     binding.cleanup.callback(_open.remove, attachment)
@@ -167,10 +169,8 @@ def _refuse_rest(model: nn.Module, streamed: nn.Module, stream: Stream) -> None:
     """The stream of one module must not pass for that of a larger model."""
     covered = set(discovery.modules_of(streamed))
     for module in discovery.modules_of(model):
-        own = module._parameters | module._buffers
-        saved = [t for name, t in own.items() if name not in module._non_persistent_buffers_set]
-        is_table = isinstance(module, Streamable | nn.Embedding | nn.EmbeddingBag) or is_tbe(module)
-        is_dense = stream.options.dense and any(tensor is not None for tensor in saved)
+        is_table = isinstance(module, Streamable) or is_embedding(module) or is_tbe(module)
+        is_dense = stream.options.dense and saved_names(module)
         if (is_table or is_dense) and module not in covered:
             raise ConflictError(
                 f"the running stream covers only this model's {type(streamed).__name__}, and "

@@ -14,19 +14,19 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ps_core.errors import InvalidInputError
-from ps_core.module_names import unwrap as unwrap
-from ps_core.module_names import walk
+from ps_core.module_names import unwrap, walk
 from ps_core.torch_versions import check_version
+from trainer_hooks.base.modules import is_a, is_embedding
 from trainer_hooks.base.part import Binding, Streamable
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.capture import dtensor, tbe
 from trainer_hooks.capture.dense import add_own_tensors
 from trainer_hooks.capture.inventory import Inventory
+from trainer_hooks.capture.optimizer_wrappers import flattened, plain_optimizers
 from trainer_hooks.capture.optimizers import OptimizerIndex, watch_steps
 from trainer_hooks.capture.stashing import watch_stashing
 from trainer_hooks.capture.stepped import add_embedding
 from trainer_hooks.capture.structure import Structure
-from trainer_hooks.capture.wrappers import steppers, unwrapped
 
 if TYPE_CHECKING:
     from trainer_hooks.torchrec.adapter import TorchRec
@@ -107,7 +107,9 @@ def find_parts(
     options = binding.options
     flagged = has_flag(model) and options.stateful is None  # a job that resumes needs every table
     optimizers = [*options.optimizers, *found]
-    index = OptimizerIndex(steppers(optimizers), lenient=options._resumable and binding.watch)
+    index = OptimizerIndex(
+        plain_optimizers(optimizers), lenient=options._resumable and binding.watch
+    )
     inventory = Inventory(binding, ranks, index, flagged, is_stored)
     if adapter:
         adapter.check(list(modules_of(model)))
@@ -140,14 +142,14 @@ def find_parts(
             stacklevel=2,
         )
     if binding.watch:
-        binding.clock.open_step.expect(unwrapped(optimizers))
+        binding.clock.open_step.expect(flattened(optimizers))
         watch_steps(binding, inventory.step_listeners)
         watch_stashing(binding)
         streamed = (lambda _: True) if binding.options.dense else _is_table
         inventory.checks.append(Structure(model, _is_opaque, streamed).check)
         with_state = [part for part in inventory.tables if part.schema.state]
         fused = adapter.fused_optimizers(model) if adapter else []
-        for optimizer in (*options.optimizers, *steppers(found), *fused):
+        for optimizer in (*options.optimizers, *plain_optimizers(found), *fused):
             inventory.resend_after(optimizer, "load_state_dict", with_state)
     return inventory
 
@@ -162,11 +164,11 @@ def _is_opaque(module: nn.Module) -> bool:
 def _is_table(module: nn.Module) -> bool:
     """A subclass or a parametrization with other tensors is streamed as those."""
     only_weight = list(module._parameters) == ["weight"] and not module._buffers
-    return only_weight and isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    return only_weight and is_embedding(module)
 
 
 def _refuse_fsdp1(module: nn.Module) -> None:
-    if any(kind.__name__ == "FullyShardedDataParallel" for kind in type(module).__mro__):
+    if is_a(module, "FullyShardedDataParallel"):
         raise InvalidInputError(
             "FullyShardedDataParallel flattens its parameters, which then cannot be streamed or "
             "restored by name; use its successor, torch.distributed.fsdp.fully_shard"

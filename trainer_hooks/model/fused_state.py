@@ -71,7 +71,7 @@ class FusedState:
                 _load_module(module, saved)
 
 
-class Histories:
+class CollisionHistories:
     """Those of the model's managed-collision modules."""
 
     def __init__(self, model: nn.Module) -> None:

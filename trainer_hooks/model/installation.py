@@ -19,7 +19,9 @@ from torch.nn.modules.module import (
 )
 from torch.utils.hooks import RemovableHandle
 
+from ps_core.module_names import unwrap
 from trainer_hooks.base.hooks import Wrapper, uncompiled
+from trainer_hooks.base.modules import is_embedding
 from trainer_hooks.base.options import StreamOptions, installed
 from trainer_hooks.capture import tbe
 from trainer_hooks.model import attachment, discovery
@@ -89,9 +91,7 @@ def _arm_table(module: nn.Module) -> None:
     if tbe.is_tbe(module):
         if _for_all or tbe.is_flagged(module):
             _arm(module, *(name for name in ("forward", "prefetch") if hasattr(module, name)))
-    elif _for_all and (
-        _is_streamable(module) or isinstance(module, nn.Embedding | nn.EmbeddingBag)
-    ):
+    elif _for_all and (_is_streamable(module) or is_embedding(module)):
         _arm(module, "forward")
 
 
@@ -126,7 +126,7 @@ def _attach(module: nn.Module) -> None:
     wrappers = [above for above in lineage if adapter and adapter.is_wrapper(above)]
     model = (wrappers or lineage)[-1]
     wanted = _for_all or discovery.has_flag(model)
-    if wanted and attachment.attached.isdisjoint(map(discovery.unwrap, lineage)):
+    if wanted and attachment.attached.isdisjoint(map(unwrap, lineage)):
         attachment.attach(model)._steps.began_after_first_batch()
     _disarm(model)
 

@@ -12,13 +12,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ps_core.errors import InvalidInputError
+from trainer_hooks.base.modules import is_a
 from trainer_hooks.base.options import Stateful, StreamOptions
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.capture.inventory import Inventory
-from trainer_hooks.capture.wrappers import inside, is_a, unwrapped
+from trainer_hooks.capture.optimizer_wrappers import flattened, held_by
 from trainer_hooks.model.companions import Companions, find_companions
 from trainer_hooks.model.ddp_state import DDPState
-from trainer_hooks.model.fused_state import FusedState, Histories
+from trainer_hooks.model.fused_state import CollisionHistories, FusedState
 from trainer_hooks.model.metric_state import MetricState
 from trainer_hooks.model.module_state import Buffers, ExtraState
 from trainer_hooks.model.optimizer_state import (
@@ -27,7 +28,7 @@ from trainer_hooks.model.optimizer_state import (
     settings_of,
     update_group,
 )
-from trainer_hooks.model.parameters import Gradients, Parameters, Thawing, depends_on_plan
+from trainer_hooks.model.parameters import FrozenParameters, Gradients, Parameters, depends_on_plan
 from trainer_hooks.stream.state_codec import digest
 from trainer_hooks.stream.trainer_state import BUFFERS, Job
 
@@ -53,9 +54,9 @@ class JobState(Job):
         self.ddp = DDPState(model)
         self._of_model: dict[str, Stateful] = {
             DDP: self.ddp,
-            "which parameters are frozen": Thawing(self.parameters),
+            "which parameters are frozen": FrozenParameters(self.parameters),
             FUSED: self.fused,
-            HISTORIES: Histories(model),
+            HISTORIES: CollisionHistories(model),
         }
         if options.dense:
             self._of_model["the model's extra state"] = ExtraState(model)
@@ -72,7 +73,7 @@ class JobState(Job):
         self.awaited: dict[str, Any] = {}
         """Saved state of objects that the program has yet to build."""
         self._add_optimizers(options.optimizers)
-        self.given = [name for name, each in self.optimizers.items() if not inside(each.optimizer)]
+        self.given = [name for name, each in self.optimizers.items() if not held_by(each.optimizer)]
         self.found: list[Optimizer] = []
         """The optimizers that were not given."""
         if options._resumable:
@@ -84,7 +85,7 @@ class JobState(Job):
     # For the stream
 
     def watch(self, inventory: Inventory, cleanup: ExitStack) -> None:
-        """A collective, for when the model is as training will find it."""
+        """A collective. Call it after any loading, when the model is ready to train."""
         if self._buffers and self.options._resumable:
             self._buffers.note_constants()
         for each in self.optimizers.values():
@@ -108,7 +109,7 @@ class JobState(Job):
             for name, each in self.optimizers.items()
             if (name in self.given or each.optimizer.state)
             and name not in self._late
-            and not inside(each.optimizer)
+            and not held_by(each.optimizer)
         ]
         roster = {"needed": needed, "late": sorted(self._late), "unsaved": sorted(self._unsaved)}
         return self.awaited | super().state_dict() | {ROSTER: roster}
@@ -128,26 +129,24 @@ class JobState(Job):
 
     def _before_step(self, optimizer: Optimizer, *_: object) -> None:
         if optimizer in self._seen:
-            # A scheduler leaves this key in the groups.
-            groups = optimizer.param_groups
-            if any("initial_lr" in group for group in groups) and self._is_new(
-                "a scheduler", optimizer
-            ):
+            is_scheduled = any("initial_lr" in group for group in optimizer.param_groups)
+            if is_scheduled and self._should_search("a scheduler", optimizer):
                 self._add_late(self._search())
         elif any(self.parameters.key_of(p) for g in optimizer.param_groups for p in g["params"]):
             if not self.options._resumable:
                 self._seen.add(optimizer)
                 self._unsaved.add(self._name_of(optimizer))
-            elif self._is_new("an optimizer", optimizer):
+            elif self._should_search("an optimizer", optimizer):
                 self._add_late(self._search())
             if optimizer not in self._seen:
                 self._add_late(Companions([optimizer], [], []))
 
-    def _is_new(self, what: str, optimizer: Optimizer) -> bool:
-        """A search is slow, and a program may build an optimizer for each step."""
-        key, before = f"{what} for {self._name_of(optimizer)}", len(self._searched_for)
+    def _should_search(self, what: str, optimizer: Optimizer) -> bool:
+        """True once for each name. A search is slow, and each step may build a new optimizer."""
+        key = f"{what} for {self._name_of(optimizer)}"
+        is_first = key not in self._searched_for
         self._searched_for.add(key)
-        return self.options._resumable and len(self._searched_for) > before
+        return is_first and self.options._resumable
 
     def _add_late(self, found: Companions) -> None:
         before = self.objects()
@@ -178,17 +177,17 @@ class JobState(Job):
         self._add_optimizers(found.optimizers)
         named = [(self._name_of(s, s.optimizer), _Scheduler(s)) for s in found.schedulers]
         for name, each in sorted(named, key=lambda n: (n[0], digest(n[0], n[1].state_dict()))):
-            self._companions[self._unused(name)] = each
+            self._companions[self._unique(name)] = each
 
     def _add_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
-        for optimizer in unwrapped(optimizers):
+        for optimizer in flattened(optimizers):
             if optimizer in self._seen:
                 continue
             self._seen.add(optimizer)
-            name = self._unused(self._name_of(optimizer))
-            if is_a(optimizer, "FusedOptimizer") or is_a(optimizer, "CombinedOptimizer"):
+            name = self._unique(self._name_of(optimizer))
+            if is_a(optimizer, "FusedOptimizer", "CombinedOptimizer"):
                 continue
-            if not (is_a(optimizer, "KeyedOptimizer") and inside(optimizer)):
+            if not (is_a(optimizer, "KeyedOptimizer") and held_by(optimizer)):
                 self.optimizers[name] = OptimizerState(optimizer, name, self.parameters)
             elif (keyed := KeyedState(optimizer)).keys:
                 self._companions[name] = keyed
@@ -209,7 +208,8 @@ class JobState(Job):
         first = next(filter(None, keys), None)
         return f"the {type(thing).__name__}" + (f" of {first!r}" if first else "")
 
-    def _unused(self, name: str) -> str:
+    def _unique(self, name: str) -> str:
+        """The name itself or, if that is taken, the name with a number."""
         taken = self.optimizers.keys() | self._companions.keys()
         names = [name, *(f"{name} ({number})" for number in range(2, len(taken) + 2))]
         return next(each for each in names if each not in taken)
@@ -238,12 +238,16 @@ class _Scheduler:
 
 
 def _load_late(built: Stateful, saved: Any) -> None:
-    """Building the object has undone some of what `resume` loaded, and the loop may have begun."""
+    """Load an object that the program has built after `resume`.
+
+    Building a scheduler has reset the learning rates, so they are set again. Settings that differ
+    from an optimizer's defaults were just set by the loop, so they stay.
+    """
     if isinstance(built, OptimizerState):
         built.check(saved)
         defaults = built.optimizer.defaults
         for group, settings in zip(built.optimizer.param_groups, saved["groups"], strict=False):
-            now = settings_of(group)  # what differs from the default, the loop has just set by hand
+            now = settings_of(group)
             settings |= {
                 key: now[key] for key in now.keys() & defaults if now[key] is not defaults[key]
             }

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ps_core.module_names import walk
-from trainer_hooks.capture.wrappers import is_a
+from trainer_hooks.base.modules import is_a
 
 _KINDS = ("Metric", "MetricCollection", "RecMetric", "RecMetricModule")
 _UNDECLARED = (
@@ -31,7 +31,7 @@ class MetricState:
             for name, holder in holders.items()
             if isinstance(holder, nn.Module)
             for prefix, module in walk(holder)
-            if any(is_a(module, kind) for kind in _KINDS)
+            if is_a(module, *_KINDS)
         }
 
     def state_dict(self) -> dict[str, Any]:

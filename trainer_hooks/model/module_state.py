@@ -9,11 +9,11 @@ from torch import nn
 
 from ps_core.errors import ConflictError
 from ps_core.module_names import walk
+from trainer_hooks.base.modules import is_a, saved_buffers
 from trainer_hooks.base.part import Streamable
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.capture.dtensor import is_dtensor
 from trainer_hooks.capture.tbe import is_tbe
-from trainer_hooks.capture.wrappers import is_a
 from trainer_hooks.stream.state_codec import digest
 
 _SMALL_BUFFER_BYTES = 1 << 20
@@ -125,6 +125,6 @@ class Buffers:
 
 def _buffers_of(model: nn.Module) -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
     for prefix, module in walk(model, stop_at=_has_own_tables):
-        for name, buffer in () if _has_own_tables(module) else module._buffers.items():
-            if type(buffer) is torch.Tensor and name not in module._non_persistent_buffers_set:
+        for name, buffer in () if _has_own_tables(module) else saved_buffers(module).items():
+            if type(buffer) is torch.Tensor:
                 yield prefix + name, partial(getattr, module, name)

@@ -15,9 +15,10 @@ import torch
 from torch.optim import Optimizer
 
 from ps_core.errors import ConflictError
+from trainer_hooks.base.modules import is_a
 from trainer_hooks.capture.dtensor import is_dtensor, local
+from trainer_hooks.capture.optimizer_wrappers import held_by
 from trainer_hooks.capture.optimizers import like_parameter
-from trainer_hooks.capture.wrappers import inside, is_a
 from trainer_hooks.model.parameters import Parameters
 
 Group = dict[str, Any]
@@ -147,14 +148,14 @@ class OptimizerState:
     def _load_extras(self, extras: Mapping[str, Any]) -> None:
         """torch's load replaces the dictionaries and casts the state, so both are put back."""
         optimizer = self.optimizer
-        kept = [(each, each.state, each.param_groups) for each in inside(optimizer) or [optimizer]]
+        kept = [(each, each.state, each.param_groups) for each in held_by(optimizer) or [optimizer]]
         optimizer.load_state_dict(optimizer.state_dict() | dict(extras))
         for each, state, groups in kept:
             each.state, each.param_groups = state, groups
 
     @property
     def _has_own_state(self) -> bool:
-        return not any(inner.state is self.optimizer.state for inner in inside(self.optimizer))
+        return not any(inner.state is self.optimizer.state for inner in held_by(self.optimizer))
 
     def _stepped(self) -> Iterator[torch.Tensor]:
         stepped = (p for group in self.optimizer.param_groups for p in group["params"])

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from ps_core.module_names import walk
+from trainer_hooks.base.modules import is_a
 from trainer_hooks.base.open_step import OpenStep
 from trainer_hooks.capture.dtensor import fsdp_parameters, local, places_of
 from trainer_hooks.capture.optimizers import like_parameter
-from trainer_hooks.capture.wrappers import is_a
 
 
 class Parameters:
@@ -39,7 +39,7 @@ def depends_on_plan(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "_original_tensor") or is_a(parameter, "ShardedTensor")
 
 
-class Thawing:
+class FrozenParameters:
     """The parameters that training has frozen or unfrozen since it began."""
 
     def __init__(self, parameters: Parameters) -> None:

@@ -14,6 +14,7 @@ from rich.text import Text
 from torch import nn
 
 from ps_core.units import format_size
+from trainer_hooks.base.modules import is_embedding
 from trainer_hooks.capture.dtensor import local
 from trainer_hooks.capture.tbe import bare_table_names, is_tbe
 from trainer_hooks.capture.tensor_part import TensorPart
@@ -94,7 +95,7 @@ def _entries(
         own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         own = [tensor for tensor in own if id(tensor) not in counted]
         counted.update(map(id, own))
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        if is_embedding(module):
             yield prefix[:-1] or "weight", "weights", _held(own)
         else:
             yield "", "dense", _held(own)

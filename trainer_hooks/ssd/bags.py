@@ -298,7 +298,7 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
     def _before_training(self) -> None:
         self._watch_signals()
         if watcher := self._watcher:
-            watcher[0].clock.open_step.looked_up()
+            watcher[0].clock.open_step.creating_rows()
         if self.step // self._expire_every != self._cache.expired_at // self._expire_every:
             self.expire()
 

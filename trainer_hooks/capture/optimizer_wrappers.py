@@ -5,13 +5,10 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-
-def is_a(value: object, class_name: str) -> bool:
-    """By name, since importing the class's library takes seconds."""
-    return any(kind.__name__ == class_name for kind in type(value).__mro__)
+from trainer_hooks.base.modules import is_a
 
 
-def inside(optimizer: Any) -> list[Optimizer]:
+def held_by(optimizer: Any) -> list[Optimizer]:
     """The optimizers that this one holds directly."""
     if is_a(optimizer, "CombinedOptimizer"):
         return [inner for _, inner in optimizer.optimizers]
@@ -20,30 +17,30 @@ def inside(optimizer: Any) -> list[Optimizer]:
     return [each for each in held if isinstance(each, Optimizer)]
 
 
-def unwrapped(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+def flattened(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
     """These optimizers and all that they hold, each once, and each wrapper after its contents."""
     seen: set[int] = set()
 
     def visit(optimizer: Optimizer) -> Iterator[Optimizer]:
         if id(optimizer) not in seen:
             seen.add(id(optimizer))
-            for inner in inside(optimizer):
+            for inner in held_by(optimizer):
                 yield from visit(inner)
             yield optimizer
 
     return [each for optimizer in optimizers for each in visit(optimizer)]
 
 
-def steppers(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+def plain_optimizers(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
     """The torch optimizers among or inside these, whose state can travel with the model's tables.
 
     That leaves out fused ones, and ZeRO's, whose state for a parameter lies on one rank only.
     """
-    everything = unwrapped(optimizers)
+    everything = flattened(optimizers)
     zero = [each for each in everything if is_a(each, "ZeroRedundancyOptimizer")]
-    local = set(unwrapped(zero))
+    local = set(flattened(zero))
     return [
         each
         for each in everything
-        if not (inside(each) or is_a(each, "KeyedOptimizer") or each in local)
+        if not (held_by(each) or is_a(each, "KeyedOptimizer") or each in local)
     ]
