@@ -12,6 +12,7 @@ from ps_client.sources.source import Meter
 from ps_core.errors import ConflictError, InvalidInputError, PSError
 from ps_core.files import rename_durably
 from ps_tools.formats.kinds import Format, needing_torch
+from ps_tools.formats.tensors.checkpoint import as_prefix
 from ps_tools.formats.tensors.plan import Plan
 from ps_tools.formats.tensors.safetensors_writer import write_safetensors
 
@@ -43,11 +44,10 @@ def export_model(
             with needing_torch("writing a distributed checkpoint"):
                 from ps_tools.formats.tensors.dcp_writer import write_dcp
 
-            write_dcp(Plan(source, advance), draft, prefix and prefix.rstrip(".") + ".")
+            write_dcp(Plan(source, advance), draft, as_prefix(prefix))
         elif folder or len(source.tables) == 1:
-            from ps_tools.formats.columns.parquet_writer import (
-                write_parquet,  # PyArrow loads slowly
-            )
+            # PyArrow loads slowly.
+            from ps_tools.formats.columns.parquet_writer import write_parquet
 
             write_parquet(source, draft, advance)
         else:

@@ -7,7 +7,6 @@ from torchrec.inference.modules import quantize_embeddings
 
 import serving_hooks
 from tests.support import recsys
-from tests.support.importing import refusal
 from tests.support.inspecting import Inspector
 from tests.support.ranks import pool_fixture
 from tests.support.state_dicts import assert_same_bits, assert_server_has
@@ -16,9 +15,16 @@ pytestmark = [pytest.mark.torchrec, pytest.mark.slow]
 two_ranks, three_ranks = pool_fixture(2), pool_fixture(3)
 
 
-def train_and_save(folder, plan, form):
+def put_b_on_the_last_rank(plan):
+    plan["b"].ranks = [last := torch.distributed.get_world_size() - 1]
+    plan["b"].sharding_spec.shards[0].placement = torch.distributed._remote_device(
+        f"rank:{last}/cpu"
+    )
+
+
+def train_and_save(folder, plan, form, edit_plan=None):
     torch.manual_seed(0)
-    model = recsys.shard(recsys.Model(), plan, fused_params=recsys.ADAGRAD)
+    model = recsys.shard(recsys.Model(), plan, fused_params=recsys.ADAGRAD, edit_plan=edit_plan)
     recsys.train(model, recsys.dense_optimizer(model), range(3))
     if form == "safetensors":
         writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
@@ -65,7 +71,7 @@ def every_row(model):
 )
 def test_a_checkpoint_imports_under_any_plan(two_ranks, client, tmp_path, plan, form):
     trained, _ = two_ranks.run(train_and_save, tmp_path, plan, form)
-    Inspector(client).text("import", tmp_path)
+    Inspector(client).text("import", tmp_path, *["--files", 2] * (form == "safetensors"))
     assert_server_has(client, trained)
 
 
@@ -85,10 +91,22 @@ def test_a_checkpoint_of_two_ranks_serves_in_int8_and_goes_on_with_three(
     assert_same_bits(loaded, trained)
 
 
-@pytest.mark.parametrize("form", ["safetensors", "without collectives"])
-@pytest.mark.parametrize("sharding", ["row_wise", "table_wise"])
-def test_a_checkpoint_without_its_last_rank_is_refused(two_ranks, client, tmp_path, form, sharding):
-    two_ranks.run(train_and_save, tmp_path, {"a": sharding, "b": "table_wise"}, form)
-    for file in (*tmp_path.glob("shard-00002-*"), *tmp_path.glob("__1*")):
+@pytest.mark.parametrize(
+    ("form", "sharding", "said"),
+    [
+        ("safetensors", "row_wise", "imported short"),
+        ("safetensors", "table_wise", "imported short"),
+        ("without collectives", "row_wise", "do not fill its shape"),
+        ("without collectives", "table_wise", "so a rank's files are missing"),
+    ],
+)
+def test_a_checkpoint_without_its_last_rank_is_refused(
+    three_ranks, client, tmp_path, form, sharding, said
+):
+    plan = {"a": "table_wise", "b": sharding}
+    edit_plan = put_b_on_the_last_rank if sharding == "table_wise" else None
+    three_ranks.run(train_and_save, tmp_path, plan, form, edit_plan)
+    for file in (*tmp_path.glob("shard-00003-*"), *tmp_path.glob("__2*")):
         file.unlink()
-    assert "rank 0 was the job's last" in refusal(client, tmp_path)
+    result = Inspector(client).run("import", tmp_path)
+    assert (result.exit_code, client.tables()) == (1, []) and said in result.stderr

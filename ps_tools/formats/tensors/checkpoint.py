@@ -59,15 +59,10 @@ class Checkpoint:
     nesting: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """For each key, of a tensor or not, the keys of the nested dictionaries that it joins."""
     rank_files: RankFiles | None = None
-    """None if something lists all of its files."""
+    """Set if each rank saved its own files, and no index lists them."""
 
-    def model(self, prefix: str | None) -> "Checkpoint":
-        """The tensors under the prefix, without it. A warning names whatever else was saved.
-
-        By default the prefix is that of the model in a job's state, such as
-        `{"model": ..., "optimizer": ..., "step": 7}`.
-        """
-        prefix = self._model_prefix() if prefix is None else prefix and prefix.rstrip(".") + "."
+    def under(self, prefix: str) -> "Checkpoint":
+        """The tensors under the prefix, without it. A warning names whatever else was saved."""
         kept = {k.removeprefix(prefix): v for k, v in self.entries.items() if k.startswith(prefix)}
         if prefix and not kept:
             raise InvalidInputError(
@@ -90,7 +85,8 @@ class Checkpoint:
         outside = (path for path in paths if not prefix.startswith(path + "."))
         return key if prefix and key.startswith(prefix) else next(outside, key)
 
-    def _model_prefix(self) -> str:
+    def model_prefix(self) -> str:
+        """The prefix of the model in a job's state, such as `{"model": ..., "optimizer": ...}`."""
         if self.exports and self.nesting:  # Whatever nesting an export has is its prefix.
             return "".join(key + "." for key in next(iter(self.nesting.values()))[:-1])
         found = {
@@ -106,6 +102,11 @@ class Checkpoint:
                 "with --prefix, or pass --prefix '' for all"
             )
         return prefixes[0] if prefixes else ""
+
+
+def as_prefix(text: str) -> str:
+    """The value of `--prefix`, ending in one dot unless it is empty."""
+    return text and text.rstrip(".") + "."
 
 
 def file_beside(index: Path, name: str) -> Path:

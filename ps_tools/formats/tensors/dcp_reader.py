@@ -8,6 +8,7 @@ import operator
 import pickle
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -43,7 +44,8 @@ _RECORDS = {
     "pathlib.PosixPath",
     "pathlib._local.PosixPath",
 }
-_RANKS_METADATA = re.compile(r"__([0-9]+)\.metadata")
+_RANKS_FILE = re.compile(r"__([0-9]{1,6})[._]")
+"""Matches the start of `__3.metadata` and of `__3_0.distcp`."""
 _TYPE_NAMES = ("bfloat", "bool", "complex", "float", "int", "qint", "quint", "uint")
 
 
@@ -79,6 +81,7 @@ def metadata_files(folder: Path) -> list[Path]:
 def open_dcp(folder: Path) -> Checkpoint:
     checkpoint = Checkpoint(folder, [])
     pieces: dict[str, dict[Shape, Archive]] = defaultdict(dict)
+    keys_by_rank: dict[int, Collection[str]] = {}
     for path in metadata_files(folder):
         try:
             with path.open("rb") as file:
@@ -91,16 +94,19 @@ def open_dcp(folder: Path) -> Checkpoint:
         except Exception as error:  # A damaged pickle can raise anything.
             raise _damaged(path, error) from None
         try:
-            _add(checkpoint, pieces, metadata, path)
+            keys = _add(checkpoint, pieces, metadata, path)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise error if isinstance(error, PSError) else _damaged(path, error) from None
+        if name := _RANKS_FILE.match(path.name):
+            keys_by_rank[int(name[1])] = keys
     checkpoint.files = sorted({each.path for places in pieces.values() for each in places.values()})
-    names = (_RANKS_METADATA.fullmatch(path.name) for path in metadata_files(folder))
-    if ranks := {(int(name[1]), 0) for name in names if name}:
-        # A tensor's shape exposes a lost share of it, but not the loss of a rank's own tensors.
-        spread = (len({each.path for each in places.values()}) for places in pieces.values())
-        shown = 1 < len(ranks) <= max(spread, default=0)
-        checkpoint.rank_files = RankFiles(folder, "__*.metadata", ranks, 1, shown)
+    if keys_by_rank:
+        count, cure = len(keys_by_rank), "with use_collectives=True"
+        # A rank that was killed during the save leaves its data without its metadata.
+        for name in filter(None, (_RANKS_FILE.match(path.name) for path in folder.iterdir())):
+            keys_by_rank.setdefault(int(name[1]), ())
+        saved = set(checkpoint.nesting)
+        checkpoint.rank_files = RankFiles(folder, "__*.metadata", count, cure, keys_by_rank, saved)
     if checkpoint.files and all(format_in(path) == "safetensors" for path in checkpoint.files):
         stored = open_files(checkpoint.files, folder).entries
         # Only the metadata knows the shapes, so only it can tell that the last rank's is missing.
@@ -112,7 +118,8 @@ def open_dcp(folder: Path) -> Checkpoint:
 
 def _add(
     checkpoint: Checkpoint, pieces: dict[str, dict[Shape, Archive]], metadata: Any, path: Path
-) -> None:
+) -> set[str]:
+    """Add the tensors of one metadata file. Returns all the keys of the saver's `state_dict`."""
     plan = metadata.get("planner_data")
     plan = plan if isinstance(plan, dict) else {}
     if manifest.KEY in plan:
@@ -140,6 +147,7 @@ def _add(
         dtype = TORCH_DTYPES.get(code, np.dtype(np.void))
         blocks = cache(partial(_blocks, key, code, pieces[key]))
         checkpoint.entries[str(key)] = StoredTensor(key, code, dtype, shape, path.parent, blocks)
+    return set(map(str, (*plan, *metadata["state_dict_metadata"])))
 
 
 def _blocks(key: str, code: str, pieces: dict[Shape, Archive]) -> list[Block]:

@@ -1,57 +1,62 @@
-"""Whether a folder has the files of all ranks, when each rank saved without regard to the others.
+"""Whether a folder has the files of all ranks, when no index lists those files.
 
-Such files record no count of ranks. So the first two files of a job of three ranks can equal, byte
-for byte, the whole checkpoint of a smaller model, and only the user can rule that out.
+No such file records the number of ranks. So the first two files of a job of three ranks can equal,
+byte for byte, the whole checkpoint of a smaller model, and only the user can rule that out. A short
+last share proves nothing either, since TorchRec can cut ten rows into shares of 3, 3, 2 and 2.
 """
 
-import logging
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ps_core.errors import InvalidInputError
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class RankFiles:
     folder: Path
     pattern: str
-    """What the files are named like."""
-    places: Collection[tuple[int, int]]
-    """Each file's rank, and which of the `parts` of the model it holds. Both count from 0."""
-    parts: int
-    shows_last_rank: bool
-    """Some tensor is spread over all of these ranks, and visibly ends with the last."""
+    """The files are named like this."""
+    count: int
+    cure: str
+    """How to save a checkpoint that lists its own files."""
+    keys_by_rank: Mapping[int, Collection[str]] = field(default_factory=dict)
+    """The keys of each rank's `state_dict`, including tensors of which that rank has no share.
 
-    def check(self, expected: int | None) -> None:
-        """Raise if files may well be missing. `expected` is how many the user says were saved."""
-        count, ranks = len(self.places), 1 + max(rank for rank, _ in self.places)
-        found = f"{str(self.folder)!r} has {count} of the files {self.pattern}"
-        cure = f"pass --files {count} if the save wrote no more, or else fetch the rest"
-        if expected is not None:
-            if expected != count:
-                raise InvalidInputError(
-                    f"{found}, but --files says {expected}; give exactly the files of one save"
-                )
-        elif count < ranks * self.parts:
-            grid = ((rank, part) for rank in range(ranks) for part in range(self.parts))
-            rank, part = next(place for place in grid if place not in self.places)
-            which = f" for part {part + 1} of {self.parts}" * (self.parts > 1)
+    Only `__*.metadata` files record these keys. They also record each tensor's full shape, which
+    exposes a lost share when the tensor is read.
+    """
+    saved_keys: Collection[str] = ()
+
+    def check(self, expected: int | None, prefix: str) -> None:
+        """Raise unless the files, or the count that the user expects, show that none is missing.
+
+        Only the keys under `prefix` matter, because each rank has its own optimizer state.
+        """
+        found = f"{str(self.folder)!r} has {self.count} of the files {self.pattern}"
+        if expected not in (None, self.count):
             raise InvalidInputError(
-                f"{found}, and none of rank {rank}{which}, which is right only if that rank had "
-                f"nothing to save; {cure}"
+                f"{found}, but --files says {expected}; give exactly the files of one save"
             )
-        elif ranks % 2 and not self.shows_last_rank:
-            # Nearly every job has an even number of ranks, and this is how it looks without one.
+        if expected is None and (doubt := self._doubt(prefix)):
             raise InvalidInputError(
-                f"{found}, and they do not show that rank {ranks - 1} was the job's last; {cure}"
+                f"{found}, and {doubt}; pass --files with the number that the save wrote, usually "
+                f"one for each rank of the job, or save it again {self.cure}"
             )
-        else:
-            logger.warning(
-                "%s, which do not record how many ranks saved. If the job had more than %d, rows "
-                "or tables are missing; --files N checks the count",
-                found,
-                ranks,
+
+    def _doubt(self, prefix: str) -> str | None:
+        """Why files may be missing, or None if the model is provably all there."""
+        if not self.keys_by_rank:
+            return (
+                "they record neither the number of ranks nor the full shapes, so without the "
+                "files of the last ranks the tables would be imported short"
             )
+        models = [
+            {key for key in self.keys_by_rank.get(rank, ()) if key.startswith(prefix)}
+            for rank in range(max(self.keys_by_rank) + 1)
+        ]
+        if lost := set[str]().union(*models).difference(self.saved_keys):
+            return f"none of them holds the model's {min(lost)!r}, so a rank's files are missing"
+        if len(models) == 1 or any(model != models[0] for model in models):
+            return "another rank may have saved further tensors"
+        return None

@@ -15,7 +15,7 @@ from ps_core.schema import Progress, TableSchema
 from ps_tools.formats.hints import Hints, converted
 from ps_tools.formats.manifest import warn_if_changed, with_room_for
 from ps_tools.formats.source import Listing, Provenance, TableRows
-from ps_tools.formats.tensors.checkpoint import Checkpoint, StoredTensor
+from ps_tools.formats.tensors.checkpoint import Checkpoint, StoredTensor, as_prefix
 from ps_tools.formats.tensors.layout import (
     CODES,
     IDS,
@@ -38,11 +38,12 @@ def list_tensors(checkpoint: Checkpoint, hints: Hints, format_: str) -> Listing:
     # A safetensors file gives ids as `KEY:ids`. In the others, any array may hold them.
     is_loose = format_ in (".npz", "torch.save")
     options = ["name", "id_column", "key_column", "row_numbers"] * is_loose
+    prefix = checkpoint.model_prefix() if hints.prefix is None else as_prefix(hints.prefix)
     if checkpoint.rank_files:
         options.append("files")
-        checkpoint.rank_files.check(hints.files)
+        checkpoint.rank_files.check(hints.files, prefix)
     hints.allow_only(format_, "dense", "dtype", "prefix", *options)
-    checkpoint = checkpoint.model(hints.prefix)
+    checkpoint = checkpoint.under(prefix)
     if is_loose:
         checkpoint = _renamed(with_row_names(checkpoint, hints), hints.name)
     for pattern in hints.dense:

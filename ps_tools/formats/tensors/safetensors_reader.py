@@ -6,6 +6,7 @@ import operator
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from ps_core.errors import InvalidInputError
+from ps_core.errors import InvalidInputError, NotFoundError
 from ps_tools.formats import manifest
 from ps_tools.formats.kinds import format_in, unknown_format
 from ps_tools.formats.manifest import Manifest
@@ -24,7 +25,7 @@ from ps_tools.formats.tensors.rank_files import RankFiles
 
 _SHARDING = "DCP_SHARDING_INFO"
 """The metadata in which torch.distributed.checkpoint says where in its tensor each block lies."""
-_RANKS_FILE = re.compile(r"shard-(0*[1-9][0-9]*)-model-(0*[1-9][0-9]*)-of-([0-9]+)\.safetensors")
+_RANKS_FILE = re.compile(r"shard-[0-9]+-model-(?P<part>[0-9]+)-of-(?P<parts>[0-9]+)\.safetensors")
 _PART = re.compile(r"(.+)-[0-9]+-of-([0-9]+)\.safetensors")
 
 
@@ -56,6 +57,10 @@ def open_files(files: list[Path], path: Path) -> Checkpoint:
         raise InvalidInputError(
             f"{str(path)!r} holds only one rank's share of a checkpoint; give its folder"
         )
+    index = path.with_name("model.safetensors.index.json") if _PART.fullmatch(path.name) else None
+    if index and index.is_file() and _SHARDING in _read_header(path)[1]:
+        with suppress(NotFoundError):  # The user may have fetched only this part of the model.
+            open_index(index)  # It raises if the ranks overwrote each other's files.
     return _open(files, path, {}, {})
 
 
@@ -74,31 +79,20 @@ def open_folder(files: list[Path], folder: Path) -> Checkpoint:
 
 
 def _rank_files(checkpoint: Checkpoint) -> RankFiles | None:
-    names = {file: name for file in checkpoint.files if (name := _RANKS_FILE.fullmatch(file.name))}
-    if not names:
-        return None
-    parts, *others = {int(name[3]) for name in names.values()}
-    if others or any(int(name[2]) > parts for name in names.values()):
+    """Torch's names mark the ranks' files. If they were renamed, a tensor in several files does."""
+    names = [name for file in checkpoint.files if (name := _RANKS_FILE.fullmatch(file.name))]
+    totals = {int(name["parts"]) for name in names}
+    if len(totals) > 1 or any(int(name["part"]) > int(name["parts"]) for name in names):
         raise InvalidInputError(
             f"the files in {str(checkpoint.path)!r} disagree on how many parts the model has; give "
             "the files of one save"
         )
-    places = {(int(name[1]) - 1, int(name[2]) - 1) for name in names.values()}
-    ranks = len({rank for rank, _ in places})
-    shown = any(_ends_with_rank(entry, ranks) for entry in checkpoint.entries.values())
-    return RankFiles(checkpoint.path, "shard-*.safetensors", places, parts, shown)
-
-
-def _ends_with_rank(entry: StoredTensor, ranks: int) -> bool:
-    """Whether it is cut as for exactly so many ranks.
-
-    Torch and TorchRec give each rank an equal share, rounded up, and the last rank what is left.
-    """
-    blocks = sorted(entry.blocks(), key=lambda block: block.corner)
-    return len(blocks) == ranks and any(
-        last < share == math.ceil(size / ranks) != math.ceil(size / (ranks + 1))
-        for size, share, last in zip(entry.shape, blocks[0].shape, blocks[-1].shape, strict=True)
-    )
+    cure = "with enable_consolidation=True"
+    if names:
+        return RankFiles(checkpoint.path, "shard-*.safetensors", len(names), cure)
+    if any(len(entry.blocks()) > 1 for entry in checkpoint.entries.values()):
+        return RankFiles(checkpoint.path, "*.safetensors", len(checkpoint.files), cure)
+    return None
 
 
 def _open(
