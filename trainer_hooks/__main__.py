@@ -30,7 +30,7 @@ def main() -> None:
     # As `python SCRIPT` would have them.
     sys.argv = arguments
     sys.path[0] = str(script.resolve().parent)
-    trainer_hooks.install()
+    trainer_hooks.install()  # which says how to get torch if it is missing
     if every_model:
         from trainer_hooks.model.installation import install_all
 

@@ -67,10 +67,9 @@ class Resume(Callback):  # type: ignore[misc]
         # Lightning's own handler would stop each rank at a batch of its own, and save nothing.
         if self._sigterm and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._sigterm)
-            # It puts these back after the stream has closed.
-            private(trainer._signal_connector, "_original_handlers")[signal.SIGTERM] = (
-                signal.SIG_DFL
-            )
+            # Lightning puts these handlers back after the stream has closed.
+            handlers = private(trainer._signal_connector, "_original_handlers")
+            handlers[signal.SIGTERM] = signal.SIG_DFL
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if self._fit:
@@ -108,7 +107,7 @@ class _Fit:
         self._place["generators"] = get_generators()
         wrap(trainer.fit_loop, "on_advance_start", self._begin_epoch, self._hooks)
         wrap(self._loop.val_loop, "reset", self._begin_validation, self._hooks)
-        self._hooks.callback(self._watch_validators, [])
+        self._hooks.callback(self._watch_validation_loaders, [])
         wrap(self._loop, "advance", self._run_batch, self._hooks)
 
     # Lightning's loops
@@ -156,10 +155,10 @@ class _Fit:
         advance(fetcher)
 
     def _begin_validation(self, reset: Callable[[], None]) -> None:
-        self._watch_validators(self._validators)
+        self._watch_validation_loaders(self._validation_loaders)
         reset()
 
-    def _watch_validators(self, loaders: list[Any]) -> None:
+    def _watch_validation_loaders(self, loaders: list[Any]) -> None:
         """Lightning may have loaded new ones, whose workers start afresh."""
         epoch = partial(getattr, self._trainer, "current_epoch")
         known = {id(each.loader): each for each in self._validation}
@@ -171,12 +170,12 @@ class _Fit:
 
     def _catch_up_validation(self, saved: dict[str, Any]) -> None:
         val_loop = self._loop.val_loop
-        if saved["workers"] and not self._validators:  # this epoch has no validation
+        if saved["workers"] and not self._validation_loaders:  # this epoch has no validation
             self._trainer.validating = True
             val_loop.setup_data()
             self._trainer.training = True
         val_loop._last_val_dl_reload_epoch = saved["loaded at"]
-        self._watch_validators(self._validators)
+        self._watch_validation_loaders(self._validation_loaders)
         for workers, state in zip(self._validation, saved["workers"], strict=False):
             workers.catch_up(state)
 
@@ -233,7 +232,7 @@ class _Fit:
         return [] if combined is None else list(combined.flattened)
 
     @property
-    def _validators(self) -> list[Any]:
+    def _validation_loaders(self) -> list[Any]:
         combined = private(self._loop.val_loop, "_combined_loader")
         return [] if combined is None else list(combined.flattened)
 

@@ -88,7 +88,6 @@ class _Run:
             "_load_rng_state": lambda *_: None,
         }
         for name, around in methods.items():
-            private(trainer, name)
             wrap(trainer, name, around, self._hooks)
 
     def _run_epoch(self, run: Callable[..., None], **given: Any) -> None:

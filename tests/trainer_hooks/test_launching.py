@@ -127,7 +127,8 @@ def test_streaming_a_plain_model_imports_neither_torchrec_nor_fbgemm(launch, cli
         import sys, torch, trainer_hooks
         streamer = trainer_hooks.RawEmbeddingStreamer(["raw"], [0], [2], interval=600)
         streamer.stream([1], torch.ones(1, 2))
-        trainer_hooks.attach(torch.nn.Embedding(3, 2)).flush()
+        trainer_hooks.attach(model := torch.nn.Embedding(3, 2)).flush()
+        assert trainer_hooks.memory_report(model).total(kind="weights").ram == 24
         assert not {"torchrec", "fbgemm_gpu"} & set(sys.modules)
     """
     launch("-c", dedent(code))

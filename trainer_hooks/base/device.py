@@ -25,7 +25,7 @@ class Device:
     """A device, with the CUDA streams on which training has changed its rows."""
 
     def __init__(self, device: torch.device) -> None:
-        """Give a tensor's device, which has an index."""
+        """`device` must be a tensor's, since a module's may lack the index of its GPU."""
         self.device = device
         self._training: tuple[torch.cuda.Stream, ...] = ()
         if self.is_gpu:

@@ -13,7 +13,7 @@ from trainer_hooks.base.options import Stateful
 TORCH = "torch's random generator"
 _PYTHON = "Python's random generator"
 WORDS = 624
-"""Each is a Mersenne Twister, which makes this many words at a time."""
+"""Each generator is a Mersenne Twister, which makes this many words at a time."""
 
 
 @dataclass(frozen=True)

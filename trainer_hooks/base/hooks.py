@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
+from ps_core.torch_versions import private
+
 
 class Hook:
-    """For `register_forward_hook` and its kin. A copy does nothing, nor does compiled code."""
+    """For `register_forward_hook` and the like. It does nothing in a copy or compiled code."""
 
     def __init__(self, function: Callable[..., None] | None = None) -> None:
         self._function = function
@@ -31,7 +33,7 @@ class Wrapper:
     def __init__(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         self._owner, self._name = owner, name
         self._around: Callable[..., Any] | None = around
-        self._method, self._was_own = getattr(owner, name), name in vars(owner)
+        self._method, self._was_own = private(owner, name), name in vars(owner)
         vars(owner)[name] = self
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -40,7 +42,7 @@ class Wrapper:
         return self._around(self._method, *arguments, **keywords)
 
     def remove(self) -> None:
-        """Whoever has wrapped the method since keeps it, and this then only passes calls on."""
+        """If other code has wrapped the method since, this stays and only passes calls on."""
         self._around, attributes = None, vars(self._owner)
         if attributes.get(self._name) is self:
             del attributes[self._name]

@@ -28,7 +28,7 @@ _BOUNDS = (
 _COUNTS = dict.fromkeys(("every_steps", "snapshot_every", "keep_snapshots"), 1) | dict.fromkeys(
     ("memory_limit", "spill_limit", "dirty_limit", "cut_limit"), 0
 )
-"""The least that each may be."""
+"""The options that are integers, each with its minimum."""
 
 
 @runtime_checkable
@@ -159,7 +159,7 @@ def with_defaults(**given: Any) -> StreamOptions:
 
 
 def for_rows_set_directly(**given: Any) -> StreamOptions:
-    """Only the caller knows where their steps end, and they belong to no model to resume."""
+    """The options for a streamer or KV-DB, which has no model to resume and sees no step's end."""
     if given.get("snapshot_every") or given.get("stateful"):
         raise InvalidInputError(
             "snapshot_every and stateful are for models; where rows are set directly, call "
@@ -169,7 +169,7 @@ def for_rows_set_directly(**given: Any) -> StreamOptions:
 
 
 def pop_stream_options(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Take out of a constructor's `arguments` the options of `attach`, and FBGEMM's for its own.
+    """Remove the options of `attach`, and of FBGEMM's streamer, from a constructor's `arguments`.
 
     A port becomes the address. Port 0 is what FBGEMM passes when LOCAL_RES_PORT is unset.
     """

@@ -1,7 +1,7 @@
 """The extension point: how a module or a TorchRec kernel hands its tables to a stream.
 
 A `Streamable` gets a `Binding`, which says what its tables are called, which regions of them this
-rank holds and what time it is. It answers with one `Part` for each region. Streaming, `verify` and
+rank holds and which step it is. It answers with one `Part` for each region. Streaming, `verify` and
 `restore` need nothing else.
 """
 
@@ -18,7 +18,7 @@ from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.options import StreamOptions, allows_non_finite
 
 TRAINER_STATE = "trainer_state"
-"""The table of what `resume` needs besides the model. Others for it have this name as a prefix."""
+"""The table of what `resume` needs besides the model. Related tables have this name as a prefix."""
 
 
 class Part(RowSource, Protocol):

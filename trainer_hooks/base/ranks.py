@@ -50,7 +50,7 @@ class Ranks:
         ]
 
     def together(self, action: Callable[[], _Result]) -> _Result:
-        """Run `action` on each rank. If it fails on one it fails on all, so none waits on."""
+        """Run `action` on each rank. If it raises on one rank it raises on all, so none hangs."""
         try:
             result = action()
         except Exception as error:
@@ -98,8 +98,8 @@ class Ranks:
         pauses, beats, heard_at = backoff(0.002, 0.5), 0, time.monotonic()
         while store.add("finished", 0) < self.size:
             time.sleep(next(pauses))
-            if beats != (beats := store.add("heartbeats", 0)):
-                heard_at = time.monotonic()
+            if (counted := store.add("heartbeats", 0)) != beats:
+                beats, heard_at = counted, time.monotonic()
             elif time.monotonic() > heard_at + _SILENCE_SECONDS:
                 return  # a rank has died, which the collective that follows reports
 

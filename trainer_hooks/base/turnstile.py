@@ -23,7 +23,7 @@ _RECHECK_SECONDS = 0.05
 class Entry:
     what: str
     lasts: Callable[[], object]
-    """False once its owner can no longer remove it."""
+    """Returns a false value once the entry's owner is gone, and so will never remove it."""
     thread: int = field(default_factory=threading.get_ident)
     since: float = field(default_factory=time.monotonic)
 
@@ -33,7 +33,7 @@ class _Token:
 
 
 class Turnstile:
-    """Any number may hold it, or else any number may read. Holds go first."""
+    """Admits any number of holds, or else any number of reads. A hold goes before a new read."""
 
     def __init__(self) -> None:
         self._holds: dict[Hashable, Entry] = {}
@@ -52,7 +52,7 @@ class Turnstile:
         self._wake()
 
     def abandon(self) -> None:
-        """This thread changes nothing, so any hold that it has is an exception's."""
+        """Drop this thread's holds, which an exception has left behind."""
         self._drop_mine(self._holds)
 
     def oldest_hold(self) -> Entry | None:

@@ -1,4 +1,4 @@
-"""A model's parameters and buffers that are no tables, and their optimizer state."""
+"""A model's parameters and buffers that are not embedding tables, and their optimizer state."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,8 @@ from trainer_hooks.base.options import allows_non_finite
 from trainer_hooks.base.part import Binding
 from trainer_hooks.capture.dtensor import Share, is_dtensor, local
 from trainer_hooks.capture.inventory import Inventory
-from trainer_hooks.capture.optimizers import Optimized
+from trainer_hooks.capture.optimizers import OptimizedParameter
+from trainer_hooks.capture.row_hashes import Rows
 from trainer_hooks.capture.tensor_part import ScannedPart, Tensors
 
 
@@ -83,7 +84,7 @@ class _Folded(Tensors):
     tensor: torch.Tensor
     start: int
 
-    def select(self, rows: slice | torch.Tensor) -> list[torch.Tensor]:
+    def select(self, rows: Rows) -> list[torch.Tensor]:
         dim = self.rows.shape[1]
         if isinstance(rows, slice) and self.tensor.is_contiguous():
             first, stop, _ = rows.indices(len(self.rows))
@@ -93,7 +94,7 @@ class _Folded(Tensors):
         places, padding = self._places(rows)
         return [self.tensor.take(places.masked_fill_(padding, 0)).masked_fill_(padding, 0)]
 
-    def assign(self, rows: slice | torch.Tensor, batch: RowBatch) -> None:
+    def assign(self, rows: Rows, batch: RowBatch) -> None:
         if isinstance(rows, slice) and self.tensor.is_contiguous():
             start = self.start + rows.start * self.rows.shape[1]
             values = self.tensor.view(-1)[start : start + batch.rows.size]
@@ -106,7 +107,7 @@ class _Folded(Tensors):
         at = torch.unravel_index(places[~padding], tensor.shape)
         tensor[at] = as_tensor(batch.rows).to(places.device)[~padding]
 
-    def _places(self, rows: slice | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _places(self, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
         (count, dim), device = self.rows.shape, self.rows.device
         if isinstance(rows, slice):
             rows = torch.arange(*rows.indices(count), device=device)
@@ -117,12 +118,12 @@ class _Folded(Tensors):
 
 def _blocks(schema: TableSchema, share: Share) -> list[_Block]:
     """A table has the same rows however its tensor is sharded, so that any job can restore it."""
-    dim, size = schema.dim, math.prod(share.whole)
+    dim, size = schema.dim, math.prod(share.global_shape)
     if not size:
         return [_Block(range(0), range(dim))]
     if not math.prod(share.shape):
         return []
-    if (run := share.run()) is not None:
+    if (run := share.flat_range()) is not None:
         at, stop = run.start, run.stop + (-size % dim if run.stop == size else 0)
         blocks = []
         while at < stop:  # the end of a row, whole rows, and the start of a row
@@ -133,11 +134,12 @@ def _blocks(schema: TableSchema, share: Share) -> list[_Block]:
             blocks.append(_Block(*place, start=at - run.start))
             at += count * width
         return blocks
-    if (columns := share.run(skip=1)) is not None and dim * share.whole[0] == size:
+    if (columns := share.flat_range(skip=1)) is not None and dim * share.global_shape[0] == size:
         return [_Block(range(share.offset[0], share.offset[0] + share.shape[0]), columns)]
     raise InvalidInputError(
-        f"{schema.name!r} cannot be streamed: this rank holds {share.shape} of {share.whole}, "
-        "which is no block of its rows and columns; shard it along its first dimension"
+        f"{schema.name!r} cannot be streamed: this rank holds {share.shape} of "
+        f"{share.global_shape}, which is no block of its rows and columns; shard it along its "
+        "first dimension"
     )
 
 
@@ -183,9 +185,11 @@ def _add(
         inventory.add(part, dense=True, replica=share.replica)
 
 
-def _add_sharded_state(inventory: Inventory, optimized: Optimized, key: str, share: Share) -> None:
+def _add_sharded_state(
+    inventory: Inventory, optimized: OptimizedParameter, key: str, share: Share
+) -> None:
     """State in the shape of a `DTensor` is sharded like it. Numbers are the same on every rank."""
-    probed, numbers = tuple(range(2, 2 + len(share.whole))), {}
+    probed, numbers = tuple(range(2, 2 + len(share.global_shape))), {}
 
     def add(name: str, dtype: torch.dtype) -> None:
         zero = local(optimized.parameter).new_zeros((), dtype=dtype)
@@ -195,7 +199,7 @@ def _add_sharded_state(inventory: Inventory, optimized: Optimized, key: str, sha
             return zero.new_zeros(share.shape) if value is None else value
 
         table = f"{key}.optimizer.{name}"
-        schema = _schema(inventory, table, zero.expand(share.whole), kind="optimizer")
+        schema = _schema(inventory, table, zero.expand(share.global_shape), kind="optimizer")
         _add(inventory, schema, share, get, lambda tensor: optimized.set(name, tensor))
 
     for name, value in optimized.probe(probed).items():
@@ -207,20 +211,25 @@ def _add_sharded_state(inventory: Inventory, optimized: Optimized, key: str, sha
 
 
 def add_optimizer_state(
-    inventory: Inventory, optimized: Optimized, key: str, like: dict[str, Any], *, replica: bool
+    inventory: Inventory,
+    optimized: OptimizedParameter,
+    key: str,
+    like: dict[str, Any],
+    *,
+    replica: bool,
 ) -> None:
     """Add a table `KEY.optimizer.NAME` for each value in `like`."""
 
     def add(name: str, value: Any) -> None:
         is_tensor = isinstance(value, torch.Tensor)
-        sample = _as_tensor(value, torch.float64 if isinstance(value, float) else None)
+        sample = _state_as_tensor(value, torch.float64 if isinstance(value, float) else None)
         zero, shape = sample.new_zeros(()), tuple(sample.shape)
 
         def get() -> torch.Tensor:
             value = optimized.get(name)
             if value is None:
                 return zero.new_zeros(shape)
-            return _as_tensor(value, zero.dtype)
+            return _state_as_tensor(value, zero.dtype)
 
         def put(tensor: torch.Tensor) -> None:
             optimized.set(name, tensor if is_tensor else tensor.item())
@@ -235,8 +244,8 @@ def add_optimizer_state(
         inventory.after_restore.append(lambda _: optimized.forget_if_blank())
 
 
-def _as_tensor(value: Any, dtype: torch.dtype | None) -> torch.Tensor:
-    """It stays where it is, whatever the default device."""
+def _state_as_tensor(value: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    """A tensor stays on its device and a number goes to the CPU, whatever the default device."""
     return torch.as_tensor(value, dtype=dtype, device=getattr(value, "device", "cpu"))
 
 

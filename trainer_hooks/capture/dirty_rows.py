@@ -13,7 +13,7 @@ from trainer_hooks.capture.host_loops import BLOCK
 
 
 class DirtyRows(ABC):
-    """The tables lie one after another, each from a whole block on, so its size never changes.
+    """A mask of fixed size, in which the tables follow each other and each starts a new block.
 
     Training marks rows while it holds the clock, before it changes them, so an interrupt leaves at
     worst a mark too many. One thread at a time takes them.
@@ -44,7 +44,7 @@ class DirtyRows(ABC):
 
     @abstractmethod
     def start_take(self, table: int) -> Callable[[], Ids]:
-        """What it returns gives the table's marked rows, ascending, which are then clear."""
+        """Returns a function that gives the table's marked rows, ascending, and clears them."""
 
 
 class DeviceRows(DirtyRows):

@@ -71,7 +71,7 @@ def group_of(modules: Iterable[nn.Module], *, dense: bool) -> "dist.ProcessGroup
 class Share:
     """The box of a tensor that this rank holds."""
 
-    whole: tuple[int, ...]
+    global_shape: tuple[int, ...]
     offset: tuple[int, ...]
     shape: tuple[int, ...]
     replica: bool
@@ -103,9 +103,9 @@ class Share:
         # A mesh without the first rank is one of several that hold the same, as under DDP.
         return Share(whole, tuple(offset), tuple(shape), copy or streaming[0] not in members)
 
-    def run(self, skip: int = 0) -> range | None:
+    def flat_range(self, skip: int = 0) -> range | None:
         """Its places in the flattened dimensions from `skip` on, unless they have gaps."""
-        whole, offset, shape = self.whole[skip:], self.offset[skip:], self.shape[skip:]
+        whole, offset, shape = self.global_shape[skip:], self.offset[skip:], self.shape[skip:]
         first_long = next((d for d, size in enumerate(shape) if size > 1), len(shape))
         if shape[first_long + 1 :] != whole[first_long + 1 :]:
             return None

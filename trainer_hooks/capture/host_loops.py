@@ -1,7 +1,7 @@
 """Compiled loops for rows on the CPU.
 
-Each torch call lets go of the GIL and must win it back from the other side, training or streaming.
-One of these does the work of about ten. Those that keep the GIL need no lock against each other.
+Each torch call lets go of the GIL and must win it back from the training or streaming thread. One
+loop does the work of about ten calls. The loops that keep the GIL need no lock against each other.
 """
 
 import math
@@ -83,7 +83,7 @@ def add_hashes(hashes: Array, words: Array, salts: Array) -> None:
 
 @compiled
 def swap_hashes(known: Ids, rows: Ids, hashes: Ids) -> Mask:
-    """Which of these rows had another hash."""
+    """Store the rows' new hashes, and return which rows had a different, known hash."""
     changed = np.empty(len(rows), np.bool_)
     for at, row in enumerate(rows):
         changed[at] = known[row] != hashes[at] and known[row] != UNKNOWN

@@ -1,4 +1,4 @@
-"""`Inventory`: the parts found in a model, and what those who find them share."""
+"""`Inventory`: the parts found in a model, and what the code that finds them shares."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 
 from ps_core.arrays import Array
 from ps_core.schema import StateField, TableSchema
-from ps_core.torch_versions import private
 from trainer_hooks.base.hooks import Hook, wrap
 from trainer_hooks.base.part import Binding, Part, Region
 from trainer_hooks.base.ranks import Ranks
@@ -52,13 +51,13 @@ class Inventory:
     """For the same tables: what their schemas say of raw ids that are not mapped."""
     step_listeners: list[Callable[[Optimizer], None]] = field(default_factory=list)
     checks: list[Callable[[], None]] = field(default_factory=list)
-    """Each raises while the parts no longer stand for the model. Any thread may run them."""
+    """Each raises while the parts no longer match the model. Any thread may run them."""
     bundles: list[list[str]] = field(default_factory=list)
-    """The tables of each are restored together or not at all. They are the same on all ranks."""
+    """Groups of tables that are restored together or not at all, the same on all ranks."""
     restore_checks: list[tuple[str, Callable[[Array], str | None]]] = field(default_factory=list)
     """Each is given the stored rows of a table, and says why this model cannot take them."""
     restored: set[str] = field(default_factory=set)
-    """The tables that `restore` loads, once it knows."""
+    """The tables that `restore` loads. It is empty until the restore has been planned."""
     before_restore: list[Callable[[], None]] = field(default_factory=list)
     after_restore: list[Callable[[int], None]] = field(default_factory=list)
     """Each gets the restored step."""
@@ -70,7 +69,7 @@ class Inventory:
 
     @property
     def replicated(self) -> bool:
-        """Whether what every rank holds alike is another rank's to send."""
+        """True on all ranks but the first, which alone sends the tensors that every rank holds."""
         return self.ranks.rank > 0
 
     def wants(self, table: str, *, flagged: bool) -> bool:
@@ -119,7 +118,7 @@ class Inventory:
         )
 
     def resend_after(self, owner: object, method: str, parts: Sequence[Part]) -> None:
-        """That method overwrites these parts."""
+        """Send these parts in full after each call of a method that overwrites them."""
 
         def around(call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
             try:
@@ -132,7 +131,7 @@ class Inventory:
             wrap(owner, method, around, self.binding.cleanup)
 
     def resend_after_load(self, module: nn.Module, parts: Sequence[Part]) -> None:
-        """`module` itself holds the tensors of these parts."""
+        """Send these parts in full after a load into `module`, which holds their tensors."""
         # Not a load_state_dict hook, which DistributedModelParallel runs for only some modules.
         self.resend_after(module, "_load_from_state_dict", parts)
 
@@ -163,7 +162,7 @@ class Inventory:
             self.binding.cleanup.callback(handle.remove)
 
     def _count_steps_of_copy(self, record: Any) -> None:
-        """It is the whole copy that a pass reaches, and FSDP2 makes that at the first forward."""
+        """A backward pass reaches FSDP2's unsharded copy, which the first forward pass creates."""
         clock, counted = self.binding.clock, weakref.WeakValueDictionary[int, torch.Tensor]()
 
         def reached(copy: torch.Tensor) -> None:
@@ -179,5 +178,4 @@ class Inventory:
                 self.binding.cleanup.callback(handle.remove)
 
         count()
-        private(record, "init_unsharded_param")
         wrap(record, "init_unsharded_param", count, self.binding.cleanup)

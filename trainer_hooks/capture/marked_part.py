@@ -51,7 +51,7 @@ class MarkedPart(TensorPart):
         def finish() -> Ids:
             rows = take()
             if self._hashes and len(rows):
-                # Or the read of each would find it changed and mark it again, which is only slower.
+                # Otherwise reading each row would mark it again, which is correct but slower.
                 with suppress(DeviceMemoryError), self.device.in_order(), self._observing:
                     self._hashes.forget(self.device.upload(rows))
             return rows + self.id_range.first
@@ -85,8 +85,9 @@ class MarkedPart(TensorPart):
 
 @contextmanager
 def accounted_for(parts: Iterable[object]) -> Iterator[None]:
-    """The caller holds the clock, and marks or resends whatever it writes inside.
+    """Keeps the writes inside the block from counting as writes in place, which need a scan.
 
+    The caller holds the clock, and marks or resends whatever it writes.
     Give all the parts that share the tensors. If the block raises, they count as overwritten.
     """
     known = [part for part in parts if isinstance(part, MarkedPart) and part._is_as_known()]

@@ -1,73 +1,30 @@
-"""What `optimizer.step()` does to a model: when it runs, and which state it keeps."""
+"""Which state an optimizer keeps for a parameter, and how tables read and restore it."""
 
 import inspect
-import os
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from ps_core.errors import InvalidInputError
 from trainer_hooks.base.generators import get_generators, set_generators
-from trainer_hooks.base.part import Binding
-from trainer_hooks.base.turnstile import while_running
 from trainer_hooks.capture.dtensor import is_dtensor, local
 
 PROBE_SHAPE = (3, 5)
 _CURE = "use resume(), which saves any state, or leave it out of `optimizers`"
 
 
-def watch_steps(binding: Binding, listeners: list[Callable[[Optimizer], None]]) -> None:
-    """Hold the clock through every optimizer's step, and tell the listeners before letting go."""
-    clock, process = binding.clock, os.getpid()  # a forked child has the hooks, but no stream
-    stepping: set[int] = set()
-
-    def before(optimizer: Optimizer, *_: object) -> None:
-        if os.getpid() == process:
-            if id(optimizer) in stepping:  # its last step broke off, and the listeners missed it
-                clock.flushes += 1
-            stepping.add(id(optimizer))
-            # No hook runs after a step that raises, so the hold ends with the call itself.
-            what = f"{type(optimizer).__name__}.step()"
-            clock.hold(id(optimizer), what, while_running(_stepping_frame()))
-
-    def after(optimizer: Optimizer, *_: object) -> None:
-        if os.getpid() == process:
-            for listener in listeners:
-                listener(optimizer)
-            stepping.discard(id(optimizer))
-            clock.release(id(optimizer))
-            clock.optimizer_stepped(optimizer)
-
-    binding.cleanup.callback(register_optimizer_step_pre_hook(before).remove)
-    binding.cleanup.callback(register_optimizer_step_post_hook(after).remove)
-
-
-def _stepping_frame() -> FrameType:
-    """The call of torch's that runs the hooks and the step between them."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__") != Optimizer.__module__:
-        frame = frame.f_back
-    return frame
-
-
 @dataclass(frozen=True, eq=False)
-class Optimized:
+class OptimizedParameter:
     """A parameter with the optimizer that steps it."""
 
     optimizer: Optimizer
     group: dict[str, Any]
     parameter: torch.Tensor
-    _names: set[str] = field(default_factory=set)  # of its state, once probed
-    _lasting: set[str] = field(default_factory=set)  # those that exist before any gradient
+    _names: set[str] = field(default_factory=set)  # the names of its state, once probed
+    _lasting: set[str] = field(default_factory=set)  # state to keep even if it is all zeros
 
     def probe(self, shape: Iterable[int]) -> dict[str, Any]:
         """The state that a parameter of this shape has after a step.
@@ -83,10 +40,10 @@ class Optimized:
         dummy.grad = gradient.to_sparse(1) if issubclass(kind, torch.optim.SparseAdam) else gradient
         generators = get_generators()  # from which an optimizer that adds noise draws
         try:
-            twin = kind([dummy], **{key: settings[key] for key in settings if key in accepted})
-            twin.param_groups[0].update(settings)
-            self._lasting.update(twin.state.get(dummy, ()))
-            twin.step()
+            trial = kind([dummy], **{key: settings[key] for key in settings if key in accepted})
+            trial.param_groups[0].update(settings)
+            self._lasting.update(trial.state.get(dummy, ()))
+            trial.step()
         except Exception as error:
             raise InvalidInputError(
                 f"cannot tell which state {kind.__name__} keeps, since a trial step failed with "
@@ -94,7 +51,7 @@ class Optimized:
             ) from error
         finally:
             set_generators(generators)
-        state = {name: value for name, value in twin.state[dummy].items() if value is not None}
+        state = {name: value for name, value in trial.state[dummy].items() if value is not None}
         self._names.update(state)
         return state
 
@@ -157,9 +114,9 @@ class Optimized:
 
 def like_parameter(parameter: torch.Tensor, value: Any) -> Any:
     """Makes this rank's share of a gradient or of state a `DTensor`, if the parameter is one."""
-    if not (
-        is_dtensor(parameter) and torch.is_tensor(value) and value.shape == local(parameter).shape
-    ):
+    if not (is_dtensor(parameter) and torch.is_tensor(value)):
+        return value
+    if value.shape != local(parameter).shape:
         return value
     whole = torch.zeros_like(parameter, dtype=value.dtype)
     local(whole).copy_(value)
@@ -172,9 +129,9 @@ class OptimizerIndex:
     def __init__(self, optimizers: Iterable[Optimizer], *, lenient: bool = False) -> None:
         """`lenient`: state that fits no table is saved elsewhere, and is no reason to raise."""
         self._lenient = lenient
-        self._by_storage: dict[int, list[Optimized]] = {}
+        self._by_storage: dict[int, list[OptimizedParameter]] = {}
         self.unmatched: set[Optimizer] = set()
-        """Those that have parameters, of which `find` has not yet met any."""
+        """The optimizers that have parameters, none of which `find` has returned yet."""
         self.in_tables: dict[Optimizer, dict[int, set[str]]] = {}
         """The state that some rank streams, by optimizer and the `id` of the parameter."""
         for optimizer in optimizers:
@@ -182,11 +139,13 @@ class OptimizerIndex:
                 for parameter in group["params"]:
                     if parameter.numel():
                         self.unmatched.add(optimizer)
-                        entry = Optimized(optimizer, group, parameter)
+                        entry = OptimizedParameter(optimizer, group, parameter)
                         entry.keep_expected()
                         self._by_storage.setdefault(_storage(parameter), []).append(entry)
 
-    def find(self, tensor: torch.Tensor, key: str, *, by_row: bool) -> tuple[Optimized, int] | None:
+    def find(
+        self, tensor: torch.Tensor, key: str, *, by_row: bool
+    ) -> tuple[OptimizedParameter, int] | None:
         """The parameter whose state travels with `tensor`, and how many values come before it."""
         for entry in self._by_storage.get(_storage(tensor), ()) if self._by_storage else ():
             parameter, offset = entry.parameter, 0

@@ -77,7 +77,7 @@ class RowHashes:
             mark(torch.from_numpy(at), torch.from_numpy(changed))
 
     def forget(self, rows: torch.Tensor | None = None) -> None:
-        """These rows, or all, will be sent anyway, so their next values are no news."""
+        """These rows, or all, will be sent anyway, so their next values need no mark."""
         if rows is None:
             self._hashes.fill_(UNKNOWN)
         else:

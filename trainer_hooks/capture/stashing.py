@@ -18,7 +18,7 @@ from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.part import Binding
 
 _clocks: list[StepClock] = []
-"""Of the open streams that read optimizer state."""
+"""The clocks of the open streams that read optimizer state."""
 
 
 def watch_stashing(binding: Binding) -> None:

@@ -13,7 +13,7 @@ from trainer_hooks.base.part import Region
 from trainer_hooks.capture.dense import add_optimizer_state, check_plain
 from trainer_hooks.capture.dtensor import is_dtensor, local
 from trainer_hooks.capture.inventory import Inventory, Target
-from trainer_hooks.capture.optimizers import PROBE_SHAPE, Optimized
+from trainer_hooks.capture.optimizers import PROBE_SHAPE, OptimizedParameter
 from trainer_hooks.capture.tensor_part import ScannedPart, TensorPart, Tensors
 
 
@@ -26,7 +26,7 @@ class _SparsePart(ScannedPart):
 
     _only_gradient_rows = False
     _steps = 0
-    _other_writes: tuple[int, object] = (-1, None)  # as of that flush
+    _other_writes: tuple[int, object] = (-1, None)  # a flush's number, and the writes by then
 
     def stepped(self, optimizer: Optimizer, weight: torch.Tensor) -> None:
         for group in optimizer.param_groups:
@@ -39,9 +39,9 @@ class _SparsePart(ScannedPart):
                     self.mark(weight.grad._indices()[0])
                     self._steps += 1
 
-    def _moment(self) -> object:
+    def _scan_trigger(self) -> object:
         if not self._only_gradient_rows:
-            return super()._moment()
+            return super()._scan_trigger()
         rows, flushes = self._fetch(False).rows, self._clock.flushes
         if self._binding.options.check_rows:
             return flushes
@@ -57,13 +57,15 @@ def add_embedding(inventory: Inventory, module: nn.Module, prefix: str) -> None:
     inventory.count_steps_of(module)
     share = inventory.share_of(weight(), key)
     rows, columns = (range(at, at + n) for at, n in zip(share.offset, share.shape, strict=True))
-    region = Region(name, share.whole[0], share.whole[1], rows, (columns.start, columns.stop))
+    region = Region(
+        name, share.global_shape[0], share.global_shape[1], rows, (columns.start, columns.stop)
+    )
 
     def checked() -> torch.Tensor:
         tensor = weight()
-        if tensor.shape != share.whole:
+        if tensor.shape != share.global_shape:
             raise InvalidInputError(
-                f"{name!r} changed its shape from {share.whole} to {tuple(tensor.shape)}; "
+                f"{name!r} changed its shape from {share.global_shape} to {tuple(tensor.shape)}; "
                 "close the stream before resizing a table, and attach again afterwards"
             )
         return tensor
@@ -110,7 +112,7 @@ def add_table(
 class _RowState:
     """A table's share of the state of the parameter in which it lies."""
 
-    def __init__(self, optimized: Optimized, offset: int, shape: torch.Size) -> None:
+    def __init__(self, optimized: OptimizedParameter, offset: int, shape: torch.Size) -> None:
         self.optimized = optimized
         self.fields: list[StateField] = []
         self.scalars: dict[str, object] = {}

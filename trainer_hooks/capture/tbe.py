@@ -26,7 +26,7 @@ from trainer_hooks.capture.tensor_part import TensorPart, Tensors
 _OPS = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
 _WAS_FLAGGED = "_trainer_hooks_flag"
 _KINDS = ("weights", "momentum1", "momentum2", "prev_iter", "row_counter")
-"""Of the tensors in which a fused TBE keeps its rows and their optimizer state."""
+"""The name prefixes of the tensors that hold a fused TBE's rows and optimizer state."""
 
 
 def is_tbe(module: object) -> bool:
@@ -169,7 +169,6 @@ class _FusedTables:
         if self._parts and has_cache:
             methods |= {"_prefetch": self._move_rows, "reset_cache_states": self._drop_cache}
         for name, around in methods.items():
-            private(tbe, name)
             wrap(tbe, name, around, self._binding.cleanup)
         if private(tbe, "step") and self._weights[0].is_cuda and has_graphs():
             for part in self._parts:  # one of those graphs may train this TBE

@@ -26,7 +26,7 @@ from trainer_hooks.capture.row_hashes import RowHashes, Rows
 _HOST_CHUNK_BYTES = limits.MIB
 """The most that one turn at the clock copies, and so the longest that training waits."""
 _GPU_CHUNK_BYTES = 16 * limits.MIB
-"""There a turn only enqueues, and this bounds the memory that it borrows."""
+"""On a GPU a turn only enqueues work, so this bounds the memory that it borrows."""
 _RESTING_CHUNK_BYTES = 16 * limits.MIB
 """A turn on the CPU while training waits for a flush or a snapshot."""
 _RESTING_THREADS = min(os.cpu_count() or 1, 8)
@@ -54,13 +54,13 @@ class Tensors:
         tensors = self.rows, *self.state.values()
         return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
 
-    def select(self, rows: slice | torch.Tensor) -> list[torch.Tensor]:
+    def select(self, rows: Rows) -> list[torch.Tensor]:
         """These rows of each tensor. An index gives copies; a slice may give views."""
         if isinstance(rows, slice):
             return [tensor[rows] for tensor in self]
         return [tensor.index_select(0, rows.to(tensor.device)) for tensor in self]
 
-    def assign(self, rows: slice | torch.Tensor, batch: RowBatch) -> None:
+    def assign(self, rows: Rows, batch: RowBatch) -> None:
         pairs = [(self.state[name], values) for name, values in batch.state.items()]
         for tensor, values in [(self.rows, batch.rows), *pairs]:
             if tensor.is_cpu:  # NumPy copies straight from the server's read-only message
@@ -260,17 +260,17 @@ class ScannedPart(TensorPart):
     _scanned: object = None
 
     def start_take(self) -> Callable[[], Ids]:
-        flushes, moment = self._clock.flushes, self._moment()
-        if moment != self._scanned:
+        flushes, trigger = self._clock.flushes, self._scan_trigger()
+        if trigger != self._scanned:
             self._scan()
-            self._scanned = moment
+            self._scanned = trigger
         self._flushes = flushes
         return super().start_take()
 
     def _begin_watching(self) -> None:
         self._keep_hashes()
 
-    def _moment(self) -> object:
-        """It stays the same while nothing happens that calls for a scan."""
+    def _scan_trigger(self) -> object:
+        """A value that changes whenever the rows need another scan."""
         rows = self._fetch(False).rows
         return self._clock.activity, None if rows.is_inference() else rows._version

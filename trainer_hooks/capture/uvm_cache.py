@@ -7,6 +7,7 @@ import torch
 
 from ps_core.errors import InvalidInputError
 from ps_core.torch_versions import private
+from trainer_hooks.capture.row_hashes import Rows
 from trainer_hooks.capture.tensor_part import Tensors
 
 
@@ -39,7 +40,7 @@ class CachedTensors(Tensors):
     tbe: Any
     first_cache_index: int
 
-    def select(self, rows: slice | torch.Tensor) -> list[torch.Tensor]:
+    def select(self, rows: Rows) -> list[torch.Tensor]:
         if isinstance(rows, slice):
             rows = torch.arange(*rows.indices(len(self.rows)), device=self.rows.device)
         stored, *rest = super().select(rows)

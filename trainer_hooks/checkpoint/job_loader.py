@@ -16,7 +16,7 @@ _UNTOUCHED = "Nothing was restored"
 
 
 class JobLoader:
-    """Making one reads and checks the state, and changes nothing."""
+    """The constructor reads and checks the state. Only `rehearse` and `load` change anything."""
 
     def __init__(self, job: JobState, saved: SavedState | None, ranks: Ranks, where: str) -> None:
         """`where` names the saved step, for messages."""

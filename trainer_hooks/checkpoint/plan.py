@@ -21,7 +21,7 @@ class Restored(int):
     loaded: dict[str, str]
     """The model's tables that were loaded, each with the name that it has on the server."""
     partial: dict[str, str]
-    """Those of them that kept some rows or their optimizer state, and why."""
+    """The loaded tables that kept some of their own rows or their optimizer state, and why."""
     left: dict[str, str]
     """The model's tables that kept their values, and why."""
     unused: list[str]
@@ -29,7 +29,7 @@ class Restored(int):
 
     @property
     def report(self) -> str:
-        """All of it, for people."""
+        """The same facts as text, with a line for each table that was not simply loaded."""
         count = len(self.loaded) + len(self.left)
         lines = [f"loaded {len(self.loaded)} of the model's {count} tables, at step {int(self)}"]
         lines += [f"  {new!r} from {old!r}" for new, old in self.loaded.items() if new != old]
@@ -41,7 +41,7 @@ class Restored(int):
 
 @dataclass
 class Plan:
-    """By the names of the model's tables."""
+    """Each field is keyed by the names of the model's tables."""
 
     sources: dict[str, TableInfo] = field(default_factory=dict)
     with_state: set[str] = field(default_factory=set)
@@ -84,8 +84,9 @@ def make_plan(
     request: Request,
     edited: Collection[str] = (),
 ) -> Plan:
-    """The tables of a bundle make sense only together. Raises unless something can be loaded.
+    """Decide which stored table each of `mine` loads from. Raises unless some table can.
 
+    The tables of a bundle load only together.
     Tables that were `edited` from outside, as by an import, may lack their optimizer state.
     """
     request.naming.check(mine.values(), stored)
@@ -109,9 +110,9 @@ def make_plan(
             )
     for bundle in bundles:
         different += _keep_together(plan, bundle)
-    _follow_owners(plan, mine)
+    _keep_state_with_parameters(plan, mine)
 
-    lacks = f"{request.source} has {len(stored)} tables, and lacks {some(missing)}"
+    lacks = f"{request.source} has {len(stored)} tables, and lacks {shortlist(missing)}"
     if missing and not plan.sources and not different:
         raise NotFoundError(
             f"{lacks}; check the address and the model name, or pass rename={{OLD: NEW}} if they "
@@ -119,7 +120,7 @@ def make_plan(
         )
     if missing and request.strict:
         unused = [repr(name) for name in plan.result(0, stored).unused]
-        renaming = f"rename={{OLD: NEW}} to load from {some(unused)}, or " * bool(unused)
+        renaming = f"rename={{OLD: NEW}} to load from {shortlist(unused)}, or " * bool(unused)
         raise NotFoundError(
             f"{lacks}; pass {renaming}exclude=[...] or strict=False to leave what is new as it "
             "is. Nothing was restored"
@@ -127,7 +128,7 @@ def make_plan(
     if different and (request.strict or not plan.sources):
         cure = "; pass strict=False to load what fits, or exclude=[...]" * bool(plan.sources)
         raise ConflictError(
-            f"{request.source} differs: {some(different)}{cure}. Nothing was restored"
+            f"{request.source} differs: {shortlist(different)}{cure}. Nothing was restored"
         )
     if not plan.sources:
         raise NotFoundError("include and exclude leave no table to restore")
@@ -146,8 +147,8 @@ def _pair(
             fitting[prefix] = pairs
     if len(fitting) > 1:
         raise ConflictError(
-            f"this module could be {some(map(repr, fitting))} of {request.source}; say which, as "
-            f"in rename={ {min(fitting): ''} }. Nothing was restored"
+            f"this module could be {shortlist(map(repr, fitting))} of {request.source}; say "
+            f"which, as in rename={ {min(fitting): ''} }. Nothing was restored"
         )
     return next(iter(fitting.values()), {})
 
@@ -190,7 +191,7 @@ def _keep_together(plan: Plan, bundle: Collection[str]) -> list[str]:
     return [f"{name!r} goes only with {absent!r}" for name in present[:1]]
 
 
-def _follow_owners(plan: Plan, mine: Mapping[str, TableSchema]) -> None:
+def _keep_state_with_parameters(plan: Plan, mine: Mapping[str, TableSchema]) -> None:
     """Half a parameter's optimizer state, such as Adam's count of steps, is worse than none."""
     owners = {key_of(schema): schema for schema in mine.values() if schema.kind != "optimizer"}
     states: dict[str, list[str]] = {}
@@ -216,7 +217,7 @@ def _fields(schema: TableSchema) -> str:
     return ", ".join(f"{f.name!r}{' per row' * f.per_row}" for f in schema.state) or "none"
 
 
-def some(problems: Iterable[str]) -> str:
+def shortlist(problems: Iterable[str]) -> str:
     distinct = list(dict.fromkeys(problems))
     more = len(distinct) - _PROBLEMS_SHOWN
     return "; ".join(distinct[:_PROBLEMS_SHOWN]) + (f"; and {more} more" if more > 0 else "")

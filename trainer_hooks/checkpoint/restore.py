@@ -28,7 +28,7 @@ from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.checkpoint.agreed_source import open_agreed
 from trainer_hooks.checkpoint.name_map import Naming
-from trainer_hooks.checkpoint.plan import Plan, Request, Restored, make_plan, some
+from trainer_hooks.checkpoint.plan import Plan, Request, Restored, make_plan, shortlist
 from trainer_hooks.model import attachment, discovery
 
 _log = logging.getLogger(__name__)
@@ -69,8 +69,8 @@ def restore(
 
     `backup` is the URL of `ps-inspect backup`, by default `PS_BACKUP`. Most rows are then read from
     its files, and the shards send only those that differ. If the shards have lost what is asked
-    for, the backup stands in. One that is given here also does if they cannot be reached, or hold
-    another model of the same name.
+    for, the backup stands in. A backup that is given here also stands in if the shards cannot be
+    reached, or hold another model of the same name.
 
     The server and the ranks default to those of the model's stream, or else of `install`.
     All checks come before the model is touched. For a sharded or DDP model it is a collective.
@@ -142,18 +142,18 @@ def load(
         for name in dict.fromkeys(name for theirs in ranks.gather(gaps) for name in theirs):
             plan.note(name, "the server lacks some of its rows")
         result = plan.result(before.step or 0, stored)
-        as_on_server = source.snapshot is None and all(a == b for a, b in result.loaded.items())
+        same_names = all(mine == theirs for mine, theirs in result.loaded.items())
+        as_on_server = source.snapshot is None and same_names
         for stream in attachment.streams_of(model):
             if stream.started or not as_on_server:
                 held.callback(stream.resend)
             held.enter_context(stream._clock.changing())
         step, show = int(result), progress and ranks.rank == 0
         inventory.restored.update(plan.sources)
-        ranks.patiently(lambda: _load(model, source, inventory, loads, step, show))
+        ranks.patiently(lambda: _write_rows(model, source, inventory, loads, step, show))
         if not accept_unsettled:
             ranks.together(lambda: _check_unchanged(source, plan))
         # Before the streams send their rows again, which tells the shards where these came from.
-        same_names = all(mine == stored for mine, stored in result.loaded.items())
         all_of_it = same_names and not (plan.left or plan.partial)
         attachment.note_restored(model, source, step, all_of_it=all_of_it)
     if ranks.rank == 0:
@@ -174,7 +174,7 @@ class _Load:
 
     @property
     def rows(self) -> int | None:
-        """How many there must be, unless rows come and go."""
+        """How many rows the part must get, or None if its table's rows come and go."""
         if isinstance(self.part, DynamicPart) or self.table.num_rows is None:
             return None
         held = self.part.id_range
@@ -182,7 +182,7 @@ class _Load:
 
 
 def _all_schemas(inventory: Inventory) -> dict[str, TableSchema]:
-    """Of every rank. The first speaks first, so that what all of them hold travels only once."""
+    """The schemas of all ranks. Rank 0 sends first, so that shared schemas travel only once."""
     ranks, found = inventory.ranks, dict[str, str]()
     mine = {
         part.schema.name: wire.encode_schema(part.schema).SerializeToString().hex()
@@ -219,7 +219,7 @@ def _check_unchanged(source: Source, plan: Plan) -> None:
 def _check_rows(
     source: Source, inventory: Inventory, plan: Plan, loads: list[_Load], strict: bool
 ) -> list[str]:
-    """Gives the tables of which the server lacks rows."""
+    """Raise if the stored rows do not fit. Returns the tables of which the server lacks rows."""
     counted = [load for load in loads if load.rows and load.part.id_range.modulus == 1]
     counts = map_ahead(lambda it: source.count(it.table.name, it.part.id_range), counted, _COUNTS)
     gaps = {
@@ -229,8 +229,9 @@ def _check_rows(
     }
     if gaps and strict:
         raise NotFoundError(
-            f"the server lacks {some(gaps.values())} that this rank needs; was it streamed with "
-            "full_send=False? Pass strict=False to load those that it has. Nothing was restored"
+            f"the server lacks {shortlist(gaps.values())} that this rank needs; was it streamed "
+            "with full_send=False? Pass strict=False to load those that it has. Nothing was "
+            "restored"
         )
     checks = [(name, check) for name, check in inventory.restore_checks if name in plan.sources]
     problems = [
@@ -238,11 +239,11 @@ def _check_rows(
         for name, check in checks
     ]
     if any(problems):
-        raise ConflictError(f"{some(filter(None, problems))}. Nothing was restored")
+        raise ConflictError(f"{shortlist(filter(None, problems))}. Nothing was restored")
     return list(gaps)
 
 
-def _load(
+def _write_rows(
     model: nn.Module,
     source: Source,
     inventory: Inventory,

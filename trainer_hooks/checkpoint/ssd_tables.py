@@ -29,7 +29,7 @@ from ps_core.errors import (
 from ps_core.files import sync_path
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.model import discovery
-from trainer_hooks.model.ssd_modules import prefixed_modules
+from trainer_hooks.model.ssd_modules import ssd_modules_of
 from trainer_hooks.ssd.bags import SSDEmbeddingBags
 from trainer_hooks.ssd.keyspace import NOT_FILED, Keyspace
 from trainer_hooks.ssd.manifest import describe, read_manifest, write_manifest
@@ -124,7 +124,7 @@ def load_tables(
 def _find(model: torch.nn.Module, group: "dist.ProcessGroup | None") -> tuple[list[_Table], Ranks]:
     tables = [
         _Table(prefix + table.name, bags, number)
-        for prefix, bags in prefixed_modules(model)
+        for prefix, bags in ssd_modules_of(model)
         for number, table in enumerate(bags.tables)
     ]
     ranks = Ranks(group or discovery.group_of(model, dense=False))
@@ -146,6 +146,7 @@ def _on_disk(ranks: Ranks, action: Callable[[], _Result]) -> _Result:
 def _save(table: _Table, folder: Path, stem: str) -> dict[str, Any]:
     cache = table.bags._cache
     cache.write_back(table.number)
+    shard = [cache.owned.remainder, cache.owned.modulus]
     files: list[dict[str, Any]] = []
     for kind, keyspace in table.keyspaces.items():
         scan = keyspace.scan()
@@ -157,18 +158,12 @@ def _save(table: _Table, folder: Path, stem: str) -> dict[str, Any]:
             data, name = safetensors.numpy.save(tensors), f"{stem}-{len(files)}.safetensors"
             (folder / name).write_bytes(data)
             sync_path(folder / name)
-            files.append(
-                {
-                    "name": name,
-                    "kind": kind,
-                    "shard": [cache.owned.remainder, cache.owned.modulus],
-                    "xxh3": xxhash.xxh3_64_hexdigest(data),
-                }
-            )
+            checksum = xxhash.xxh3_64_hexdigest(data)
+            files.append({"name": name, "kind": kind, "shard": shard, "xxh3": checksum})
     sync_path(folder)
     return {
         "name": table.name,
-        "shard": [cache.owned.remainder, cache.owned.modulus],
+        "shard": shard,
         "layout": table.layout,
         "step": table.bags.step,
         "files": files,

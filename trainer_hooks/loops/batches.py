@@ -38,16 +38,15 @@ class Batches(Generic[_Batch]):
 
     @property
     def epoch(self) -> int:
-        """Of the last batch that was drawn, from 0."""
+        """The epoch of the last batch that was drawn, counted from 0."""
         return self._epoch
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> _Batch:
-        if self._ahead is None and sys._getframe(1).f_globals.get("__name__", "").startswith(
-            _PIPELINES
-        ):
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if self._ahead is None and caller.startswith(_PIPELINES):
             raise InvalidInputError(
                 "a TorchRec pipeline draws batches before it trains them; say how many with "
                 "Batches(loader, ahead=N), which is len(pipeline.batches) after a step"

@@ -41,7 +41,7 @@ class Driver:
         next(self._steps)
 
     def undo_repeated_work(self) -> None:
-        """The framework has begun the saved epoch a second time, hooks and all."""
+        """Load the saved state again, since the framework has rerun the saved epoch's hooks."""
         if _writes_to(self._model) != self._writes:
             raise ConflictError(
                 "a hook changed the model's parameters as this run or its epoch began, which the "
@@ -59,7 +59,7 @@ class Driver:
         self.stream.close()
 
     def abandon(self) -> None:
-        """For when an error is on its way up."""
+        """Close the stream without raising, since another error is propagating."""
         self.stream._close_and_log()
 
 

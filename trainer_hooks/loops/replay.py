@@ -21,7 +21,7 @@ from trainer_hooks.base.options import Stateful
 _log = logging.getLogger(__name__)
 
 _RECENT_DRAWS = 4
-"""A batch that was fetched ahead may have been made in one of these, from shared generators."""
+"""The generators are saved before so many draws, any of which may have made a prefetched batch."""
 _MOST_PAST_EPOCHS = 256
 """Each adds about 10 KiB to the trainer's state."""
 _HOLDERS = ("sampler", "batch_sampler", "generator", "synchronized_generator")
@@ -109,12 +109,8 @@ class Replay:
         return place | {"past": list(self._past)}
 
     def load_state_dict(self, state: dict[str, Any], /) -> None:
-        self.draws, self._start, self._before = (
-            state["draws"],
-            state["start"],
-            dict(state["before"]),
-        )
-        self._past = list(state["past"])
+        self.draws, self._start = state["draws"], state["start"]
+        self._before, self._past = dict(state["before"]), list(state["past"])
 
 
 def knows_its_place(loader: object) -> TypeGuard[Stateful]:

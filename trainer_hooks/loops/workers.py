@@ -43,7 +43,6 @@ class Workers:
 
     def _watch(self) -> None:
         if keeps_workers(self.loader):
-            private(self.loader, "_get_iterator")
             wrap(self.loader, "_get_iterator", self._start_workers, self._hooks)
             self._watch_passes(private(self.loader, "_iterator"))
 
@@ -55,7 +54,6 @@ class Workers:
 
     def _watch_passes(self, iterator: Any) -> None:
         if iterator is not None:
-            private(iterator, "_reset")
             wrap(iterator, "_reset", self._begin_pass, self._hooks)
 
     def _begin_pass(self, begin: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

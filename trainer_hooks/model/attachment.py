@@ -50,8 +50,9 @@ def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stre
         options["address"] = address
     chosen = with_defaults(**options)
     if attachment := attachment_of(model):
-        _refuse_rest(model, attachment.model, attachment.stream)
-        return _unchanged(attachment.stream, chosen, options)
+        _check_covers(model, attachment.model, attachment.stream)
+        _check_same_options(attachment.stream, chosen, options)
+        return attachment.stream
     owners = [module for module in discovery.modules_of(model) if _own_stream(module)]
     if len(set(owners)) > 1:
         raise ConflictError(
@@ -59,11 +60,11 @@ def attach(model: nn.Module, address: str | None = None, **options: Any) -> Stre
             "without enable_raw_embedding_streaming, and attach() streams them together"
         )
     if owners and (stream := _own_stream(owners[0])):
-        _unchanged(stream, chosen, options)
+        _check_same_options(stream, chosen, options)
         if stream.started:
-            _refuse_rest(model, owners[0], stream)
+            _check_covers(model, owners[0], stream)
         else:
-            _hook(model, stream, without=owners[0])
+            _add_model(model, stream, without=owners[0])
         return stream
     return open_stream(model, chosen, take_origin(model, chosen))
 
@@ -81,8 +82,8 @@ def open_stream(
     )
     stream = Stream(options, origin, whole_model=options.dense)
     try:
-        _hook(model, stream, job=job, loaded=loaded)
-        if options.stateful is not None:  # which refuses what cannot be stored before it matters
+        _add_model(model, stream, job=job, loaded=loaded)
+        if options.stateful is not None:  # refuse state that cannot be stored before training
             stream._ranks.patiently(stream._steps.capture)
     except BaseException:
         stream.close()
@@ -108,11 +109,12 @@ def note_restored(model: nn.Module, source: Source, step: int, *, all_of_it: boo
 
 
 def take_origin(model: nn.Module, options: StreamOptions) -> Origin:
+    """What `note_restored` recorded. A stream to another model gets only the step."""
     if (found := _restored.pop(unwrap(model), None)) is None:
         return Origin()
     source, origin = found
     with Client(options.address, options.model_name, credentials=options.credentials) as client:
-        # A backup has no address. It is of the model of its name, on whichever shards.
+        # A backup has no address, so it counts as the model of its name on any shards.
         is_ours = source in ((client.address, client.model), (None, client.model))
     return origin if is_ours else Origin(origin.step)
 
@@ -139,7 +141,7 @@ def _own_stream(module: nn.Module) -> Stream | None:
     return stream if isinstance(stream, Stream) and not stream.closed else None
 
 
-def _hook(
+def _add_model(
     model: nn.Module,
     stream: Stream,
     without: nn.Module | None = None,
@@ -153,9 +155,9 @@ def _hook(
     )
     stream._add(inventory.tables, inventory.dense)
     stream._loop.checks += inventory.checks
-    binding.clock.open_step.watch_buffers(discovery.modules_of(model))
-    state.watch(inventory, binding.cleanup)
     modules = list(discovery.modules_of(model))
+    binding.clock.open_step.watch_buffers(modules)
+    state.watch(inventory, binding.cleanup)
     ranks.together(lambda: stream._steps.begin(state, modules, loaded or {}, stream._origin.base))
     if not any(ranks.gather(any(part is not stream._state for part in stream._parts))):
         raise InvalidInputError(f"this {type(model).__name__} has nothing to stream")
@@ -165,7 +167,7 @@ def _hook(
     binding.cleanup.callback(_open.remove, attachment)
 
 
-def _refuse_rest(model: nn.Module, streamed: nn.Module, stream: Stream) -> None:
+def _check_covers(model: nn.Module, streamed: nn.Module, stream: Stream) -> None:
     """The stream of one module must not pass for that of a larger model."""
     covered = set(discovery.modules_of(streamed))
     for module in discovery.modules_of(model):
@@ -179,7 +181,7 @@ def _refuse_rest(model: nn.Module, streamed: nn.Module, stream: Stream) -> None:
             )
 
 
-def _unchanged(stream: Stream, chosen: StreamOptions, asked: dict[str, Any]) -> Stream:
+def _check_same_options(stream: Stream, chosen: StreamOptions, asked: dict[str, Any]) -> None:
     running = replace(stream.options, address=stream.address, model_name=stream.model_name)
     for name in asked:
         if getattr(chosen, name) not in (getattr(running, name), getattr(stream.options, name)):
@@ -187,4 +189,3 @@ def _unchanged(stream: Stream, chosen: StreamOptions, asked: dict[str, Any]) -> 
                 f"this model already streams, with another {name}; call attach() before the "
                 "first forward pass, or close that stream first"
             )
-    return stream

@@ -15,14 +15,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 @dataclass(frozen=True)
 class Companions:
-    """In no particular order."""
+    """Each list is in no particular order."""
 
     optimizers: list[Optimizer]
-    """Wrappers too."""
+    """Optimizers that wrap others are included."""
     schedulers: list[LRScheduler]
-    """Not those inside another scheduler."""
+    """Schedulers that are inside another scheduler are left out."""
     scalers: list[GradScaler]
-    """Those that are enabled and have not yet served any job."""
+    """Only the scalers that are enabled and have not been used yet."""
 
     def __len__(self) -> int:
         return len(self.optimizers) + len(self.schedulers) + len(self.scalers)

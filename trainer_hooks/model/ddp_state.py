@@ -24,34 +24,36 @@ _PASSES = 2
 
 class DDPState:
     def __init__(self, model: nn.Module) -> None:
-        self._wrappers = {
-            prefix: _Wrapper(module)
+        self._buckets = {
+            prefix: _Buckets(module)
             for prefix, module in walk(model)
             if isinstance(module, DistributedDataParallel)
         }
 
     def watch(self, open_step: OpenStep, cleanup: ExitStack) -> None:
-        for wrapper in self._wrappers.values():
-            wrapper.watch(open_step, cleanup)
+        for buckets in self._buckets.values():
+            buckets.watch(open_step, cleanup)
 
     def rehearse(self, state: Mapping[str, Any]) -> None:
         """A collective. It overwrites the gradients, and the other ranks' buffers."""
-        for prefix, wrapper in self._wrappers.items():
+        for prefix, buckets in self._buckets.items():
             for order in state[prefix]["passes"] if prefix in state else ():
-                wrapper.rehearse(order)
+                buckets.rehearse(order)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             prefix: {"passes": each.passes(), "syncs buffers": each.ddp.require_forward_param_sync}
-            for prefix, each in self._wrappers.items()
+            for prefix, each in self._buckets.items()
         }
 
     def load_state_dict(self, state: Mapping[str, Any], /) -> None:
-        for prefix in state.keys() & self._wrappers.keys():
-            self._wrappers[prefix].ddp.require_forward_param_sync = state[prefix]["syncs buffers"]
+        for prefix in state.keys() & self._buckets.keys():
+            self._buckets[prefix].ddp.require_forward_param_sync = state[prefix]["syncs buffers"]
 
 
-class _Wrapper:
+class _Buckets:
+    """The order in which one DDP wrapper's gradients arrived in its first passes."""
+
     def __init__(self, ddp: Any) -> None:
         self.ddp = ddp
         lays_out_again = ddp.static_graph or not ddp.find_unused_parameters
@@ -97,4 +99,4 @@ class _Wrapper:
                 private(ddp, "_post_forward")(start + 1).backward()
             for parameter in self._parameters:
                 parameter.grad = None
-            self._orders[-1 - len(self._orders)] = order
+            self._orders[-1 - len(self._orders)] = order  # a key that no real pass has

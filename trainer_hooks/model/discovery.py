@@ -22,8 +22,9 @@ from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.capture import dtensor, tbe
 from trainer_hooks.capture.dense import add_own_tensors
 from trainer_hooks.capture.inventory import Inventory
+from trainer_hooks.capture.optimizer_steps import watch_steps
 from trainer_hooks.capture.optimizer_wrappers import flattened, plain_optimizers
-from trainer_hooks.capture.optimizers import OptimizerIndex, watch_steps
+from trainer_hooks.capture.optimizers import OptimizerIndex
 from trainer_hooks.capture.stashing import watch_stashing
 from trainer_hooks.capture.stepped import add_embedding
 from trainer_hooks.capture.structure import Structure
@@ -47,14 +48,14 @@ def check_model(model: object) -> None:
 
 
 def modules_of(model: nn.Module) -> Iterator[nn.Module]:
-    """Wrappers too, which TorchRec's `modules()` leaves out, but nothing inside a `Streamable`."""
+    """Every module that is not inside a `Streamable`, with the wrappers that TorchRec hides."""
     return (module for _, module in walk(model, stop_at=lambda m: isinstance(m, Streamable)))
 
 
 def holders_of(model: nn.Module) -> Iterator[tuple[str, list[str] | None, nn.Module]]:
     """Each module once, with its prefix in `state_dict`, and its tables if it is a kernel's.
 
-    A sharded collection gives way to its kernels' modules, whose children are left out.
+    A sharded collection is replaced by its kernels' modules, whose children are left out.
     """
     check_model(model)
     adapter, seen = torchrec(), set[int]()
@@ -113,11 +114,11 @@ def find_parts(
     inventory = Inventory(binding, ranks, index, flagged, is_stored)
     if adapter:
         adapter.check(list(modules_of(model)))
-    whole = {id(without)}  # the modules that have been added with all that is inside them
+    added = {id(without)}  # the modules that have been added with all that is inside them
 
     def visit(root: nn.Module, root_prefix: str) -> None:
-        for prefix, module in walk(root, root_prefix, stop_at=lambda m: id(m) in whole):
-            if id(module) in whole or unwrap(module) is not module:
+        for prefix, module in walk(root, root_prefix, stop_at=lambda m: id(m) in added):
+            if id(module) in added or unwrap(module) is not module:
                 continue
             _refuse_fsdp1(module)
             inventory.note_fsdp(module)
@@ -129,7 +130,7 @@ def find_parts(
                 # Tied weights are in `state_dict` under each name, so these may come again.
                 (add_embedding if _is_table(module) else add_own_tensors)(inventory, module, prefix)
                 continue
-            whole.add(id(module))
+            added.add(id(module))
 
     # The first forward, at which `install` comes here, may be an evaluation.
     with torch.inference_mode(False), torch.no_grad():
@@ -145,7 +146,7 @@ def find_parts(
         binding.clock.open_step.expect(flattened(optimizers))
         watch_steps(binding, inventory.step_listeners)
         watch_stashing(binding)
-        streamed = (lambda _: True) if binding.options.dense else _is_table
+        streamed = (lambda _: True) if options.dense else _is_table
         inventory.checks.append(Structure(model, _is_opaque, streamed).check)
         with_state = [part for part in inventory.tables if part.schema.state]
         fused = adapter.fused_optimizers(model) if adapter else []
@@ -162,7 +163,7 @@ def _is_opaque(module: nn.Module) -> bool:
 
 
 def _is_table(module: nn.Module) -> bool:
-    """A subclass or a parametrization with other tensors is streamed as those."""
+    """False of a subclass or parametrization with other tensors, which are streamed as dense."""
     only_weight = list(module._parameters) == ["weight"] and not module._buffers
     return only_weight and is_embedding(module)
 

@@ -1,41 +1,23 @@
 """What tables that update themselves keep outside every `state_dict`: rates, counts and so on."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 from torch import nn
 
-from ps_client.sources.source import Source
-from ps_core.torch_versions import private
 from trainer_hooks.capture.tbe import is_tbe
 from trainer_hooks.model import discovery
 from trainer_hooks.model.optimizer_state import Group, settings_of, update_group
+from trainer_hooks.model.ssd_modules import is_ssd
+from trainer_hooks.model.ssd_modules import ssd_modules_of as ssd_modules_of
 
 _COUNTERS = ("iter", "iter_cpu", "max_counter")
-"""A TBE's. Each forward pass counts, those of an evaluation too."""
-
-
-@runtime_checkable
-class SSDModule(Protocol):
-    """`SSDEmbeddingBags`, which this module cannot name without importing FBGEMM."""
-
-    def _settings(self) -> dict[str, Any]: ...
-
-    def _load_settings(self, settings: dict[str, Any]) -> None: ...
-
-    def _load_ages(self, prefix: str, source: Source) -> None: ...
-
-    def _reset_if_crashed(self) -> None: ...
-
-
-def ssd_modules_of(model: nn.Module) -> list[tuple[str, SSDModule]]:
-    holders = discovery.holders_of(model)
-    return [(prefix, each) for prefix, _, each in holders if isinstance(each, SSDModule)]
+"""A TBE's counters. They count every forward pass, those of an evaluation too."""
 
 
 class FusedState:
-    """It goes by table, so that it finds its way under another plan."""
+    """The state is keyed by table name, so that it also loads under another plan."""
 
     def __init__(self, model: nn.Module) -> None:
         adapter = discovery.torchrec()
@@ -44,12 +26,12 @@ class FusedState:
         self._kernels: list[tuple[list[str], Any, Group]] = [
             ([prefix + name for name in names or [""]], module, groups.get(module, {}))
             for prefix, names, module in discovery.holders_of(model)
-            if module in groups or is_tbe(module) or isinstance(module, SSDModule)
+            if module in groups or is_tbe(module) or is_ssd(module)
         ]
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            name: {"group": settings_of(group)} | _of_module(module)
+            name: {"group": settings_of(group)} | _state_of(module)
             for names, module, group in self._kernels
             for name in names
         }
@@ -72,7 +54,7 @@ class FusedState:
 
 
 class CollisionHistories:
-    """Those of the model's managed-collision modules."""
+    """The ids that each managed-collision module has seen since its last eviction."""
 
     def __init__(self, model: nn.Module) -> None:
         adapter = discovery.torchrec()
@@ -86,25 +68,21 @@ class CollisionHistories:
             self._histories[name].load_state_dict(state[name])
 
 
-def _of_module(module: Any) -> dict[str, Any]:
+def _state_of(module: Any) -> dict[str, Any]:
     state: dict[str, Any] = {"counters": {name: t.tolist() for name, t in _counters_of(module)}}
-    if isinstance(module, SSDModule):
+    if is_ssd(module):
         return state | {"own": module._settings()}
-    # Not the group's, which a scheduler may have moved on since the optimizer last passed it here.
-    return state | (
-        {"lr": module.get_learning_rate()} if hasattr(module, "get_learning_rate") else {}
-    )
+    if hasattr(module, "get_learning_rate"):
+        # The group's rate differs if a scheduler has stepped since the optimizer passed it on.
+        state["lr"] = module.get_learning_rate()
+    return state
 
 
 def _load_module(module: Any, saved: Mapping[str, Any]) -> None:
-    if isinstance(module, SSDModule) and "own" in saved:
+    if is_ssd(module) and "own" in saved:
         module._load_settings(saved["own"])
     rate = saved.get("lr")
-    if (
-        rate is not None
-        and hasattr(module, "set_learning_rate")
-        and _of_module(module).get("lr") != rate
-    ):
+    if rate not in (None, _state_of(module).get("lr")) and hasattr(module, "set_learning_rate"):
         module.set_learning_rate(rate)
     for name, counter in _counters_of(module):
         if name in saved.get("counters", ()):
@@ -112,5 +90,5 @@ def _load_module(module: Any, saved: Mapping[str, Any]) -> None:
 
 
 def _counters_of(module: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    tbe = private(module, "_tbe") if isinstance(module, SSDModule) else module
+    tbe = module._tbe if is_ssd(module) else module
     return ((name, getattr(tbe, name)) for name in _COUNTERS if is_tbe(tbe) and hasattr(tbe, name))

@@ -27,14 +27,15 @@ from trainer_hooks.capture import tbe
 from trainer_hooks.model import attachment, discovery
 
 _handles: list[RemovableHandle] = []
-_for_all: list[RemovableHandle] = []  # the further one of `install_all`
+_for_all: list[RemovableHandle] = []  # the extra hook of `install_all`
 _parents: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]] = (
     weakref.WeakKeyDictionary()
 )
 _triggers: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[Wrapper]] = (
     weakref.WeakKeyDictionary()
 )
-_armed: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # ever: a TBE sets buffers in each forward
+_armed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+"""Modules that have ever had triggers. A TBE sets buffers in each forward, and must get no more."""
 
 
 def install(address: str | None = None, **options: Any) -> None:
@@ -101,7 +102,7 @@ def _from_torchrec(module: nn.Module) -> bool:
 
 
 def _arm(module: nn.Module, *methods: str) -> None:
-    """Not by hooks, which compiled code goes on calling after they have been removed."""
+    """Wrap these methods in triggers. Compiled code would go on calling a removed hook."""
     if module not in _armed:
         _armed.add(module)
         _triggers[module] = weakref.WeakSet(
@@ -119,14 +120,14 @@ def _first_call(
 
 
 def _attach(module: nn.Module) -> None:
-    lineage = _lineage(module)
+    chain = _with_ancestors(module)
     adapter = discovery.torchrec()
-    if any(map(_owns_its_tables, lineage[1:])):
+    if any(map(_owns_its_tables, chain[1:])):
         return
-    wrappers = [above for above in lineage if adapter and adapter.is_wrapper(above)]
-    model = (wrappers or lineage)[-1]
+    wrappers = [above for above in chain if adapter and adapter.is_wrapper(above)]
+    model = (wrappers or chain)[-1]
     wanted = _for_all or discovery.has_flag(model)
-    if wanted and attachment.attached.isdisjoint(map(unwrap, lineage)):
+    if wanted and attachment.attached.isdisjoint(map(unwrap, chain)):
         attachment.attach(model)._steps.began_after_first_batch()
     _disarm(model)
 
@@ -140,18 +141,16 @@ def _is_streamable(module: nn.Module) -> bool:
     return hasattr(type(module), "table_parts")  # a module that is being built may lack anything
 
 
-def _lineage(module: nn.Module) -> list[nn.Module]:
+def _with_ancestors(module: nn.Module) -> list[nn.Module]:
     """The module and those above it. Of several parents, the first that still holds it counts."""
-    lineage = [module]
+    chain = [module]
     while True:
-        parents = [ref() for ref in _parents.get(lineage[-1], ())]
+        parents = [ref() for ref in _parents.get(chain[-1], ())]
         holders = [
             parent
             for parent in parents
-            if parent is not None
-            and parent not in lineage
-            and lineage[-1] in parent._modules.values()
+            if parent is not None and parent not in chain and chain[-1] in parent._modules.values()
         ]
         if not holders:
-            return lineage
-        lineage.append(holders[0])
+            return chain
+        chain.append(holders[0])

@@ -25,7 +25,7 @@ def _has_own_tables(module: nn.Module) -> bool:
 
 
 class ExtraState:
-    """That of `get_extra_state`, and the entries that a module's own methods or hooks add."""
+    """What `get_extra_state` gives, and the entries that a module's own methods or hooks add."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(walk(model, stop_at=lambda module: isinstance(module, Streamable)))
@@ -47,7 +47,7 @@ class ExtraState:
     def load_state_dict(self, state: Mapping[str, Any], /) -> None:
         for key, module in self._customized.items():
             if state.get(key):
-                # The tensors themselves, since its `state_dict` may have rounded them.
+                # Load the module's own tensors, since its `state_dict` may give rounded copies.
                 own = _tensors_of(module)
                 now = {name: own.get(name, value) for name, value in module.state_dict().items()}
                 module.load_state_dict(now | state[key])
@@ -94,7 +94,7 @@ class Buffers:
         self._constant: dict[str, int] = {}
 
     def note_constants(self) -> None:
-        """A collective."""
+        """A collective, which finds the large buffers that equal the first rank's."""
         large = self._large if self._ranks.size > 1 else []
         mine = {key: digest(key, self._getters[key]()) for key in large}
         first = self._ranks.gather(None if self._ranks.rank else mine)[0]

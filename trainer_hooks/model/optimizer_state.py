@@ -26,7 +26,7 @@ Group = dict[str, Any]
 
 @dataclass(eq=False)
 class OptimizerState:
-    """It changes the optimizer's dictionaries in place, since wrappers share them."""
+    """Loading changes the optimizer's dictionaries in place, since wrappers share them."""
 
     optimizer: Optimizer
     name: str
@@ -42,12 +42,12 @@ class OptimizerState:
         ]
         saved = {"groups": groups, "extras": self._extras()}
         if self._has_own_state:
-            saved["parameters"] = {labels[id(p)]: self._of(p) for p in self._stepped()}
+            saved["parameters"] = {labels[id(p)]: self._state_of(p) for p in self._stepped()}
             others = optimizer.state.items()
             saved["state"] = {key: value for key, value in others if not torch.is_tensor(key)}
         return saved
 
-    def _of(self, parameter: torch.Tensor) -> dict[str, Any]:
+    def _state_of(self, parameter: torch.Tensor) -> dict[str, Any]:
         state, names = self.optimizer.state.get(parameter, {}), self.in_tables.get(id(parameter))
         tabled = [name for name in sorted(names or ()) if _fits_table(state.get(name))]
         saved: dict[str, Any] = {"in tables": None if names is None else tabled}
@@ -93,22 +93,22 @@ class OptimizerState:
         State that the saved run had is entered as None, so that it is kept even if it is all zeros.
         """
         optimizer, records, labels = self.optimizer, saved.get("parameters", {}), self._labels()
-        twin = object.__new__(type(optimizer))
-        vars(twin).update(vars(optimizer), param_groups=[], state=defaultdict(dict))
+        stand_in = object.__new__(type(optimizer))
+        vars(stand_in).update(vars(optimizer), param_groups=[], state=defaultdict(dict))
         for group in [*optimizer.param_groups, *self._added_groups(saved)]:
-            twin.param_groups.append(group | {"params": []})
+            stand_in.param_groups.append(group | {"params": []})
             for parameter in group["params"]:
                 held = optimizer.state.get(parameter, {})
                 label = labels.get(id(parameter), self.parameters.key_of(parameter))
                 if (names := records.get(label, {}).get("in tables", list(held))) is not None:
-                    twin.param_groups[-1]["params"].append(parameter)
-                    twin.state[parameter] = {name: held.get(name) for name in names}
-        for group, settings in zip(twin.param_groups, saved["groups"], strict=False):
+                    stand_in.param_groups[-1]["params"].append(parameter)
+                    stand_in.state[parameter] = {name: held.get(name) for name in names}
+        for group, settings in zip(stand_in.param_groups, saved["groups"], strict=False):
             group |= settings_of(settings)  # on which the names of its state may depend
-        return twin
+        return stand_in
 
     def _added_groups(self, saved: Mapping[str, Any]) -> list[Group]:
-        """Those that the saved run added as it trained."""
+        """The parameter groups that the saved run added as it trained."""
         return [
             group | {"params": [self.parameters.by_key[key] for key in group["params"]]}
             for group in saved["groups"][len(self.optimizer.param_groups) :]
@@ -207,7 +207,7 @@ def update_group(group: Group, saved: Mapping[str, Any]) -> None:
 
 
 def _fits_table(value: object) -> bool:
-    """A table would give a sparse tensor back as a dense one, which sums in another order."""
+    """False of a sparse tensor, which a table would make dense, and so sum in another order."""
     return value is not None and not (isinstance(value, torch.Tensor) and value.is_sparse)
 
 

@@ -1,6 +1,6 @@
 """`Parameters`: a model's parameters by their keys, and what they keep besides their values."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -59,7 +59,7 @@ class FrozenParameters:
 
 
 class Gradients:
-    """Those that a later step will apply, as when steps end inside gradient accumulation.
+    """The gradients that a later step will apply, as when steps end inside accumulation.
 
     Of gradients that have been applied, only their presence is saved: after
     `zero_grad(set_to_none=False)`, an optimizer also steps parameters that a batch did not reach.
@@ -80,7 +80,7 @@ class Gradients:
         waiting = self._waiting()
         return not waiting or set(map(id, waiting)) <= set(map(id, self._parameters().values()))
 
-    def _waiting(self) -> Iterable[torch.Tensor]:
+    def _waiting(self) -> list[torch.Tensor]:
         return self._open_step.awaiting_optimizer(surely=True)
 
     def state_dict(self) -> dict[str, Any]:

@@ -87,7 +87,7 @@ def attribute_allocations(trace: Any) -> Allocations:
 
 
 @lru_cache(maxsize=65_536)
-def _rank(function: str, file: str) -> int:
+def _priority(function: str, file: str) -> int:
     """The position in `_CATEGORIES` of the first rule that one frame meets."""
     file = file.replace("\\", "/")
     for position, (_, functions, files) in enumerate(_RULES):
@@ -99,8 +99,10 @@ def _rank(function: str, file: str) -> int:
 
 def _of_snapshot(snapshot: Mapping[str, Any]) -> Allocations:
     def category(entry: Mapping[str, Any]) -> str:
-        ranks = (_rank(frame["name"], frame["filename"]) for frame in entry.get("frames", ()))
-        return _CATEGORIES[min(ranks, default=_OTHER)]
+        priorities = (
+            _priority(frame["name"], frame["filename"]) for frame in entry.get("frames", ())
+        )
+        return _CATEGORIES[min(priorities, default=_OTHER)]
 
     result = Allocations()
     for block in (block for segment in snapshot["segments"] for block in segment["blocks"]):
@@ -141,16 +143,20 @@ def _of_trace(events: list[dict[str, Any]]) -> Allocations:
 
 def _changes(events: Iterable[dict[str, Any]]) -> Iterator[tuple[float, object, int, str]]:
     """The time, address, size and category of each of one thread's allocations and frees."""
-    stack: list[tuple[float, int]] = []  # each open call's end, and the rank of the stack up to it
+    stack: list[
+        tuple[float, int]
+    ] = []  # each open call's end, and the priority of the stack up to it
     for event in sorted(events, key=lambda event: (event["ts"], -event.get("dur", 0))):
         while stack and stack[-1][0] < event["ts"]:
             stack.pop()
-        rank = stack[-1][1] if stack else _OTHER
+        priority = stack[-1][1] if stack else _OTHER
         if event["name"] == "[memory]":
             about = event["args"]
             address = about.get("Device Type"), about.get("Device Id"), about["Addr"]
-            yield event["ts"], address, about["Bytes"], _CATEGORIES[rank]
+            yield event["ts"], address, about["Bytes"], _CATEGORIES[priority]
         else:
             frame = _PYTHON_FRAME.fullmatch(event["name"])
             file, function = frame.groups() if frame else ("", event["name"])
-            stack.append((event["ts"] + event.get("dur", 0), min(rank, _rank(function, file))))
+            stack.append(
+                (event["ts"] + event.get("dur", 0), min(priority, _priority(function, file)))
+            )

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from rich.console import Console
@@ -20,7 +20,10 @@ from trainer_hooks.capture.tbe import bare_table_names, is_tbe
 from trainer_hooks.capture.tensor_part import TensorPart
 from trainer_hooks.model.attachment import streams_of
 from trainer_hooks.model.discovery import holders_of
-from trainer_hooks.ssd.bags import SSDEmbeddingBags
+from trainer_hooks.model.ssd_modules import is_ssd
+
+if TYPE_CHECKING:
+    from trainer_hooks.ssd.bags import SSDEmbeddingBags
 
 Kind = Literal["weights", "cache", "optimizer_state", "kvdb", "streaming", "dense"]
 
@@ -62,7 +65,7 @@ class MemoryReport:
 
 
 def memory_report(model: nn.Module) -> MemoryReport:
-    """What this rank holds of `model` now. It is no collective, and reads no rows.
+    """What this rank holds of `model` now. It is not a collective, and reads no rows.
 
     The report has these kinds of use:
 
@@ -85,23 +88,27 @@ def memory_report(model: nn.Module) -> MemoryReport:
 def _entries(
     prefix: str, names: list[str] | None, module: nn.Module, counted: set[int]
 ) -> Iterator[_Entry]:
-    if isinstance(module, SSDEmbeddingBags):
+    if is_ssd(module):
         yield from _ssd_tables(prefix, module)
     elif is_tbe(module):
         yield from _tbe_tables(prefix, names, module)
     elif names is not None:  # someone else's kernel, whose tables cannot be told apart
-        yield prefix + "+".join(names), "weights", _held([*module.parameters(), *module.buffers()])
+        yield (
+            prefix + "+".join(names),
+            "weights",
+            _use_of([*module.parameters(), *module.buffers()]),
+        )
     else:
         own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         own = [tensor for tensor in own if id(tensor) not in counted]
         counted.update(map(id, own))
         if is_embedding(module):
-            yield prefix[:-1] or "weight", "weights", _held(own)
+            yield prefix[:-1] or "weight", "weights", _use_of(own)
         else:
-            yield "", "dense", _held(own)
+            yield "", "dense", _use_of(own)
 
 
-def _ssd_tables(prefix: str, bags: SSDEmbeddingBags) -> Iterator[_Entry]:
+def _ssd_tables(prefix: str, bags: "SSDEmbeddingBags") -> Iterator[_Entry]:
     cache, in_rows = bags._cache, 0
     with cache.lock:
         cache.check_open()
@@ -112,8 +119,8 @@ def _ssd_tables(prefix: str, bags: SSDEmbeddingBags) -> Iterator[_Entry]:
             states = stored * sum(tensor[0].nbytes for tensor in state)
             name, in_rows = prefix + table.name, in_rows + weights + states
             yield name, "weights", MemoryUse(ssd=weights)
-            yield name, "cache", _held([rows]) + MemoryUse(ram=cache.slots.nbytes(number))
-            yield name, "optimizer_state", _held(state) + MemoryUse(ssd=states)
+            yield name, "cache", _use_of([rows]) + MemoryUse(ram=cache.slots.nbytes(number))
+            yield name, "optimizer_state", _use_of(state) + MemoryUse(ssd=states)
         # Keys, ages, indexes and old versions of rows. New rows may still be in RocksDB's memory.
         rest = max(cache.database.disk_bytes - in_rows, 0)
         yield "", "kvdb", MemoryUse(ram=cache.database.ram_bytes, ssd=rest)
@@ -123,12 +130,12 @@ def _tbe_tables(prefix: str, names: list[str] | None, tbe: Any) -> Iterator[_Ent
     weights = tbe.split_embedding_weights()
     names = names or bare_table_names(tbe)
     for name, rows in zip(names, weights, strict=True):
-        yield prefix + name, "weights", _held([rows])
+        yield prefix + name, "weights", _use_of([rows])
     if getattr(tbe, "optimizer", None) is None or tbe.optimizer.name == "NONE":
         return
     for name, state in zip(names, tbe.split_optimizer_states(), strict=False):  # SGD has none
-        yield prefix + name, "optimizer_state", _held(state)
-    yield "", "cache", _held([tbe.lxu_cache_weights])  # a UVM cache, which its tables share
+        yield prefix + name, "optimizer_state", _use_of(state)
+    yield "", "cache", _use_of([tbe.lxu_cache_weights])  # a UVM cache, which its tables share
 
 
 def _streaming(model: nn.Module) -> Iterator[_Entry]:
@@ -140,7 +147,7 @@ def _streaming(model: nn.Module) -> Iterator[_Entry]:
             yield "", "streaming", MemoryUse(gpu=marks) if on_gpu else MemoryUse(ram=marks)
 
 
-def _held(tensors: Iterable[torch.Tensor]) -> MemoryUse:
+def _use_of(tensors: Iterable[torch.Tensor]) -> MemoryUse:
     use = MemoryUse()
     for tensor in map(local, tensors):
         if not tensor.is_meta:

@@ -1,7 +1,8 @@
 """When training last saw each row, and how often it has seen the ids that have none yet.
 
 Expiry and admission go by those, so a run that is to resume bit for bit streams them too, as two
-tables beside the rows'. Their names end otherwise, so that the rows' suffix stays unambiguous.
+further tables. Their names end in `.ages` and `.sightings`, so that a lookup by suffix still finds
+only the table of rows.
 """
 
 import warnings
@@ -18,7 +19,7 @@ from ps_core.schema import TableSchema
 from trainer_hooks.base.part import TRAINER_STATE, Binding
 from trainer_hooks.ssd.cache import SlotCache
 from trainer_hooks.ssd.database import MAX_DIRTY_IDS
-from trainer_hooks.ssd.keyspace import NOT_FILED, SIGHTING
+from trainer_hooks.ssd.keyspace import SIGHTING, filed_under
 from trainer_hooks.ssd.part import SSDPart
 from trainer_hooks.ssd.table import SSDTable
 
@@ -88,7 +89,7 @@ def parts_beside(cache: SlotCache, rows: SSDPart, binding: Binding) -> Iterator[
 
 
 def restore(cache: SlotCache, prefix: str, source: Source) -> None:
-    """For tables whose rows have just been restored."""
+    """Load the ages and sightings of tables whose rows have just been restored."""
     stored = {table.name for table in source.tables.values() if not table.leftover}
     for number, table in enumerate(cache.tables):
         for kind in _kinds(table):
@@ -108,7 +109,7 @@ def _write(cache: SlotCache, table: int, kind: str, batch: RowBatch) -> None:
     keyspace = (cache.database.rows if kind == "ages" else cache.database.sightings)[table]
     with cache.lock:
         records, found = keyspace.get(batch.ids)
-        filed = np.where(found, records["seen_step"], NOT_FILED)
+        filed = filed_under(records, found)
         for column, name in enumerate(_FIELDS[kind]):
             records[name] = batch.rows[:, column].view(records.dtype[name])
         wanted = found if kind == "ages" else slice(None)

@@ -20,7 +20,7 @@ from ps_core.names import resolve
 from trainer_hooks.base.options import pop_stream_options, with_defaults
 from trainer_hooks.base.part import Binding, Part
 from trainer_hooks.ssd import ages
-from trainer_hooks.ssd.cache import Pin, SlotCache
+from trainer_hooks.ssd.cache import RESTORE_FAILED, Pin, SlotCache
 from trainer_hooks.ssd.database import BLOCK_CACHE_BYTES, MAX_DIRTY_IDS, Database, TableSlice
 from trainer_hooks.ssd.kvdb import StoredRows
 from trainer_hooks.ssd.owner import DatabaseOwner
@@ -320,13 +320,13 @@ class SSDEmbeddingBags(DatabaseOwner, torch.nn.Module):
         self._cache.replace_all(fill_and_resend)
 
     def _restored(self, clearings: int, failure: type[BaseException] | None, *_: object) -> None:
-        """A restore has ended, which began when the cache had counted so many `clearings`."""
+        """Runs when a restore ends. `clearings` is the cache's count from before it began."""
         if self._cache.clearings == clearings:
             return
         if failure is None:
             self._set_own_step()
         else:
-            self._cache.distrust("holds part of a model, whose restore failed")
+            self._cache.distrust(RESTORE_FAILED)
 
     def _set_own_step(self) -> None:
         if self.stream is not None and not self.stream.closed:

@@ -32,6 +32,7 @@ from trainer_hooks.ssd.slots import Batch, Slots, Survey
 from trainer_hooks.ssd.table import SSDTable
 
 _INTERRUPTED = "was interrupted while it moved rows"
+RESTORE_FAILED = "holds part of a model, whose restore failed"
 
 
 @dataclass(eq=False)
@@ -42,7 +43,7 @@ class Pin:
     places: Ids
     generation: int
     turn: int
-    """A turn in which its slots were held."""
+    """The value of `Slots.turn` when its slots were last held."""
 
 
 class SlotCache:
@@ -77,6 +78,7 @@ class SlotCache:
         """The step of the last check for expiry."""
         self.closed = False
         self.clearings = 0
+        """Counts the times that a table was emptied, so that a reader can tell."""
         self.suspects: dict[int, str] = {}
         """Tables that may not be used until they are replaced, and why."""
         self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
@@ -98,7 +100,7 @@ class SlotCache:
         self.expired_at = max(step - 1, 0)  # as the run that stopped here would have gone on
 
     def check_usable(self) -> None:
-        """Call it with the lock."""
+        """Raise if the cache is closed or any table is suspect. The caller holds the lock."""
         self.check_open()
         for reason in self.suspects.values():
             raise CorruptionError(
@@ -110,7 +112,7 @@ class SlotCache:
     def _moving(self, table: int) -> Iterator[None]:
         """Around changes to slots, marks and database that make sense only together.
 
-        Ctrl-C waits for their end. What breaks in all the same leaves the table suspect.
+        Ctrl-C waits for their end. Any other interrupt leaves the table suspect.
         """
         with uninterrupted():
             self.suspects[table] = _INTERRUPTED
@@ -244,7 +246,7 @@ class SlotCache:
         """Empty a table, after which it is trusted again."""
         with self.lock:
             self.check_open()
-            self.suspects[table] = "holds part of a model, whose restore failed"
+            self.suspects[table] = RESTORE_FAILED
             self._empty(table)
             del self.suspects[table]
 

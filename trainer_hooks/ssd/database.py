@@ -27,7 +27,7 @@ from trainer_hooks.ssd.manifest import describe, read_manifest, write_manifest
 
 BLOCK_CACHE_BYTES = 128 * MIB
 MAX_DIRTY_IDS = 1 << 22
-"""Of one table, kept for a stream. Past that, the table is sent in full."""
+"""The most unsent ids that a table keeps for its stream. Past that, it is sent in full."""
 
 _MANIFEST = "kvdb.json"
 _ROCKSDB = "rocksdb"
@@ -89,7 +89,7 @@ class Database:
         return repr(str(self.directory))
 
     def begin_changes(self) -> None:
-        """Withdraw the mark. A cache calls this before its rows change, too."""
+        """Mark the directory as not consistent. A cache also calls this before its rows change."""
         if self._consistent is not False:
             self._mark(consistent=False)
 
@@ -115,13 +115,13 @@ class Database:
     @property
     def ram_bytes(self) -> int:
         parts = ("size-all-mem-tables", "block-cache-usage", "estimate-table-readers-mem")
-        return sum(map(self._number, parts))
+        return sum(map(self._property, parts))
 
     @property
     def disk_bytes(self) -> int:
-        return self._number("total-sst-files-size")
+        return self._property("total-sst-files-size")
 
-    def _number(self, name: str) -> int:
+    def _property(self, name: str) -> int:
         return self._db.property_int_value(f"rocksdb.{name}") or 0
 
     def _mark(self, *, consistent: bool) -> None:

@@ -53,6 +53,7 @@ def to_batch(ids: Ids, records: Array, found: Mask, schema: TableSchema, step: i
 
 
 def filed_under(records: Array, found: Mask) -> Ids:
+    """The step under which the index by age has each record, or `NOT_FILED` if none is stored."""
     return np.where(found, records["seen_step"], NOT_FILED)
 
 

@@ -208,7 +208,7 @@ class EmbeddingKVDB(DatabaseOwner):
             self.stream._updated(self._database.step)
 
     def _ends_well(self) -> bool:
-        # The caller's own cache has rows that it would have set before an end of its choosing.
+        # After a signal, the caller's cache may hold rows that it had no chance to set.
         return super()._ends_well() and not exits.signalled_since(self._changed_at)
 
     def _slice(self, segment: Segment) -> TableSlice:

@@ -83,7 +83,7 @@ class DatabaseOwner(ABC):
         self._unwatch_signals = self._unwatch_signals or exits.watch_signals(_EXIT_SECONDS)
 
     def _ends_well(self) -> bool:
-        """If not, a step may be half made, so the directory stays unmarked."""
+        """False if the exit may be in mid-step, so the directory must not count as consistent."""
         return not exits.is_failing()
 
     def _close_at_exit(self) -> None:

@@ -30,7 +30,7 @@ class _Stage:
     ids: dict[int, Ids]
     fetched: Future[dict[int, tuple[Array, Mask]]]
     written: dict[int, list[Ids]] = field(default_factory=dict)
-    """Ascending runs of ids stored since the read began, whose records it may have too early."""
+    """Ascending runs of ids that were stored after the read began, so it may have stale rows."""
 
 
 class Prefetcher:
@@ -48,7 +48,7 @@ class Prefetcher:
         self._making_room: Future[None] | None = None
 
     def start(self, batch_ids: Ids, missing: dict[int, Ids]) -> None:
-        """It keeps both."""
+        """Start reading the `missing` ids. The caller must not change either argument later."""
         if len(self._stages) == _MAX_AHEAD:
             self._stages.popleft().fetched.cancel()
         fetched = self._reader.submit(lambda: {t: self._fetch(t, i) for t, i in missing.items()})

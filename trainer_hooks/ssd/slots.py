@@ -89,7 +89,7 @@ class Slots:
         return self.records[table].nbytes + self.maps[table].nbytes
 
     def survey(self, batch: Batch) -> Survey:
-        """The caller may change what it gets."""
+        """Find each id's slot. The caller may change the result."""
         ahead, self._ahead = self._ahead, None
         if ahead and ahead.batch.equals(batch):
             return ahead
@@ -100,7 +100,7 @@ class Slots:
         return Survey(batch, slots, positions, missing)
 
     def survey_ahead(self, batch: Batch) -> Survey:
-        """Of a batch that is to come, whose own `survey` is then free unless rows move first."""
+        """Survey a coming batch, and keep the result for `survey` unless rows move first."""
         self._ahead = self.survey(Batch(batch.ids.copy(), batch.edges, batch.tables))
         return self._ahead
 

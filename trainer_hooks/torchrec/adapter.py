@@ -15,7 +15,7 @@ from ps_core.errors import InvalidInputError
 from ps_core.torch_versions import check_version
 from trainer_hooks.capture.inventory import Inventory
 from trainer_hooks.torchrec import collision, flags, pipelines, pools, sharded
-from trainer_hooks.torchrec.history import History
+from trainer_hooks.torchrec.collision_history import CollisionHistory
 
 
 class TorchRec:
@@ -31,7 +31,7 @@ class TorchRec:
     def kernel_modules(
         self, collection: nn.Module, prefix: str
     ) -> Iterator[tuple[str, list[str], nn.Module]]:
-        """The modules that hold its rows on this rank, each after its prefix and its tables."""
+        """The modules that hold its rows on this rank, each with its prefix and its tables."""
         prefix += f"{sharded.container_of(collection)}."
         for kernel in sharded.kernels_of(collection):
             yield prefix, kernel.config.table_names(), kernel.emb_module
@@ -100,10 +100,10 @@ class TorchRec:
 
     def histories(
         self, holders: Iterable[tuple[str, object, nn.Module]]
-    ) -> Iterator[tuple[str, History]]:
+    ) -> Iterator[tuple[str, CollisionHistory]]:
         for prefix, _, module in holders:
             if isinstance(module, MCHManagedCollisionModule):
-                yield prefix, History(module)
+                yield prefix, CollisionHistory(module)
 
     def _env(self, module: nn.Module) -> Any:
         if not self.is_sharded(module):

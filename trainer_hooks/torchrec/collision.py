@@ -43,7 +43,7 @@ class _Slots:
         self.refresh()
 
     def refresh(self, evicted: torch.Tensor | None = None) -> None:
-        """Hold the clock."""
+        """Copy MCH's map again, and mark the slots that changed. The caller holds the clock."""
         slots = private(self.module, "_mch_remapped_ids_mapping") - self.first
         raw_ids = self.raw_ids.index_copy(0, slots, self.module._mch_sorted_raw_ids)
         if self.part is not None:
@@ -70,8 +70,9 @@ def add_wrapper(
     collection = private(wrapper, "_managed_collision_collection")
     table_prefix = f"{prefix}_embedding_module.{container_of(embeddings)}."
     slots: dict[str, _Slots] = {}
+    enabled = Flags.of(embeddings).enabled if is_sharded else None
     for table, module in private(collection, "_managed_collision_modules").items():
-        flagged = not is_sharded or table in Flags.of(embeddings).enabled
+        flagged = enabled is None or table in enabled
         if not inventory.wants(table_prefix + table, flagged=flagged):
             continue
         if not isinstance(module, MCHManagedCollisionModule):
@@ -108,7 +109,6 @@ def _watch_evictions(
     inventory: Inventory, owner: Any, is_sharded: bool, slots: dict[str, _Slots]
 ) -> None:
     """Sharded, `_evict` takes the evicted slots and resets their rows. Else `evict` gives them."""
-
     clock = inventory.binding.clock
 
     def around(evict: Callable[..., Any], *evictions: dict[str, torch.Tensor | None]) -> Any:
@@ -128,7 +128,6 @@ def _watch_evictions(
 
     clock.before_flush.append(catch_up)
     method = "_evict" if is_sharded else "evict"
-    private(owner, method)
     wrap(owner, method, uncompiled(around, "a managed-collision table"), inventory.binding.cleanup)
 
 

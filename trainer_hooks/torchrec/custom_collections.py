@@ -38,7 +38,7 @@ def kernel_table(config: Any, kernel: Kernel) -> KernelTable:
 
 
 class _HasCustomKernels:
-    """Comes before one of TorchRec's sharded collections, whose attributes these are."""
+    """A mixin for TorchRec's sharded collections, which set the attributes declared here."""
 
     module_sharding_plan: dict[str, Any]
     _table_name_to_config: dict[str, Any]

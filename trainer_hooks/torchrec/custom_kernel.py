@@ -118,7 +118,7 @@ class _Optimizer(FusedOptimizer):  # type: ignore[misc]
 
 
 class _BuildsCustomKernels:
-    """Comes before one of TorchRec's lookups, which builds the other kernels."""
+    """A mixin for TorchRec's lookups, which go on building the other kernels."""
 
     _emb_modules: Any
     _feature_splits: list[int]

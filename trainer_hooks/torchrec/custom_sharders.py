@@ -76,7 +76,7 @@ def kernel_plan(
 
 
 class _ShardsCustomKernels:
-    """Comes before one of TorchRec's sharders."""
+    """A mixin for TorchRec's sharders."""
 
     module_type: Any
     fused_params: Any

@@ -25,7 +25,7 @@ def container_of(collection: Any) -> str:
 
 
 def lookups_of(collection: Any) -> list[Any]:
-    """They are no children of it, so `modules()` does not reach them or their kernels."""
+    """Lookups are not children of the collection, so `modules()` misses them and their kernels."""
     return [unwrap(lookup) for lookup in private(collection, "_lookups")]
 
 

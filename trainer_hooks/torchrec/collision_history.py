@@ -1,4 +1,4 @@
-"""`History`: the ids that an MCH module has seen since its last eviction, for `resume`."""
+"""`CollisionHistory`: the ids that an MCH module has seen since its last eviction."""
 
 from typing import Any
 
@@ -14,8 +14,8 @@ _NUMBERS = (
 )
 
 
-class History:
-    """They decide the next eviction, and the module's own `state_dict` leaves them out."""
+class CollisionHistory:
+    """These ids decide the next eviction, and the module's own `state_dict` leaves them out."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
