@@ -1,5 +1,6 @@
 """When a reader takes a backup in place of the shards. Replicas and `restore` decide that alike."""
 
+import logging
 import os
 from contextlib import suppress
 
@@ -8,7 +9,9 @@ from ps_client.backup.standing import ancestry
 from ps_client.client import Client
 from ps_client.snapshots.history import LATEST, History, SnapshotInfo
 from ps_client.sources.fleet import FleetSource
-from ps_core.errors import NotFoundError
+from ps_core.errors import NotFoundError, UnavailableError
+
+logger = logging.getLogger(__name__)
 
 
 def backup_url(given: "str | os.PathLike[str] | None") -> str | None:
@@ -29,6 +32,28 @@ def shards_can_serve(
     if history.lost:
         return label in history.labels
     return bool(history.snapshots) or any(not table.loading for table in client.tables())
+
+
+def without_waiting(
+    client: Client, url: str, snapshot: str | None, label: str | None
+) -> BackupSource | None:
+    """The backup, if no shard can be reached and there is no reason to wait for one.
+
+    A shard that is only restarting may have a newer model than the backup, or a later promotion or
+    rollback. That does not matter if a snapshot is asked for by name, or if no server was named.
+    """
+    connection = client._connection
+    try:
+        connection.discover(connection.timeout).close()
+    except UnavailableError:
+        if snapshot is not None or client._has_default_address:
+            with suppress(NotFoundError):
+                return BackupSource.open(url, client.model, snapshot, label)
+        logger.warning(
+            "waiting up to %g s for the shards at %s, which may be ahead of the backup",
+            *(connection.timeout, client.address),
+        )
+    return None
 
 
 def same_on_shards(client: Client, snapshot: SnapshotInfo) -> FleetSource | None:

@@ -10,6 +10,7 @@ from typing import Any, Self
 from ps_client import text_keys
 from ps_client.client.reads import Reads, following
 from ps_client.connection import Connection, resolve_address
+from ps_client.connection.endpoint import configured_address
 from ps_client.credentials import Credentials, channel_credentials
 from ps_client.snapshots import labels, models, operations
 from ps_client.snapshots.failover import PATIENCE_SECONDS, Failover
@@ -57,6 +58,7 @@ class Client(Reads):
         if not 0 < timeout <= 1e6:
             raise InvalidInputError(f"timeout must be a positive number of seconds, not {timeout}")
         self.address = resolve_address(address)
+        self._has_default_address = configured_address(address) is None
         if model is None:
             model = os.environ.get("PS_MODEL") or names.DEFAULT_MODEL
         self.model = names.check_name(model, "model")

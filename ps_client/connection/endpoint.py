@@ -35,10 +35,15 @@ _FROM_PROXIES = (
 """What gRPC makes of HTTP's 404, 403 and 401. A shard's own refusals carry our trailer."""
 
 
+def configured_address(address: str | None) -> str | None:
+    """The argument, else PS_ADDRESS, else LOCAL_RES_PORT on loopback, else None."""
+    port = os.environ.get("LOCAL_RES_PORT")
+    return address or os.environ.get("PS_ADDRESS") or (f"127.0.0.1:{port}" if port else None)
+
+
 def resolve_address(address: str | None) -> str:
-    """The argument, else PS_ADDRESS, else LOCAL_RES_PORT on loopback, else the default port."""
-    port = os.environ.get("LOCAL_RES_PORT") or DEFAULT_PORT
-    address = address or os.environ.get("PS_ADDRESS") or f"127.0.0.1:{port}"
+    """The configured address, or else the default port on loopback. Raises if it is malformed."""
+    address = configured_address(address) or f"127.0.0.1:{DEFAULT_PORT}"
     for seed in str(address).split(","):
         host, _, number = seed.strip().rpartition(":")
         fits = number.isascii() and number.isdigit() and len(number) < 6 and 0 < int(number) < 65536
