@@ -170,7 +170,8 @@ def _activity(stats: rpc.Stats) -> Iterator[tuple[str, str, float]]:
         tables = [entry.table for entry in entries[model]]
         idle = [writer.idle_seconds for writer in writers[model]]
         lags = [follower.lag_seconds for follower in followers[model]]
-        yield model, "step", max(tables, key=lambda table: table.progress.epoch).progress.step
+        if tables:  # it has none if all that is here of it is text keys
+            yield model, "step", max(tables, key=lambda table: table.progress.epoch).progress.step
         yield model, "tables_loading", sum(table.loading and not table.leftover for table in tables)
         yield model, "writers", len(idle)
         yield model, "writer_idle_seconds", max(idle, default=0)

@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import serving_hooks
 import trainer_hooks
 from ps_client import Client, errors
-from ps_core import limits
+from ps_core import key_tables, limits
 from tests.support.backups import start_backup
 from tests.support.copies import start_mirror
 from tests.support.deployments import DEPLOY, ROOT
@@ -117,6 +117,15 @@ def test_failed_snapshots_are_counted_by_model_from_zero(start_server):
             writer.leave()
     assert 'ps_server_snapshot_failures_total{model="good"} 0.0' in text
     assert 'ps_server_snapshot_failures_total{model="bad"} 1.0' in text
+
+
+def test_a_model_of_which_a_shard_has_only_text_keys_does_not_break_its_metrics(start_server):
+    """As when keys are set while the shard has lost their table, or the table is being dropped."""
+    server = start_server("--metrics-port", port := free_port())
+    with Client(server.address, "m") as client, client.writer() as writer:
+        writer.declare(key_tables.schemas_for("t")[0])
+        writer.flush()
+        assert 'ps_server_writers{model="m"} 1.0' in scrape(port)
 
 
 def test_the_alerts_name_real_errors():
