@@ -4,7 +4,7 @@ from ps_core import key_tables, limits, names, tags, wire
 from ps_core.errors import ConflictError, InvalidInputError, TableBusyError
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.state import batches, epochs, tables
+from ps_server.state import batches, epochs, history, tables
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
 from ps_server.state.edits import Lookup, RowEdits
@@ -198,10 +198,8 @@ def set_history(catalog: Catalog, request: rpc.CopyHistoryRequest) -> Commit:
         known = model.snapshots.get(given.name)
         if known and known.token == given.token:
             snapshot = edited(known, parent=given.parent if given.parent in here else known.parent)
-            for key, tag in given.tags.items():
-                if key not in snapshot.tags or tag.version >= snapshot.tags[key].version:
-                    snapshot.tags[key].CopyFrom(tag)
             _check_tags(given)
+            history.merge_tags(snapshot, given.tags)
             commit.stored.snapshots.extend([snapshot] if snapshot != known else [])
     if len(request.labels) > limits.LABELS:
         raise InvalidInputError(f"a model has at most {limits.LABELS} labels; remove one")

@@ -6,7 +6,7 @@ Every shard does this by itself, and clients join the results, as `Head` in serv
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ps_core import limits, tags
 from ps_core.errors import InvalidInputError, NotFoundError
@@ -94,15 +94,20 @@ def tag(catalog: Catalog, request: rpc.TagSnapshotRequest) -> Commit:
     tags.check({key: value.json for key, value in request.tags.items()})
     catalog.model(request.model).check_writable()
     snapshot = edited(find(catalog.model(request.model), request.name))
-    for key, value in request.tags.items():
+    merge_tags(snapshot, request.tags)
+    if sum(value.json != tags.REMOVED for value in snapshot.tags.values()) > limits.TAGS:
+        raise InvalidInputError(f"a snapshot has at most {limits.TAGS} tags; remove some")
+    return Commit(stored=pb.Entries(snapshots=[snapshot]))
+
+
+def merge_tags(snapshot: rpc.Snapshot, given: Mapping[str, rpc.Tag]) -> None:
+    """Update a draft with the newer of each tag, and forget all but the newest removals."""
+    for key, value in given.items():
         if key not in snapshot.tags or value.version >= snapshot.tags[key].version:
             snapshot.tags[key].CopyFrom(value)
     removed = [key for key, value in snapshot.tags.items() if value.json == tags.REMOVED]
-    if len(snapshot.tags) - len(removed) > limits.TAGS:
-        raise InvalidInputError(f"a snapshot has at most {limits.TAGS} tags; remove some")
-    for key in sorted(removed, key=lambda key: snapshot.tags[key].version)[: -limits.TAGS]:
+    for key in sorted(removed, key=lambda key: (snapshot.tags[key].version, key))[: -limits.TAGS]:
         del snapshot.tags[key]
-    return Commit(stored=pb.Entries(snapshots=[snapshot]))
 
 
 def rewind(model: pb.Model, target: rpc.Snapshot, lowest_order: int) -> None:

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from ps_client import Client, errors
+from ps_core import limits
 from ps_core.v1 import service_pb2 as rpc
 from tests.support.inspecting import Inspector
+from tests.support.raw import raw_stub
 from tests.support.servers import wait_until
 
 IDS = np.arange(50)
@@ -61,6 +63,21 @@ def test_a_tag_that_cannot_be_stored_is_refused(client, tags):
     (name,) = train(client, 1)
     with pytest.raises(errors.InvalidInputError, match="tag"):
         client.tag(name, tags)
+
+
+def test_a_copy_of_a_snapshot_forgets_removed_tags_as_its_source_does(client):
+    """Or it would come to hold more than the next copy accepts."""
+    train(client, 1)
+    with raw_stub(client.address) as stub:
+        listing = rpc.ListSnapshotsRequest(model=client.model)
+        (snapshot,) = stub.ListSnapshots(listing).snapshots
+        for version in range(1, 3 * limits.TAGS + 1):
+            removed = {f"tag-{version}": rpc.Tag(json="null", version=version)}
+            given = rpc.Snapshot(name=snapshot.name, token=snapshot.token, tags=removed)
+            stub.CopyHistory(rpc.CopyHistoryRequest(model=client.model, snapshots=[given]))
+        (snapshot,) = stub.ListSnapshots(listing).snapshots
+    kept = sorted(tag.version for tag in snapshot.tags.values())
+    assert kept == list(range(2 * limits.TAGS + 1, 3 * limits.TAGS + 1))
 
 
 def test_the_list_shows_parents_sizes_and_what_a_rollback_abandoned(any_client):
