@@ -7,8 +7,9 @@ from pathlib import Path
 import xxhash
 
 from ps_core.errors import CorruptionError
-from ps_server.engine.cold import ColdRows, damage_error, database_options
+from ps_server.engine.cold import ColdRows, database_options
 from ps_server.engine.directory import CATALOG, DataDirectory
+from ps_server.engine.errors import damage_error
 from ps_server.v1 import store_pb2 as pb
 
 _CHECKSUM_BYTES = 8

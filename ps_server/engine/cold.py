@@ -19,8 +19,9 @@ import rocksdict
 
 from ps_core import keys
 from ps_core.arrays import MIN_ID, NO_IDS, Array, Ids, Mask
-from ps_core.errors import CorruptionError, ExhaustedError, PSError
+from ps_core.errors import CorruptionError
 from ps_server.engine import sst_writer
+from ps_server.engine.errors import damage_error, storage_error
 from ps_server.state.records import Records, Space
 from ps_server.v1 import store_pb2
 
@@ -82,23 +83,6 @@ class TableFile(NamedTuple):
     size: int
     first_key: bytes
     last_key: bytes
-
-
-def damage_error(cause: object) -> CorruptionError:
-    return CorruptionError(
-        f"a data file is damaged ({cause}); restore a backup, or empty the data directory and "
-        "let trainers send their tables again"
-    )
-
-
-def storage_error(cause: object) -> PSError:
-    """Name the error for what RocksDB or the system said."""
-    if "Corruption" in str(cause):
-        return damage_error(cause)
-    return ExhaustedError(
-        f"the server's disk failed or is full ({cause}); free some space, "
-        "and restart the server if this lasts"
-    )
 
 
 class _TooManyDeletedError(Exception):

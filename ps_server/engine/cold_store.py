@@ -20,9 +20,10 @@ import numpy as np
 from ps_core.arrays import NO_IDS, Array, Ids, Mask
 from ps_core.files import rename_durably, sync_path
 from ps_server.engine.catalog_file import last_changes, of_model, read_catalog, write_catalog
-from ps_server.engine.cold import PAGE_SECONDS, ColdRows, Page, damage_error, database_options
+from ps_server.engine.cold import PAGE_SECONDS, ColdRows, Page, database_options
 from ps_server.engine.cold_pool import ColdPool
 from ps_server.engine.directory import CATALOG, DataDirectory, model_key
+from ps_server.engine.errors import damage_error
 from ps_server.engine.table_builder import Frame, build_tables, position_frame, row_frames
 from ps_server.state.records import Block, Records, Space
 from ps_server.v1 import store_pb2 as pb

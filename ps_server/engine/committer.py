@@ -14,9 +14,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeVar
 
-from ps_core.errors import UnavailableError
-from ps_server.engine.cold import storage_error
 from ps_server.engine.cold_store import ColdStore
+from ps_server.engine.errors import shutdown_error, storage_error
 from ps_server.engine.live import LiveRows
 from ps_server.engine.log import ChangeLog
 from ps_server.engine.write_back import STOP_AT_FILES, WriteBack
@@ -93,7 +92,7 @@ class Committer:
 
     def submit(self, job: Callable[[Transaction], _Result]) -> Future[_Result]:
         if self._closing.is_set():
-            raise UnavailableError("the server is shutting down")
+            raise shutdown_error()
         future: Future[_Result] = Future()
         self._jobs.put((job, future))
         return future

@@ -187,11 +187,6 @@ class ChangeLog:
             oldest.path.unlink(missing_ok=True)
             excess -= oldest.size
 
-    def holds(self, position: int) -> bool:
-        """Whether a reader can start at `position`, which may be just past the head."""
-        with self._lock:
-            return position >= (self._segments[0].first if self._segments else self.head + 1)
-
     def read(self, first: int, last: int) -> Iterator[bytes]:
         """Yield the payloads from `first` to `last`, which is no later than the head."""
         while first <= last:

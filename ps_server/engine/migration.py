@@ -18,8 +18,9 @@ from ps_core.errors import CorruptionError
 from ps_core.files import rename_durably, sync_path
 from ps_server.engine import splitting
 from ps_server.engine.catalog_file import of_model, read_catalog, write_catalog, written_checkpoint
-from ps_server.engine.cold import ColdRows, Span, storage_error, table_span
+from ps_server.engine.cold import ColdRows, Span, table_span
 from ps_server.engine.directory import CATALOG, DataDirectory, model_key
+from ps_server.engine.errors import storage_error
 from ps_server.engine.log import Segment, read_record
 from ps_server.engine.splitting import Version
 from ps_server.state.commit import Commit

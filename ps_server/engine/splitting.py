@@ -19,15 +19,9 @@ import rocksdict
 
 from ps_core.files import rename_durably
 from ps_server.engine import sst_writer
-from ps_server.engine.cold import (
-    POSITION_KEY,
-    ColdRows,
-    Span,
-    database_options,
-    storage_error,
-    table_span,
-)
+from ps_server.engine.cold import POSITION_KEY, ColdRows, Span, database_options, table_span
 from ps_server.engine.directory import DataDirectory
+from ps_server.engine.errors import storage_error
 from ps_server.v1 import store_pb2 as pb
 
 logger = logging.getLogger(__name__)

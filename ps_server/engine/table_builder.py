@@ -12,7 +12,8 @@ import numpy as np
 
 from ps_core import keys
 from ps_server.engine import sst_writer
-from ps_server.engine.cold import POSITION_KEY, storage_error
+from ps_server.engine.cold import POSITION_KEY
+from ps_server.engine.errors import storage_error
 from ps_server.state.records import Block
 from ps_server.v1 import store_pb2 as pb
 

@@ -10,10 +10,10 @@ from functools import partial
 import numpy as np
 
 from ps_core.arrays import Ids
-from ps_core.errors import PSError, UnavailableError
+from ps_core.errors import PSError
 from ps_server.engine.changed_ids import ChangedIds, IdFile
-from ps_server.engine.cold import storage_error
 from ps_server.engine.cold_store import ColdStore, ModelFiles
+from ps_server.engine.errors import shutdown_error, storage_error
 from ps_server.engine.hot import HotRows, is_deleted
 from ps_server.engine.live import LiveRows
 from ps_server.engine.log import ChangeLog
@@ -83,7 +83,7 @@ class WriteBack:
                 if self._error and self._error is not known:
                     raise type(self._error)(*self._error.args)
                 if self._closing:
-                    raise UnavailableError("the server is shutting down")
+                    raise shutdown_error()
                 self._condition.wait()
 
     def stop(self) -> None:

@@ -20,6 +20,7 @@ from ps_core.errors import InvalidInputError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.changed_ids import OutOfReachError
 from ps_server.engine.engine import Engine
+from ps_server.engine.errors import shutdown_error
 from ps_server.engine.view import View
 from ps_server.engine.workers import Pool
 from ps_server.feed.copy import CopiedPage, Copy, read_page
@@ -271,7 +272,7 @@ class Subscriber(ABC):
 
     def _check_running(self) -> None:
         if self._feed.stopping.is_set():
-            raise UnavailableError("the server is shutting down")
+            raise shutdown_error()
         self._feed.engine.live.catalog.model(self.request.model).check_here()
 
 

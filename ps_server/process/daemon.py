@@ -23,6 +23,7 @@ from ps_core import limits
 from ps_core.arrays import reuse_large_blocks
 from ps_core.errors import ConflictError
 from ps_core.id_map import IdMap
+from ps_core.metrics import serve_metrics
 from ps_core.v1 import service_pb2, service_pb2_grpc
 from ps_server.engine.directory import DataDirectory
 from ps_server.engine.engine import Engine
@@ -180,10 +181,7 @@ async def _serve(settings: Settings) -> None:
         servers.append(_grpc_server(64, guards[1]))
         _bind(servers[1], host, settings.health_port, "--health-port")
     if settings.metrics_port is not None:
-        try:
-            prometheus_client.start_http_server(settings.metrics_port, host)
-        except OSError:
-            raise _taken(host, settings.metrics_port, "--metrics-port") from None
+        serve_metrics(host, settings.metrics_port)
 
     directory = DataDirectory(settings.data_dir, membership.placement, membership.index)
     with contextlib.closing(directory):

@@ -79,17 +79,24 @@ class Budget:
             self._waiting.popleft()
 
 
-def start_read(context: Context) -> asyncio.Future[bytes | None]:
+async def read_message(context: Context) -> bytes | None:
     """The call's next message, or None at its end. Never cancel it: gRPC would leak the message."""
+    try:
+        message = await context.read()
+    except grpc.aio.BaseError:  # the call has been ended meanwhile
+        return None
+    return message if isinstance(message, bytes) else None
 
-    async def read() -> bytes | None:
-        try:
-            message = await context.read()
-        except grpc.aio.BaseError:  # the call has been ended meanwhile
-            return None
-        return message if isinstance(message, bytes) else None
 
-    return asyncio.ensure_future(read())
+def start_read(context: Context) -> asyncio.Future[bytes | None]:
+    """`read_message` in a task of its own, so that the caller can give up without cancelling it."""
+    return asyncio.ensure_future(read_message(context))
+
+
+def ignore_failure(task: asyncio.Task[Any]) -> None:
+    """A done callback for a helper task of a call, which meets the same failure or has ended."""
+    if not task.cancelled():
+        task.exception()
 
 
 def too_slow() -> UnavailableError:

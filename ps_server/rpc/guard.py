@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from ps_core import framing, limits, wire
 from ps_core.errors import InvalidInputError, MovedError, PSError, WrongShardError
 from ps_core.logs import Throttle
-from ps_server.engine.cold import storage_error
+from ps_server.engine.errors import storage_error
 from ps_server.rpc.access import AdmittedCall, check_here, fill_in_model
 from ps_server.rpc.bounds import Budget, Context, Intake, Seats
 from ps_server.rpc.secrets import Secrets

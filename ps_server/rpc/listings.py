@@ -42,7 +42,7 @@ class Listings:
     def models(self, names: Iterable[str]) -> rpc.ListModelsResponse:
         response, catalog = rpc.ListModelsResponse(), self._shard.engine.live.catalog
         for model in map(catalog.model, names):
-            if (model.tables or model.snapshots or model.lost) and not is_aside(model.entry.name):
+            if (not model.is_empty or model.lost) and not is_aside(model.entry.name):
                 usage, _ = self._shard.snapshots.disk_usage(model.entry.name)
                 response.models.add(
                     name=model.entry.name,

@@ -1,15 +1,12 @@
 """One LookupStream call: answering its requests in turn, and ending it once it is idle."""
 
 import asyncio
-import contextlib
-
-import grpc
 
 from ps_core import limits
 from ps_core.errors import InvalidInputError
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.rpc.access import check_here
-from ps_server.rpc.bounds import Budget, Context
+from ps_server.rpc.bounds import Budget, Context, ignore_failure, read_message
 from ps_server.rpc.lookups import Lookups
 from ps_server.shard import Shard
 
@@ -51,7 +48,7 @@ class LookupStream:
         finally:
             self._ended = True
             stopping.cancel()
-            serving.add_done_callback(lambda task: task.cancelled() or task.exception())
+            serving.add_done_callback(ignore_failure)
             if not self._reading and serving.cancel():
                 await asyncio.wait([serving])  # the seat stays taken while a worker is busy
 
@@ -62,13 +59,13 @@ class LookupStream:
             data = None if self._shard.stopping.is_set() else await self._read()
 
     async def _read(self) -> bytes | None:
-        self._reading, message = True, None
+        # This read takes no turn at an `Intake`, because an idle stream would hold its turn. So
+        # only the seats bound what gRPC takes in here, at up to MESSAGE_BYTES for each stream.
+        self._reading = True
         try:
-            with contextlib.suppress(grpc.aio.BaseError):  # the call has been ended meanwhile
-                message = await self._context.read()
+            return await read_message(self._context)
         finally:
             self._reading = False
-        return message if isinstance(message, bytes) else None
 
     async def _answer(self, data: bytes) -> None:
         if len(data) > limits.UNANNOUNCED_BYTES:

@@ -13,10 +13,11 @@ import numpy as np
 
 from ps_core import framing, limits, names, wire
 from ps_core.arrays import NO_IDS
-from ps_core.errors import InvalidInputError, NotFoundError, UnavailableError
+from ps_core.errors import InvalidInputError, NotFoundError
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.lookup import TYPES, Bags, Gathering, Plan
 from ps_server.engine.view import SnapshotView
+from ps_server.rpc.access import model_name
 from ps_server.shard import Shard
 from ps_server.state.entries import Model, StoredTable
 
@@ -124,7 +125,7 @@ class Lookups:
         self, request: rpc.LookupRequest, hold: Callable[[int], Awaitable[None]]
     ) -> bytes:
         """A serialized `LookupResponse`. `hold` waits until so many bytes may be used for it."""
-        request.model = names.check_name(request.model or names.DEFAULT_MODEL, "model")
+        request.model = model_name(request.model)
         shard, workers = self._shard, self._shard.workers.lookups
         snapshot, tail = None, b""
         if name := self._snapshot_name(request):
@@ -221,7 +222,4 @@ class Lookups:
         catalog = self._live.catalog
         if catalog.model(model).tables is not tables.among:
             for table in tables.tables:
-                if table.id not in catalog.tables:  # its rows may have been freed
-                    raise UnavailableError(
-                        f"table {table.name!r} was replaced during the read; try again"
-                    )
+                catalog.check_unreplaced(table)

@@ -1,8 +1,8 @@
 """The read calls: get, scan, digest and changed ids, of the live model or of a snapshot."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractContextManager, aclosing, nullcontext
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ from ps_core import framing, limits, wire
 from ps_core.arrays import MAX_ID, MIN_ID, Ids
 from ps_core.batch import RowBatch
 from ps_core.digest import IdRange, hashes_with_steps, range_digests, row_hashes
-from ps_core.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError
+from ps_core.errors import ConflictError, InvalidInputError, NotFoundError
 from ps_core.schema import Columns
 from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
@@ -47,10 +47,16 @@ class _Reading:
 
     def page(self, first: int, last: int, limit: int) -> tuple[RowBatch, int | None]:
         _, page = self.view.page(self.table.rows, first, last, max(limit, 1))
+        self.view.catalog.check_unreplaced(self.table)
         return self.batch(page.ids, page.records), page.next
 
+    @property
+    def row_bytes(self) -> int:
+        """The most that a row takes in an answer, with its id and its step."""
+        return self.table.rows.layout.size + 16
+
     def rows_in(self, size: int) -> int:
-        return size // (self.table.rows.layout.size + 16)
+        return size // self.row_bytes
 
 
 class Reads:
@@ -85,7 +91,7 @@ class Reads:
         if len(asked) > (most := reading.rows_in(limits.MESSAGE_BYTES // 2)):
             name = reading.table.name
             raise InvalidInputError(f"one call can get {most} rows of {name!r}; split it")
-        await self.lookups.hold(len(asked) * (reading.table.rows.layout.size + 16), context)
+        await self.lookups.hold(len(asked) * reading.row_bytes, context)
         return await workers.lookups.run(self._get, reading, asked, request.by_raw_id)
 
     async def paged(
@@ -162,13 +168,13 @@ class Reads:
 
     def _scan_page(self, request: rpc.ScanRequest, size: int) -> tuple[bytes, int | None]:
         """A serialized `ScanResponse` of about `size` bytes at most, and its `next`."""
-        with _unreplaced(self._select(request.selection)) as reading:
-            most = reading.rows_in(size)
-            batch, following = reading.page(
-                request.first if request.HasField("first") else MIN_ID,
-                request.last if request.HasField("last") else MAX_ID,
-                min(request.limit or most, most),
-            )
+        reading = self._select(request.selection)
+        most = reading.rows_in(size)
+        batch, following = reading.page(
+            request.first if request.HasField("first") else MIN_ID,
+            request.last if request.HasField("last") else MAX_ID,
+            min(request.limit or most, most),
+        )
         self._shard.table_counters[reading.table.id]["rows_read"] += len(batch)
         response = rpc.ScanResponse(table=reading.description, next=following)
         return b"".join(framing.with_rows(response, batch)), following
@@ -179,10 +185,9 @@ class Reads:
             raise InvalidInputError("a digest needs one or more starts, in ascending order")
         scope = IdRange(modulus=request.modulus or 1, remainder=request.remainder)
         # A trainer compares digests in order to refill a table.
-        selected = self._select(request.selection, even_if_lost=not request.only_counts)
-        with _unreplaced(selected) as reading:
-            limit = min(reading.rows_in(_DIGEST_BYTES), 1 << 16)
-            batch, following = reading.page(int(starts[0]), request.last, limit)
+        reading = self._select(request.selection, even_if_lost=not request.only_counts)
+        limit = min(reading.rows_in(_DIGEST_BYTES), 1 << 16)
+        batch, following = reading.page(int(starts[0]), request.last, limit)
         if scope.modulus > 1:
             batch = batch.take(scope.holds(batch.ids))
         hash_rows = hashes_with_steps if request.with_steps else row_hashes
@@ -246,28 +251,20 @@ class Reads:
 
     def _get(self, reading: _Reading, asked: Ids, by_raw_id: bool) -> bytes:
         table, view, layout = reading.table, reading.view, reading.table.rows.layout
-        with _unreplaced(reading):
-            if by_raw_id:
-                if not layout.raw_ids:
-                    raise InvalidInputError(f"table {table.name!r} has no raw ids; look up by id")
-                index = table.raw_index
-                ids = index.layout.fields(view.lookup(index, asked))["row"][:, 0].copy()
-                records = view.lookup(table.rows, ids)
-                # The row has the last word, whether the index lacks the id or is a commit behind.
-                unmapped = (layout.fields(records)["raw_id"] != asked) | (asked == MAX_ID)
-                records[unmapped] = layout.blank(1)
-            else:
-                self._shard.membership.check_own(asked)
-                ids, records = asked, view.lookup(table.rows, asked)
+        if by_raw_id:
+            if not layout.raw_ids:
+                raise InvalidInputError(f"table {table.name!r} has no raw ids; look up by id")
+            index = table.raw_index
+            ids = index.layout.fields(view.lookup(index, asked))["row"][:, 0].copy()
+            records = view.lookup(table.rows, ids)
+            # The row has the last word, whether the index lacks the id or is a commit behind.
+            unmapped = (layout.fields(records)["raw_id"] != asked) | (asked == MAX_ID)
+            records[unmapped] = layout.blank(1)
+        else:
+            self._shard.membership.check_own(asked)
+            ids, records = asked, view.lookup(table.rows, asked)
+        view.catalog.check_unreplaced(table)
         found = layout.complete(records, reading.columns).tobytes()
         response = rpc.GetEmbeddingsResponse(table=reading.description, found=found)
         self._shard.table_counters[table.id]["rows_read"] += len(asked)
         return b"".join(framing.with_rows(response, reading.batch(ids, records)))
-
-
-@contextmanager
-def _unreplaced(reading: _Reading) -> Iterator[_Reading]:
-    yield reading
-    if reading.table.id not in reading.view.catalog.tables:  # its rows may have been freed
-        name = reading.table.name
-        raise UnavailableError(f"table {name!r} was replaced during the read; try again")

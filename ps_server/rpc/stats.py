@@ -157,7 +157,7 @@ def _history(shard: Shard) -> Iterator[tuple[str, str, float]]:
     for name, model in shard.engine.live.catalog.models.items():
         if newest := shard.snapshots.latest(name):
             yield name, "snapshot_age_seconds", time.time() - newest.time
-        if (model.tables or model.snapshots or model.lost_with_keys) and not is_aside(name):
+        if (not model.is_empty or model.lost_with_keys) and not is_aside(name):
             damaged = sum(bool(each.damage) for each in shard.snapshots.of_model(name))
             yield name, "lost_tables", len(model.lost_with_keys)
             yield name, "damaged_snapshots", damaged

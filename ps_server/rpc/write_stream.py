@@ -4,12 +4,20 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from ps_core import limits, names
+from ps_core import limits
 from ps_core.errors import InvalidInputError, UnavailableError
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.rpc.bounds import REQUEST_SECONDS, Budget, Context, start_read, too_slow
+from ps_server.engine.errors import shutdown_error
+from ps_server.rpc.access import model_name
+from ps_server.rpc.bounds import (
+    REQUEST_SECONDS,
+    Budget,
+    Context,
+    ignore_failure,
+    start_read,
+    too_slow,
+)
 from ps_server.rpc.writes import Writes
 from ps_server.shard import Shard
 
@@ -74,7 +82,7 @@ class WriteStream:
         task = asyncio.create_task(self._receive())
         self._ahead.add(task)
         task.add_done_callback(self._ahead.discard)
-        task.add_done_callback(_ignore_failure)
+        task.add_done_callback(ignore_failure)
         return task
 
     async def _receive(self) -> _Request | None:
@@ -127,11 +135,11 @@ class WriteStream:
 
     async def _answer(self, request: _Request) -> rpc.Ack:
         if self._shard.stopping.is_set():
-            raise UnavailableError("the server is shutting down")
+            raise shutdown_error()
         message = request.message
         if message.HasField("hello"):
             hello = message.hello
-            hello.model = names.check_name(hello.model or names.DEFAULT_MODEL, "model")
+            hello.model = model_name(hello.model)
             with self._waiting("the batches of other writers"):
                 ack = await self._writes.greet(hello)
             self._writer = None if ack.lost else hello.writer
@@ -167,7 +175,7 @@ class WriteStream:
         if self._notice is None or self._notice.done():
             cause = self._shard.engine.committer.stall or f"it waits for {self._waits[0]}"
             self._notice = asyncio.create_task(self._send(rpc.Ack(waiting=cause)))
-            self._notice.add_done_callback(_ignore_failure)
+            self._notice.add_done_callback(ignore_failure)
         self._timer = asyncio.get_running_loop().call_later(NOTICE_SECONDS, self._give_notice)
 
     async def _send(self, ack: rpc.Ack) -> None:
@@ -192,9 +200,3 @@ def _check_protocol(message: rpc.WriteRequest) -> None:
             f"this writer is too old: its Hello must have protocol {_OLDEST_PROTOCOL} or later; "
             "upgrade the client to release 0.2.0 or later"
         )
-
-
-def _ignore_failure(task: asyncio.Task[Any]) -> None:
-    """Of a task beside `run`, which meets the same failure or has ended."""
-    if not task.cancelled():
-        task.exception()

@@ -151,9 +151,8 @@ class Writes:
     def _write_once(self, hello: rpc.Hello, batch: rpc.Batch, transaction: Transaction) -> rpc.Ack:
         schemas = {claim.schema.name: wire.decode_schema(claim.schema) for claim in hello.claims}
         is_heartbeat = batches.is_heartbeat(batch)
-        batches.check(
-            batch, schemas.__getitem__, self._shard.membership
-        )  # or it would leave a claim
+        # The batch is checked before the Hello is granted, so that a bad one leaves no claim.
+        batches.check(batch, schemas.__getitem__, self._shard.membership)
         ack = self._greet(hello, transaction)
         return ack if ack.lost or is_heartbeat else self._write(hello.writer, batch, transaction)
 

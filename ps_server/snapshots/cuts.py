@@ -8,14 +8,14 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from dataclasses import dataclass, field
 
 from ps_core import limits, wire
 from ps_core.errors import NotReadyError, PSError, UnavailableError
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
-from ps_server.engine.cold import storage_error
+from ps_server.engine.errors import storage_error
 from ps_server.engine.view import View
 from ps_server.engine.workers import Pool
 from ps_server.maintenance.sweep import Sweeper
@@ -82,7 +82,7 @@ class Cuts:
         self._snapshots = snapshots
         self._sweeper = sweeper
         self._pool = pool
-        self._cuts: OrderedDict[tuple[str, str, int], _Cut] = OrderedDict()
+        self._cuts: dict[tuple[str, str, int], _Cut] = {}
         """Those under way, and the last that ended, for ranks that come late."""
 
     async def mark(self, writer: pb.Writer, batch: rpc.Batch) -> rpc.Ack:

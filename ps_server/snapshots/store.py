@@ -3,7 +3,6 @@
 import shutil
 import threading
 import time
-import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -228,7 +227,7 @@ class Snapshots:
         models = self._engine.live.catalog.models.values()
         if sum(len(model.snapshots) for model in models) >= limits.SNAPSHOTS:
             raise InvalidInputError(f"a server keeps {limits.SNAPSHOTS} snapshots; delete some")
-        draft = self._engine.directory.scratch / uuid.uuid4().hex
+        draft = self._engine.directory.new_scratch_path()
         try:
             draft.mkdir()
             snapshot = write(draft)

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from rpds import HashTrieMap as Map
 
+from ps_core.errors import UnavailableError
 from ps_server.state import epochs
 from ps_server.state.commit import Commit
 from ps_server.state.entries import Model, Run, StoredTable, edited
@@ -45,6 +46,11 @@ class Catalog:
 
     def claims_of(self, writer: str) -> Map[str, pb.Claim]:
         return self.claims.get(writer, _NO_CLAIMS)
+
+    def check_unreplaced(self, table: StoredTable) -> None:
+        """Call this after a read: once a table has left the catalog, its rows may be freed."""
+        if table.id not in self.tables:
+            raise UnavailableError(f"table {table.name!r} was replaced during the read; try again")
 
     def next_epoch(self) -> int:
         return max(epochs.now(), self.highest_epoch + 1)

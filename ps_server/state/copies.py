@@ -8,7 +8,7 @@ from ps_server.state import batches, epochs, history, tables
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
 from ps_server.state.edits import Lookup, RowEdits
-from ps_server.state.entries import Model, StoredTable, aside, edited
+from ps_server.state.entries import Model, StoredTable, aside, edited, is_copy
 from ps_server.state.handover import Handover
 from ps_server.state.labels import merge_promotions
 from ps_server.state.leases import Leases
@@ -70,9 +70,9 @@ def begin(catalog: Catalog, leases: Leases, request: rpc.BeginCopyRequest) -> Co
 
 
 def _check_may_begin(model: Model, leases: Leases, request: rpc.BeginCopyRequest) -> None:
-    role, name = model.entry.residence.role, model.entry.name
+    name = model.entry.name
     if not request.recovering:
-        if role not in (rpc.Residence.ROLE_MIRROR, rpc.Residence.ROLE_ARRIVING):
+        if not is_copy(model.entry.residence):
             raise ConflictError(f"model {name!r} is no copy here, and so is not overwritten")
         return
     model.check_writable()
@@ -185,11 +185,11 @@ def set_history(catalog: Catalog, request: rpc.CopyHistoryRequest) -> Commit:
     """Take over the head, the parents and the tags, and join the labels with this shard's."""
     commit, model = Commit(), catalog.model(request.model)
     entry = edited(model.entry)
-    is_copy = entry.residence.role in (rpc.Residence.ROLE_MIRROR, rpc.Residence.ROLE_ARRIVING)
-    if not is_copy:
+    if not is_copy(entry.residence):
         model.check_writable()
     epochs.check(request.head.order, "the head's order")
-    if is_copy or request.head.order >= entry.head.order:  # or a trainer has gone on meanwhile
+    # At home, a trainer may have moved the head further since the copy was read.
+    if is_copy(entry.residence) or request.head.order >= entry.head.order:
         entry.head.CopyFrom(request.head)
     if entry != model.entry:
         commit.stored.models.append(entry)

@@ -41,6 +41,11 @@ def is_aside(model: str) -> bool:
     return model.endswith(_ASIDE)
 
 
+def is_copy(residence: rpc.Residence) -> bool:
+    """True if the model's rows come from another fleet, and not from writers."""
+    return residence.role in (residence.ROLE_MIRROR, residence.ROLE_ARRIVING)
+
+
 def edited(entry: _Entry, **changes: Any) -> _Entry:
     """A copy of an entry, with some scalar fields changed."""
     copy = type(entry)()
@@ -171,6 +176,10 @@ class Model:
     """By name. Their files are no part of the catalog."""
     changed: int = 0
     """The last log record that changed its rows or its tables."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.tables or self.snapshots)
 
     def check_whole(self) -> None:
         if snapshot := self.entry.rolling_back:

@@ -103,7 +103,8 @@ def _forget_models(catalog: Catalog) -> Commit:
     empty = {
         name: model.entry
         for name, model in catalog.models.items()
-        if not (model.tables or model.runs or model.labels or model.snapshots)
+        if model.is_empty
+        and not (model.runs or model.labels)
         and not (model.entry.rolling_back or model.lost_with_keys or model.entry.residence.role)
     }
     for table in catalog.dropped.values() if empty else ():

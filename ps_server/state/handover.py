@@ -9,10 +9,8 @@ from collections.abc import Sequence
 from ps_core import names
 from ps_server.state.commit import Commit
 from ps_server.state.entries import Model, edited
+from ps_server.state.outside_edits import BEFORE_ANY_SNAPSHOT
 from ps_server.v1 import store_pb2 as pb
-
-_BEFORE_ANY_SNAPSHOT = 1
-"""A position in the log."""
 
 
 def pack(model: Model) -> bytes:
@@ -53,7 +51,7 @@ class Handover:
             whole_table = any(edit.whole_table for edit in edits)
             entry.edits.add(position=position, whole_table=whole_table, rows_unknown=True)
         elif entry.HasField("trained"):
-            entry.edits.add(position=_BEFORE_ANY_SNAPSHOT, whole_table=True)
+            entry.edits.add(position=BEFORE_ANY_SNAPSHOT, whole_table=True)
 
     def keep_fences(self, commit: Commit, model: Model, entry: pb.Model) -> None:
         """Store the runs, and update the draft of the model's entry."""

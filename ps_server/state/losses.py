@@ -18,7 +18,7 @@ _NOTED_INCARNATIONS = 64
 
 def report(catalog: Catalog, name: str, shard: int) -> rpc.ModelWatermarks | None:
     model = catalog.model(name)
-    if not (model.tables or model.snapshots) or is_aside(name):
+    if model.is_empty or is_aside(name):
         return None
     position = max(model.changed, model.entry.snapshot_noted)
     return rpc.ModelWatermarks(
@@ -50,7 +50,7 @@ def witness(
                 entry.head.CopyFrom(each.head)
             if each.epoch > entry.epoch and epochs.is_plausible(each.epoch):
                 entry.epoch, entry.locked = each.epoch, each.locked
-        if model.tables or model.snapshots or entry.loss.tables:
+        if not model.is_empty or entry.loss.tables:
             _remember(entry, each.own)
     return Commit(stored=pb.Entries(models=[entry] if entry != model.entry else []))
 

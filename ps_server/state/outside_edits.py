@@ -12,7 +12,9 @@ from ps_server.state.catalog import Catalog
 from ps_server.state.entries import Model, StoredTable
 from ps_server.v1 import store_pb2 as pb
 
-_KEPT = 8
+BEFORE_ANY_SNAPSHOT = 1
+"""The log position of an edit that this shard did not see being made."""
+_KEPT_EDITS = 8
 
 
 def is_trainer(hello: rpc.Hello) -> bool:
@@ -39,7 +41,7 @@ def note(
                 entry.trained.CopyFrom(wire.encode_progress(model.progress(table)))
         if not entry.edits or entry.edits[-1].position < model.entry.snapshot_noted:
             entry.edits.add(position=catalog.position + 1)
-            del entry.edits[:-_KEPT]
+            del entry.edits[:-_KEPT_EDITS]
         entry.edits[-1].whole_table |= table is None or claim.load > 0
 
 
@@ -54,5 +56,6 @@ def pending(model: Model, since: int | None) -> Iterator[tuple[StoredTable, pb.E
         if later and (held or since is not None):
             whole_table = any(edit.whole_table for edit in later)
             unfinished = held and (table.entry.loading or not model.is_edit_finished(table))
-            position = 1 if any(edit.rows_unknown for edit in later) else later[0].position
+            rows_unknown = any(edit.rows_unknown for edit in later)
+            position = BEFORE_ANY_SNAPSHOT if rows_unknown else later[0].position
             yield table, pb.Edit(position=position, whole_table=whole_table), unfinished

@@ -10,11 +10,10 @@ from ps_core.v1 import service_pb2 as rpc
 from ps_server.state import copies, handover
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
-from ps_server.state.entries import aside, edited
+from ps_server.state.entries import aside, edited, is_copy
 
 logger = logging.getLogger(__name__)
 
-_COPIES = (rpc.Residence.ROLE_MIRROR, rpc.Residence.ROLE_ARRIVING)
 _RECORD_BYTES = 1 << 20
 _ADDRESS_BYTES = 2048
 
@@ -23,12 +22,11 @@ def describe(
     catalog: Catalog, request: rpc.DescribeResidenceRequest
 ) -> rpc.DescribeResidenceResponse:
     model = catalog.model(request.model)
-    is_empty = not (model.tables or model.snapshots)
     holds = model.entry.copy.snapshot if copies.is_served(model) else ""
     return rpc.DescribeResidenceResponse(
         residence=model.entry.residence,
-        empty=is_empty,
-        emptied=is_empty and request.model in catalog.models and not model.lost,
+        empty=model.is_empty,
+        emptied=model.is_empty and request.model in catalog.models and not model.lost,
         holds=holds,
         changed=model.changed,
         has_aside=bool(catalog.model(aside(request.model)).tables),
@@ -46,8 +44,8 @@ def change(catalog: Catalog, request: rpc.SetResidenceRequest) -> Commit:
         raise InvalidInputError("that is no residence; see service.proto")
     if current == wanted:
         return Commit()
-    is_taken = current.role == current.ROLE_HOME and bool(model.tables or model.snapshots)
-    if current != request.expected or (wanted.role in _COPIES and is_taken):
+    is_taken = current.role == current.ROLE_HOME and not model.is_empty
+    if current != request.expected or (is_copy(wanted) and is_taken):
         raise ConflictError(
             f"model {request.model!r} has just been written, mirrored or moved by somebody else; "
             "make sure that only one of them runs, and try again"
