@@ -1,4 +1,4 @@
-"""The entry point, which keeps the collector out of the many imports."""
+"""The entry point, which turns the garbage collector off before the many imports."""
 
 import gc
 import signal

@@ -30,7 +30,7 @@ class Shard:
         self.engine = engine
         self.membership = membership
         self.first_record = engine.live.catalog.position + 1
-        """Of this start of the server. Whatever history it has lost, it lost before that."""
+        """The first log record of this start. A shard can have lost only earlier history."""
         models = engine.live.catalog.models.values()
         self.has_moved_models = any(model.entry.residence.moved for model in models)
         """While it is false, no call need be checked for its model having moved."""
@@ -42,7 +42,7 @@ class Shard:
         """Failed calls and chores, by the name of the error."""
         self.stopping = asyncio.Event()
         self.peers_asked = asyncio.Event()
-        """Set once the peers have had the chance to show that it has lost history."""
+        """Set once the peers have had the chance to show that this shard has lost history."""
         self.peer_started = asyncio.Event()
         self.history_changed = asyncio.Event()
         """Set, and then replaced, when some model's snapshots, labels or losses have changed."""
@@ -87,7 +87,7 @@ class Shard:
         self.history_changed = asyncio.Event()
 
     def _tidy(self) -> None:
-        """In small steps, between which other jobs get their turn."""
+        """Collect the catalog's garbage in small commits, so that other jobs run in between."""
         while self.engine.committer.submit(self._tidy_once).result():
             pass
 
@@ -113,7 +113,7 @@ class Shard:
         self.engine.stop()
 
     def close(self) -> None:
-        """After `stop`, once no call is left. This blocks."""
+        """Call this after `stop`, once no call is left. It blocks until all threads have ended."""
         self._chores.close()
         self.workers.close()
         self.engine.close()

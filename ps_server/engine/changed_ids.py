@@ -38,7 +38,7 @@ _RUN_FILES = 4
 _RUN_BYTES = 8 << 20
 """Larger runs are not merged. They come of writing at full rate, which merging would slow."""
 _MERGED_SHARE = 8
-"""Merged files take at most one part in so many of the bound."""
+"""Merged files may take the bound on all files divided by this number."""
 _NAME = re.compile(r"([0-9a-f]{32})-(\d{20})-(\d{20})-(\d{20})\.(?:ids|merged)")
 _DRAFT = "merging"
 _PREFIX_BYTES = 16  # the head's length and its XXH3
@@ -58,7 +58,7 @@ class Window(NamedTuple):
 
 
 def merge(windows: list[Window], since: int, last: int) -> tuple[Ids, int | None]:
-    """The ids up to `last` that changed after `since`, as far as all windows go, and the next."""
+    """The ids changed after `since`, up to `last` or a window's end, and the next page's start."""
     end = min([last, *(int(window.ids[-1]) for window in windows if window.more)])
     ids = (window.ids[(window.ids <= end) & (window.positions > since)] for window in windows)
     return distinct(np.concatenate((NO_IDS, *ids))), end + 1 if end < last else None
@@ -161,7 +161,7 @@ class _Chain:
     links: tuple[IdFile, ...] = ()
     """A file for each write-back, oldest first."""
     merged: tuple[IdFile, ...] = ()
-    """Each has all that is in some run of the links."""
+    """Each of these files holds the ids of some consecutive links."""
 
     def cover(self, since: int, until: int) -> list[IdFile]:
         """The fewest files that stand for just the links with changes in that span."""
@@ -177,7 +177,7 @@ class _Chain:
         return found[::-1]
 
     def run_to_merge(self) -> list[IdFile]:
-        """The newest files if each stands for as many links, like the carry of a counter."""
+        """The newest four files if each covers equally many links, like the carry of a counter."""
         run = self.cover(0, self.links[-1].last)[-_RUN_FILES:]
         edges = [bisect_left(self.links, file.after, key=attrgetter("after")) for file in run]
         lengths = {stop - start for start, stop in pairwise((*edges, len(self.links)))}
@@ -185,7 +185,7 @@ class _Chain:
         return run if due else []
 
     def with_merged(self, files: Iterable[IdFile]) -> "_Chain":
-        """With those of these files that begin and end where its links do."""
+        """The chain with those merged files that begin and end where one of its links does."""
         starts, ends = {link.after for link in self.links}, {link.last for link in self.links}
         return _Chain(self.links, tuple(f for f in files if f.after in starts and f.last in ends))
 
@@ -223,7 +223,7 @@ class ChangedIds:
         return _size(self._all())
 
     def files(self, model: str, since: int, until: int) -> list[IdFile]:
-        """Those with changes after `since`, up to `until`. Later changes are in the hot rows."""
+        """The files with changes after `since`, up to `until`. The hot rows have newer changes."""
         written, chains = self._state
         chain = chains.get(model, _Chain())
         if since < (chain.links[0].after if chain.links else written.model(model).changed):
@@ -269,7 +269,7 @@ class ChangedIds:
             file.path.unlink(missing_ok=True)
 
     def _merge(self, run: Sequence[IdFile]) -> IdFile | None:
-        """None if that fails, since readers can do without it."""
+        """Merge the files into one. A failure only gives None, since readers can do without it."""
         first, last, draft = run[0], run[-1].last, self._folder / _DRAFT
         path = self._folder / _name(first.model, first.after, first.start, last, "merged")
         try:

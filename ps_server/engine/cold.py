@@ -48,7 +48,7 @@ _COMPACT_AT_FILES = 8
 _COMPACT_AT_FILES_IN_BULK = 24
 """A file that arrives during a compaction cannot go below it, so a full send has few of those."""
 _SMALL_FILE = 1 / 3
-"""Of a full write-back."""
+"""A file counts as small if it is under this part of a full write-back."""
 _GATHERED_SHARE = 1 / 4
 """Small files are merged above the last level, until they come to this part of it."""
 _OPEN_TABLE_FILES = 512
@@ -104,7 +104,7 @@ def _base_level_bytes(file_bytes: int) -> int:
 
 
 def database_options(cache_bytes: int, file_bytes: int = 0) -> rocksdict.Options:
-    """All that open with these share one block cache. `file_bytes` is the size of a write-back."""
+    """RocksDBs opened with these share one block cache. `file_bytes` is a write-back's size."""
     options = sst_writer.rocksdb_options(rocksdict.Cache(cache_bytes))
     options.create_if_missing(True)
     options.set_max_open_files(min(_OPEN_TABLE_FILES, _file_allowance()))
@@ -134,7 +134,7 @@ def database_options(cache_bytes: int, file_bytes: int = 0) -> rocksdict.Options
 
 
 def _scan_options(space: int, last: int) -> rocksdict.ReadOptions:
-    """Keep them while an iterator is in use: it points at their bound."""
+    """Keep the options alive while an iterator is in use, because it points at their bound."""
     options = rocksdict.ReadOptions()
     options.set_iterate_upper_bound(keys.row_key(space, last) + b"\0")
     options.set_max_skippable_internal_keys(_MAX_SKIPPED)
@@ -176,7 +176,7 @@ class ColdRows:
         self._tuned = (_COMPACT_AT_FILES, 0)
         """The trigger of compactions, and the size of the base level if it gathers small files."""
         self.share = self._measure_share()
-        """The part that it takes, from 0 to 1, of the memory and the files that may be open."""
+        """This RocksDB's part, from 0 to 1, of the bounds on open RocksDBs and open files."""
 
     def _measure_share(self) -> float:
         files = min(len(list(self._path.glob("*.sst"))), _OPEN_TABLE_FILES) + _OTHER_OPEN_FILES
@@ -242,7 +242,7 @@ class ColdRows:
         return Page(np.concatenate(ids), np.concatenate(records), first if first <= last else None)
 
     def _items(self, start: bytes, options: rocksdict.ReadOptions) -> _Items | None:
-        """None if there are none. They end silently at an error, which the next call raises."""
+        """The items from `start` on, or None. An error ends them silently; the next call raises."""
         with self._translated():
             cursor = self._db.iter(options)
             cursor.seek(start)
@@ -363,14 +363,14 @@ class ColdRows:
             rocksdict.Checkpoint(self._db).create_checkpoint(str(path))
 
     def uncompacted_files(self) -> int:
-        """A lookup may have to ask each of them."""
+        """The number of files in level 0, each of which a lookup may have to read."""
         return self._property(GAUGES["rocksdb_level0_files"])
 
     def is_compacting(self) -> bool:
         return bool(self._property(GAUGES["rocksdb_running_compactions"]))
 
     def has_compaction_due(self) -> bool:
-        """Whether one is running, or is about to."""
+        """True if a compaction is running, or is about to."""
         return self.is_compacting() or bool(self._property("rocksdb.compaction-pending"))
 
     def gauges(self) -> dict[str, float]:
@@ -382,6 +382,6 @@ class ColdRows:
     def close(self) -> None:
         try:
             self._db.close()
-        except Exception as error:  # an earlier one, which RocksDB repeats; nothing is unwritten
+        except Exception as error:  # RocksDB repeats an earlier error; nothing is unwritten
             if not str(error).startswith("Shutdown in progress"):  # from `stop_compacting`
                 logger.error("RocksDB closed with an error: %s", error)

@@ -26,7 +26,7 @@ class ColdPool:
         self._users: Counter[str] = Counter()
         self._backlogged: set[str] = set()
         self._last_gauges: dict[str, dict[str, float]] = {}
-        """Of those that have been closed to make room."""
+        """The last gauges of each RocksDB that has been closed to make room."""
 
     @contextmanager
     def using(self, key: str) -> Iterator[ColdRows]:

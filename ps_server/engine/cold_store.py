@@ -116,7 +116,7 @@ class ColdStore:
     # Reading
 
     def fill_unread(self, space: Space, ids: Ids, records: Records) -> bool:
-        """Complete those of these hot records that are partial. False if none is."""
+        """Fill the unread slices of hot records from RocksDB. False if no slice was unread."""
         return space.layout.fill_unread(
             records, lambda positions: space.with_blanks(*self.values(space.id, ids[positions]))
         )
@@ -245,7 +245,7 @@ class ColdStore:
         return set(self._keys)
 
     def freed_by_compaction(self, tables: set[int]) -> set[int]:
-        """Those of these tables that share their folder with a table that is not among them."""
+        """The given tables whose RocksDB must stay, since it also holds some other table."""
         with self._lock:
             return {t for own in self._tables.values() if not own <= tables for t in own & tables}
 

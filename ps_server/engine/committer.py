@@ -28,8 +28,11 @@ _Result = TypeVar("_Result")
 SLOW_AT_FILES = 28
 _BRAKE_AT_FILES = 52
 _FILES_PER_HALVING = 8
-"""Until the brake. A compaction costs about the same however few files it takes in, so one that
-stops the writers makes the next one small, and the same rows are rewritten more often."""
+"""The writers' rate halves with so many more files, and from `_BRAKE_AT_FILES` on with each file.
+
+A compaction costs about the same however few files it takes in. Stopping the writers would make the
+next compaction small, and so have the same rows rewritten more often.
+"""
 _SLOWED_BYTES_PER_SECOND = 224 << 20
 _MAX_PAUSE_SECONDS = 2
 _GROUP_SECONDS = 0.01
@@ -75,7 +78,7 @@ class Committer:
         self._log = log
         self._write_back = write_back
         self._incarnation: int | None = secrets.randbits(63) + 1
-        """Until the first commit since the start has carried it."""
+        """The id of this start of the server, or None once a commit has recorded it."""
         self._jobs: queue.SimpleQueue[tuple[Callable[[Transaction], Any], Future[Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._closing = threading.Event()

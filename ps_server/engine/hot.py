@@ -45,11 +45,11 @@ class HotRows:
         self._ordered: dict[int, list[Ids]] = {}
         """For spaces that are being scanned: the ids in order, then those that have come since."""
         self._commits = array("q")
-        """Where in the arena each one begins."""
+        """The offset in the arena at which each commit's records begin."""
         self.sliced = IdMap()
         """By offset, for records with a slice in place: twice its commit, plus 1 if partial."""
         self.cost = 0
-        """Of what it holds, index and catalog entries included."""
+        """The bytes that it holds, index and catalog entries included."""
         self._used = 0
         if len(self.arena) > self.capacity:
             self._allocate(self.capacity)
@@ -100,7 +100,9 @@ class HotRows:
         in_place[in_place] = numbers == layout.number
         if len(ids := block.ids[~in_place]):
             start, self._used = self._used, self._used + len(ids) * layout.size
-            self.arena[start : self._used] = _as_known(space, ids, (self, *older)).reshape(-1)
+            self.arena[start : self._used] = _newest_in_memory(space, ids, (self, *older)).reshape(
+                -1
+            )
             offsets[~in_place] = added = np.arange(start, self._used, layout.size)
             index.put(ids, added)
         layout.part(block.columns).merge(block.records, self.arena, offsets)
@@ -111,7 +113,7 @@ class HotRows:
         self.cost -= saved * (len(block.ids) - len(ids))
 
     def is_partial(self, offsets: Ids) -> Mask:
-        """Any numbers will do: those that are no record's offset are not partial."""
+        """Which records have unread slices. A number that is no record's offset gives False."""
         marks = self.sliced.get(offsets)
         return np.asarray((marks != ABSENT) & (marks % 2 == 1))
 
@@ -151,7 +153,7 @@ class HotRows:
         return ids, self.index[space].get(ids)
 
 
-def _as_known(space: Space, ids: Ids, layers: Sequence[HotRows]) -> Records:
+def _newest_in_memory(space: Space, ids: Ids, layers: Sequence[HotRows]) -> Records:
     """Each id's record in the first layer that knows of the id, or else one that is all unread."""
     records, waiting = space.layout.blank(len(ids)), np.arange(len(ids))
     for layer in layers:

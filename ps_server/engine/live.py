@@ -26,11 +26,11 @@ from ps_server.state.records import Block, Records, Space
 _LOOP_PATIENCE_SECONDS = 0.002
 
 
-def _key(snapshot: SnapshotView, space: int) -> int:
+def _cache_key(snapshot: SnapshotView, space: int) -> int:
     return snapshot.number << 64 | space
 
 
-def _among(space: Space, page: Page, ids: Ids, positions: Ids) -> Records:
+def _records_from_page(space: Space, page: Page, ids: Ids, positions: Ids) -> Records:
     """The page's records for some of these ids, blank where it has none."""
     ids, records = ids[positions], space.layout.blank(len(positions))
     found = is_among(ids, page.ids)
@@ -121,7 +121,7 @@ class LiveRows:
         return not self._cold.fill_unread(space, ids, records) or self.cold_position <= position
 
     def gather_hot(self, rows: Gathering, snapshot: SnapshotView | None) -> bool:
-        """As `gather` if all are in memory, or else False. The event loop may call this."""
+        """Like `gather`, but False unless all rows are in memory. The event loop may call this."""
         if not self._lock.acquire(timeout=_LOOP_PATIENCE_SECONDS):
             return False
         try:
@@ -140,7 +140,9 @@ class LiveRows:
             self.counters["cache_misses"] += rows.waiting
         for blocks in rows.take_cold(snapshot.cold if snapshot else self._cold):
             if snapshot:
-                blocks = [replace(block, space=_key(snapshot, block.space)) for block in blocks]
+                blocks = [
+                    replace(block, space=_cache_key(snapshot, block.space)) for block in blocks
+                ]
             self._remember(blocks, None if snapshot else generation)
         for aside in rows.partial:
             space, ids, records = aside.space, aside.ids, aside.records
@@ -151,7 +153,9 @@ class LiveRows:
     def _take_hot(self, rows: Gathering, snapshot: SnapshotView | None) -> None:
         waiting = rows.waiting
         if snapshot:
-            rows.take_hot([self._read_cache], [_key(snapshot, each) for each in rows.plan.keys])
+            rows.take_hot(
+                [self._read_cache], [_cache_key(snapshot, each) for each in rows.plan.keys]
+            )
         else:
             rows.take_hot([self._active, self._previous, self._read_cache], rows.plan.keys)
             for layer in (self._active, self._previous):
@@ -160,18 +164,18 @@ class LiveRows:
         self.counters["cache_hits"] += waiting - rows.waiting
 
     def _remember(self, blocks: list[Block], generation: int | None) -> None:
-        """Keep what RocksDB had and lacked, unless it has been written since that generation."""
+        """Cache RocksDB's rows and misses, except for ids written since that generation began."""
         with self._lock:
             if generation is not None:
                 if generation != self._active.start:
                     return
-                blocks = list(map(self._unwritten, blocks))
+                blocks = list(map(self._without_rewritten_rows, blocks))
             if (cost := Commit(blocks=blocks).cost) <= self._read_cache.capacity:
                 if not self._read_cache.has_room(cost):
                     self._read_cache.clear(0)
                 self._read_cache.add(blocks, cost)
 
-    def _unwritten(self, block: Block) -> Block:
+    def _without_rewritten_rows(self, block: Block) -> Block:
         if block.space not in self._active.index:
             return block
         rows, deleted = (
@@ -194,7 +198,9 @@ class LiveRows:
         if not any(len(block.ids) or len(block.deleted) for block in hot):
             return catalog, Page(cold.ids, cold.records, stop + 1 if stop < last else None)
         for block in hot:
-            space.layout.fill_unread(block.records, partial(_among, space, cold, block.ids))
+            space.layout.fill_unread(
+                block.records, partial(_records_from_page, space, cold, block.ids)
+            )
         parts = [Block(space.id, cold.ids, cold.records, NO_IDS), *hot]
         columns = [ids for part in parts for ids in (part.ids, part.deleted)]
         ids = np.concatenate(columns)

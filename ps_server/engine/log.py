@@ -40,7 +40,7 @@ class Segment:
     records: int = 0
     size: int = 0
     offsets: list[int] = field(default_factory=list)
-    """Of every 64th record."""
+    """Where every 64th record begins in the file."""
 
     @property
     def last(self) -> int:
@@ -54,7 +54,7 @@ class Segment:
 
 
 def segments_in(folder: Path) -> list[Segment]:
-    """In order, and yet to be read."""
+    """The folder's segments in order. Their records are counted only once recovery reads them."""
     return [Segment(int(path.stem), path) for path in sorted(folder.glob("[0-9]" * 20 + ".log"))]
 
 

@@ -22,12 +22,12 @@ from ps_server.state.records import Block, Records, Space
 
 _FLOAT32 = np.dtype(np.float32)
 TYPES = {_FLOAT32: loops.FLOAT32, np.dtype(np.float16): loops.FLOAT16, BFLOAT16: loops.BFLOAT16}
-"""Those that can be pooled."""
+"""The loops' code for each type that can be pooled."""
 
 _NO_INDEX = IdMap()
 _ADDRESS = struct.Struct("=q")
 _COLD_BYTES = limits.MIB
-"""Of the records that RocksDB is asked for at a time."""
+"""RocksDB is asked for about this many bytes of records at a time."""
 
 
 class Bags(NamedTuple):
@@ -97,7 +97,8 @@ class Gathering:
     def __init__(
         self, plan: Plan, ids: Ids, counts: list[int], encoding: Encoding, bags: Bags | None
     ) -> None:
-        self.plan, self.waiting = plan, len(ids)
+        self.plan = plan
+        self.waiting = len(ids)
         """How many ids the rows in memory have not accounted for."""
         self._ids, self._counts, self._encoding, self._bags = ids, counts, encoding, bags
         self._count_array = np.array(counts, np.int64)
@@ -112,7 +113,7 @@ class Gathering:
         self.overflowed: Array
 
     def take_hot(self, layers: Sequence[HotRows], keys: Sequence[int]) -> None:
-        """From the first layer that knows of each id. `keys` are the tables' in their indexes."""
+        """Find each id in the first layer that knows it. `keys` name the tables in the indexes."""
         indexes = []
         for layer in layers:
             if index := layer.index:
@@ -124,7 +125,7 @@ class Gathering:
             self.waiting += len(aside.ids)
 
     def set_aside_partial(self, layer: HotRows, log_position: int) -> None:
-        """After `take_hot`, and under the same lock. They count as waiting."""
+        """Copy out records with unread slices, which then wait. Call it under `take_hot`'s lock."""
         offsets = self._addresses - layer.address
         if not len(positions := np.flatnonzero(layer.is_partial(offsets))):
             return
@@ -142,7 +143,7 @@ class Gathering:
         self.keep()
 
     def take_cold(self, cold: ColdRows | ColdStore) -> Iterator[list[Block]]:
-        """All the rest, in steps. Each gives what it read, with the missing ids as deleted."""
+        """Read the waiting ids from RocksDB in steps. Yields their rows, with misses as deleted."""
         plan, waiting = self.plan, np.flatnonzero(self._addresses == ABSENT)
         tables = np.cumsum(self._count_array).searchsorted(waiting, side="right")
         spaces = np.array(plan.keys, np.uint64)[tables]

@@ -102,7 +102,7 @@ class _Migration:
         ]
 
     def _restored_tables(self) -> Iterator[pb.Table]:
-        """Those that only the log knows of, although a rollback has put their rows in RocksDB."""
+        """The tables that only the log lists, although a rollback has put their rows in RocksDB."""
         for segment in self._segments:
             if segment.last > self._written.position:
                 with segment.path.open("rb") as file:

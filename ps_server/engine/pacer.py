@@ -1,10 +1,10 @@
-"""Keeps the event loop's turns short. A health check takes about eight, whatever else they hold."""
+"""Keeps the event loop's turns short, because even a health check needs about eight turns."""
 
 import asyncio
 
 
 class Pacer:
-    """Lets a crowd of streams go on one a turn, in the order of their coming."""
+    """Lets one waiting stream go on in each turn of the event loop, in order of arrival."""
 
     def __init__(self) -> None:
         self._place = asyncio.Semaphore()

@@ -23,10 +23,10 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Fault:
     index: int
-    """Of the segment in which it lies, or that should not come next."""
+    """The position in the list of the segment that holds the fault, or that a gap follows."""
     message: str
     torn: bool = False
-    """It is how a crash leaves the end of the log."""
+    """True if a crash could have left the end of the log like this."""
 
 
 def recover(directory: DataDirectory, *, discard_damage: bool) -> list[Segment]:

@@ -31,7 +31,7 @@ from ps_server.v1.store_pb2 import Checkpoint
 _BLOCK_CACHE_BYTES = 64 * limits.MIB
 """All views share it, and so the blocks of the table files that they have in common."""
 _OPEN_TABLES = limits.TABLES
-"""In the catalogs of all open views together."""
+"""The bound on tables in the catalogs of all open views together."""
 
 
 @dataclass(frozen=True)

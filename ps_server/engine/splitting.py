@@ -30,7 +30,7 @@ END_KEY = b"\xff" * sst_writer.KEY_BYTES
 """Above the key of any row."""
 _PIECE_BYTES = 256 << 20
 _STRETCHES = 32
-"""At most. Each but the last lets go of at least as many bytes as one piece has."""
+"""The most stretches. Each but the last frees at least one piece's worth of old files."""
 _CACHE_BYTES = 8 << 20
 
 _Row = tuple[bytes, bytes]
@@ -43,7 +43,7 @@ class Version:
     """One model's rows in an old RocksDB."""
 
     name: str
-    """Of its folder in each stretch."""
+    """The name of its folder in each stretch."""
     model: str
     rows: Path
     position: int
@@ -103,7 +103,7 @@ def reading(path: Path) -> AbstractContextManager[ColdRows]:
 
 
 def _deletable_files(databases: Iterable[Path]) -> list[tuple[bytes, Path]]:
-    """Each file after its last key, in order. Those of level 0 stay, as every scan opens them."""
+    """Each file's last key and path, in order. Level 0 is left out, as every scan opens it."""
     found: list[tuple[bytes, Path]] = []
     for path in databases:
         with reading(path) as rows:

@@ -11,7 +11,7 @@ from ps_server.state.records import Records, Space
 
 
 class View(Protocol):
-    """Of the live rows, or of a snapshot. Any thread may use it, and only `catalog` never waits."""
+    """The live rows or a snapshot. Any thread may use it; all but `catalog` may wait for disk."""
 
     @property
     def catalog(self) -> Catalog:
@@ -21,7 +21,7 @@ class View(Protocol):
         """A record for each id, blank where there is none. None is older than `catalog`."""
 
     def pinned_lookup(self, space: Space, ids: Ids) -> tuple[Catalog, Records]:
-        """The same, exactly as of the catalog that comes with them."""
+        """Like `lookup`, but the records are exactly as of the catalog that comes with them."""
 
     def page(self, space: Space, first: int, last: int, limit: int) -> tuple[Catalog, Page]:
         """At most `limit` records from `first` on, exactly as of the catalog."""

@@ -13,7 +13,7 @@ _Arguments = ParamSpec("_Arguments")
 
 
 async def outcome(future: Future[_Result]) -> _Result:
-    """If cancelled, this still lasts as long as the work, and so keeps what it holds counted."""
+    """Await the future. If cancelled, wait for the work anyway, so that its bytes stay counted."""
     wrapped = asyncio.wrap_future(future)
     try:
         return await asyncio.shield(wrapped)

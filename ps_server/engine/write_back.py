@@ -70,13 +70,13 @@ class WriteBack:
         return self._pending is not None
 
     def begin(self) -> None:
-        """Take the active hot rows, once it is not `busy`."""
+        """Start writing the active hot rows back. Do not call this while it is `busy`."""
         with self._condition:
             self._pending = _Generation(self._live.rotate(), self._live.catalog)
             self._condition.notify_all()
 
     def wait(self, *, next_attempt: bool = False) -> None:
-        """Until the pending write-back is done. Raises if its last, or its next, attempt failed."""
+        """Wait for the pending write-back. Raises if its last, or its next, attempt failed."""
         with self._condition:
             pending, known = self._pending, self._error if next_attempt else None
             while pending and self._pending is pending:
@@ -190,12 +190,12 @@ class WriteBack:
         cold.tune(model, in_bulk=in_bulk)
         if bulk and cold.has_compaction_due(model):
             # RocksDB would keep each of those files above the compaction, to be rewritten.
-            bulk, rest = split() if in_bulk and self._await_rest(model) else ([], runs)
+            bulk, rest = split() if in_bulk and self._await_short_compaction(model) else ([], runs)
         else:
             self._too_busy.discard(model)
         return ModelFiles(_blocks(hot, cold, rest), [_blocks(hot, cold, [run]) for run in bulk])
 
-    def _await_rest(self, model: str) -> bool:
+    def _await_short_compaction(self, model: str) -> bool:
         """Let a short compaction end. False for a long one, which is not waited for again."""
         for _ in range(0 if model in self._too_busy else int(_BULK_WAIT_SECONDS / _POLL_SECONDS)):
             if not self._pause(_POLL_SECONDS):

@@ -32,7 +32,7 @@ class Copy:
 @dataclass(frozen=True)
 class CopiedPage:
     catalog: Catalog
-    """The page is exactly as of this."""
+    """The page's rows are exactly as of this catalog."""
     body: bytes
     rest: Copy | None
 

@@ -22,13 +22,13 @@ class Cursor(NamedTuple):
     foreign: bool
     """The subscriber may hold rows from a history that this shard has lost."""
     incarnation: int
-    """Of the record at `position`."""
+    """The start of the server that wrote the record at `position`."""
     position: int
     """The subscriber has no row from after this record."""
     scope: int
     """A hash of the model and tables, since a cursor says nothing of any others."""
     since: int
-    """And none that is older than this record. It is less than `position` while it catches up."""
+    """The subscriber has no row from before this record. It trails `position` in a catch-up."""
 
     @staticmethod
     def of_snapshot(model: str, catalog: Catalog) -> "Cursor":

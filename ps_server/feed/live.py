@@ -26,7 +26,7 @@ class LiveSubscriber(Subscriber):
     _after: int
     """The model has not changed between this log record and `position`."""
     _reached: tuple[Catalog, float]
-    """Where it will be once it has the pages that it is owed, and when the shard was there."""
+    """The catalog that it will have reached once its copies end, and when that was the newest."""
     _reviewed: object = None
     """The model's tables, as they were when all unfinished copies were last looked at."""
     _reported: tuple[rpc.Position, bool] | None = None
@@ -52,7 +52,7 @@ class LiveSubscriber(Subscriber):
 
     async def _begin(self, catalog: Catalog) -> None:
         model = catalog.model(self.request.model)
-        model.check_whole()
+        model.check_not_rolling_back()
         model.check_not_lost(self.request.tables or None)
         await self._scope.check(model)
         reason = self._resume()
@@ -136,7 +136,7 @@ class LiveSubscriber(Subscriber):
         self.position, self._after = catalog.position, model.changed
 
     async def _send_table_events(self, record: Record, model: Model) -> None:
-        """Their cursors catch up from before the record, as the rest of it has yet to come."""
+        """The events' cursors catch up from before the record, whose rows have yet to be sent."""
         since = self._since
         self._since, self.position = self.position if since is None else since, record.position
         for body in list(self._table_events(record, model)):

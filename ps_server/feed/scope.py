@@ -18,7 +18,7 @@ class Selected:
     """The tables of a scope. It holds for as long as no table of the model changes."""
 
     def __init__(self, model: Model, tables: list[StoredTable]) -> None:
-        self.among = model.tables
+        self.all_tables = model.tables
         self.tables = {table.name: table for table in tables}
         current = [table for table in tables if not table.entry.leftover]
         self._loading = any(table.entry.loading for table in current)
@@ -26,7 +26,7 @@ class Selected:
         self._last: tuple[Model, rpc.Position] | None = None
 
     def position(self, model: Model) -> rpc.Position:
-        """Without its time. The caller must not change it."""
+        """The tables' joint position, without a time. It is shared, so do not change it."""
         if self._last is None or self._last[0] is not model:
             progress = Progress.of_tables(map(model.progress, self._of_each_run))
             loading = self._loading or bool(model.entry.rolling_back)
@@ -68,7 +68,9 @@ class Scope:
 
     def _known(self, model: Model) -> Selected | None:
         selected = self._selected
-        same = selected and (selected.among is model.tables or not (selected.among or model.tables))
+        same = selected and (
+            selected.all_tables is model.tables or not (selected.all_tables or model.tables)
+        )
         return selected if same else None
 
     def _select(self, model: Model) -> Selected:

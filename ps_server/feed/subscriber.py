@@ -82,7 +82,7 @@ class Subscriber(ABC):
         self._foreign = False
         """It may hold rows from a history that this shard has lost."""
         self._replaced = False
-        """And it has not caught up with this shard since."""
+        """It is `_foreign`, and has finished no full copy from this shard since."""
 
     @property
     def copying(self) -> bool:
@@ -134,7 +134,7 @@ class Subscriber(ABC):
             await self._emit(copy_started={"table": model.describe(table), "reason": reason})
 
     async def _catch_up(self, target: Catalog) -> None:
-        """Owe it just the rows that may differ in `target`, which can be older than what it has."""
+        """Plan copies of only the rows that may differ in `target`, which can be in the past."""
         engine, model = self._feed.engine, target.model(self.request.model)
         held = self.position if self._since is None else self._since
         since, until = min(held, target.position), max(self.position, target.position)
@@ -169,7 +169,7 @@ class Subscriber(ABC):
         await self._copy_all(target, rpc.COPY_REASON_LOG_TRIMMED)
 
     def _names_held(self, live: Catalog, held: int) -> set[str]:
-        """Of the tables that there were at some time from `held` to its position."""
+        """The names of the tables that existed at any time from `held` to `position`."""
         model = live.model(self.request.model)
         found = {t.name for t in model.tables.values() if t.entry.created <= self.position}
         for table in live.dropped.values():
@@ -198,7 +198,7 @@ class Subscriber(ABC):
     # Sending.
 
     async def _read_page(self, view: View) -> tuple[str, Copy, CopiedPage]:
-        """Of the first table that is owed any. Raises `OutOfReachError`."""
+        """Read the next page of the first unsent copy. Raises `OutOfReachError`."""
         name, copy = next(iter(self._copies.items()))
         while True:
             self._check_running()
@@ -218,7 +218,7 @@ class Subscriber(ABC):
             del self._copies[name]
 
     async def _finish_copies(self, model: Model, view: View, among: Iterable[str]) -> None:
-        """A table's is held back while it has pages to come, or is loading in `model`."""
+        """Send CopyFinished for each table that has no pages left and is not loading in `model`."""
         for name in list(among):
             table = model.tables.get(name)
             table_id, trusted = self._unfinished.get(name, (0, False))
@@ -247,7 +247,7 @@ class Subscriber(ABC):
             await self._send_event(body + self._cursor(self.position))
 
     async def _emit_shared(self, message: bytes) -> None:
-        """The same for one with some subscriber's cursor. Protobuf keeps the last of two."""
+        """Send an Event that ends in some subscriber's cursor. Of two, protobuf keeps the last."""
         if message:
             cursor = self._cursor(self.position)
             await self._send_event(message if message.endswith(cursor) else message + cursor)
@@ -259,7 +259,7 @@ class Subscriber(ABC):
         await self._send(message)
 
     def _cursor(self, position: int) -> bytes:
-        """As a field of an Event."""
+        """The subscriber's cursor at that position, serialized as a field of an Event."""
         cursor = Cursor(
             bool(self._unfinished),
             self._foreign,

@@ -51,7 +51,7 @@ class Tailer:
         self._pool = pool
         self._loop = asyncio.get_running_loop()
         self._bells: dict[str, set[asyncio.Event]] = {}
-        """By model, one for each subscriber."""
+        """By model, the events that wake its subscribers."""
         self._scopes: weakref.WeakValueDictionary[tuple[str, frozenset[str]], Scope]
         self._scopes = weakref.WeakValueDictionary()
         self._reading: dict[_Place, asyncio.Future[Record]] = {}
@@ -96,7 +96,7 @@ class Tailer:
     async def next_record(self, catalog: Catalog, model: str, after: int, seen: int) -> Record:
         """The model's first record past `after`, which is known to lie past `seen` too.
 
-        It may be an empty one, which only says how far there is none. Raises `TrimmedError`.
+        An empty record says that the model is unchanged up to there. Raises `TrimmedError`.
         """
         place = (model, after)
         record = self._records.get(place)
@@ -121,7 +121,7 @@ class Tailer:
     ) -> bytes:
         """The record's rows as an Event, or nothing.
 
-        It ends in the cursor of the first who asked. Most have the same, and so need no copy.
+        It ends in the first caller's cursor. Most callers have the same cursor, so need no copy.
         Raises `TrimmedError` if the record lacks its whole rows: while nobody follows a model,
         column slices are logged alone, and a first full send is not logged at all.
         """

@@ -17,10 +17,10 @@ class Reclaimer:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._orphans = engine.cold.tables() - set(engine.live.catalog.tables)
-        """Includes what a rollback had copied when the server was killed."""
+        """Tables that have rows on disk and no entry, as when a kill has cut a rollback short."""
 
     def abandon(self, tables: set[int]) -> None:
-        """From any thread: these were filled, and never entered the catalog."""
+        """Have tables freed that were filled but never entered the catalog. Any thread may call."""
         self._orphans.update(tables)
 
     def delete_folders(self) -> None:

@@ -32,7 +32,7 @@ class Sweeper:
         self._failures: dict[int, PSError] = {}
 
     def review(self, transaction: Transaction, tables: Iterable[StoredTable]) -> None:
-        """End those of these tables' loads that are over, or queue their sweeps."""
+        """For each table whose load has been sent, end the load or queue its sweep."""
         catalog, clean = transaction.catalog, []
         for table in tables:
             if not loads.is_sent(catalog, table):
@@ -72,9 +72,13 @@ class Sweeper:
         sweep: Sweep | None = None
         first: int | None = MIN_ID
         before = self.counters["rows_swept"]
-        if table := _swept(catalog := live.catalog, table_id):
+        if table := _table_to_sweep(catalog := live.catalog, table_id):
             sweep = Sweep.of(catalog, table)
-        while sweep and first is not None and (table := _swept(live.catalog, table_id, sweep)):
+        while (
+            sweep
+            and first is not None
+            and (table := _table_to_sweep(live.catalog, table_id, sweep))
+        ):
             if stopping.is_set():
                 return
             limit = max(limits.BATCH_BYTES // table.rows.layout.size, 1)
@@ -85,11 +89,11 @@ class Sweeper:
 
         def finish(transaction: Transaction) -> None:
             catalog = transaction.catalog
-            if first is None and (table := _swept(catalog, table_id, sweep)):
+            if first is None and (table := _table_to_sweep(catalog, table_id, sweep)):
                 transaction.commit(loads.end(catalog, [table]))
                 removed = self.counters["rows_swept"] - before
                 logger.info("loaded table %r and removed %d other rows", table.name, removed)
-            if _swept(transaction.catalog, table_id):
+            if _table_to_sweep(transaction.catalog, table_id):
                 self.work.set()  # a later load has been sent meanwhile
             else:
                 del self._due[table_id]
@@ -97,14 +101,16 @@ class Sweeper:
         submit(finish).result()
 
     def _remove(self, table_id: int, sweep: Sweep, suspects: Ids, transaction: Transaction) -> None:
-        if table := _swept(transaction.catalog, table_id, sweep):
+        if table := _table_to_sweep(transaction.catalog, table_id, sweep):
             commit, count = sweep.remove(table, suspects, transaction.lookup)
             transaction.commit(commit)
             self.counters["rows_swept"] += count
 
 
-def _swept(catalog: Catalog, table_id: int, sweep: Sweep | None = None) -> StoredTable | None:
-    """The table, if it needs a sweep, and this one still holds."""
+def _table_to_sweep(
+    catalog: Catalog, table_id: int, sweep: Sweep | None = None
+) -> StoredTable | None:
+    """The table if it needs a sweep, unless a later load has made the given sweep outdated."""
     table = catalog.tables.get(table_id)
     if table and loads.is_sent(catalog, table) and loads.needs_sweep(catalog, table):
         return table if sweep is None or sweep.last_stamp == table.entry.last_stamp else None

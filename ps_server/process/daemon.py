@@ -70,7 +70,7 @@ def _grpc_server(connections: int, guard: Guard) -> grpc.aio.Server:
     )
 
 
-def _taken(host: str, port: int, flag: str) -> ConflictError:
+def _port_taken_error(host: str, port: int, flag: str) -> ConflictError:
     return ConflictError(
         f"cannot listen on {host_port(host, port)}: the port is in use, or the address is not this "
         f"machine's; stop what has it or choose another {flag}"
@@ -90,12 +90,12 @@ def _bind(
             socket.create_server(where, family=family).close()
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
-                raise _taken(host, port, flag) from None
+                raise _port_taken_error(host, port, flag) from None
     address = host_port(host, port)
     try:
         return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except RuntimeError:
-        raise _taken(host, port, flag) from None
+        raise _port_taken_error(host, port, flag) from None
 
 
 def _tune_process() -> None:
@@ -113,8 +113,8 @@ def _tune_process() -> None:
 
 
 async def _collect_garbage() -> None:
-    """By the clock. Left to count allocations, the collector lets the young objects of a thousand
-    streams pile up, and then stops every call while it walks them."""
+    """Collect on a timer. By counting allocations, Python would let the young objects of a thousand
+    streams pile up, and then stop every call while it walks them."""
     for turn in itertools.count(1):
         await asyncio.sleep(_COLLECT_SECONDS)
         gc.collect(1 if turn % _TURNS_PER_FULL_COLLECTION else 2)

@@ -40,7 +40,7 @@ class Seats:
 
 
 class Budget:
-    """A bound on bytes, for which calls wait in the order of their coming. Small ones pass."""
+    """A bound on bytes, for which calls wait in order of arrival. Small sizes are not counted."""
 
     def __init__(self, size: int) -> None:
         self.used = 0
@@ -48,7 +48,7 @@ class Budget:
         self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
 
     async def take(self, size: int) -> int:
-        """Returns what to `give` back."""
+        """Wait until so many bytes are free. Returns the number that the caller must give back."""
         if size <= limits.UNANNOUNCED_BYTES:
             return 0
         size = min(size, self._size)
@@ -63,7 +63,7 @@ class Budget:
         return size
 
     async def hold(self, size: int, context: Context) -> None:
-        """Take it until the call's answer has left."""
+        """Take so many bytes until the call's answer has left."""
         if taken := await self.take(size):
             context.add_done_callback(lambda _: self.give(taken))  # type: ignore[arg-type]
 
@@ -118,7 +118,7 @@ class Intake:
 
     @asynccontextmanager
     async def request(self, context: Context) -> AsyncIterator[bytes | None]:
-        """It counts against the budget until the block ends."""
+        """The call's next message, which counts against the budget until the block ends."""
         self._waiting += 1
         try:
             await self._turns.acquire()

@@ -72,7 +72,7 @@ _ABOUT_THE_SHARD = {"DescribeFleet", "ListWatermarks", "Witness", "Retire"}
 """Methods that are answered here even for a model that has moved."""
 
 CALLS = 4096
-"""Of each kind that has no flag of its own."""
+"""The bound on open calls of a kind that has no flag of its own."""
 _LOOKUP_STREAMS = 1024
 _REQUEST_BYTES = 64 * limits.MIB
 _HEALTH = "/grpc.health.v1.Health/"
@@ -147,7 +147,7 @@ class Guard(grpc.aio.ServerInterceptor):
             except grpc.aio.BaseError:
                 return b""  # the client went away
             except Exception as cause:
-                error = _named(method, cause)
+                error = _as_ps_error(method, cause)
                 self._report(method, error, context.peer())
                 refusal = grpc.StatusCode[error.status], _shortened(str(error))
                 trailers = [(wire.ERROR_KEY, type(error).__name__)]
@@ -216,7 +216,7 @@ async def _requests(handler: Any, intake: Intake, context: Context) -> AsyncIter
         yield request
 
 
-def _named(method: str, cause: Exception) -> PSError:
+def _as_ps_error(method: str, cause: Exception) -> PSError:
     if isinstance(cause, PSError):
         return cause
     if isinstance(cause, DecodeError):

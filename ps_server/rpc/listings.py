@@ -16,7 +16,7 @@ _REMEMBERED_MODELS = 64
 
 
 class Listings:
-    """It belongs to the event loop, but for `models`."""
+    """All methods but `models` must be called on the event loop."""
 
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
@@ -63,7 +63,7 @@ class Listings:
         return response
 
     def _listing(self, name: str) -> rpc.ListSnapshotsResponse:
-        """Many followers ask for the same one, so it is built only when it has changed."""
+        """Many followers ask for the same listing, so it is built only when it has changed."""
         model, snapshots = self._shard.engine.live.catalog.model(name), self._shard.snapshots
         if known := self._known.get(name):
             before, damaged, listing = known

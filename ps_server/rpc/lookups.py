@@ -34,7 +34,7 @@ class _Tables:
     """What all calls that name the same tables share, until a table of the model changes."""
 
     def __init__(self, model: Model, tables: Sequence[StoredTable]) -> None:
-        self.among, self.tables, self.plan = model.tables, tables, Plan(tables)
+        self.all_tables, self.tables, self.plan = model.tables, tables, Plan(tables)
         self.sum_bytes = [4 * table.schema.dim for table in tables]
         self.unpoolable = [table.schema for table in tables if table.schema.dtype not in TYPES]
         self._runs = {table.entry.run for table in tables} - {""}
@@ -50,8 +50,8 @@ class _Tables:
         return data
 
 
-def _size(counts: list[int], name: str, total: int, of: str, row_bytes: list[int]) -> int:
-    """What these rows will take, once the counts have been found fit for the loops to trust."""
+def _checked_size(counts: list[int], name: str, total: int, of: str, row_bytes: list[int]) -> int:
+    """Check the counts, which the compiled loops trust, and return the bytes that the rows take."""
     if len(counts) != len(row_bytes) or sum(counts) != total:
         raise InvalidInputError(
             f"{name} needs a number for each of the {len(row_bytes)} tables, and they must add up "
@@ -65,7 +65,7 @@ def _size(counts: list[int], name: str, total: int, of: str, row_bytes: list[int
 
 
 def _bags(request: rpc.LookupRequest, tables: _Tables, counts: list[int]) -> tuple[Bags, int]:
-    """With what their sums will take."""
+    """The request's bags once they are checked, and the bytes that their sums will take."""
     lengths, weights, pooling = request.lengths, request.weights, request.pooling
     if pooling not in (rpc.POOLING_SUM, rpc.POOLING_MEAN):
         raise InvalidInputError("bags, lengths and weights need POOLING_SUM or POOLING_MEAN")
@@ -82,7 +82,7 @@ def _bags(request: rpc.LookupRequest, tables: _Tables, counts: list[int]) -> tup
         raise InvalidInputError("weights are a packed float32 for each id, or nothing")
     arrays = np.frombuffer(lengths, np.uint32), np.frombuffer(weights, np.float32)
     bags = Bags(request.bags[:], *arrays, pooling == rpc.POOLING_MEAN)
-    size = _size(bags.counts, "bags", len(bags.lengths), "lengths", tables.sum_bytes)
+    size = _checked_size(bags.counts, "bags", len(bags.lengths), "lengths", tables.sum_bytes)
     ends = np.zeros(len(bags.lengths) + 1, np.int64)
     np.add.accumulate(bags.lengths, dtype=np.int64, out=ends[1:])
     if ends.take(list(accumulate(bags.counts))).tolist() != list(accumulate(counts)):
@@ -106,7 +106,7 @@ def _arrays(rows: Gathering, with_steps: bool) -> framing.Parts:
 
 
 def load_loops() -> None:
-    """Or Numba would load or compile them in the first call, which would hold up all others."""
+    """Have Numba load or compile the loops now, or the first lookup would hold up all calls."""
     rows = Gathering(Plan([]), wire.decode_ids(b""), [], "exact", None)
     rows.take_hot([], [])
     rows.write()
@@ -142,14 +142,14 @@ class Lookups:
             )
             tail = _Response(snapshot=brief).SerializeToString()
         model = (snapshot or self._live).catalog.model(request.model)
-        model.check_whole()
+        model.check_not_rolling_back()
         if not snapshot and model.entry.loss.tables:
             model.check_not_lost(request.tables)
         tables = await self._tables(model, request.tables[:], snapshot)
 
         encoding, ids = wire.decode_encoding(request.encoding), wire.decode_ids(request.ids)
         counts, bags = request.counts[:], None
-        size = _size(counts, "counts", len(ids), "ids", tables.plan.row_bytes)
+        size = _checked_size(counts, "counts", len(ids), "ids", tables.plan.row_bytes)
         if request.pooling or request.bags or request.lengths or request.weights:
             bags, more = _bags(request, tables, counts)
             size += more
@@ -208,7 +208,7 @@ class Lookups:
             raise InvalidInputError(f"one call may name {limits.LOOKUP_TABLES} tables; split it")
         key = (model.entry.name, snapshot and snapshot.number, *wanted)
         tables = self._known.get(key)
-        if tables is None or tables.among is not model.tables:
+        if tables is None or tables.all_tables is not model.tables:
             tables = await self._shard.workers.lookups.run(  # a suffix is sought among all names
                 lambda: _Tables(model, list(map(model.find, wanted)))
             )
@@ -220,6 +220,6 @@ class Lookups:
 
     def _check_unreplaced(self, tables: _Tables, model: str) -> None:
         catalog = self._live.catalog
-        if catalog.model(model).tables is not tables.among:
+        if catalog.model(model).tables is not tables.all_tables:
             for table in tables.tables:
                 catalog.check_unreplaced(table)

@@ -137,7 +137,7 @@ class Reads:
             view = self._shard.snapshots.open(request.model, request.snapshot, for_rows=False)
         catalog = view.catalog
         model = catalog.model(request.model)
-        model.check_whole()
+        model.check_not_rolling_back()
         response = rpc.ListTablesResponse(
             tables=map(model.describe, model.ordered_tables(with_keys=request.with_key_tables)),
             progress=wire.encode_progress(model.overall_progress()),

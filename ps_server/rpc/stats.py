@@ -63,7 +63,7 @@ _TABLE_COUNTERS = ("rows_written", "rows_deleted", "rows_refused", "rows_read")
 
 
 def collect_stats(shard: Shard, model: str | None) -> rpc.Stats:
-    """Of one model, or of all."""
+    """The stats of one model, or with None of all models."""
     engine, catalog = shard.engine, shard.engine.live.catalog
     parts = (shard, shard.sweeper, shard.cuts, shard.tailer)
     counted = engine.counters() | {k: v for part in parts for k, v in list(part.counters.items())}

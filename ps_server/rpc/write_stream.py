@@ -32,7 +32,7 @@ _SIDE_CALL_BYTES = 256
 class _Request:
     message: rpc.WriteRequest
     taken: int
-    """From the budget."""
+    """The bytes that it holds of the budget."""
     following: "asyncio.Task[_Request | None] | None" = None
     """The next request, if that is being received already."""
 
@@ -171,7 +171,7 @@ class WriteStream:
                 self._timer.cancel()
 
     def _give_notice(self) -> None:
-        """So that a writer can tell a server that holds it back from one that is dead."""
+        """Tell the writer why it waits, so that it does not take this server for dead."""
         if self._notice is None or self._notice.done():
             cause = self._shard.engine.committer.stall or f"it waits for {self._waits[0]}"
             self._notice = asyncio.create_task(self._send(rpc.Ack(waiting=cause)))

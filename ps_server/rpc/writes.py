@@ -40,7 +40,9 @@ class Writes:
         def needed(transaction: Transaction) -> rpc.Snapshot | None:
             transaction.commit(residence.admit(transaction.catalog, hello))
             catalog = transaction.catalog
-            if runs.has_lost(catalog, hello) or not (wanted := history.to_preserve(catalog, hello)):
+            if runs.has_lost_batches(catalog, hello) or not (
+                wanted := history.to_preserve(catalog, hello)
+            ):
                 return None
             runs.join(catalog, self._leases, hello)  # which raises while another run is in the way
             return wanted
@@ -77,13 +79,13 @@ class Writes:
 
     async def conclude_cut(self, writer: str, marker: rpc.Batch, ack: rpc.Ack) -> None:
         """Wait for the cut of a marker that has been stored, and add its outcome to the Ack."""
-        entry = runs.admitted(self._committer.catalog, writer)
+        entry = runs.admitted_writer(self._committer.catalog, writer)
         ack.MergeFrom(await self._shard.cuts.mark(entry, marker))
 
     def _acknowledge(self, catalog: Catalog, writer_id: str) -> rpc.Ack:
-        writer = runs.admitted(catalog, writer_id)
+        writer = runs.admitted_writer(catalog, writer_id)
         if writer.reset or losses.must_refill(catalog, writer):
-            raise _must_greet()
+            raise _hello_needed_error()
         sweeping = self._shard.sweeper.is_sweeping((writer.model, writer.run))
         ack = rpc.Ack(sequence=writer.sequence, sweeping=sweeping, protocol=wire.PROTOCOL)
         if written := self._committer.written.writers.get(writer_id):
@@ -97,7 +99,7 @@ class Writes:
     def _greet(self, hello: rpc.Hello, transaction: Transaction) -> rpc.Ack:
         transaction.commit(residence.admit(transaction.catalog, hello))
         catalog = transaction.catalog
-        if runs.has_lost(catalog, hello):
+        if runs.has_lost_batches(catalog, hello):
             logger.warning("batches acknowledged to run %r are not in this store", hello.run)
             self._shard.counters["losses_reported"] += 1
             claimed = [claim.schema.name for claim in hello.claims]
@@ -112,7 +114,7 @@ class Writes:
             logger.info("rank %d of run %r joined model %r", hello.rank, hello.run, hello.model)
             model = transaction.catalog.models[hello.model]
             replaced = self._leases.replaced(model.runs[hello.run].ranks[hello.rank])
-            transaction.commit(garbage_collection.retire(transaction.catalog, replaced))
+            transaction.commit(garbage_collection.retire_writers(transaction.catalog, replaced))
             if model.runs[hello.run].all_joined:
                 loading = transaction.catalog.models[hello.model].loading
                 self._shard.sweeper.review(transaction, loading.values())
@@ -122,12 +124,12 @@ class Writes:
 
     def _write(self, writer_id: str, batch: rpc.Batch, transaction: Transaction) -> rpc.Ack:
         catalog = transaction.catalog
-        writer = runs.admitted(catalog, writer_id)
+        writer = runs.admitted_writer(catalog, writer_id)
         if writer.reset:
-            raise _must_greet()
+            raise _hello_needed_error()
         checked = batches.check(
             batch,
-            lambda name: batches.claimed(catalog, writer_id, name).schema,
+            lambda name: batches.claimed_table(catalog, writer_id, name).schema,
             self._shard.membership,
         )
         if batch.sequence > writer.sequence:
@@ -140,7 +142,7 @@ class Writes:
             self._shard.counters["duplicate_batches"] += 1
         catalog = transaction.catalog
         if ended := {change.table for change in batch.changes if change.ends_load}:
-            tables = (batches.claimed(catalog, writer_id, name) for name in ended)
+            tables = (batches.claimed_table(catalog, writer_id, name) for name in ended)
             self._shard.sweeper.review(transaction, tables)
         ack = self._acknowledge(transaction.catalog, writer_id)
         for item in checked:
@@ -169,5 +171,5 @@ class Writes:
                 counters["rows_refused"] += refused
 
 
-def _must_greet() -> UnavailableError:
+def _hello_needed_error() -> UnavailableError:
     return UnavailableError("this shard has found that it lost history; say Hello again")

@@ -56,7 +56,7 @@ class _Cut:
 
     @property
     def snapshot(self) -> rpc.Snapshot:
-        """What every shard works out alike."""
+        """The snapshot to take. Every shard derives the same name, token and tags."""
         again = f"-{self.repeats + 1}" if self.repeats else ""
         tags = {
             k: v for rank in sorted(self.tags, reverse=True) for k, v in self.tags[rank].items()
@@ -83,7 +83,7 @@ class Cuts:
         self._sweeper = sweeper
         self._pool = pool
         self._cuts: dict[tuple[str, str, int], _Cut] = {}
-        """Those under way, and the last that ended, for ranks that come late."""
+        """The cuts in progress, and the most recent ended cuts, for ranks that come late."""
 
     async def mark(self, writer: pb.Writer, batch: rpc.Batch) -> rpc.Ack:
         """Wait for the cut's end. The result has the snapshot or the failure, and nothing else."""
@@ -123,7 +123,7 @@ class Cuts:
             return rpc.Ack(cut_failure=str(cause), rank_absent=isinstance(cause, _AbsentRankError))
 
     async def _gather(self, cut: _Cut) -> Run:
-        """Until all ranks have marked, and the loads that they ended have been swept."""
+        """Wait until all ranks have sent markers, and the loads that they ended have been swept."""
         heard = checked = time.monotonic()
         before = None
         while True:

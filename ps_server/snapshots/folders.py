@@ -70,7 +70,7 @@ def _adopt(catalog: Catalog, manifest: rpc.Snapshot) -> Commit:
     if manifest.order:
         return history.record(catalog, manifest)
     model = catalog.model(manifest.model)
-    snapshot = history.placed(model, manifest, int(manifest.time * 1e6))
+    snapshot = history.after_head(model, manifest, int(manifest.time * 1e6))
     # A model that an older release had rolled back has the target's name in place of a run's.
     run = model.overall_progress().run
     target = (

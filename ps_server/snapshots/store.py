@@ -87,7 +87,7 @@ class Snapshots:
         return None
 
     def disk_usage(self, model: str) -> tuple[DiskUsage, dict[str, int]]:
-        """The model's, and the size of each of its snapshots."""
+        """The model's disk usage, and by name the size of each of its snapshots."""
         paths = {name: self._folder(model, name) for name in self._model(model).snapshots}
         usage = self._files.disk_usage(model, paths.values())
         return usage, {name: usage.each.get(folder, 0) for name, folder in paths.items()}
@@ -121,7 +121,7 @@ class Snapshots:
     # Changing
 
     def create(self, wanted: rpc.Snapshot) -> rpc.Snapshot:
-        """If `wanted` has a progress, it is a cut, and its run must stand just there."""
+        """Take a snapshot. If `wanted` has a progress, it is a cut, whose run must be there."""
         folder = self._folder(wanted.model, wanted.name)
         if existing := self.find(wanted.model, wanted.name):
             if not (wanted.token and existing.token == wanted.token):
@@ -183,7 +183,7 @@ class Snapshots:
         self._take_phase(model, name, phase)
 
     def expire(self, model: str, name: str, phase: _Phase) -> str:
-        """Delete it, or agree to, if nothing speaks against that. Otherwise say what does."""
+        """Take this phase of deleting a snapshot, or return the reason why it must stay."""
         current, folder = self._model(model), self._folder(model, name)
         if (snapshot := current.snapshots.get(name)) is None:
             return ""
@@ -301,8 +301,8 @@ def _record(catalog: Catalog, snapshot: rpc.Snapshot) -> Commit:
 
 
 def _current_tables(model: Model, wanted: rpc.Snapshot) -> list[StoredTable]:
-    """All but the leftovers. Raises unless they are fit for a snapshot."""
-    model.check_whole()
+    """The model's tables except leftovers. Raises unless they are fit for a snapshot."""
+    model.check_not_rolling_back()
     model.check_not_lost()
     if not model.tables:
         raise NotFoundError(
@@ -322,7 +322,7 @@ def _describe(model: Model, wanted: rpc.Snapshot) -> rpc.Snapshot:
     if not wanted.HasField("progress"):
         snapshot.progress.CopyFrom(wire.encode_progress(overall))
         snapshot.progress.settled &= not any(table.entry.loading for table in tables)
-        return history.placed(model, snapshot, overall.epoch)
+        return history.after_head(model, snapshot, overall.epoch)
     parts = {model.progress(table): table for table in tables}
     if wire.decode_progress(wanted.progress) not in parts:
         raise NotReadyError("the run lost its tables, or a rank has rows with NaN or infinity")
@@ -332,4 +332,4 @@ def _describe(model: Model, wanted: rpc.Snapshot) -> rpc.Snapshot:
                 f"table {table.name!r} is of run {progress.run!r}, which is not at one step; "
                 "flush that run, or give it a model name of its own"
             )
-    return history.placed(model, snapshot, wanted.progress.epoch)
+    return history.after_head(model, snapshot, wanted.progress.epoch)

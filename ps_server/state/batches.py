@@ -31,7 +31,7 @@ class CheckedChange:
     withheld: Ids
 
 
-def claimed(catalog: Catalog, writer: str, name: str) -> StoredTable:
+def claimed_table(catalog: Catalog, writer: str, name: str) -> StoredTable:
     claim = catalog.claims_of(writer).get(name)
     if claim is None:
         raise InvalidInputError(f"table {name!r} is not claimed; name it in a Hello first")
@@ -125,7 +125,7 @@ def store(
 
 
 def _counts_as_sent(change: rpc.Change, claim: pb.Claim) -> bool:
-    """Rows from before a load do not. A repair, though, looks at whatever is stored."""
+    """False for rows read before the load began, unless the load is a repair, which keeps them."""
     return claim.repair or change.load == claim.load
 
 
@@ -137,7 +137,7 @@ def _targets(
     claims = catalog.claims_of(writer.id)
     for item in checked:
         name, rows = item.change.table, item.batch
-        table = targets.get(name) or claimed(catalog, writer.id, name)
+        table = targets.get(name) or claimed_table(catalog, writer.id, name)
         entry = table.entry
         if rows.columns != table.rows.layout.columns:
             entry = tables.with_boundaries(entry, rows.columns)

@@ -37,7 +37,7 @@ class Catalog:
     """Before this log record, there may have been models of which nothing is left."""
 
     def model(self, name: str) -> Model:
-        """An empty one if there is none."""
+        """The model of that name, or an empty model if there is none."""
         return self.models.get(name) or Model(pb.Model(name=name, known_from=self.forgotten))
 
     def run(self, model: str, name: str) -> Run | None:
@@ -60,7 +60,7 @@ class Catalog:
         return next((each.id for each in reversed(self.incarnations) if each.start <= position), 0)
 
     def models_changed_by(self, commit: Commit) -> set[str]:
-        """Those whose rows or tables it changes, leaving out tables that have gone since."""
+        """The models whose rows or tables the commit changes, ignoring rows of dropped tables."""
         tables = (self.tables.get(block.space) for block in commit.blocks)
         entries = (*commit.removed.tables, *commit.stored.tables, *(t.entry for t in tables if t))
         return {entry.model for entry in entries}
@@ -214,19 +214,19 @@ class _Draft:
         self.writers = self.writers.insert(writer.id, writer)
         model = self.models.get(writer.model)
         if model is None or writer.run not in model.runs:
-            return  # a retired one, which may be remembered for longer than its run
+            return  # a retired writer, which may be remembered for longer than its run
         run = model.runs[writer.run].with_writer(writer)
         if writer.retired:
             for claim in self.claims.get(writer.id, _NO_CLAIMS).values():
-                run = run.counting(claim, -1)
+                run = run.with_claim_counted(claim, -1)
             self.claims = self.claims.discard(writer.id)
         self.put(model.with_run(run))
 
     def _store_claim(self, claim: pb.Claim) -> None:
         writer, claims = self.writers[claim.writer], self.claims.get(claim.writer, _NO_CLAIMS)
         model = self.models[writer.model]
-        run = model.runs[writer.run].counting(claim, 1)
+        run = model.runs[writer.run].with_claim_counted(claim, 1)
         if earlier := claims.get(claim.name):
-            run = run.counting(earlier, -1)
+            run = run.with_claim_counted(earlier, -1)
         self.claims = self.claims.insert(writer.id, claims.insert(claim.name, claim))
         self.put(model.with_run(run))

@@ -23,7 +23,7 @@ class Commit:
 
     @property
     def cost(self) -> int:
-        """No less than what it takes in the log, nor in memory."""
+        """An upper bound on the bytes that the commit takes, both in the log and in memory."""
         rows = sum(
             (block.whole_size * len(block.ids) or block.records.nbytes)
             + INDEX_BYTES * (len(block.ids) * (2 if block.columns else 1) + len(block.deleted))

@@ -57,7 +57,7 @@ def begin(catalog: Catalog, leases: Leases, request: rpc.BeginCopyRequest) -> Co
         raise InvalidInputError("a copy names one table twice")
     commit.removed.tables.extend(table.entry for table in left.values())
     for writer in (writer for run in model.runs.values() for writer in run.writers):
-        # Retiring it drops its claims. It then hears at its next word that its batches are gone.
+        # Retiring the writer drops its claims. Its next request learns that its batches are gone.
         commit.stored.writers.append(edited(writer, retired=True))
         commit.stored.writers.append(edited(writer, sequence=0, reset=not writer.closed))
     if request.recovering and not session.aside:
@@ -76,7 +76,7 @@ def _check_may_begin(model: Model, leases: Leases, request: rpc.BeginCopyRequest
             raise ConflictError(f"model {name!r} is no copy here, and so is not overwritten")
         return
     model.check_writable()
-    model.check_whole()
+    model.check_not_rolling_back()
     if request.session.aside:
         return
     runs = (run for run in model.runs.values() if not run.entry.fenced)

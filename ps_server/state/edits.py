@@ -85,7 +85,7 @@ class RowEdits:
             self.blocks.append(Block(index.id, entries.ids, records, NO_IDS))
 
     def _unindex(self, table: StoredTable, ids: Ids, records: Records) -> None:
-        """Drop the raw ids that these rows had, but for those that have moved to other rows."""
+        """Remove these rows' raw ids from the index, unless they now point at other rows."""
         if table.rows.layout.raw_ids:
             raw_ids = np.ascontiguousarray(table.rows.layout.fields(records)["raw_id"])
             index = table.raw_index

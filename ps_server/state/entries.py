@@ -97,26 +97,26 @@ class Delivery(NamedTuple):
 
 
 class ClaimCounts(NamedTuple):
-    """Of one run's claims on one table, how many there are, and how many of them..."""
+    """The numbers of one run's claims on one table."""
 
     total: int = 0
     loads: int = 0
-    """...have begun a load."""
+    """Claims that have begun a load."""
     loading: int = 0
-    """...have yet to end it."""
+    """Claims whose load has not ended."""
     partial: int = 0
-    """...rely on a repair."""
+    """Claims that rely on a repair."""
 
 
 @dataclass(frozen=True)
 class Run:
     entry: pb.Run
     ranks: Map[int, tuple[pb.Writer, ...]] = field(default_factory=Map)
-    """The writers that have not been retired."""
+    """By rank, the writers that have not been retired."""
     size: int = 0
-    """How many those are."""
+    """The number of writers in `ranks`."""
     deliveries: Map[Delivery, int] = field(default_factory=Map)
-    """How many writers stand where. A closed one counts only if its rank has no open one."""
+    """The number of writers at each point. A closed one counts only if its rank has no open one."""
     claims: Map[int, ClaimCounts] = field(default_factory=Map)
     """By table id."""
 
@@ -152,8 +152,8 @@ class Run:
         ranks = self.ranks.insert(writer.rank, after) if after else self.ranks.discard(writer.rank)
         return Run(self.entry, ranks, self.size + len(after) - len(before), deliveries, self.claims)
 
-    def counting(self, claim: pb.Claim, change: int) -> Run:
-        """With a claim added, or with -1 taken away."""
+    def with_claim_counted(self, claim: pb.Claim, change: int) -> Run:
+        """The run with a claim added to its counts (`change` is 1) or taken from them (-1)."""
         traits = (True, claim.load > 0, claim.loading, claim.partial)
         before = self.claims.get(claim.table, ClaimCounts())
         counts = ClaimCounts(*map(operator.add if change > 0 else operator.sub, before, traits))
@@ -167,7 +167,7 @@ class Model:
     entry: pb.Model
     tables: Map[str, StoredTable] = field(default_factory=Map)
     loading: Map[str, StoredTable] = field(default_factory=Map)
-    """Those of its tables that are."""
+    """By name, the tables that are loading."""
     owners: Map[str, int] = field(default_factory=Map)
     """By run, how many tables it owns."""
     runs: Map[str, Run] = field(default_factory=Map)
@@ -181,7 +181,7 @@ class Model:
     def is_empty(self) -> bool:
         return not (self.tables or self.snapshots)
 
-    def check_whole(self) -> None:
+    def check_not_rolling_back(self) -> None:
         if snapshot := self.entry.rolling_back:
             raise NotReadyError(
                 f"model {self.entry.name!r} is in the middle of a rollback to {snapshot!r}; if "
@@ -197,7 +197,7 @@ class Model:
             )
 
     def check_writable(self, *, as_mirror: bool = False) -> None:
-        """`as_mirror` is for the changes that a mirror takes too."""
+        """Raise unless the model is at home. `as_mirror` is for changes that a mirror takes too."""
         residence, name = self.entry.residence, self.entry.name
         if residence.role == residence.ROLE_HOME:
             return
@@ -216,7 +216,7 @@ class Model:
 
     @cached_property
     def lost(self) -> frozenset[str]:
-        """`lost_with_keys`, less the keys: no trainer sends those, so none may wait for them."""
+        """The lost tables except those of text keys, which no trainer can refill."""
         return frozenset(filterfalse(key_tables.holds_keys, self.lost_with_keys))
 
     @cached_property
@@ -256,7 +256,7 @@ class Model:
             raise lost_history(self.entry.name, "this shard", lost)
 
     def find(self, name: str, *, exact: bool = False) -> StoredTable:
-        self.check_whole()
+        self.check_not_rolling_back()
         if table := self.tables.get(name):
             return table
         alike = [n for n in self.tables if key_tables.holds_keys(n) == key_tables.holds_keys(name)]
@@ -282,7 +282,7 @@ class Model:
         return progress.settled or progress.run.startswith(wire.CALL_RUN)
 
     def overall_progress(self) -> Progress:
-        """Of all tables but the leftovers. An edit that has finished leaves the step as it was."""
+        """The progress of all tables but leftovers. A finished edit does not move the step."""
         current = [table for table in self.model_tables() if not table.entry.leftover]
         plain = Progress.of_tables(map(self.progress, current))
         edited = [table for table in current if table.entry.HasField("trained")]
@@ -310,7 +310,7 @@ class Model:
         return replace(self, runs=self.runs.insert(run.entry.name, run))
 
     def with_table(self, name: str, table: StoredTable | None) -> Model:
-        """With this table, or with none, in place of any that has the name."""
+        """The model with `table` stored under that name, or with the name removed if it is None."""
         tables, loading, owners = self.tables.discard(name), self.loading.discard(name), self.owners
         if old := self.tables.get(name):
             owners = _counted(owners, old.entry.run, -1)

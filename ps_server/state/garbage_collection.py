@@ -11,7 +11,7 @@ from ps_server.state.entries import Model, Run, edited
 from ps_server.state.leases import Leases
 from ps_server.v1 import store_pb2 as pb
 
-# How many are remembered by name. An older run is refused by its epoch, and a follower that has not
+# How many of each are remembered. An older run is refused by its epoch, and a follower that has not
 # heard of an older drop gets a full copy.
 ENDED_RUNS = 1024
 RETIRED_WRITERS = 4096
@@ -21,7 +21,7 @@ DEAD_AFTER_LEASES = 40
 _PER_COMMIT = 128
 
 
-def retire(catalog: Catalog, writers: list[pb.Writer]) -> Commit:
+def retire_writers(catalog: Catalog, writers: list[pb.Writer]) -> Commit:
     """Take writers out of their runs. Their rows then bear stamps that no claim holds."""
     commit, orphaned = Commit(), {}
     for writer in writers:
@@ -35,13 +35,13 @@ def retire(catalog: Catalog, writers: list[pb.Writer]) -> Commit:
 
 
 def tidy(catalog: Catalog, leases: Leases) -> Commit:
-    """The next small step. It is empty once nothing is left to do."""
+    """The next small commit of garbage collection, which is empty once nothing is left to do."""
     return (
-        _disown(catalog)
-        or retire(catalog, list(islice(_gone(catalog, leases), _PER_COMMIT)))
+        _release_fenced_tables(catalog)
+        or retire_writers(catalog, list(islice(_gone_writers(catalog, leases), _PER_COMMIT)))
         or _end_runs(catalog)
         or losses.forget_refilled(catalog)
-        or _forget(catalog)
+        or _forget_oldest(catalog)
         or _forget_models(catalog)
     )
 
@@ -50,8 +50,8 @@ def _runs(catalog: Catalog) -> Iterator[tuple[Model, Run]]:
     return ((model, run) for model in catalog.models.values() for run in model.runs.values())
 
 
-def _disown(catalog: Catalog) -> Commit:
-    """A fenced run's tables keep its progress, and then need nothing else of it."""
+def _release_fenced_tables(catalog: Catalog) -> Commit:
+    """Copy a fenced run's progress into its tables, so that the run can be forgotten."""
     commit = Commit()
     for model, run in _runs(catalog):
         if run.entry.fenced and run.entry.name in model.owners:
@@ -64,7 +64,7 @@ def _disown(catalog: Catalog) -> Commit:
     return commit
 
 
-def _gone(catalog: Catalog, leases: Leases) -> Iterator[pb.Writer]:
+def _gone_writers(catalog: Catalog, leases: Leases) -> Iterator[pb.Writer]:
     silence = DEAD_AFTER_LEASES * leases.seconds
     for model, run in _runs(catalog):
         if run.entry.name not in model.owners and (
@@ -83,7 +83,7 @@ def _end_runs(catalog: Catalog) -> Commit:
     return Commit(stored=pb.Entries(runs=ended))
 
 
-def _forget(catalog: Catalog) -> Commit:
+def _forget_oldest(catalog: Catalog) -> Commit:
     runs = [r.entry for m, r in _runs(catalog) if r.entry.ended and r.entry.name not in m.owners]
     writers, dropped = [], []
     if len(catalog.writers) - sum(run.size for _, run in _runs(catalog)) > RETIRED_WRITERS:

@@ -43,7 +43,7 @@ class Handover:
         return any(packed.trained for part in self._parts for packed in part.models)
 
     def keep_edits(self, entry: pb.Table, position: int) -> None:
-        """Mark a table as edited from outside. Which rows that changed is known here no more."""
+        """Mark a table as edited from outside. This shard cannot know which rows were edited."""
         parts = self._tables[entry.schema.name]
         for trained in (part.trained for part in parts if part.HasField("trained")):
             entry.trained.CopyFrom(trained)

@@ -18,7 +18,7 @@ from ps_server.state.entries import Model, edited
 from ps_server.v1 import store_pb2 as pb
 
 FIRST_LINEAGE = "first"
-"""That of snapshots which were taken before any trainer had begun one, or under formats 1 and 2."""
+"""The lineage of snapshots taken before any trainer began a lineage, or under formats 1 and 2."""
 _SHOWN = 5
 
 
@@ -52,7 +52,7 @@ def ancestry(model: Model) -> Iterator[rpc.Snapshot]:
         token = snapshot.parent
 
 
-def placed(model: Model, snapshot: rpc.Snapshot, lowest_order: int) -> rpc.Snapshot:
+def after_head(model: Model, snapshot: rpc.Snapshot, lowest_order: int) -> rpc.Snapshot:
     """A new snapshot, as the successor of the model's head."""
     head = model.entry.head
     return edited(

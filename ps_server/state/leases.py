@@ -24,16 +24,16 @@ class Leases:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self._started = time.monotonic()
-        # The event loop's, but for `keep_only`:
+        # Only the event loop changes these two, except in `keep_only`.
         self._heard: dict[str, float] = {}
         self._held_back: Counter[str] = Counter()
-        # The committer's:
+        # Only the committer changes these two.
         self._joined: dict[str, float] = {}
         self._waits: dict[RunKey, tuple[RunKey, float]] = {}
 
     @contextmanager
     def attending(self, writer: str) -> Iterator[None]:
-        """While the shard keeps a writer waiting, the silence is not the writer's."""
+        """Count the writer as live during the block, in which the shard keeps it waiting."""
         self._held_back[writer] += 1
         try:
             yield
@@ -45,11 +45,11 @@ class Leases:
                 del self._held_back[writer]
 
     def note_hello(self, writer: str, *, new: bool) -> None:
-        """On the committer, for a writer that the catalog has."""
+        """Call this on the committer when a writer that is in the catalog says Hello."""
         self._joined.setdefault(writer, time.monotonic() if new else 0)
 
     def renew(self, writer: str) -> None:
-        """On the committer, for a writer that has yet to find this shard."""
+        """Call this on the committer to give a moved model's writer time to find this shard."""
         self._joined[writer] = time.monotonic()
 
     def note_wait(self, run: RunKey, rival: RunKey) -> None:
@@ -59,7 +59,7 @@ class Leases:
             del self._waits[next(iter(self._waits))]
 
     def keep_only(self, writers: Container[str]) -> None:
-        """On the committer. A writer that the catalog has forgotten makes no more calls."""
+        """Call this on the committer to forget the writers that the catalog has forgotten."""
         for times in (self._joined, self._heard):
             for writer in [writer for writer in list(times) if writer not in writers]:
                 del times[writer]
@@ -71,14 +71,14 @@ class Leases:
         return not writer.closed and self.idle_seconds(writer.id) < self.seconds
 
     def is_connected(self, writer: pb.Writer) -> bool:
-        """True if it is live, and has said Hello since the server started."""
+        """True if the writer is live, and has said Hello since the server started."""
         return writer.id in self._joined and self.is_live(writer)
 
     def holds(self, run: Run | None) -> bool:
         return run is not None and not run.entry.fenced and any(map(self.is_live, run.writers))
 
     def waits_for(self, run: RunKey, other: RunKey) -> bool:
-        """Whether it waits for the other's tables, or for those of a run that does."""
+        """True if `run` waits for a table of `other`, directly or through further runs."""
         for _ in self._waits:
             run, since = self._waits.get(run, (run, -_WAIT_SECONDS))
             if time.monotonic() - since >= _WAIT_SECONDS:
@@ -88,7 +88,7 @@ class Leases:
         return False
 
     def replaced(self, writers: tuple[pb.Writer, ...]) -> list[pb.Writer]:
-        """Of one rank's writers, those that have gone and after whose last word another joined."""
+        """The dead writers of one rank that were last heard from before a successor joined."""
         newest = max(self._joined.get(writer.id, 0) for writer in writers)
         return [w for w in writers if not self.is_live(w) and self._last_contact(w.id) < newest]
 

@@ -21,7 +21,7 @@ def _counts(catalog: Catalog, table: StoredTable) -> ClaimCounts:
 
 
 def is_sent(catalog: Catalog, table: StoredTable) -> bool:
-    """Whether it is loading, and no rank has more of the load to send."""
+    """True if the table is loading, and no rank has more of the load to send."""
     run = catalog.run(table.entry.model, table.entry.run)
     if not (table.entry.loading and run and run.all_joined):
         return False
@@ -82,7 +82,7 @@ class Sweep:
     last_stamp: int
     held: Ids
     spares_below: int
-    """Some writer never sent its whole part, so rows of earlier runs may be all there is of it."""
+    """Rows with lower stamps stay. It is above 0 if some writer has never sent its full part."""
 
     @staticmethod
     def of(catalog: Catalog, table: StoredTable) -> "Sweep":
@@ -97,7 +97,7 @@ class Sweep:
         return np.asarray(unsent & (fields["steps"] != MISSING).any(axis=1))
 
     def remove(self, table: StoredTable, suspects: Ids, lookup: Lookup) -> tuple[Commit, int]:
-        """Looks again, as a writer may have sent some of the suspects since they were read."""
+        """Delete the suspects that are still unsent. A writer may have sent some since the scan."""
         ids = suspects[self.unsent(table, lookup(table.rows, suspects))]
         edits = RowEdits(lookup)
         edits.delete(table, ids, table.rows.layout.columns)

@@ -96,7 +96,7 @@ def forget_refilled(catalog: Catalog) -> Commit:
 
 
 def _has_record(catalog: Catalog, mark: rpc.Watermark) -> bool:
-    """An incarnation of 0 is one that is too old to be remembered, and so cannot be told apart."""
+    """True if this log has the marked record. Incarnation 0 is a forgotten one, and matches any."""
     known = catalog.incarnation_at(mark.position)
     return mark.position <= catalog.position and (
         known == mark.incarnation or not known or not mark.incarnation

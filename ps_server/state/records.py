@@ -114,7 +114,7 @@ class Layout:
         return gather(buffer, offsets + 8, 8 * (len(self.boundaries) - 1)).view("<i8")
 
     def fill_unread(self, records: Records, stored: Callable[[Ids], Records]) -> bool:
-        """Take the unread slices from what `stored` gives for those positions. False if none."""
+        """Fill unread slices from the records that `stored` gives. False if no slice was unread."""
         unread = self.fields(records)["steps"] == UNREAD
         if not unread.any():
             return False
@@ -196,7 +196,7 @@ class Part:
 
     layout: Layout
     spans: Sequence[tuple[int, int, int]]
-    """For the header and then each field: where in a whole record, where in ours, and its bytes."""
+    """For the header and each field: its offsets in a whole record and in ours, and its size."""
 
     def records(self, batch: RowBatch, stamp: int) -> Records:
         records = np.empty((len(batch), self.layout.size), np.uint8)
@@ -264,7 +264,7 @@ class Block:
     columns: Columns | None = None
     """If set, the records are a `Part` of the newest layout. The ids are then distinct."""
     whole_size: int = 0
-    """Then, the size of a whole record."""
+    """If `columns` is set, the size of a whole record."""
     unlogged: bool = False
     """The log is not given its rows, so the block is empty when it is read back from there."""
 

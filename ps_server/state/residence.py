@@ -51,7 +51,7 @@ def change(catalog: Catalog, request: rpc.SetResidenceRequest) -> Commit:
             "make sure that only one of them runs, and try again"
         )
     if wanted.role == wanted.ROLE_LEAVING and current.role == current.ROLE_HOME:
-        model.check_whole()
+        model.check_not_rolling_back()
     if (wanted.role, wanted.moved) != (current.role, current.moved):
         role = wanted.Role.Name(wanted.role).removeprefix("ROLE_").lower()
         logger.info("model %r is now: %s", request.model, "moved" if wanted.moved else role)

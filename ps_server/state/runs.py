@@ -26,7 +26,7 @@ def check_unfenced(run: Run | None) -> None:
         raise FencedError(f"run {run.entry.name!r} is fenced: {run.entry.fenced}; start a new run")
 
 
-def admitted(catalog: Catalog, writer_id: str) -> pb.Writer:
+def admitted_writer(catalog: Catalog, writer_id: str) -> pb.Writer:
     """The entry of a writer that may still write, or repeat what it wrote."""
     writer = catalog.writers.get(writer_id)
     if writer:
@@ -37,7 +37,7 @@ def admitted(catalog: Catalog, writer_id: str) -> pb.Writer:
     return writer
 
 
-def has_lost(catalog: Catalog, hello: rpc.Hello) -> bool:
+def has_lost_batches(catalog: Catalog, hello: rpc.Hello) -> bool:
     """Whether batches that were acknowledged to this writer may be missing from this history."""
     check_unfenced(catalog.run(hello.model, hello.run))
     known = catalog.writers.get(hello.writer)
@@ -56,11 +56,11 @@ def fence(commit: Commit, run: Run, reason: str) -> None:
 def join(catalog: Catalog, leases: Leases, hello: rpc.Hello) -> Commit:
     """Admit a writer and grant all its claims, or raise."""
     names.check_name(hello.run, "run")
-    catalog.model(hello.model).check_whole()
+    catalog.model(hello.model).check_not_rolling_back()
     known = catalog.writers.get(names.check_name(hello.writer, "writer"))
     if known and (known.model, known.run) != (hello.model, hello.run):
         raise InvalidInputError(f"writer {known.id!r} is in run {known.run!r}; use a new id")
-    if known and admitted(catalog, known.id).closed:
+    if known and admitted_writer(catalog, known.id).closed:
         return Commit()  # it is repeating its last batch
     if len({claim.schema.name for claim in hello.claims}) < len(hello.claims):
         raise InvalidInputError("a Hello claims one table twice")
@@ -222,7 +222,7 @@ class _Joining:
             run.epoch = self._catalog.next_epoch()
 
     def _mark_leftovers(self) -> None:
-        """Those that the run's other ranks have yet to claim lose the mark again."""
+        """Mark the replaced runs' unclaimed tables. Another rank's claim clears the mark again."""
         claimed = {claim.schema.name for claim in self._hello.claims}
         predecessors = self._taken.keys() - {""}
         self._commit.stored.tables.extend(

@@ -74,7 +74,7 @@ def redeclared(catalog: Catalog, table: StoredTable, schema: TableSchema) -> pb.
 
 def create(catalog: Catalog, model: str, schema: TableSchema) -> Commit:
     catalog.model(model).check_writable()
-    catalog.model(model).check_whole()
+    catalog.model(model).check_not_rolling_back()
     table = catalog.model(model).tables.get(schema.name)
     if table is None:
         return Commit(stored=pb.Entries(tables=[new_table(catalog, model, schema)]))
@@ -83,7 +83,7 @@ def create(catalog: Catalog, model: str, schema: TableSchema) -> Commit:
 
 
 def _merged(table: StoredTable, schema: TableSchema) -> TableSchema:
-    """What is left at its default says nothing, so a script may re-create a trainer's table."""
+    """Fields left at their defaults are ignored, so a script may re-create a trainer's table."""
     check_same_rows(table, schema)
     have, default = table.schema, TableSchema(schema.name, schema.dim)
     for name in {field.name for field in fields(schema)} - {"dtype", "num_rows", "shape"}:
@@ -95,7 +95,7 @@ def _merged(table: StoredTable, schema: TableSchema) -> TableSchema:
 
 
 def drop(catalog: Catalog, name: str, table: str) -> Commit:
-    """Its keys go too. A table that was lost is no longer missed, even if none of it is here."""
+    """Drop a table with its text keys. A lost table stops counting as lost, even if absent."""
     commit, model = Commit(), catalog.model(name)
     model.check_writable()
     doomed = {table, *key_tables.names_for(key_tables.owner_of(table) or table)}

@@ -65,7 +65,7 @@ def _apply_any_batch(original, writes, writer_id, batch, transaction):
     from ps_server.state import batches, runs
 
     catalog = transaction.catalog
-    writer = runs.admitted(catalog, writer_id)
+    writer = runs.admitted_writer(catalog, writer_id)
     if batch.sequence <= writer.sequence:
         schemas = {
             name: catalog.tables[c.table].schema for name, c in catalog.claims_of(writer_id).items()
@@ -127,7 +127,7 @@ BUGS = {
     ),
     "Self-healing": (
         "shard",
-        "ps_server.state.runs:has_lost ps_server.state.losses:must_refill",
+        "ps_server.state.runs:has_lost_batches ps_server.state.losses:must_refill",
         lambda *_: False,
         "wipe_shard",
     ),

@@ -33,7 +33,7 @@ struct Share {
     request.add_counts(0);
   }
 
-  // To the last table.
+  // Adds an id to the table that was added last.
   void AddId(int64_t id, size_t position) {
     const int table = request.counts_size() - 1;
     request.set_counts(table, request.counts(table) + 1);
@@ -75,7 +75,7 @@ class Read {
     }
   }
 
-  // Before `Ask`, one for each shard. After it, those of the shards that were asked.
+  // Before `Ask`, there is a share for each shard. After it, only for those that were asked.
   std::vector<Share>& shares() { return shares_; }
   const std::string& snapshot() const { return shares_[0].response.snapshot().name(); }
 
@@ -89,7 +89,7 @@ class Read {
     Call(options_.snapshot, "");
   }
 
-  // At the snapshot that has just been read, if any.
+  // Repeats the read without an encoding, at the snapshot that has just been read, if any.
   void AskAgainExact() {
     options_.encoding = Encoding::kExact;
     Call(std::string(snapshot()), "");

@@ -122,7 +122,7 @@ class Endpoint {
         token_(token),
         channel_(Connect(address_, options)) {}
 
-  // One that has failed is replaced, because gRPC would look its name up again only after half a
+  // A failed channel is replaced, because gRPC would look its name up again only after half a
   // minute or more, and the server may have moved.
   std::shared_ptr<grpc::Channel> Channel() {
     const std::lock_guard lock(mutex_);

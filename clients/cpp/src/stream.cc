@@ -107,8 +107,8 @@ void StreamPool::GiveBack::operator()(Stream* given) const {
     stream->idle_since_ = Clock::now();
     pool->idle_.push_back(std::move(stream));
   } else if (stream->finished_ && !stream->has_answered_) {
-    // The shard may have no seat, or a proxy no route. A refusal of the lookup says nothing of
-    // that.
+    // Stop opening streams for a while, since the shard may be at its limit or a proxy may have no
+    // route for them. That does not follow if the shard refused the lookup itself.
     const bool is_refusal = stream->context_.GetServerTrailingMetadata().count("ps-error") > 0 &&
                             stream->status_.error_code() != grpc::RESOURCE_EXHAUSTED;
     if (!is_refusal) pool->paused_until_ = Clock::now() + kPause;

@@ -73,7 +73,7 @@ enum class DataType {
 struct ReadOptions {
   // How the rows of embedding tables travel. Other tables are always exact.
   Encoding encoding = Encoding::kExact;
-  // At most one of these two. Neither reads the live rows.
+  // Set at most one of these two. With both empty, the live rows are read.
   std::string snapshot, label;
   // For the whole read, with its retries.
   std::optional<std::chrono::milliseconds> timeout;
@@ -118,7 +118,7 @@ struct Rows {
 
 struct Pooled {
   size_t dim = 0;
-  // `dim` for each bag. An empty bag gives zeros.
+  // `dim` values for each bag. An empty bag gives zeros.
   std::vector<float> values;
   // Ascending positions in `ids`. A missing row counts as zeros.
   std::vector<size_t> missing;
@@ -126,9 +126,9 @@ struct Pooled {
 
 template <class Table>
 struct Answer {
-  // One for each that was asked, in that order.
+  // One for each table of the request, in the same order.
   std::vector<Table> tables;
-  // The one that was read. Empty if the live rows were.
+  // The name of the snapshot that was read. Empty if the live rows were read.
   std::string snapshot;
 };
 
