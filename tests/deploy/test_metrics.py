@@ -4,8 +4,6 @@ import contextlib
 import json
 import re
 from collections import defaultdict
-from urllib.error import URLError
-from urllib.request import ProxyHandler, build_opener
 
 import prometheus_client
 import pytest
@@ -20,20 +18,13 @@ from ps_core import key_tables, limits
 from tests.support.backups import start_backup
 from tests.support.copies import start_mirror
 from tests.support.deployments import DEPLOY, ROOT
+from tests.support.metrics import scrape
 from tests.support.raw import RawWriter, raw_stub
 from tests.support.servers import ServerProcess, free_port, wait_until
 from tests.support.valkey import FollowerProcess, Node
 
 METRIC = re.compile(r"\b(?:ps|process)_\w+")
 ADDED_BY_PROMETHEUS = {"job", "instance"}
-
-
-def scrape(port):
-    try:
-        with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as answer:
-            return answer.read().decode()
-    except URLError:
-        return ""
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-from urllib.request import ProxyHandler, build_opener
 
 import grpc
 import pytest
@@ -23,6 +22,7 @@ from tests.support.deployments import (
     rendered,
 )
 from tests.support.inspecting import contents, fill, stored
+from tests.support.metrics import scrape
 from tests.support.servers import start_all
 
 
@@ -51,8 +51,7 @@ def check_stores_rows(server, secrets, **options):
 
 
 def check_metrics(port):
-    with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as answer:
-        assert b"ps_server_rows_written_total{" in answer.read()
+    assert "ps_server_rows_written_total{" in scrape(port)
 
 
 def mount_secrets(machine, pod, container, secrets):

@@ -2,7 +2,14 @@ import contextlib
 
 import pytest
 
+from tests.support.engines import opened
 from tests.support.raw import RawWriter, raw_stub
+
+
+@pytest.fixture
+def engine(tmp_path):
+    with opened(tmp_path / "data") as engine:
+        yield engine
 
 
 @pytest.fixture

@@ -58,11 +58,16 @@ def test_calls_that_never_send_a_request_take_no_thread_and_lose_their_turn(star
     assert "refused GetEmbeddings" in log and "refused Scan" in log
 
 
-def test_what_is_no_request_is_refused_by_name_and_sigterm_to_any_thread_still_ends_it(server):
+def test_what_is_no_request_is_refused_by_name(server):
     with grpc.insecure_channel(server.address) as channel:
         for method in ("Write", "Subscribe", "GetEmbeddings"):
             with pytest.raises(grpc.RpcError, match=f"no request for {method}"):
                 next(channel.stream_stream(f"{SERVICE}/{method}")(iter([b"\xff\xff"]), timeout=60))
+    assert server.stop() == 0
+    assert "Traceback" not in server.log_path.read_text()
+
+
+def test_sigterm_to_any_thread_ends_the_server(server):
     os.kill(psutil.Process(server.process.pid).threads()[-1].id, signal.SIGTERM)
     assert server.process.wait(60) == 0
     assert "Traceback" not in server.log_path.read_text()

@@ -2,6 +2,7 @@
 
 import itertools
 
+import grpc
 import numpy as np
 import pytest
 
@@ -199,7 +200,7 @@ def test_the_changes_since_a_snapshot_are_listed_until_the_table_is_replaced(cli
         listed = np.frombuffer(stub.ListChanges(request).ids, np.int64).tolist()
         assert listed == sorted(i for i in touched if 10 <= i <= 150 and i % 2)
         client.rollback("s")
-        with pytest.raises(Exception, match="compare digests"):
+        with pytest.raises(grpc.RpcError, match="compare digests"):
             stub.ListChanges(request)
     with pytest.raises(errors.NotFoundError, match="no snapshot"):
         client.subscribe(snapshot="absent").poll(60)

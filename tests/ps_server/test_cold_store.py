@@ -22,12 +22,6 @@ from tests.support.servers import wait_until
 from tests.support.tables import contents, put_once, random_rows
 
 
-@pytest.fixture
-def engine(tmp_path):
-    with opened(tmp_path / "data") as engine:
-        yield engine
-
-
 def folder_of(engine, model):
     return engine.directory.rows / model_key(model)
 

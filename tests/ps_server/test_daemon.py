@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import urllib.request
 
 import grpc
 import pytest
@@ -15,6 +14,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from prometheus_client.parser import text_string_to_metric_families
 
 from ps_client import Client
+from tests.support.metrics import scrape
 from tests.support.servers import free_port, wait_until
 from tests.support.tables import contents, put_once, random_rows
 
@@ -54,6 +54,11 @@ def test_a_taken_port_or_directory_is_refused(shared_server, tmp_path):
     assert "port is in use" in refusal(*by_name, "--data-dir", tmp_path / "new")
     assert not (tmp_path / "new").exists()
     assert "in use by another ps-server" in refusal("--data-dir", shared_server.data_dir)
+
+
+def test_a_taken_metrics_port_is_refused_by_its_flag(shared_server, tmp_path):
+    flags = ("--metrics-port", shared_server.port, "--data-dir", tmp_path / "new")
+    assert "choose another --metrics-port" in refusal(*flags)
 
 
 def test_a_foreign_or_unwritable_directory_is_left_alone(tmp_path):
@@ -103,8 +108,7 @@ def test_metrics_and_json_logs_keep_names_as_text(start_server):
     with Client(server.address, name) as client:
         client.create_table(name, dim=4)
         put_once(client, name, range(10), random_rows(10), step=3)
-    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as page:
-        families = text_string_to_metric_families(page.read().decode())
+    families = text_string_to_metric_families(scrape(port))
     samples = {sample.name: sample for family in families for sample in family.samples}
     written = samples["ps_server_rows_written_total"]
     assert (written.labels, written.value) == ({"model": name, "table": name}, 10)

@@ -11,18 +11,12 @@ from ps_server.state import tables
 from ps_server.state.commit import Commit
 from ps_server.state.edits import RowEdits
 from ps_server.state.entries import StoredTable, edited
-from tests.support.engines import opened, put, stored
+from tests.support.engines import put, stored
 from tests.support.servers import wait_until
 from tests.support.tables import DictSource, as_dict, contents, random_rows
 
 DIM, PART = 256, 100
 RANK_STARTS = (0, 1_000_000)
-
-
-@pytest.fixture
-def engine(tmp_path):
-    with opened(tmp_path) as engine:
-        yield engine
 
 
 def send(engine, name, ids, rank):

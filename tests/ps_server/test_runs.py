@@ -10,6 +10,7 @@ from ps_core.v1 import service_pb2 as rpc
 from ps_server.state import garbage_collection, runs, tables
 from ps_server.state.catalog import Catalog
 from ps_server.state.commit import Commit
+from ps_server.state.entries import edited
 from ps_server.state.leases import Leases
 from ps_server.v1 import store_pb2 as pb
 from tests.support.raw import raw_change
@@ -89,10 +90,7 @@ class History:
         self.apply(runs.join(self.catalog, self.leases, hello))
 
     def tidy(self):
-        freed = [pb.DroppedTable() for _ in self.catalog.dropped]
-        for entry, table in zip(freed, self.catalog.dropped.values(), strict=True):
-            entry.MergeFrom(table)
-            entry.freed = True
+        freed = [edited(table, freed=True) for table in self.catalog.dropped.values()]
         self.apply(Commit(stored=pb.Entries(dropped=freed)))
         while commit := garbage_collection.tidy(self.catalog, self.leases):
             self.apply(commit)

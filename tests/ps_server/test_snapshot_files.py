@@ -9,13 +9,7 @@ import pytest
 from ps_core.errors import CorruptionError, NotFoundError
 from ps_server.engine import cold
 from ps_server.engine.directory import model_key
-from tests.support.engines import opened, put, stored, table_files, take_snapshot
-
-
-@pytest.fixture
-def engine(tmp_path):
-    with opened(tmp_path) as engine:
-        yield engine
+from tests.support.engines import put, stored, table_files, take_snapshot
 
 
 @pytest.fixture
