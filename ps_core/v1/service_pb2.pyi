@@ -277,20 +277,22 @@ class Origin(_message.Message):
     def __init__(self, number: _Optional[int] = ..., afresh: bool = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., preserve: bool = ..., keeps_edits: bool = ..., repeated: bool = ...) -> None: ...
 
 class Claim(_message.Message):
-    __slots__ = ("schema", "declare", "load", "held", "repair", "has_every_row")
+    __slots__ = ("schema", "declare", "load", "held", "repair", "has_every_row", "has_keys")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     DECLARE_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     REPAIR_FIELD_NUMBER: _ClassVar[int]
     HAS_EVERY_ROW_FIELD_NUMBER: _ClassVar[int]
+    HAS_KEYS_FIELD_NUMBER: _ClassVar[int]
     schema: _data_pb2.Schema
     declare: bool
     load: int
     held: bool
     repair: bool
     has_every_row: bool
-    def __init__(self, schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., declare: bool = ..., load: _Optional[int] = ..., held: bool = ..., repair: bool = ..., has_every_row: bool = ...) -> None: ...
+    has_keys: bool
+    def __init__(self, schema: _Optional[_Union[_data_pb2.Schema, _Mapping]] = ..., declare: bool = ..., load: _Optional[int] = ..., held: bool = ..., repair: bool = ..., has_every_row: bool = ..., has_keys: bool = ...) -> None: ...
 
 class Change(_message.Message):
     __slots__ = ("table", "rows", "load", "ends_load", "withheld", "unlogged")
@@ -368,7 +370,7 @@ class Refusal(_message.Message):
     def __init__(self, table: _Optional[str] = ..., ids: _Optional[bytes] = ...) -> None: ...
 
 class Ack(_message.Message):
-    __slots__ = ("sequence", "lost", "sweeping", "progress", "refusals", "protocol", "waiting", "repairable", "snapshot", "cut_failure", "filling", "written", "rank_absent")
+    __slots__ = ("sequence", "lost", "sweeping", "progress", "refusals", "protocol", "waiting", "repairable", "snapshot", "cut_failure", "filling", "written", "rank_absent", "keyed_tables")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     SWEEPING_FIELD_NUMBER: _ClassVar[int]
@@ -382,6 +384,7 @@ class Ack(_message.Message):
     FILLING_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     RANK_ABSENT_FIELD_NUMBER: _ClassVar[int]
+    KEYED_TABLES_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     lost: bool
     sweeping: bool
@@ -395,7 +398,8 @@ class Ack(_message.Message):
     filling: _containers.RepeatedScalarFieldContainer[str]
     written: int
     rank_absent: bool
-    def __init__(self, sequence: _Optional[int] = ..., lost: bool = ..., sweeping: bool = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ..., protocol: _Optional[int] = ..., waiting: _Optional[str] = ..., repairable: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., cut_failure: _Optional[str] = ..., filling: _Optional[_Iterable[str]] = ..., written: _Optional[int] = ..., rank_absent: bool = ...) -> None: ...
+    keyed_tables: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, sequence: _Optional[int] = ..., lost: bool = ..., sweeping: bool = ..., progress: _Optional[_Union[_data_pb2.Progress, _Mapping]] = ..., refusals: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ..., protocol: _Optional[int] = ..., waiting: _Optional[str] = ..., repairable: _Optional[_Iterable[str]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., cut_failure: _Optional[str] = ..., filling: _Optional[_Iterable[str]] = ..., written: _Optional[int] = ..., rank_absent: bool = ..., keyed_tables: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SetEmbeddingsRequest(_message.Message):
     __slots__ = ("hello", "batch")

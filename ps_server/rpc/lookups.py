@@ -143,7 +143,7 @@ class Lookups:
             tail = _Response(snapshot=brief).SerializeToString()
         model = (snapshot or self._live).catalog.model(request.model)
         model.check_not_rolling_back()
-        if not snapshot and model.entry.loss.tables:
+        if model.entry.loss.tables:  # in a snapshot, only text keys can have been lost
             model.check_not_lost(request.tables)
         tables = await self._tables(model, request.tables[:], snapshot)
 

@@ -144,6 +144,8 @@ class Reads:
             lost_tables=sorted(model.lost),
             full_tables=[table.name for table in model.tables.values() if table.entry.full],
         )
+        for schema in model.absent_key_tables if request.with_key_tables else ():
+            response.tables.add(schema=wire.encode_schema(schema), loading=True)
         since = None
         if request.edits_since:
             base = self._shard.snapshots.open(request.model, request.edits_since, for_rows=False)

@@ -4,7 +4,7 @@ import functools
 import logging
 import uuid
 
-from ps_core import wire
+from ps_core import key_tables, wire
 from ps_core.errors import UnavailableError
 from ps_core.v1 import service_pb2 as rpc
 from ps_server.engine.committer import Transaction
@@ -92,6 +92,10 @@ class Writes:
             ack.written = written.sequence
         if run := catalog.run(writer.model, writer.run):
             ack.progress.CopyFrom(wire.encode_progress(run.progress))
+        model = catalog.model(writer.model)
+        if model.keyed or model.entry.loss.tables:
+            lost = filter(None, map(key_tables.owner_of, model.entry.loss.tables))
+            ack.keyed_tables.extend(model.keyed.union(lost))
         return ack
 
     # On the committer.
@@ -103,6 +107,8 @@ class Writes:
             logger.warning("batches acknowledged to run %r are not in this store", hello.run)
             self._shard.counters["losses_reported"] += 1
             claimed = [claim.schema.name for claim in hello.claims]
+            for claim in hello.claims:
+                claimed += key_tables.names_for(claim.schema.name) if claim.has_keys else ()
             transaction.commit(losses.note(catalog, hello.model, claimed, self._shard.first_record))
             repairable = loads.repairable(catalog, hello)
             return rpc.Ack(lost=True, protocol=wire.PROTOCOL, repairable=repairable)

@@ -168,6 +168,8 @@ class Model:
     tables: Map[str, StoredTable] = field(default_factory=Map)
     loading: Map[str, StoredTable] = field(default_factory=Map)
     """By name, the tables that are loading."""
+    keyed: frozenset[str] = frozenset()
+    """The names of the tables that have a companion table of text keys."""
     owners: Map[str, int] = field(default_factory=Map)
     """By run, how many tables it owns."""
     runs: Map[str, Run] = field(default_factory=Map)
@@ -229,6 +231,13 @@ class Model:
             for name, table in found
             if table is None or not (table.entry.filled >= loss.since or table.entry.leftover)
         )
+
+    @cached_property
+    def absent_key_tables(self) -> list[TableSchema]:
+        """The schemas of the lost tables of text keys that the shard lacks altogether."""
+        absent = {name for name in self.entry.loss.tables if name not in self.tables}
+        owners = sorted(set(filter(None, map(key_tables.owner_of, absent))))
+        return [s for owner in owners for s in key_tables.schemas_for(owner) if s.name in absent]
 
     def has_same_history(self, other: Model) -> bool:
         """True if a listing of its snapshots and labels would be the same."""
@@ -317,4 +326,8 @@ class Model:
         if table:
             tables, owners = tables.insert(name, table), _counted(owners, table.entry.run, 1)
             loading = loading.insert(name, table) if table.entry.loading else loading
-        return replace(self, tables=tables, loading=loading, owners=owners)
+        keyed = self.keyed
+        if owner := key_tables.owner_of(name):
+            has_keys = any(each in tables for each in key_tables.names_for(owner))
+            keyed = keyed | {owner} if has_keys else keyed - {owner}
+        return replace(self, tables=tables, loading=loading, keyed=keyed, owners=owners)

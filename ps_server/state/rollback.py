@@ -34,7 +34,7 @@ def swap(
     model, overall = commit.stored.models[0], old.overall_progress()
     epoch = model.epoch
     history.rewind(model, history.find(catalog.model(request.model), request.snapshot), epoch)
-    del model.loss.tables[:]
+    model.loss.tables[:] = [schema.name for schema in old.absent_key_tables]
     commit.removed.tables.extend(t.entry for t in catalog.model(request.model).tables.values())
     for table_id, table in refills.items():
         entry = edited(table.entry, id=table_id, run="", epoch=epoch, stale=True, restored=True)
