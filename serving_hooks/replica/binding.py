@@ -1,8 +1,9 @@
 """`Binding`: which tensors of a model the replica writes, and whether the model still reads them.
 
 A cast, a move or an assignment gives the model other tensors, and torch has no hook for most of
-those. So the binding remembers where each tensor was, and looks again whenever it is asked. That
-takes a fraction of a microsecond for each module and tensor.
+those, or for a write in place. So the binding remembers where each tensor was and its version
+counter, and looks again whenever it is asked. That takes a fraction of a microsecond for each
+module and tensor.
 """
 
 import operator
@@ -29,10 +30,15 @@ from serving_hooks.replica.traces import Traces
 
 _holders_of = operator.attrgetter("_parameters", "_buffers", "__dict__")
 """Where a torch module keeps tensors. A TBE has its tables in plain attributes."""
+_version_of = operator.attrgetter("_version")
 
 
 class Binding:
     """Any thread may ask for `change`. Only the follower's thread calls `renew`."""
+
+    _change: str | None
+    _places: "_Places"
+    _versions: "_Versions"
 
     def __init__(self, model: nn.Module, exclude: Sequence[str]) -> None:
         self._model, self._exclude = model, exclude
@@ -40,7 +46,6 @@ class Binding:
         self._guards = ExitStack()
         self._bind(find_destinations(model, exclude))
         self.caches = _caches(self.destinations)
-        self.traces = Traces(model, exclude)
 
     def attach(self, gate: Gate, status: Status) -> None:
         """Keep calls of the model apart from updates, until `close`."""
@@ -62,6 +67,10 @@ class Binding:
         if self._change is None and not (places.are_as_they_were() or places.hold_fakes()):
             with self._lock:
                 self._compare()
+        if self._change is None and self._versions.have_moved():
+            with self._lock:  # `renew` may have replaced the versions meanwhile
+                if write := self._versions.describe_write():
+                    self._change = write
         return self._change
 
     def renew(self) -> None:
@@ -84,9 +93,11 @@ class Binding:
 
     def _bind(self, destinations: list[Destination]) -> None:
         self.destinations = destinations
+        self.traces = Traces(self._model, self._exclude)
         self.gpus = {t.device for each in destinations for t in each.tensors if t.is_cuda}
         self._layouts = _layouts(destinations)
-        self._change: str | None = None
+        self._versions = _Versions(self._model, destinations)
+        self._change = None
         self._compare()
 
     def _compare(self) -> None:
@@ -139,6 +150,41 @@ class _Places:
         """True while `torch.export` traces the model. It puts the real tensors back afterwards."""
         places = zip(self._holders, self._keys, strict=True)
         return any(is_fake(holder[key]) for holder, key in places if key in holder)
+
+
+class _Versions:
+    """Torch's counts of the writes in place to the followed tensors, not counting the replica's.
+
+    Torch counts no write through `.data` or NumPy, and none to a tensor made in inference mode.
+    """
+
+    def __init__(self, model: nn.Module, destinations: list[Destination]) -> None:
+        # With `max_norm`, each lookup rescales its rows in place, as it does in the trainer.
+        rescaled = {
+            _storage(weight)
+            for _, module in walk(model)
+            if getattr(module, "max_norm", None)
+            and _is_plain(weight := getattr(module, "weight", 0))
+        }
+        watched = [
+            (each.name, tensor)
+            for each in destinations
+            for tensor in each.tensors
+            if not tensor.is_inference() and _storage(tensor) not in rescaled
+        ]
+        self._names = [name for name, _ in watched]
+        self._tensors = [tensor for _, tensor in watched]
+        self._counts = list(map(_version_of, self._tensors))
+
+    def have_moved(self) -> bool:
+        return list(map(_version_of, self._tensors)) != self._counts
+
+    def describe_write(self) -> str | None:
+        """The tables of a TBE share one counter, so this may name a neighbour of the table."""
+        for name, tensor, count in zip(self._names, self._tensors, self._counts, strict=True):
+            if _version_of(tensor) != count:
+                return f"{name!r} was written in place"
+        return None
 
 
 def _is_plain(value: Any) -> bool:

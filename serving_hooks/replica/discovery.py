@@ -1,7 +1,6 @@
 """Finds what a model has to be updated, and the methods through which predictions read it."""
 
 import re
-import sys
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,13 +10,15 @@ from torch import nn
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 
 from ps_core.errors import InvalidInputError
-from ps_core.module_names import plain_key, table_name, unwrap, walk
+from ps_core.module_names import plain_key, table_name, walk
 from serving_hooks.cache.modules import CachedEmbeddingBag, table_of
 from serving_hooks.follower.destination import Destination
 from serving_hooks.replica import torchrec_internals
+from serving_hooks.replica.freezing import check_compiled_modules
 from serving_hooks.replica.tensors import MatrixDestination, Piece, TensorDestination
 
 TRACED_CONSTANT = re.compile(r"(.*\.)?_tensor_constant\d+")
+PROXY_BUFFERS = "trace with a torch.fx.Tracer whose proxy_buffer_attributes is true"
 _SHARE_TENSORS = "and call the converted one inside `with replica.paused():`"
 _WAYS_ROUND = {
     "ExportedProgram": "follow and call its .module()",
@@ -93,22 +94,7 @@ def _check_reachable(model: object) -> None:
             f"a replica needs an eager, compiled, traced or scripted torch.nn.Module, and this "
             f"is of type {kind}; {cure}"
         )
-    if any(_is_compiled_frozen(module) for _, module in walk(model)):
-        raise InvalidInputError(
-            "with Inductor's freezing, a compiled model serves its own copy of the weights; "
-            "unset TORCHINDUCTOR_FREEZING, torch._inductor.config.freezing and that option of "
-            "torch.compile"
-        )
-
-
-def _is_compiled_frozen(module: nn.Module) -> bool:
-    compiled = module if "_orig_mod" in module._modules else unwrap(module)._compiled_call_impl
-    if compiled is None:
-        return False
-    # These are the options as of `torch.compile`, and the global switch may be set after that.
-    options: dict[str, Any] = getattr(compiled, "get_compiler_config", dict)() or {}
-    inductor = sys.modules.get("torch._inductor.config")
-    return bool(options.get("freezing") or (inductor and inductor.freezing))
+    check_compiled_modules(model)
 
 
 def _plain(name: str, value: Any) -> list[Destination]:
@@ -130,8 +116,7 @@ def _plain(name: str, value: Any) -> list[Destination]:
     if constant and value.numel() and value.is_floating_point():
         raise InvalidInputError(
             f"{name!r} is a constant that tracing made, perhaps from buffers, and it would never "
-            "be updated; trace with a torch.fx.Tracer whose proxy_buffer_attributes is true. If "
-            f"it comes from no buffer, pass exclude=[{name!r}]"
+            f"be updated; {PROXY_BUFFERS}. If it comes from no buffer, pass exclude=[{name!r}]"
         )
     return [TensorDestination(name, value)] if value.numel() and not constant else []
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ps_core.errors import ConflictError
+from serving_hooks.replica.freezing import check_traced_call
 from serving_hooks.replica.gate import Gate
 
 _INSIDE_A_GRAPH = (
@@ -83,7 +84,7 @@ class _Guard(_StandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             if self.gate.held or torch.compiler.is_exporting():
-                return self._method(*args, **kwargs)
+                return _call(self._method, args, kwargs)
             torch._dynamo.graph_break(msg=_INSIDE_A_GRAPH)
         with self.gate:
             return self._call(self._method, args, kwargs)
@@ -100,6 +101,8 @@ class _Guard(_StandIn):
 
 def _call(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Where a graph begins if the model is compiled later, as none does in torch's own modules."""
+    if torch.compiler.is_dynamo_compiling():
+        check_traced_call()
     return method(*args, **kwargs)
 
 

@@ -12,7 +12,7 @@ from ps_core.quantize import Encoding
 from ps_core.schema import Progress, TableInfo
 from serving_hooks.follower.destination import Destination
 from serving_hooks.follower.status import Status
-from serving_hooks.replica.traces import Traces
+from serving_hooks.replica.binding import Binding
 
 _SHOWN = 5
 _EXACT_HINT = "this call takes the exact name: "
@@ -42,20 +42,16 @@ class Matcher:
     """Asks the server for its tables, and decides whether a mismatch is one to wait out."""
 
     def __init__(
-        self,
-        client: Client,
-        status: Status,
-        destinations: list[Destination],
-        traces: Traces,
-        prefix: str | None,
+        self, client: Client, status: Status, binding: Binding, prefix: str | None
     ) -> None:
-        self.destinations, self._traces = destinations, traces
+        self._binding = binding
         self.client, self._status, self._prefix = client, status, prefix
         self._found: Match | None = None
         self._reason = ""
 
-    def rebind(self, destinations: list[Destination]) -> None:
-        self.destinations, self._found = destinations, None
+    def forget(self) -> None:
+        """The binding was renewed, so the last match names tensors that the model has let go."""
+        self._found = None
 
     def check_now(self, label: str | None, snapshot: str | None) -> None:
         """Raise for a mismatch that shows already."""
@@ -117,12 +113,12 @@ class Matcher:
         """Tables that the model has no use for are no mismatch: it may be one tower of several."""
         by_name = {table_name(table.state_key or table.name): table for table in tables}
         by_name |= {table.name: table for table in tables}
-        by_path = [each.name for each in self.destinations if not each.named]
+        by_path = [each.name for each in self._binding.destinations if not each.named]
         strip, add = _wrappers(by_path, by_name) if self._prefix is None else ("", self._prefix)
 
         found = Match()
         encodings = set()
-        for each in self.destinations:
+        for each in self._binding.destinations:
             wanted = each.name if each.named else add + each.name.removeprefix(strip)
             if wanted not in by_name:  # a bare `nn.Embedding` has only "weight" for its own name
                 wanted = table_name(wanted)
@@ -149,7 +145,7 @@ class Matcher:
                 # A buffer may itself be named "weight", and must keep that.
                 key = table_name((table.state_key or table.name) + ".weight")
                 ours = strip + key.removeprefix(add)
-                if key.startswith(add) and (problem := self._traces.problem_with(ours)):
+                if key.startswith(add) and (problem := self._binding.traces.problem_with(ours)):
                     yield f"table {table.name!r}: {problem}"
 
 

@@ -75,8 +75,8 @@ def follow(
     or the tables, label or snapshot are yet to come, the replica waits and makes that check then.
 
     Args:
-        model: Calls of its modules never overlap an update. If it is cast, moved or loaded later,
-            the replica takes a new full copy, and is not ready until it has that.
+        model: Calls of its modules never overlap an update. If it is cast, moved, loaded or
+            written later, the replica is not ready until it has taken a new full copy.
         model_name: The server's namespace; by default `PS_MODEL`, or else "default".
         exclude: State_dict keys to leave as they are, as patterns such as `"calibration.*"`.
         prefix: What the server's names have in front of this model's keys; by default, whatever
@@ -119,7 +119,7 @@ def follow(
         cleanup.callback(guard_graphs(gate))
         if choice := choose_snapshot(client, label, snapshot):
             cleanup.callback(choice.close)
-        matcher = Matcher(client, status, binding.destinations, binding.traces, prefix)
+        matcher = Matcher(client, status, binding, prefix)
         matcher.check_now(label, snapshot)
         fetcher = Fetcher(connect, (cache.timeout for cache in caches), status.count_error)
         cleanup.callback(fetcher.close)

@@ -33,7 +33,7 @@ from serving_hooks.replica.stage import Stage
 _log = logging.getLogger(__name__)
 
 _MOST_RESETS = 10
-"""Each costs a full copy, and a model that replaces a tensor in each call would never be done."""
+"""Each costs a full copy, and a model that changes a tensor in each call would never be done."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,7 +173,7 @@ class ModelSink(LoadingSink):
     def abandon(self) -> None:
         self._stage.close()
         self._fetched = self._served
-        for destination in self._matcher.destinations:
+        for destination in self._binding.destinations:
             destination.abandon_copies()
 
     def _switch(self, snapshot: SnapshotInfo) -> None:
@@ -203,10 +203,10 @@ class ModelSink(LoadingSink):
         if self._resets > _MOST_RESETS:
             raise InvalidInputError(
                 f"the model keeps changing after follow(), and now {change}; if the model does "
-                "that itself, name the tensor in `exclude`"
+                "that itself, call its eval(), or name the tensor in `exclude`"
             )
         self._binding.renew()
-        self._matcher.rebind(self._binding.destinations)
+        self._matcher.forget()
         raise ResetError(f"{change} after follow(), so the replica takes a new full copy")
 
     def _start_copy(self, table: TableSchema, shard: int, placement: Placement) -> None:

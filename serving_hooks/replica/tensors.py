@@ -54,7 +54,9 @@ class Piece:
 
     def _put_on_device(self, index: Ids, values: Array) -> None:
         bits = torch.from_numpy(values.view(f"i{values.itemsize}")).view(self.tensor.dtype)
-        self.tensor[torch.from_numpy(index).to(self.tensor.device)] = bits.to(self.tensor.device)
+        # A write through `data` leaves the version counter alone, which shows the user's writes.
+        target = self.tensor.data
+        target[torch.from_numpy(index).to(target.device)] = bits.to(target.device)
 
 
 class MatrixDestination(Destination):

@@ -1,33 +1,45 @@
-"""Finds the trainer's buffers whose updates a model that `torch.fx` traced would never see.
+"""Finds the trainer's buffers whose updates a traced model would never see.
 
-Unless told otherwise, tracing computes at once whatever depends on buffers alone, and keeps only
-the result: a constant tensor, a Python number, or the branch that was taken. Nothing records where
-a constant came from. So a trace is judged by the buffers that the server has.
+Unless told otherwise, `torch.fx` computes at once whatever depends on buffers alone, and keeps only
+the result: a constant tensor, a Python number, or the branch that was taken. `torch.jit.trace` does
+the same for numbers and branches. Nothing records where a constant came from. So a trace is judged
+by the buffers that the server has.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
+from torch.jit import ScriptModule
 
 from ps_core.module_names import table_name, walk
-from serving_hooks.replica.discovery import TRACED_CONSTANT, is_excluded
+from serving_hooks.replica.discovery import PROXY_BUFFERS, TRACED_CONSTANT, is_excluded
 
-_CURE = "trace with a torch.fx.Tracer whose proxy_buffer_attributes is true"
+_STACK_FRAME = re.compile(r".*\(\d+\): ")
+"""How a node of `torch.jit.trace` cites its source. A scripted node quotes its lines instead."""
 
 
 class Traces:
     """The traced parts of a model, which may be none."""
 
     def __init__(self, model: nn.Module, exclude: Sequence[str]) -> None:
-        self._roots = tuple(prefix for prefix, module in walk(model) if _is_trace(module))
+        self._roots = tuple(prefix for prefix, module in walk(model) if _is_fx_trace(module))
         self._modules = {at: module for at, module in walk(model) if at.startswith(self._roots)}
+        self._unread = _unread_by_jit_traces(model)
         self._exclude = exclude
 
     def problem_with(self, buffer: str) -> str | None:
         """Why predictions might not follow the trainer's buffer of this name."""
-        roots = [root for root in self._roots if buffer.startswith(root)]
-        if not roots or is_excluded(buffer, self._exclude):
+        if is_excluded(buffer, self._exclude):
+            return None
+        if buffer in self._unread:
+            return (
+                "the traced model never reads this buffer, and may have frozen its value; script "
+                f"the model instead. If predictions do not need it, pass exclude=[{buffer!r}]"
+            )
+        if not (roots := [root for root in self._roots if buffer.startswith(root)]):
             return None
         root, prefix = max(roots, key=len), buffer[: buffer.rfind(".") + 1]
         owner = self._modules.get(prefix)
@@ -35,23 +47,55 @@ class Traces:
             return None  # Tracing kept this module as a leaf, so its code still reads the buffer.
         if not isinstance(getattr(owner, buffer.removeprefix(prefix), None), torch.Tensor):
             return (
-                f"the traced model lacks this buffer, and may have frozen its value; {_CURE}. If "
-                f"predictions do not read it, pass exclude=[{buffer!r}]"
+                f"the traced model lacks this buffer, and may have frozen its value; "
+                f"{PROXY_BUFFERS}. If predictions do not read it, pass exclude=[{buffer!r}]"
             )
         for name in (table_name(root + each) for each in _users_constants(self._modules[root])):
             if not is_excluded(name, self._exclude):
                 return (
-                    f"tracing may have made the constant {name!r} from this buffer; {_CURE}. If "
-                    f"it comes from no buffer, pass exclude=[{name!r}]"
+                    f"tracing may have made the constant {name!r} from this buffer; "
+                    f"{PROXY_BUFFERS}. If it comes from no buffer, pass exclude=[{name!r}]"
                 )
         return None
 
 
-def _is_trace(module: nn.Module) -> bool:
-    """Once a trace is scripted, only its constants give it away."""
+def _is_fx_trace(module: nn.Module) -> bool:
     if isinstance(module, torch.fx.GraphModule):
         return not hasattr(module, "range_constraints")  # `torch.export` freezes no buffer
-    return bool(_constants(module))
+    scripted_from = module._c._type().qualified_name() if isinstance(module, ScriptModule) else ""
+    return scripted_from.startswith("__torch__.torch.fx.graph_module.") or bool(_constants(module))
+
+
+def _unread_by_jit_traces(model: nn.Module) -> set[str]:
+    """The buffers inside the results of `torch.jit.trace` that no TorchScript method reads."""
+    modules = {at: module for at, module in walk(model) if isinstance(module, ScriptModule)}
+    roots = tuple(at for at, module in modules.items() if _is_jit_trace(module))
+    unread = {
+        at + name
+        for at, module in modules.items()
+        for name, _ in module._buffers.items()
+        if at.startswith(roots) and name != "num_batches_tracked"  # which only training reads
+    }
+    for at, module in modules.items() if unread else ():
+        for graph in _graphs(module):
+            unread -= {at + _path(node) for node in graph.findAllNodes("prim::GetAttr")}
+    return unread
+
+
+def _is_jit_trace(module: ScriptModule) -> bool:
+    """Once a trace is saved and loaded, its class no longer tells."""
+    sources = (node.sourceRange() for graph in _graphs(module) for node in graph.nodes())
+    return bool(_STACK_FRAME.match(next(filter(None, sources), "")))
+
+
+def _graphs(module: ScriptModule) -> Iterator[Any]:
+    return (module._c._get_method(name).graph for name in module._c._method_names())
+
+
+def _path(node: Any) -> str:
+    """The dotted path of the attribute that a `prim::GetAttr` node reads."""
+    owner = node.input().node()
+    return (_path(owner) + "." if owner.kind() == "prim::GetAttr" else "") + str(node.s("name"))
 
 
 def _class_name(module: nn.Module) -> str:
@@ -63,7 +107,7 @@ def _constants(module: nn.Module) -> list[str]:
 
 
 def _users_constants(trace: nn.Module) -> list[str]:
-    """Less those that TorchRec's own modules are known to have made, such as DLRM's indices."""
+    """A trace's constants, except those that TorchRec's modules made, such as DLRM's indices."""
     torchrecs = set()
     for node in trace.graph.nodes if isinstance(trace, torch.fx.GraphModule) else ():
         stack = list(node.meta.get("nn_module_stack", {}).values())

@@ -1,4 +1,4 @@
-"""Models that are cast, moved or loaded after `follow`, and what torch keeps of old weights."""
+"""Models that are cast, moved, loaded or written after `follow`, and torch's weight caches."""
 
 import copy
 
@@ -62,6 +62,8 @@ CHANGES = {
     "module": lambda model: model.__setitem__(1, nn.Linear(4, 3)),
     "load": lambda model: model.load_state_dict(ranker().state_dict()),
     "assign": lambda model: model.load_state_dict(ranker().state_dict(), assign=True),
+    "initialized": lambda model: model[1].reset_parameters(),
+    "written through the state_dict": lambda model: model.state_dict()["0.weight"][3].zero_(),
 }
 
 
@@ -97,6 +99,36 @@ def test_a_live_replica_is_not_ready_from_a_cast_until_it_has_a_new_copy(to, rel
         assert "'0' was cast, moved or replaced" in replica.stats().last_error
 
 
+def test_a_live_replica_is_not_ready_from_a_write_in_place_until_it_has_a_new_copy(to, release):
+    source = release(ranker())
+    with serving_hooks.follow(model := ranker(), **to) as replica:
+        replica.wait_for_step(1)
+        with replica.paused(), torch.inference_mode():
+            model[0].weight.zero_()
+            assert not replica.ready
+        replica.wait_until_ready(60)
+        assert predicts_as(model, source)
+        assert "'0' was written in place" in replica.stats().last_error
+
+
+@pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
+def test_a_write_to_a_quantized_table_is_undone(to, release, dtype):
+    source, model = release(dlrm()), quantized(dlrm(), dtype)
+    with serving_hooks.follow(model, **to, label="production") as replica:
+        replica.wait_until_ready(60)
+        model.state_dict()[inference.table_name("item") + ".weight"].zero_()
+        assert torch.equal(outputs(model), outputs(freshly_quantized(source.state_dict(), dtype)))
+
+
+def test_an_embedding_that_renormalizes_its_rows_costs_no_copy(to, release):
+    source, model = (nn.Sequential(nn.Embedding(10, 4, max_norm=0.5)) for _ in range(2))
+    release(source)
+    with serving_hooks.follow(model, **to) as replica:
+        replica.wait_for_step(1)
+        assert torch.equal(model(IDS), source(IDS))
+        assert (replica.ready, replica.stats().errors) == (True, 0)
+
+
 @pytest.mark.parametrize("how", ["quantized", "sharded and loaded", "sharded and reallocated"])
 def test_torchrec_tables_are_followed_wherever_they_go(to, release, how):
     source, model = release(dlrm()), dlrm() if how == "quantized" else inference.sharded()
@@ -118,7 +150,7 @@ def test_wrapping_a_module_or_changing_an_excluded_one_costs_no_copy(to, release
     with serving_hooks.follow(model, **to, exclude="2.*") as replica:
         replica.wait_for_step(1)
         model[1] = torch.compile(model[1], backend="eager")
-        model[2].double()
+        model[2].double().reset_parameters()
         model.load_state_dict({"2.bias": torch.ones(1)}, strict=False)
         release(ranker())
         replica.wait_for_step(2)

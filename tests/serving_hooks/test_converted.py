@@ -173,7 +173,47 @@ def test_a_trace_that_froze_an_integer_buffer_is_refused(client, use, then):
         follow(then(torch.fx.symbolic_trace(Shifted(USES[use]))), client)
 
 
-@pytest.mark.parametrize("how", ["fx", "export"])
+class Offset(nn.Module):
+    """Tracing turns its buffer into a Python number, and leaves no constant tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.items = nn.Embedding(10, 4)
+        self.register_buffer("shift", torch.tensor([1]))
+
+    def forward(self, ids):
+        return self.items((ids + int(self.shift)) % 10)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("trace", ["fx", "trace"])
+@pytest.mark.parametrize("then", [torch.jit.script, saved_and_loaded])
+def test_a_scripted_trace_that_made_a_number_of_a_buffer_is_refused(client, trace, then):
+    stream_once(Offset(), client)
+    with pytest.raises(errors.ConflictError, match=r"'shift'.*frozen its value"):
+        follow(then(CONVERSIONS[trace](Offset())), client)
+
+
+def test_a_part_that_is_traced_after_follow_is_checked_for_frozen_buffers(client):
+    stream_once(nn.Sequential(Offset()), client)
+    with follow(model := nn.Sequential(Offset()), client) as replica:
+        replica.wait_until_ready(60)
+        model[0] = torch.fx.symbolic_trace(Offset())
+        with pytest.raises(errors.ConflictError, match=r"'0\.shift'.*frozen its value"):
+            replica.wait_until_ready(60)
+
+
+def test_a_scripted_model_may_have_a_buffer_that_it_does_not_read(client):
+    source, model = Ranker(), Ranker()
+    for each in (source, model):
+        each.register_buffer("steps", torch.tensor(0))
+    stream_once(source, client)
+    with follow(model := saved_and_loaded(model), client) as replica:
+        replica.wait_until_ready(60)
+        assert torch.equal(model(IDS), source(IDS))
+
+
+@pytest.mark.parametrize("how", ["fx", "export", "trace"])
 def test_a_conversion_that_reads_its_integer_buffer_follows_it(client, how):
     tracer, eager, source = torch.fx.Tracer(), *(Shifted(USES["a constant"], n) for n in (1, 2))
     tracer.proxy_buffer_attributes = True
@@ -302,7 +342,7 @@ def test_aot_inductor_is_refused_and_served_through_the_eager_models_tensors(
             package = torch._inductor.aoti_compile_and_package(
                 torch.export.export(model, (IDS,)),
                 package_path=str(tmp_path / "model.pt2"),
-                inductor_configs={"always_keep_tensor_constants": True},
+                inductor_configs={"always_keep_tensor_constants": True, "freezing": False},
             )
         aoti = torch._inductor.aoti_load_package(package)
         with pytest.raises(errors.InvalidInputError, match="user_managed=True"):
@@ -334,6 +374,44 @@ def test_inductors_freezing_is_refused(client):
     with torch._inductor.config.patch(freezing=True):
         with pytest.raises(errors.InvalidInputError, match="freezing"):
             follow(torch.compile(Ranker()), client)
+
+
+@pytest.mark.parametrize("build", [Ranker, lambda: nn.Embedding(10, 4)], ids=["nested", "bare"])
+@pytest.mark.parametrize("first", ["compile", "follow"])
+def test_freezing_that_is_turned_on_after_follow_is_refused(client, build, first):
+    model = compiled(build()) if first == "compile" else build()
+    with follow(model, client), torch.no_grad():
+        predict = model if first == "compile" else compiled(model)
+        with torch._inductor.config.patch(freezing=True):
+            with pytest.raises(Exception, match="serves its own copy of the weights"):
+                predict(IDS)
+
+
+def test_freezing_is_refused_in_a_graph_around_a_followed_model(client):
+    with follow(model := Ranker(), client) as replica, replica.paused():
+        with torch._inductor.config.patch(freezing=True):
+            with pytest.raises(Exception, match="serves its own copy of the weights"):
+                compiled(lambda ids: model(ids).sigmoid())(IDS)
+
+
+def test_freezing_is_refused_before_a_later_graph_of_a_warm_model_is_compiled_again(client):
+    class InTwoGraphs(nn.Linear):
+        def forward(self, values):
+            torch._dynamo.graph_break()
+            return values @ (self.weight * 2)
+
+    with follow(model := torch.compile(InTwoGraphs(2, 2), backend="eager"), client):
+        model(torch.ones(2))
+        with torch._inductor.config.patch(freezing=True):
+            with pytest.raises(Exception, match="serves its own copy of the weights"):
+                model(torch.ones(2))
+
+
+@pytest.mark.slow
+def test_freezing_as_an_option_of_a_later_compilation_is_refused(client):
+    with follow(model := Ranker(), client), torch.no_grad():
+        with pytest.raises(Exception, match="serves its own copy of the weights"):
+            torch.compile(model, options={"freezing": True})(IDS)
 
 
 @pytest.mark.slow
