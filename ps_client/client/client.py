@@ -2,13 +2,14 @@
 
 import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
 from numbers import Real
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 from ps_client import text_keys
-from ps_client.client.reads import Reads, following
+from ps_client.client.reads import Reads
 from ps_client.connection import Connection, resolve_address
 from ps_client.connection.endpoint import configured_address
 from ps_client.credentials import Credentials, channel_credentials
@@ -29,6 +30,18 @@ from ps_core.v1 import service_pb2 as rpc
 
 _HOUR = 3600.0
 _FALLBACK_SECONDS = 5.0
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _following(method: _Method) -> _Method:
+    """Repeat the call on the new fleet if the model moves."""
+
+    @wraps(method)
+    def call(self: Reads, *arguments: Any, **options: Any) -> Any:
+        return self._connection.following(lambda: method(self, *arguments, **options))
+
+    return cast(_Method, call)
 
 
 class Client(Reads):
@@ -104,7 +117,7 @@ class Client(Reads):
 
     # Tables
 
-    @following
+    @_following
     def create_table(
         self,
         name: str,
@@ -124,7 +137,7 @@ class Client(Reads):
         self._schemas[name] = table.schema
         return table
 
-    @following
+    @_following
     def drop_table(self, name: str) -> None:
         """Delete a table and its rows. A writer that holds it fails."""
         request = rpc.DropTableRequest(model=self.model, table=names.check_name(name, "table"))
@@ -135,7 +148,7 @@ class Client(Reads):
         """How the fleet divides the ids, with `bucket_of(ids)` and `shard_of(ids)`."""
         return self._connection.fleet.placement
 
-    @following
+    @_following
     def stats(self) -> list[ShardStats]:
         """Each shard's counters, gauges, tables, writers and followers, as plain data."""
         return ask_for_stats(self._connection)
@@ -206,7 +219,7 @@ class Client(Reads):
 
     # Snapshots
 
-    @following
+    @_following
     def create_snapshot(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
         """Keep all that the servers have acknowledged. Refused while a table is loading."""
         return operations.create(self._connection, names.check_name(name, "snapshot"), timeout)
@@ -215,24 +228,24 @@ class Client(Reads):
         """The model's snapshots, oldest first, abandoned ones included."""
         return list(history_of(self).snapshots.values())
 
-    @following
+    @_following
     def tag(self, snapshot: str, tags: Mapping[str, Any]) -> SnapshotInfo:
         """Add tags to a snapshot, or to that of a label. A value of None removes its tag."""
         return operations.tag(self._connection, names.check_name(snapshot, "snapshot"), tags)
 
-    @following
+    @_following
     def delete_snapshot(self, name: str) -> None:
         """Delete a snapshot from every shard. Raises `ConflictError` if a label points at it."""
         operations.delete(self._connection, names.check_name(name, "snapshot"))
 
-    @following
+    @_following
     def rollback(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
         """Replace the model with a snapshot and fence its runs. If cut short, call it again."""
         return operations.roll_back(self._connection, name, timeout)
 
     # Labels
 
-    @following
+    @_following
     def promote(self, snapshot: str, label: str = "production", *, message: str = "") -> LabelInfo:
         """Point a label at a snapshot, newer or older, or at that of another label."""
         return labels.promote(
@@ -243,7 +256,7 @@ class Client(Reads):
         """The labels by name, with "latest" if some snapshot is at one step and complete."""
         return history_of(self).labels
 
-    @following
+    @_following
     def remove_label(self, label: str) -> None:
         """Remove a label. Its followers keep their snapshot, and wait for the label to return."""
         labels.remove(self._connection, label)

@@ -29,14 +29,11 @@ from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
 
 _Result = TypeVar("_Result")
-
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
-_MAY_FAIL_OVER = {"tables", "get", "get_many", "pool", "scan", "count"}
 
-
-def following(method: _Method) -> _Method:
-    """The call follows its model to another fleet. A read of a snapshot or label may fail over."""
+def _failing_over(method: _Method) -> _Method:
+    """Repeat the read if the model moves. A read of a snapshot or a label may use the fallback."""
 
     @wraps(method)
     def call(self: "Reads", *arguments: Any, **options: Any) -> Any:
@@ -44,10 +41,8 @@ def following(method: _Method) -> _Method:
             return client._connection.following(lambda: method(client, *arguments, **options))
 
         snapshot, label = options.get("snapshot"), options.get("label")
-        if self._failover and (snapshot or label) and method.__name__ in _MAY_FAIL_OVER:
-            return complete(
-                self._failover.read(lambda c: in_place(partial(work, c)), in_place, snapshot, label)
-            )
+        if self._failover and (snapshot or label):
+            return self._failover.read_blocking(work, snapshot, label)
         return work(self)
 
     return cast(_Method, call)
@@ -66,7 +61,7 @@ class Reads:
         self._lookups = Lookups(self._connection, BlockingTransport())
         self._subscriptions: weakref.WeakSet[Subscription] = weakref.WeakSet()
 
-    @following
+    @_failing_over
     def tables(self, *, snapshot: str | None = None, label: str | None = None) -> list[TableInfo]:
         """The model's tables, in order of name. A table that some shard lacks counts as loading."""
         if label is not None:
@@ -89,7 +84,7 @@ class Reads:
         wanted = (names.resolve(name, found, self.model) for name in tables)
         return Progress.of_tables(found[name].progress for name in wanted)
 
-    @following
+    @_failing_over
     def get(
         self,
         table: str,
@@ -128,7 +123,7 @@ class Reads:
         selection = self._selection(table, columns, state, snapshot)
         return self._reader.get(selection, as_ids(ids), by_raw_id)
 
-    @following
+    @_failing_over
     def get_many(
         self,
         ids: Mapping[str, Any] | None = None,
@@ -153,6 +148,7 @@ class Reads:
 
         return self._by_keys(keys, rows, snapshot, label)
 
+    @_failing_over
     def get_keys(
         self, table: str, ids: Any, *, snapshot: str | None = None, label: str | None = None
     ) -> list[str | None]:
@@ -163,7 +159,7 @@ class Reads:
             )
         return self._keys_at(snapshot).keys_of(table, as_ids(ids))
 
-    @following
+    @_failing_over
     def pool(
         self,
         bags: Mapping[str, Sequence[Any]],
@@ -185,7 +181,6 @@ class Reads:
             self._lookups.pool(bags, mode, include_last_offset, encoding, snapshot, label)
         )
 
-    @following
     def scan(
         self,
         table: str,
@@ -199,18 +194,23 @@ class Reads:
     ) -> Iterator[RowBatch]:
         """All rows from id `first` to `last`, inclusive and ascending, in bounded batches."""
         scope = IdRange(*id_bounds(first, last))
-        selection = self._selection(table, columns, state, self._snapshot_name(snapshot, label))
+        names.check_version(snapshot, label)
+        name: str | None
+        if self._failover and (snapshot or label):
+            connection, name = self._failover.locate(snapshot, label)
+        else:
+            connection, name = self._connection, self._snapshot_name(snapshot, label)
+        selection = self._selection(table, columns, state, name)
 
         def batches() -> Iterator[RowBatch]:
-            name = selection.snapshot
-            with leased(self._connection, name) if name else nullcontext():
+            with leased(connection, name) if name else nullcontext():
                 scan = rpc.ScanRequest(selection=selection, first=scope.first, last=scope.last)
-                for _, batch in scan_tables(self._connection, [scan]):
+                for _, batch in scan_tables(connection, [scan]):
                     yield batch.copy()  # the caller's to change
 
         return batches()
 
-    @following
+    @_failing_over
     def count(
         self,
         table: str,

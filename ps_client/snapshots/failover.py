@@ -5,9 +5,11 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Generic, TypeVar
 
 from ps_client.connection import Connection, HasConnection, wait_limit
+from ps_client.connection.waiting import complete, in_place
 from ps_client.snapshots.history import SnapshotInfo, history_of
 from ps_client.snapshots.label_watch import LabelWatch
 from ps_core.errors import CorruptionError, NotFoundError, NotReadyError, PSError, UnavailableError
@@ -70,6 +72,21 @@ class Failover(Generic[_Reader]):
             if self._warnings.allows():
                 logger.warning("%s (reads go to the fallback meanwhile)", cause)
         return result
+
+    def read_blocking(
+        self, work: Callable[[_Reader], _Result], snapshot: str | None, label: str | None
+    ) -> _Result:
+        return complete(self.read(lambda r: in_place(partial(work, r)), in_place, snapshot, label))
+
+    def locate(self, snapshot: str | None, label: str | None) -> tuple[Connection, str]:
+        """For a long read: the connection to a fleet that has the snapshot, and its name."""
+
+        def find(reader: _Reader) -> tuple[Connection, str]:
+            history = history_of(reader)
+            found = history.labelled(label) if label else history.complete(str(snapshot))
+            return (self._home if reader is self._hasty else reader)._connection, found.name
+
+        return self.read_blocking(find, snapshot, label)
 
     def close(self) -> None:
         self._hasty._connection.close()

@@ -219,7 +219,7 @@ class Writer:
         ids = as_ids(ids)
         with self._shared.lock:
             if len(ids) and not self._shared.stopped:
-                self._shared.add_dirty(self._sources[id(source)], ids)
+                self._shared.add_dirty(self._lane_of(source), ids)
                 self._changed()
 
     def resend(self, source: RowSource) -> None:
@@ -228,7 +228,7 @@ class Writer:
         That begins once the full sends that are under way have ended.
         """
         with self._shared.lock:
-            self._shared.load(self._sources[id(source)].table, at_once=False)
+            self._shared.load(self._lane_of(source).table, at_once=False)
 
     # Progress
 
@@ -403,6 +403,14 @@ class Writer:
         table.schema, table.declared = schema, True
         self._shared.claim(table)
         return table
+
+    def _lane_of(self, source: RowSource) -> Lane:
+        if (lane := self._sources.get(id(source))) is None:
+            raise InvalidInputError(
+                f"this source of table {source.schema.name!r} is unknown to the writer; pass it to "
+                "track() first"
+            )
+        return lane
 
     def _changed(self) -> None:
         self._shared.settled = False

@@ -246,3 +246,11 @@ def test_reads_that_can_be_started_are_started_together_and_never_sent_stale(cli
         wait_until(lambda: writer.stats().delivered_step == 1)
     assert calls[:5] == ["start"] * 4 + ["finish"]
     assert [contents(client, name) for name in "ab"] == [source.rows for source in sources]
+
+
+def test_a_source_that_is_not_tracked_is_refused_by_its_table(client):
+    with client.writer() as writer:
+        with pytest.raises(errors.InvalidInputError, match=r"table 't'.*track"):
+            writer.mark(DictSource(), [1])
+        with pytest.raises(errors.InvalidInputError, match=r"table 't'.*track"):
+            writer.resend(DictSource())
