@@ -274,7 +274,7 @@ class Subscription:
         with self._lock:
             if self._has_ended:
                 return False
-            if self._address not in (None, address := self._connection.whereabouts.address):
+            if self._address not in (None, address := self._connection.location.address):
                 self._failure = MovedError(f"the model is now followed at {address}", address)
                 self._lock.notify_all()
                 return False

@@ -1,27 +1,15 @@
 """A hash map from int64 ids to int64 values that takes a whole array in each call."""
 
 import struct
-from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, cast
 
-import numba
 import numpy as np
 
 from ps_core.arrays import Ids
+from ps_core.jit import compiled
 
 ABSENT = -1
 """What `get` gives for an id that is not there. It cannot be stored."""
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def compiled(function: _Function, *, nogil: bool = False) -> _Function:
-    """Compile a loop with Numba, keeping the result on disk if there is anywhere to write it."""
-    try:
-        return cast(_Function, numba.njit(cache=True, nogil=nogil)(function))
-    except RuntimeError:
-        return cast(_Function, numba.njit(nogil=nogil)(function))
 
 
 class IdMap:

@@ -24,7 +24,7 @@ def check_name(name: str, what: str) -> str:
     return name
 
 
-def check_version(snapshot: str | None, label: str | None) -> None:
+def check_snapshot_or_label(snapshot: str | None, label: str | None) -> None:
     """Raise unless at most one of them is given, and is a name."""
     if snapshot is not None and label is not None:
         raise InvalidInputError("give a snapshot or a label, not both")

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from ps_core.arrays import Array
-from ps_core.id_map import compiled
+from ps_core.jit import compiled
 
 _MAGNITUDE = 0x7FFFFFFF
 _HALF_INFINITY = 0x7C00

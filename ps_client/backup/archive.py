@@ -22,7 +22,7 @@ from ps_client.backup.manifest import FILE_KEY, Backup, SavedSnapshot
 from ps_client.backup.stores import ObjectStore, open_store
 from ps_client.snapshots.history import LATEST
 from ps_core.errors import CorruptionError, InvalidInputError, NotFoundError
-from ps_core.names import check_version
+from ps_core.names import check_snapshot_or_label
 
 logger = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ class Archive:
         self, snapshot: str | None = None, label: str | None = None
     ) -> tuple[Backup, SavedSnapshot]:
         """The snapshot of that name or label, or else the newest backup's main one."""
-        check_version(snapshot, label)
+        check_snapshot_or_label(snapshot, label)
         if snapshot is not None:
             return self._find_named(snapshot)
         backup = self.newest()

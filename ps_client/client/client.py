@@ -83,8 +83,8 @@ class Client(Reads):
         connection = Connection(self.address, self.model, credentials, timeout, fallback)
         self._use(connection)
         if fallback:
-            hasty = connection.another(min(timeout, PATIENCE_SECONDS))
-            other = connection.apart(fallback, min(timeout, _FALLBACK_SECONDS))
+            hasty = connection.clone(min(timeout, PATIENCE_SECONDS))
+            other = connection.at_address(fallback, min(timeout, _FALLBACK_SECONDS))
             self._failover = Failover(*map(self._through, (connection, hasty, other)))
 
     def _through(self, connection: Connection) -> Self:

@@ -194,7 +194,7 @@ class Reads:
     ) -> Iterator[RowBatch]:
         """All rows from id `first` to `last`, inclusive and ascending, in bounded batches."""
         scope = IdRange(*id_bounds(first, last))
-        names.check_version(snapshot, label)
+        names.check_snapshot_or_label(snapshot, label)
         name: str | None
         if self._failover and (snapshot or label):
             connection, name = self._failover.locate(snapshot, label)
@@ -265,13 +265,13 @@ class Reads:
 
     def _snapshot_name(self, snapshot: str | None, label: str | None) -> str | None:
         """The snapshot to read, if any. Resolving a label once keeps a long read to one."""
-        names.check_version(snapshot, label)
+        names.check_snapshot_or_label(snapshot, label)
         return snapshot if label is None else labels.resolve(self._connection, label).name
 
     def _at_label(
         self, label: str, snapshot: str | None, read: Callable[[str | None], _Result]
     ) -> _Result:
-        names.check_version(snapshot, label)
+        names.check_snapshot_or_label(snapshot, label)
         return complete(
             labels.read_at(self._connection, label, lambda s: in_place(partial(read, s)), in_place)
         )

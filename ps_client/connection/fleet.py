@@ -9,9 +9,9 @@ from typing import Any, Protocol, Self, TypeVar
 
 from ps_client.connection.channels import check_not_forked, client_closed
 from ps_client.connection.endpoint import Endpoint
+from ps_client.connection.location import Location
 from ps_client.connection.waiting import retrying
 from ps_client.credentials import Credentials
-from ps_client.whereabouts import Whereabouts
 from ps_core import errors
 from ps_core.errors import MovedError, PSError, UnavailableError
 from ps_core.placement import Placement
@@ -115,12 +115,12 @@ class Connection:
         fallback: str | None = None,
     ) -> None:
         self.address = address
-        """As it was given. `whereabouts` has the present one."""
+        """As it was given. `location` has the present one."""
         self.model = model
         self.credentials = credentials
         self.timeout = timeout
         self.fallback = fallback
-        self.whereabouts = Whereabouts(address)
+        self.location = Location(address)
         self._stays = False
         self._lock = threading.Lock()
         self._fleet: FleetEndpoints | None = None
@@ -138,13 +138,13 @@ class Connection:
     def _connection(self) -> "Connection":
         return self
 
-    def another(self, timeout: float | None = None) -> "Connection":
+    def clone(self, timeout: float | None = None) -> "Connection":
         """One like this, which the caller must close, and which may outlive this one."""
-        other = self.apart(self.address, timeout, stays=self._stays)
-        other.whereabouts = self.whereabouts
+        other = self.at_address(self.address, timeout, stays=self._stays)
+        other.location = self.location
         return other
 
-    def apart(
+    def at_address(
         self, address: str, timeout: float | None = None, *, stays: bool = False
     ) -> "Connection":
         """One that follows the model by itself or, if it `stays`, keeps to that fleet."""
@@ -156,8 +156,8 @@ class Connection:
         """One attempt at a fleet of the caller's own, to outlive this connection if need be."""
 
         def ask() -> FleetEndpoints:
-            address = self.whereabouts.address
-            on_move = None if self._stays else partial(self.whereabouts.note_move, address)
+            address = self.location.address
+            on_move = None if self._stays else partial(self.location.note_move, address)
             return FleetEndpoints(address, self.credentials, timeout, self.model, on_move)
 
         return self.following(ask)
@@ -186,7 +186,7 @@ class Connection:
         if self._closed:
             raise client_closed()
         known = self._fleet
-        return known if known and known.address == self.whereabouts.address else None
+        return known if known and known.address == self.location.address else None
 
     @property
     def fleet(self) -> FleetEndpoints:

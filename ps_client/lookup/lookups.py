@@ -114,7 +114,7 @@ class _Read:
         snapshot: str | None,
         label: str | None,
     ) -> None:
-        names.check_version(snapshot, label)
+        names.check_snapshot_or_label(snapshot, label)
         self.snapshot, self.label = snapshot, label
         self.encoding, self._encoding_name = encoding, wire.encode_encoding(encoding)
         self._connection, self._transport = connection, transport

@@ -130,8 +130,8 @@ class FailoverWatch:
     """
 
     def __init__(self, connection: Connection, fallback: Connection, label: str) -> None:
-        self._whereabouts, self._address = connection.whereabouts, fallback.address
-        self._home = LabelWatch(connection.apart(self._whereabouts.home), label)
+        self._location, self._address = connection.location, fallback.address
+        self._home = LabelWatch(connection.at_address(self._location.home), label)
         self._fallback = LabelWatch(fallback, label)
         self._lock = threading.Lock()  # guards the rest
         self._highest = 0
@@ -167,10 +167,10 @@ class FailoverWatch:
             is_sound = home.reason is None and home.version >= self._highest
             is_fit = fallback.reason is None and fallback.version >= self._highest
             detour = self._address if home.has_tried and not is_sound and is_fit else None
-            if bool(detour) != bool(self._whereabouts.detour):
+            if bool(detour) != bool(self._location.detour):
                 why = home.reason or "the label is newest there"
                 logger.warning("following the label at %s: %s", detour or "its own fleet", why)
-                self._whereabouts.detour = detour
+                self._location.detour = detour
             if detour:
                 self._highest = fallback.version
             # Without an answer from either, what was last chosen stays.
@@ -183,4 +183,4 @@ def watch_label(client: HasConnection, label: str) -> LabelWatch | FailoverWatch
     connection = client._connection
     if connection.fallback is None:
         return LabelWatch(client, label)
-    return FailoverWatch(connection, connection.apart(connection.fallback), label)
+    return FailoverWatch(connection, connection.at_address(connection.fallback), label)

@@ -32,7 +32,7 @@ class LabelWatch:
 
     def __init__(self, client: HasConnection, label: str) -> None:
         self._label = names.check_name(label, "label")
-        self._connection = client._connection.another(_RETRY_SECONDS)
+        self._connection = client._connection.clone(_RETRY_SECONDS)
         self._lock = threading.Condition()  # guards the rest
         self._answers: list[rpc.ListSnapshotsResponse | None] = []
         self._outages: dict[int, str] = {}

@@ -38,7 +38,7 @@ class ModelInfo:
 
 def list_models(connection: Connection) -> list[ModelInfo]:
     """Of the fleet at the connection's own address, wherever its model has gone."""
-    with connection.apart(connection.address, stays=True) as here:
+    with connection.at_address(connection.address, stays=True) as here:
         return _list_models(here)
 
 
@@ -61,7 +61,7 @@ def retire(client: HasConnection) -> None:
     """Remove the model with its snapshots and labels. If that is cut short, call it again."""
     connection = client._connection
     # Of a model that has moved, this removes what the old fleet has left, and never the model.
-    with connection.apart(connection.address, stays=True) as here:
+    with connection.at_address(connection.address, stays=True) as here:
         history_of(here)  # so that nothing is removed unless every shard is there
         here.ask_all("Retire", rpc.ModelRequest(model=here.model), _HOUR)
 

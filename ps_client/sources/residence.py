@@ -8,14 +8,14 @@ from ps_core.v1 import service_pb2 as rpc
 
 def staying(client: Client, model: str | None = None) -> Client:
     """A client of the same fleet that does not follow a moved model. The caller closes it."""
-    connection = client._connection.apart(client.address, stays=True)
+    connection = client._connection.at_address(client.address, stays=True)
     connection.model = model or client.model
     return client._through(connection)
 
 
 def for_model(client: Client, model: str) -> Client:
     """A client of another model on the same fleet, without a fallback. The caller closes it."""
-    connection = client._connection.apart(client.address)
+    connection = client._connection.at_address(client.address)
     connection.model = model
     return client._through(connection)
 

@@ -67,11 +67,11 @@ class Historian:
         if keep is None and len(self._sender.links) < 2:
             return
         patience = min(self._connection.timeout, _PATIENCE_SECONDS)
-        with suppress(PSError), self._connection.another(patience) as brief:
+        with suppress(PSError), self._connection.clone(patience) as brief:
             compare_watermarks(brief)  # the links report a shard's failures
         if keep is not None:
             try:
-                with self._connection.another() as connection:
+                with self._connection.clone() as connection:
                     operations.expire(connection, keep)
             except Exception as failure:  # a snapshot's future must end, whatever happens here
                 error = failure if isinstance(failure, PSError) else PSError(repr(failure))

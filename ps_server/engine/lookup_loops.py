@@ -17,7 +17,8 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from ps_core.arrays import Array, Ids
-from ps_core.id_map import ABSENT, compiled, find_cell, home_cell
+from ps_core.id_map import ABSENT, find_cell, home_cell
+from ps_core.jit import compiled
 from ps_core.row_loops import from_half, halve_row, quantize_row
 from ps_server.state.records import MISSING
 

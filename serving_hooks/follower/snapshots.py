@@ -7,7 +7,7 @@ from ps_client.snapshots.failover import FailoverWatch, watch_label
 from ps_client.snapshots.history import history_of
 from ps_client.snapshots.label_watch import LabelWatch
 from ps_core.errors import CorruptionError, NotFoundError, PSError
-from ps_core.names import check_version
+from ps_core.names import check_snapshot_or_label
 
 _ASK_SECONDS = 0.5
 _ASK_AGAIN_SECONDS = 5.0
@@ -60,7 +60,7 @@ def choose_snapshot(
     client: Client, label: str | None, snapshot: str | None
 ) -> SnapshotChoice | None:
     """None, to follow live, if neither is given."""
-    check_version(snapshot, label)
+    check_snapshot_or_label(snapshot, label)
     if label is not None:
         return watch_label(client, label)
     return None if snapshot is None else NamedSnapshot(client, snapshot)

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from ps_client import Client, TableSchema, errors, events
+from ps_client.connection.location import Location
 from ps_client.snapshots.label_watch import LabelWatch
 from ps_client.sources import residence
 from ps_client.sources.fleet import FleetSource
-from ps_client.whereabouts import Whereabouts
 from ps_core import limits
 from ps_tools.mobility.move import Move
 from tests.support.backups import SCHEMAS, Model, rows_of
@@ -223,7 +223,7 @@ def test_a_scan_that_is_sent_round_in_a_circle_gives_up(here, there, monkeypatch
     Model(here, SCHEMAS[:1]).train()
     source = FleetSource.of(here)
     move(here, there)
-    monkeypatch.setattr(Whereabouts, "address", here._connection.address)  # never the new one
+    monkeypatch.setattr(Location, "address", here._connection.address)  # never the new one
     with pytest.raises(errors.MovedError):
         list(source.rows(SCHEMAS[0].name))
 

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from ps_core.arrays import Array, Ids, Mask
-from ps_core.id_map import compiled
+from ps_core.jit import compiled
 
 BLOCK = 512
 """Rows whose bits fill a cache line, and share one flag of the summary."""

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ps_core.arrays import NO_IDS, Array, Ids, Mask
-from ps_core.id_map import ABSENT, IdMap, compiled
+from ps_core.id_map import ABSENT, IdMap
+from ps_core.jit import compiled
 
 _MAX_HEAT = 3
 

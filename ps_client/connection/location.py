@@ -1,4 +1,4 @@
-"""`Whereabouts`: the address at which a client now looks for its model."""
+"""`Location`: the address at which a client now looks for its model."""
 
 import logging
 import threading
@@ -6,7 +6,7 @@ import threading
 logger = logging.getLogger(__name__)
 
 
-class Whereabouts:
+class Location:
     """All the connections of one client share it, so they follow a move together. Thread-safe."""
 
     def __init__(self, address: str) -> None:
