@@ -34,12 +34,12 @@ def swap(
     model, overall = commit.stored.models[0], old.overall_progress()
     epoch = model.epoch
     history.rewind(model, history.find(catalog.model(request.model), request.snapshot), epoch)
-    model.loss.tables[:] = [schema.name for schema in old.absent_key_tables]
+    model.loss.tables[:] = sorted(old.lost_with_keys)  # a snapshot can have lost only text keys
     commit.removed.tables.extend(t.entry for t in catalog.model(request.model).tables.values())
     for table_id, table in refills.items():
         entry = edited(table.entry, id=table_id, run="", epoch=epoch, stale=True, restored=True)
         entry.created, entry.loaded, entry.redeclared = position, position, 0
-        entry.filled = position
+        entry.filled = 0 if table.name in old.lost_with_keys else position
         entry.ClearField("edits")
         entry.ClearField("trained")
         progress = overall if overall.settled and not entry.leftover else old.progress(table)

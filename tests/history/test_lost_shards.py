@@ -121,3 +121,15 @@ def test_a_shard_that_only_missed_a_run_has_lost_nothing(shards, client):
         writer.close(0.1)
     shards[1].start()
     assert client.models()[0].lost_shards == ()
+
+
+def test_a_rollback_does_not_take_the_stale_keys_in_its_snapshot_for_sound(shards, client):
+    client.set_keys("t", IDS, [f"old-{i}" for i in IDS])
+    keys = [f"new-{i}" for i in IDS]
+    make_stale(shards[1], lambda: client.set_keys("t", IDS, keys, replace=True))
+    shards[1].start()
+    fill(client, 2, replace=True)
+    client.rollback(client.create_snapshot("with stale keys").name)
+    assert values(client) == {2}
+    with pytest.raises(errors.NotReadyError, match="text keys"):
+        client.get("t", keys=keys)
