@@ -71,8 +71,10 @@ class Database:
             self._manifest = self._read_manifest()  # again, now that the directory is ours
         except OSError as error:
             raise InvalidInputError(f"cannot use {self} as a KV-DB: {error.strerror}") from None
-        self.crashed: bool = not self._manifest["consistent"]
-        self._consistent: bool | None = not self.crashed  # as the file says; None if unsure
+        entries = _entries(self._manifest, slices)
+        self.crashed = _take_crash(self._manifest, entries)
+        self._consistent: bool | None = None if self.crashed else True
+        """What the manifest's file says, or None if the file must be written again either way."""
         self.step: int = self._manifest["step"]
         self._write_options = WriteOptions()
         self._write_options.disable_wal = not log_writes  # type: ignore[method-assign,assignment]
@@ -81,7 +83,7 @@ class Database:
         self._states: list[tuple[Keyspace, dict[str, Any]]] = []
         self.rows: list[Keyspace] = []
         self.sightings: list[Keyspace] = []
-        for table_slice, entry in zip(slices, _entries(self._manifest, slices), strict=True):
+        for table_slice, entry in zip(slices, entries, strict=True):
             self.rows.append(self._keyspace(entry["rows"], row_record(table_slice.schema)))
             self.sightings.append(self._keyspace(entry["sightings"], SIGHTING))
 
@@ -230,6 +232,19 @@ def _entries(manifest: dict[str, Any], slices: Sequence[TableSlice]) -> list[dic
             tables.append({"name": name, "layout": layout} | keyspaces)
         entries.append(known[0] if known else tables[-1])
     return entries
+
+
+def _take_crash(manifest: dict[str, Any], opened: list[dict[str, Any]]) -> bool:
+    """True if a crash has left any of the opened tables.
+
+    Their owner replaces or accepts them, and then commits. That must not vouch for the tables that
+    were not opened, so each of those keeps a note of the crash.
+    """
+    if not manifest["consistent"]:
+        for entry in manifest["tables"]:
+            entry["crashed"] = True
+    notes = [entry.pop("crashed", False) for entry in opened]
+    return any(notes) or not manifest["consistent"]
 
 
 def used_databases(root: Path) -> Iterator[Path]:

@@ -55,6 +55,21 @@ def test_a_crashed_directory_is_refused_until_its_tables_are_replaced(open_bags,
     assert list(contents(crashed)["user"]) == [2]
 
 
+def test_a_table_stays_refused_after_a_crash_though_its_neighbour_was_reset(open_bags, tmp_path):
+    other = SSDTable("item", 4, 20)
+    train(open_bags(TABLE, other), range(10))
+    as_a_crash_leaves_it(tmp_path)
+    with open_bags(TABLE, name="crashed") as alone:
+        alone.reset()
+    with open_bags(TABLE, name="crashed") as alone:
+        assert alone.count("user") == 0
+    with open_bags(TABLE, other, name="crashed") as both:
+        with pytest.raises(CorruptionError, match="left by a crash"):
+            both.count("item")
+        both.reset()
+    assert open_bags(TABLE, other, name="crashed").count("item") == 0
+
+
 def test_a_crash_after_a_flush_loses_nothing(open_bags, tmp_path):
     bags = open_bags(TABLE)
     train(bags, range(10))
