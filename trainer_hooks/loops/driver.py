@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ps_core.arrays import MAX_ID
-from ps_core.errors import ConflictError
+from ps_core.errors import ConflictError, InvalidInputError
 from trainer_hooks.base.options import Stateful
 from trainer_hooks.checkpoint.resume import resume
 from trainer_hooks.stream.state_codec import copy_of
@@ -27,6 +27,11 @@ class Driver:
         options: Mapping[str, Any],
     ) -> None:
         """`progress` is the framework's own state, and `options` are the user's for `resume`."""
+        if _NAME in (options.get("stateful") or {}):
+            raise InvalidInputError(
+                f"the callback saves its own state as {_NAME!r}; give the object in `stateful` "
+                "another name"
+            )
         given = {"optimizers": [*optimizers, *options.get("optimizers", ())]}
         stateful = {**(options.get("stateful") or {}), _NAME: progress}
         self.stream = resume(model, **{**options, **given, "stateful": stateful})
