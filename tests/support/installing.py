@@ -1,6 +1,17 @@
 """Taking back `trainer_hooks.install`, which lasts for a process that later tests share."""
 
+from contextlib import contextmanager
+
 from trainer_hooks.model import installation as state
+
+
+@contextmanager
+def installed(*arguments, **options):
+    state.install(*arguments, **options)
+    try:
+        yield
+    finally:
+        uninstall()
 
 
 def uninstall():

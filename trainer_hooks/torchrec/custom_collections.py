@@ -33,8 +33,22 @@ class KernelSharding(ParameterSharding):  # type: ignore[misc]
 
 
 def kernel_table(config: Any, kernel: Kernel) -> KernelTable:
-    init_range = config.get_weight_init_min(), config.get_weight_init_max()
-    return KernelTable(config.name, config.embedding_dim, init_range, kernel.params)
+    default = config.get_weight_init_min(), config.get_weight_init_max()
+    return KernelTable(
+        config.name, config.embedding_dim, uniform_range(config) or default, kernel.params
+    )
+
+
+def uniform_range(config: Any) -> tuple[float, float] | None:
+    """The range of a table's initial values, or None if its `init_fn` is not known to be uniform.
+
+    TorchRec's default `init_fn` is a partial of `uniform_`, with the range as its keywords.
+    """
+    if config.weight_init_min is not None or config.weight_init_max is not None:
+        return config.get_weight_init_min(), config.get_weight_init_max()
+    if isinstance(config.init_fn, partial) and config.init_fn.func is torch.nn.init.uniform_:
+        return config.init_fn.keywords.get("a", 0.0), config.init_fn.keywords.get("b", 1.0)
+    return None
 
 
 class _HasCustomKernels:

@@ -25,6 +25,7 @@ from trainer_hooks.torchrec.custom_collections import (
     KernelSharding,
     SequenceCollection,
     kernel_table,
+    uniform_range,
 )
 from trainer_hooks.torchrec.custom_kernel import CUSTOM
 from trainer_hooks.torchrec.sharded import kernels_of
@@ -129,6 +130,8 @@ class _ShardsCustomKernels:
             return super().shard(module, params, env, device, module_fqn)  # type: ignore[misc]
         if isinstance(env, ShardingEnv2D):
             raise InvalidInputError("custom kernels do not support 2D sharding (DMPCollection)")
+        for config in self._marked(module):
+            _check_initial_values(config, marked[config.name])
         params = dict(params)
         for name, kernel in marked.items():
             self._check_type(name, params[name].sharding_type)
@@ -167,6 +170,14 @@ class _ShardsCustomKernels:
                 f"table {table!r} has a custom kernel, so it cannot be {kind}; use one of "
                 f"{', '.join(self._custom_types)}, or plan with trainer_hooks.kernel_plan()"
             )
+
+
+def _check_initial_values(config: Any, kernel: Kernel) -> None:
+    if kernel.name == ssd.NAME and not ("init_range" in kernel.params or uniform_range(config)):
+        raise InvalidInputError(
+            f"table {config.name!r} has an init_fn, but the new rows of an SSD-backed table are "
+            "uniform; remove it, or give the Kernel an init_range to use instead"
+        )
 
 
 class _BagSharder(_ShardsCustomKernels, EmbeddingBagCollectionSharder):  # type: ignore[misc]

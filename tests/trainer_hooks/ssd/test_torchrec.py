@@ -3,6 +3,7 @@
 import os
 import shutil
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -27,7 +28,7 @@ from ps_core.errors import (
     NotReadyError,
 )
 from tests.support import dict_kernel
-from tests.support.installing import uninstall
+from tests.support.installing import installed
 from tests.support.ranks import pool_fixture
 from tests.support.ssd import OPTIMIZERS, VOCABULARY, as_dict, contents, draw, ids_at, loss_of
 from trainer_hooks import Kernel, SSDTable
@@ -266,16 +267,13 @@ def test_tables_streamed_from_two_ranks_restore_on_three(two_ranks, three_ranks,
 
 
 def _train_with_the_flag(folder, address, name):
-    trainer_hooks.install(address, model_name=name, optimizer_state=True)
-    try:
+    with installed(address, model_name=name, optimizer_state=True):
         flags = {"enable_raw_embedding_streaming": True, "res_enabled_tables": "user"}
         kernels = ssd_kernels(folder, max_rows=30, expire_every=2)
         model = shard(kernels, fused=FUSED | flags)
         train(model, range(10))
         assert sum(bags.expire() for bags in trainer_hooks.ssd_modules(model))
         trainer_hooks.attach(model).close()
-    finally:
-        uninstall()
     return close(model)
 
 
@@ -416,6 +414,13 @@ def _plan_and_report(folder):
     assert report["sparse.embedding_bags.user", "optimizer_state"].ram == 500 * 4
     assert report["", "dense"].ram == 4
 
+
+def test_the_plan_and_the_report_count_caches(two_ranks, tmp_path):
+    two_ranks.run(_plan_and_report, tmp_path)
+
+
+def _make_mistakes(folder):
+    kernels = ssd_kernels(folder)
     for marks, kind, error, message in [
         (kernels, "column_wise", InvalidInputError, "cannot be column_wise"),
         (kernels | {"usr": kernels["user"]}, "row_wise", NotFoundError, "'usr' is marked"),
@@ -426,8 +431,35 @@ def _plan_and_report(folder):
             shard(marks, kind)
 
 
-def test_the_plan_and_the_report_count_caches_and_mistakes_are_named(two_ranks, tmp_path):
-    two_ranks.run(_plan_and_report, tmp_path)
+def test_a_mistake_in_marking_tables_is_named(two_ranks, tmp_path):
+    two_ranks.run(_make_mistakes, tmp_path)
+
+
+def _first_rows(folder, init_fn, **params):
+    model = Model("none", 2**40)
+    model.sparse.embedding_configs()[0].init_fn = init_fn
+    kernel = Kernel("ssd", directory=folder, cache_rows=110, **params)
+    sharded = shard(dict.fromkeys(DYNAMIC, kernel), model=model)
+    with torch.no_grad():
+        rows = sharded.module.sparse(features_of(0))["u0"].values()
+    close(sharded)
+    return rows.numpy()
+
+
+def test_a_uniform_init_fn_gives_the_range_of_new_rows(one_rank, tmp_path):
+    (rows,) = one_rank.run(_first_rows, tmp_path, partial(torch.nn.init.uniform_, a=2, b=3))
+    assert 2 <= rows.min() < rows.max() <= 3
+
+
+def _initialize_normally(folder):
+    with pytest.raises(InvalidInputError, match=r"'user'.*init_fn.*init_range"):
+        _first_rows(folder, torch.nn.init.normal_)
+    return _first_rows(folder, torch.nn.init.normal_, init_range=(5, 5))
+
+
+def test_any_other_init_fn_is_refused_until_a_range_replaces_it(one_rank, tmp_path):
+    (rows,) = one_rank.run(_initialize_normally, tmp_path)
+    assert np.unique(rows).tolist() == [5]
 
 
 def _load_dense_tensors_alone(folder):
