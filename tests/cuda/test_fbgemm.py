@@ -6,7 +6,7 @@ import torch
 import trainer_hooks
 from ps_client import errors
 from tests.support.gpu import lag
-from tests.support.installing import uninstall
+from tests.support.installing import installed
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, stored_tensor
 
@@ -63,8 +63,7 @@ def assert_exact(client, tbe):
 )
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_flag_streams_exactly_and_no_cache_is_flushed(to, client, layout, options):
-    trainer_hooks.install(**to, every_steps=1, optimizer_state=True)
-    try:
+    with installed(**to, every_steps=1, optimizer_state=True):
         tbe = make_tbe(LAYOUTS[layout], enable_raw_embedding_streaming=True, **options)
         tbe.flush = None
         fit(tbe, range(10))
@@ -78,8 +77,6 @@ def test_the_flag_streams_exactly_and_no_cache_is_flushed(to, client, layout, op
             assert stream.stats().full_sends == 3
             del tbe.flush
             assert_exact(client, tbe)
-    finally:
-        uninstall()
 
 
 def test_a_cache_that_rounds_at_random_is_refused_by_name(to):

@@ -5,85 +5,21 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torchrec import (
-    EmbeddingBagCollection,
-    EmbeddingBagConfig,
-    EmbeddingCollection,
-    EmbeddingConfig,
-    KeyedJaggedTensor,
-)
 from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
-from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.tensor_pool import TensorPoolSharder
 from torchrec.distributed.types import ObjectPoolShardingPlan, ObjectPoolShardingType, ShardingPlan
-from torchrec.modules import mc_embedding_modules, mc_modules
 from torchrec.modules.tensor_pool import TensorPool
 
 import trainer_hooks
 from ps_client import Client, errors
-from ps_core.schema import NO_RAW_ID
+from tests.support.collisions import Hashed, assert_raw_ids_match, raw_ids_of_step, shard_hashed
 from tests.support.ranks import RankPool, pool_fixture
-from tests.support.recsys import flush_and_compare, plan_for, whole
+from tests.support.recsys import flush_and_compare, whole
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of
 
 pytestmark = pytest.mark.torchrec
 ranks = pool_fixture(2)
-
-SLOTS = 12
-MAP = "hashed._managed_collision_collection._managed_collision_modules.t._mch_"
-
-
-class Hashed(nn.Module):
-    def __init__(self, pooled=True, device="meta"):
-        super().__init__()
-        device = torch.device(device)
-        config = EmbeddingBagConfig if pooled else EmbeddingConfig
-        tables = [config(SLOTS, 4, "t", feature_names=["f"])]
-        policy = mc_modules.LRU_EvictionPolicy()
-        module = mc_modules.MCHManagedCollisionModule(SLOTS, device, policy, 1, 1000)
-        collisions = mc_modules.ManagedCollisionCollection({"t": module}, tables)
-        if pooled:
-            embeddings = EmbeddingBagCollection(tables, device=device)
-            wrapper = mc_embedding_modules.ManagedCollisionEmbeddingBagCollection
-        else:
-            embeddings = EmbeddingCollection(tables, device=device)
-            wrapper = mc_embedding_modules.ManagedCollisionEmbeddingCollection
-        self.hashed, self.pooled = wrapper(embeddings, collisions), pooled
-
-    def forward(self, ids):
-        lengths = torch.ones(len(ids), dtype=torch.int32)
-        found, _ = self.hashed(KeyedJaggedTensor(["f"], torch.tensor(ids), lengths=lengths))
-        return found.values() if self.pooled else found["f"].values()
-
-
-def shard_hashed(pooled=True):
-    model = Hashed(pooled)
-    kinds = (
-        ManagedCollisionEmbeddingCollectionSharder,
-        ManagedCollisionEmbeddingBagCollectionSharder,
-    )
-    sharder = kinds[pooled]()
-    plan = plan_for(model.hashed, sharder, {"t": "row_wise"})
-    return DistributedModelParallel(model, plan=ShardingPlan({"hashed": plan}), sharders=[sharder])
-
-
-def raw_ids_of_step(step):
-    return [step, 10 + step, 500 + step, 900 + step]
-
-
-def assert_raw_ids_match(client, state):
-    """Every id in the map finds its row, and every other id is missing."""
-    mapped = dict(
-        zip(state[MAP + "sorted_raw_ids"], state[MAP + "remapped_ids_mapping"], strict=True)
-    )
-    mapped.pop(NO_RAW_ID)
-    (weights,) = (rows for key, rows in state.items() if key.endswith("t.weight"))
-    got = client.get("t", np.arange(1000), by_raw_id=True)
-    assert np.flatnonzero(got.found).tolist() == sorted(mapped)
-    assert got.rows[got.found].tolist() == [weights[mapped[i]].tolist() for i in sorted(mapped)]
-    return set(mapped)
 
 
 def train_hashed(to, pooled=True):

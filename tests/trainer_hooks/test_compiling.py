@@ -7,10 +7,10 @@ from torch import nn
 
 import trainer_hooks
 from tests.support import pipelines
-from tests.support.installing import uninstall
+from tests.support.installing import installed, uninstall
 from tests.support.ranks import pool_fixture
 from tests.support.recsys import FLAG, Model, dense_optimizer, flush_and_compare, shard, train
-from tests.trainer_hooks.test_tbe import assert_exact, fit, make_tbe
+from tests.support.tbes import assert_exact, fit, make_tbe
 
 pytestmark = pytest.mark.torchrec
 rank = pool_fixture(1)
@@ -25,8 +25,7 @@ def fresh():
 
 def train_compiled(to, fused_params):
     torch.compiler.reset()
-    trainer_hooks.install(**to)
-    try:
+    with installed(**to):
         model = shard(Model(), "table_wise", fused_params=fused_params)
         compiled, optimizer = torch.compile(model, backend="eager"), dense_optimizer(model)
         train(compiled, optimizer, range(2))
@@ -37,8 +36,6 @@ def train_compiled(to, fused_params):
             flush_and_compare(stream, model)
             assert stream.step == (4 if fused_params else 2)
         train(compiled, optimizer, [4])
-    finally:
-        uninstall()
     dist.barrier()
 
 
@@ -80,11 +77,8 @@ def test_compiled_autograd_is_refused_by_name(to, fullgraph):
 
 def train_in_the_compiling_pipeline(to):
     torch.compiler.reset()
-    model, data, cpu = (
-        pipelines.build(torch.device("cpu")),
-        pipelines.batches(),
-        torch.device("cpu"),
-    )
+    cpu = torch.device("cpu")
+    model, data = pipelines.build(cpu), pipelines.batches()
     kinds = pipelines.train_pipelines
     config = kinds.TorchCompileConfig(False, False, "eager", compile_on_iter=1)
     pipeline = kinds.TrainPipelinePT2(

@@ -11,7 +11,7 @@ from trainer_hooks.criteo import EMPTY_ID, TABLE_ROWS, generate_clicks, read_cli
 
 HEADER = ["Label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27))]
 GOOD = "\t".join(["1", *["260"] * 13, *["68fd1e64"] * 26])
-QUICK = settings(max_examples=40, deadline=None, derandomize=True, database=None)
+QUICK = settings(max_examples=40)
 
 
 def read_all(path, batch_size=3):

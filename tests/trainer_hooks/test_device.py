@@ -29,7 +29,7 @@ def dirty_rows(kind, sizes, clock=None):
 
 @each_kind
 @pytest.mark.parametrize("repeats", [1, 3])
-@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@settings(max_examples=30)
 @given(st.lists(st.tuples(st.integers(0, 2), st.lists(st.integers(0, 4))), min_size=1, max_size=5))
 def test_each_features_ids_mark_its_own_table(kind, repeats, features):
     dirty = dirty_rows(kind, [5, 5, 5])

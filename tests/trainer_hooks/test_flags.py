@@ -25,7 +25,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 import trainer_hooks
 from ps_client import errors
 from tests.support import recsys
-from tests.support.installing import uninstall
+from tests.support.installing import installed
 from tests.support.ranks import pool_fixture
 from tests.support.recsys import FLAG, Model, dense_optimizer, flush_and_compare, shard, train
 from trainer_hooks.model import attachment
@@ -82,8 +82,7 @@ def flag_behind_feature_processors():
 
 
 def stream_by_install(to, build, without):
-    trainer_hooks.install(**to)
-    try:
+    with installed(**to):
         model = build()
         train(model, dense_optimizer(model), range(2))
         (stream,) = attachment.streams_of(model)
@@ -92,8 +91,6 @@ def stream_by_install(to, build, without):
             flush_and_compare(stream, model, without)
             train(model, dense_optimizer(model), range(2, 4))
             flush_and_compare(stream, model, without)
-    finally:
-        uninstall()
 
 
 @pytest.mark.parametrize(
@@ -114,16 +111,13 @@ def test_install_streams_just_the_flagged_tables(ranks, to, build, without):
 
 
 def train_without_a_flag(to):
-    trainer_hooks.install(**to)
-    try:
+    with installed(**to):
         model = shard(Model(), "row_wise")
         train(model, dense_optimizer(model), range(2))
         assert not attachment.streams_of(model)
-        assert not model._forward_pre_hooks
+        assert "forward" not in vars(model) and "input_dist" not in vars(model.module.sparse)
         with trainer_hooks.attach(model) as stream:
             flush_and_compare(stream, model)
-    finally:
-        uninstall()
 
 
 def test_without_any_flag_install_streams_nothing_and_attach_everything(ranks, to):

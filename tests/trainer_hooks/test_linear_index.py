@@ -2,13 +2,12 @@ from itertools import accumulate
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ps_core.errors import InvalidInputError
 from trainer_hooks.stream.linear_index import LinearIndex
 
-quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 tables = st.lists(
     st.tuples(st.integers(0, 12), st.integers(-(2**63), 2**63 - 13)), min_size=1, max_size=6
 )
@@ -20,9 +19,8 @@ def index_of(layout, cumulative=False):
     return LinearIndex(names, offsets, [0, *accumulate(sizes)] if cumulative else sizes)
 
 
-@quick
 @given(tables, st.booleans(), st.data())
-def test_indices_map_as_a_history_of_all_rows_says(layout, cumulative, data):
+def test_indices_map_as_a_listing_of_all_rows_says(layout, cumulative, data):
     listing = [(f"t{t}", at + row) for t, (size, at) in enumerate(layout) for row in range(size)]
     indices = data.draw(st.lists(st.integers(-1, len(listing) - 1), max_size=40))
     found = {}
@@ -32,7 +30,6 @@ def test_indices_map_as_a_history_of_all_rows_says(layout, cumulative, data):
     assert found == {p: listing[index] for p, index in enumerate(indices) if index != -1}
 
 
-@quick
 @given(tables, st.integers(0, 2**62), st.booleans())
 def test_any_index_out_of_range_but_padding_is_an_error(layout, distance, below):
     index = index_of(layout)
@@ -41,7 +38,6 @@ def test_any_index_out_of_range_but_padding_is_an_error(layout, distance, below)
         index.split([-1, stray])
 
 
-@quick
 @given(st.lists(st.tuples(*[st.integers(0, 5), st.integers(1, 3)] * 2), min_size=2, max_size=4))
 def test_shards_of_one_table_are_refused_exactly_when_they_share_a_value(boxes):
     cells = [

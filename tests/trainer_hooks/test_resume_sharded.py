@@ -15,12 +15,12 @@ from torchrec.modules import mc_modules
 import trainer_hooks
 from ps_client import Client
 from tests.support import recsys, sharded_job
+from tests.support.collisions import shard_hashed
 from tests.support.ranks import pool_fixture
 from tests.support.servers import free_port
 from tests.support.sharded_job import ShardedJob
 from tests.support.ssd import contents, train
 from tests.support.state_dicts import assert_same_bits, stored_state
-from tests.trainer_hooks.test_collisions_and_pools import shard_hashed
 from trainer_hooks import SSDEmbeddingBags, SSDTable
 
 pytestmark = [pytest.mark.torchrec, pytest.mark.slow]

@@ -125,7 +125,7 @@ def test_without_dense_only_tables_count(model, attach, client):
 
 @pytest.mark.torchrec
 def test_a_tbe_whose_tensor_is_replaced_is_named(attach):
-    from tests.trainer_hooks.test_tbe import make_tbe
+    from tests.support.tbes import make_tbe
 
     stream = attach(tbe := make_tbe())
     tbe.weights_host = nn.Parameter(tbe.weights_host.detach().clone())

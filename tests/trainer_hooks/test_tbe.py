@@ -8,34 +8,16 @@ import pytest
 import torch
 from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
-from fbgemm_gpu.split_table_batched_embeddings_ops_common import EmbeddingLocation
 
 import trainer_hooks
 from ps_client import errors
 from ps_core import torch_versions
-from tests.support.installing import uninstall
+from tests.support.installing import installed
 from tests.support.proxy import Proxy
 from tests.support.servers import wait_until
-from tests.support.state_dicts import assert_same_bits, stored_tensor
+from tests.support.tbes import assert_exact, fit, make_tbe
 
 pytestmark = pytest.mark.torchrec  # so that it runs on each FBGEMM version
-
-
-def make_tbe(shapes=((20, 4), (9, 8)), **options):
-    specs = [(*shape, EmbeddingLocation.HOST, ops.ComputeDevice.CPU) for shape in shapes]
-    tbe = ops.SplitTableBatchedEmbeddingBagsCodegen(specs, **{"learning_rate": 0.5, **options})
-    tbe.init_embedding_weights_uniform(-1, 1)
-    return tbe
-
-
-def fit(tbe, *features, dtype=torch.int64):
-    indices = torch.tensor(features, dtype=dtype).flatten()
-    tbe(indices, torch.arange(len(indices) + 1)).sum().backward()
-
-
-def assert_exact(client, tbe):
-    stored = {t: stored_tensor(client, table) for t, table in enumerate(client.tables())}
-    assert_same_bits(stored, dict(enumerate(tbe.split_embedding_weights())))
 
 
 @pytest.mark.parametrize("precision", [SparseType.FP32, SparseType.FP16])
@@ -75,8 +57,7 @@ def test_several_forwards_before_one_backward_are_one_step(to, client):
 
 
 def test_the_flag_and_install_stream_a_bare_tbe_under_its_own_names(to, client):
-    trainer_hooks.install(**to)
-    try:
+    with installed(**to):
         placed = ops.RESParams(table_names=["user", "item"], table_offsets=[100, 0])
         flagged = make_tbe(enable_raw_embedding_streaming=True, res_params=placed)
         plain = make_tbe()
@@ -87,8 +68,6 @@ def test_the_flag_and_install_stream_a_bare_tbe_under_its_own_names(to, client):
         assert "prefetch" not in vars(flagged)
         with trainer_hooks.attach(model) as stream:
             assert stream.step == 1
-    finally:
-        uninstall()
     assert sorted(table.name for table in client.tables()) == ["on.item", "on.user"]
     user = flagged.split_embedding_weights()[0]
     assert client.get("user", range(100, 120)).rows.tolist() == user.tolist()
@@ -178,7 +157,6 @@ def test_one_bad_row_in_a_million_is_found_and_repaired_cheaply(shared_server, c
         assert result.repaired["table_0"].tolist() == [765_432]
         assert stream.stats().rows_sent == 1_000_001
         assert 0 < sum(proxy.sizes) < weights.nbytes / 100
-        print(f"{sum(proxy.sizes)} bytes on the wire for a table of {weights.nbytes}")
     assert client.get("table_0", [765_432]).rows[0, 3] == 42
     client.drop_table("table_0")
 

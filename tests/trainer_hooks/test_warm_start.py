@@ -11,9 +11,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import trainer_hooks
 from ps_client import TableSchema, errors
 from tests.support import fsdp, recsys
+from tests.support.collisions import Hashed, raw_ids_of_step
 from tests.support.ranks import pool_fixture
 from tests.support.state_dicts import assert_same_bits, copy_of
-from tests.trainer_hooks.test_collisions_and_pools import Hashed, raw_ids_of_step
 from trainer_hooks import restore
 
 ranks = pool_fixture(2)

@@ -1,4 +1,4 @@
-"""Writes that no hook sees, into tables that are not scanned."""
+"""Writes that no hook sees, into tables that only a flush or a snapshot scans."""
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ from torchrec.modules.tensor_pool import TensorPool
 
 import trainer_hooks
 from ps_client import Client
+from tests.support import collisions
 from tests.support.ranks import pool_fixture
 from tests.support.recsys import (
     ROWWISE_ADAGRAD,
@@ -22,8 +23,7 @@ from tests.support.recsys import (
 )
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has
-from tests.trainer_hooks import test_collisions_and_pools as collisions
-from tests.trainer_hooks.test_tbe import assert_exact, fit, make_tbe
+from tests.support.tbes import assert_exact, fit, make_tbe
 from trainer_hooks.capture import tensor_part
 
 pytestmark = pytest.mark.torchrec
@@ -171,11 +171,6 @@ def test_rows_that_pruning_resets_are_sent_without_a_flush(to, client, monkeypat
         arguments = [7, 7, 3], [0, 2, 3], [1], [1]
         tbe.reset_embedding_weight_momentum(*map(torch.tensor, arguments))
         wait_until(lambda: not client.get("table_1", [3]).rows.any())
-
-
-def test_an_ssd_table_shows_no_tensor_through_which_rows_could_be_written(tmp_path):
-    with trainer_hooks.SSDEmbeddingBags([trainer_hooks.SSDTable("t", 4, 8)], tmp_path) as bags:
-        assert [*bags.parameters(), *bags.buffers(), *bags.children(), *bags.state_dict()] == []
 
 
 def test_a_write_is_sent_without_a_flush(to, client):

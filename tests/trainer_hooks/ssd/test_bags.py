@@ -199,10 +199,9 @@ def test_ids_that_keep_coming_stay_in_the_cache(open_bags):
     assert bags._cache.misses[0] == 4 + 8 * 50
 
 
-def test_the_cache_is_in_neither_state_dict_nor_parameters(open_bags):
-    model = torch.nn.Sequential(open_bags(ONE))
-    assert not model.state_dict()
-    assert not list(model.parameters())
+def test_no_tensor_shows_the_cache_or_lets_rows_be_written(open_bags):
+    model = torch.nn.Sequential(bags := open_bags(ONE))
+    assert [*model.parameters(), *model.buffers(), *bags.children(), *model.state_dict()] == []
     with pytest.raises(RuntimeError, match="Unexpected key"):
         model.load_state_dict({"0.weight": torch.zeros(8, 4)})
 

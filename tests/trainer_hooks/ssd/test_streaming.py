@@ -19,7 +19,7 @@ from ps_core.errors import (
     NonFiniteError,
     UnavailableError,
 )
-from tests.support.installing import uninstall
+from tests.support.installing import installed
 from tests.support.servers import wait_until
 from tests.support.ssd import EDGE_IDS, contents, on_server, touch, train
 from trainer_hooks import SSDTable, load_tables, save_tables
@@ -288,11 +288,8 @@ def test_an_exception_in_a_with_block_leaves_the_model_unsettled(open_streaming,
 
 
 def test_the_options_of_install_reach_a_module_with_the_flag(open_bags, to):
-    trainer_hooks.install(**to)
-    try:
+    with installed(**to):
         stream = open_bags(USER, enable_raw_embedding_streaming=True, res_server_port=0).stream
-    finally:
-        uninstall()
     assert {"address": stream.address, "model_name": stream.model_name} == to
 
 

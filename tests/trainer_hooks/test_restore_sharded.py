@@ -9,7 +9,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 import trainer_hooks
 from ps_client import Client, errors
-from tests.support.installing import uninstall
+from tests.support.installing import installed
 from tests.support.ranks import RankPool, pool_fixture
 from tests.support.recsys import (
     ADAGRAD,
@@ -113,8 +113,7 @@ def test_a_late_write_from_the_replaced_run_is_refused(ranks, to, client, tmp_pa
 
 
 def install_and_restore(to):
-    trainer_hooks.install(**to, interval=0.01, takeover=True)
-    try:
+    with installed(**to, interval=0.01, takeover=True):
         model = shard(Model(), "column_wise", fused_params=FLAG)
         with torch.no_grad():
             model(batch(0))
@@ -122,8 +121,6 @@ def install_and_restore(to):
         with trainer_hooks.attach(model) as stream:
             assert stream.verify().ok
             assert not stream.started  # so it has no thread that could yet send
-    finally:
-        uninstall()
 
 
 def test_a_job_that_builds_and_restores_leaves_the_server_unchanged(ranks, to, client):
