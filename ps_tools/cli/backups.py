@@ -17,7 +17,6 @@ from ps_core.errors import (
     ConflictError,
     CorruptionError,
     InvalidInputError,
-    NotFoundError,
     PSError,
     UnavailableError,
 )
@@ -27,6 +26,7 @@ from ps_core.units import format_size
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Yes, confirm
 from ps_tools.cli.meter import logged, metering
+from ps_tools.cli.models import no_models
 from ps_tools.cli.watching import MetricsHost, MetricsPort, report_until_stopped, watch_option
 from ps_tools.mobility import recovery
 
@@ -99,9 +99,7 @@ def backup(
         else:
             _report(invocation, _back_up(invocation, url, job, shared=False))
         return
-    patient = Client(invocation.address, invocation.model, timeout=invocation.patience)
-    client = invocation.cleanup.enter_context(patient)  # which waits for shards that are absent
-    job = writer.Job(client, root, label, None, retention, full)
+    job = writer.Job(invocation.connect_for_watch(), root, label, None, retention, full)
     refill = partial(_recover, url) if recover else None
     outcomes = watcher.watch(watcher.Watch(job, url, logged, interval, all_models, refill))
     report_until_stopped(outcomes, partial(_report, invocation), metrics_host, metrics_port)
@@ -128,7 +126,7 @@ def _back_up_all(invocation: Invocation, url: str, job: "Job") -> None:
 
     models, failed = [model.name for model in job.client.models()], []
     if not models:
-        raise NotFoundError(f"{job.client.address} has no models; check the address")
+        raise no_models(job.client)
     for model in models:
         try:
             with for_model(job.client, model) as client:

@@ -70,10 +70,22 @@ class Invocation:
         """Seconds for which long work waits out an outage."""
         return _PATIENT_SECONDS if self.timeout is None else self.timeout
 
+    @property
+    def _quick_timeout(self) -> float:
+        return _QUICK_SECONDS if self.timeout is None else self.timeout
+
     def connect(self) -> Client:
-        """For a question whose answer somebody is waiting for."""
-        timeout = _QUICK_SECONDS if self.timeout is None else self.timeout
-        return self.cleanup.enter_context(Client(self.address, self.model, timeout=timeout))
+        """A client that gives up soon, because somebody is waiting for the answer."""
+        client = Client(self.address, self.model, timeout=self._quick_timeout)
+        return self.cleanup.enter_context(client)
+
+    def connect_for_watch(
+        self, address: str | None = None, credentials: Credentials | None = None
+    ) -> Client:
+        """A client for `--watch`, which must start even while a shard is absent."""
+        where = (address or self.address, self.model)
+        client = Client(*where, credentials=credentials, timeout=self.patience)
+        return self.cleanup.enter_context(client)
 
     def connect_for_long(
         self,
@@ -83,18 +95,17 @@ class Invocation:
         *,
         stay: bool = False,
     ) -> Client:
-        """For work that should outlast a shard's restart, yet not wait for one that is absent.
+        """A client that outlasts a shard's restart, but fails soon if a shard is absent now.
 
-        With `stay`, it is about that fleet, even if the model has moved to another.
+        With `stay`, the client keeps to that fleet, even if the model has moved to another.
         """
         where = (address or self.address, self.model if model is None else model)
-        quick = _QUICK_SECONDS if self.timeout is None else self.timeout
 
         def connect(timeout: float) -> Client:
             client = Client(*where, credentials=credentials, timeout=timeout)
             return staying(client) if stay else client
 
-        with connect(quick) as probe:
+        with connect(self._quick_timeout) as probe:
             probe.snapshots()  # asks every shard, and works in the middle of a rollback too
         return self.cleanup.enter_context(connect(self.patience))
 

@@ -1,5 +1,6 @@
 """`mirror`, `move` and `recover`. The work is in `ps_tools.mobility`."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated
@@ -14,6 +15,7 @@ from ps_tools.cli import output
 from ps_tools.cli.destination import ToFile, destination_credentials
 from ps_tools.cli.invocation import Invocation, Yes, confirm
 from ps_tools.cli.meter import logged, metering
+from ps_tools.cli.models import no_models, unknown_model
 from ps_tools.cli.watching import MetricsHost, MetricsPort, report_until_stopped
 from ps_tools.mobility import move as moves
 from ps_tools.mobility import recovery
@@ -39,10 +41,9 @@ def mirror(
     if metrics_port and not watch:
         raise InvalidInputError("--metrics-port is for --watch; add that")
     credentials = destination_credentials(to_token_file, to_tls_ca, to_tls_cert, to_tls_key)
-    if watch:  # which waits for shards that are absent
-        patience, keep = invocation.patience, invocation.cleanup.enter_context
-        source = keep(Client(invocation.address, invocation.model, timeout=patience))
-        target = keep(Client(to, invocation.model, credentials=credentials, timeout=patience))
+    if watch:
+        source = invocation.connect_for_watch()
+        target = invocation.connect_for_watch(to, credentials)
     else:
         source = invocation.connect_for_long()
         target = invocation.connect_for_long(to, None, credentials, stay=True)
@@ -54,20 +55,27 @@ def mirror(
         updates = watch_models(source, target, models, logged)
         report = partial(_report_update, invocation)
         report_until_stopped(updates, report, metrics_host, metrics_port)
-    else:
-        _mirror_once(invocation, source, target, models())
+        return
+    if not (names := models()):
+        raise no_models(source)
+
+    def mirror_once(model: str) -> None:
+        with residence.for_model(source, model) as here, metering() as meter:
+            if not here.snapshots() and (len(names) == 1 or not here.tables()):
+                raise NotFoundError(f"model {model!r} has no snapshot to mirror; take one")
+            with residence.staying(target, model) as there:
+                update = Mirror(here, there, meter).update()
+        _report_update(invocation, update)
+
+    _for_each(names, mirror_once)
 
 
-def _mirror_once(invocation: Invocation, source: Client, target: Client, models: list[str]) -> None:
+def _for_each(models: list[str], work: Callable[[str], None]) -> None:
+    """A model's failure does not stop the work on the others. The last failure is raised."""
     failures = []
     for model in models:
         try:
-            with residence.for_model(source, model) as here, metering() as meter:
-                if not here.snapshots() and (len(models) == 1 or not here.tables()):
-                    raise NotFoundError(f"model {model!r} has no snapshot to mirror; take one")
-                with residence.staying(target, model) as there:
-                    update = Mirror(here, there, meter).update()
-            _report_update(invocation, update)
+            work(model)
         except PSError as error:
             failures.append(error)
     for failure in failures[:-1]:
@@ -104,12 +112,12 @@ def move(
     if bool(to) == cancel:
         raise InvalidInputError("give either --to with the new fleet's address, or --cancel")
     keep, source = invocation.cleanup.enter_context, invocation.connect_for_long(stay=True)
-    known = {each.name: each for each in source.models()}
+    known = [each.name for each in source.models()]
     if invocation.model is not None and invocation.model not in known:
-        raise NotFoundError(f"there is no model {source.model!r}; `ps-inspect models` lists them")
+        raise unknown_model(source)
     if not known:
-        raise NotFoundError(f"the fleet at {source.address} has no models; check the address")
-    names = list(known) if invocation.model is None else [invocation.model]
+        raise no_models(source)
+    names = known if invocation.model is None else [invocation.model]
     sources = [keep(residence.staying(source, name)) for name in names]
     if cancel:
         _cancel(invocation, sources)
@@ -121,8 +129,9 @@ def move(
     confirm(f"Move {what} to the {shards} at {to}, and send all clients there?", yes, always=True)
     with metering() as meter:
         begun = [moves.Move(s, keep(residence.staying(target, s.model)), meter) for s in sources]
-        for each in begun if len(begun) > 1 else ():  # the bulk of all, before any is switched
-            each.prepare()
+        if len(begun) > 1:  # Copy the bulk of every model before any model is switched.
+            for each in begun:
+                each.prepare()
         done = []
         for each in begun:
             each.prepare()
@@ -154,10 +163,15 @@ def recover(
 ) -> None:
     """Refill from a backup whatever the shards have lost. It is safe to repeat."""
     client = invocation.connect_for_long()
-    for model in models_at(url, invocation.patience) if all_models else [client.model]:
+    if not (models := models_at(url, invocation.patience) if all_models else [client.model]):
+        raise NotFoundError(f"{url!r} holds no backups; check the URL")
+
+    def recover_one(model: str) -> None:
         with residence.for_model(client, model) as one, metering() as meter:
             done = recovery.recover(one, url, meter, unattended=all_models)
         _report_recovery(invocation, done)
+
+    _for_each(models, recover_one)
 
 
 def _report_recovery(invocation: Invocation, done: recovery.Recovery) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from ps_client import ModelInfo
+from ps_client import Client, ModelInfo
 from ps_client.snapshots import models
 from ps_core.errors import NotFoundError
 from ps_core.units import format_size
@@ -15,6 +15,14 @@ _ROLES = {
     "leaving": "is being moved to ",
     "moved": "has moved to ",
 }
+
+
+def unknown_model(client: Client) -> NotFoundError:
+    return NotFoundError(f"there is no model {client.model!r}; `ps-inspect models` lists them")
+
+
+def no_models(client: Client) -> NotFoundError:
+    return NotFoundError(f"the fleet at {client.address} has no models; check the address")
 
 
 def list_models(invocation: Invocation) -> None:
@@ -48,7 +56,7 @@ def retire(invocation: Invocation, yes: Yes = False) -> None:
     client = invocation.connect_for_long(stay=True)
     known = {model.name: model for model in client.models()}
     if (model := known.get(client.model)) is None:
-        raise NotFoundError(f"there is no model {client.model!r}; `ps-inspect models` lists them")
+        raise unknown_model(client)
     counts = (model.tables, "table"), (model.snapshots, "snapshot"), (len(model.labels), "label")
     contents = "{}, {} and {}".format(*(output.counted(*each) for each in counts))
     left = " left here by its move" * (model.role == "moved")

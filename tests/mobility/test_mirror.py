@@ -187,6 +187,12 @@ def test_a_source_that_was_wiped_does_not_empty_its_mirror(server, there):
     assert rows_at(there, name) == model.rows and there.labels()["production"].snapshot == name
 
 
+def test_mirroring_all_models_of_an_empty_fleet_fails(server, there):
+    with Client(server.address) as source:
+        line = Inspector(source).error("mirror", "--to", there.address, "--all-models")
+    assert "has no models" in line
+
+
 def test_a_mirror_keeps_the_snapshots_that_a_recovered_source_has_lost(server, there, tmp_path):
     with Client(server.address, there.model) as source:
         model = Model(source, SCHEMAS[:1])

@@ -126,6 +126,21 @@ def test_live_rows_that_would_not_fit_the_other_shards_stay_lost(shards, client,
     assert rows_at(client) == model.rows
 
 
+def test_recovering_all_models_from_a_url_without_backups_fails(client, tmp_path):
+    assert "holds no backups" in Inspector(client).error("recover", tmp_path, "--all-models")
+
+
+def test_a_model_that_cannot_be_recovered_does_not_hold_up_the_others(shards, client, url):
+    with Client(client.address, client.model + "-next") as other:
+        released_and_trained_on(client, url, SCHEMAS[:1])
+        model = released_and_trained_on(other, url, SCHEMAS[:1])
+        write_slices(client, np.arange(50), 1)
+        wipe(shards[1])
+        result = Inspector(client).run("recover", url, "--all-models")
+        assert result.exit_code == 1 and "ps-inspect rollback" in result.stderr
+        assert rows_at(other) == model.rows
+
+
 def test_releases_come_back_beside_a_writer_whose_rows_are_left_alone(shards, client, url):
     model = released_and_trained_on(client, url, SCHEMAS[:3])
     release = client.labels()["production"].snapshot
