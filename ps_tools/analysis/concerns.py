@@ -7,25 +7,25 @@ import numpy as np
 
 from ps_core.arrays import Array, Mask
 from ps_core.schema import TableInfo
-from ps_tools.analysis.difference import Rows, Stretch, TableDifference
+from ps_tools.analysis.difference import CountedRows, Stretch, TableDifference
 from ps_tools.analysis.summaries import Extremes, Lengths, Row, norms
 
 _NAMED_ROWS = 10
 _NAMED_IN_TEXT = 3
 _ROW_GROWTH = 100
 _TABLE_GROWTH = {"embedding": 10, "parameter": 100, "pool": 100}
-"""Of a table's highest norm. Dense tensors often start near zero, and buffers count."""
+"""Growth of the highest norm that warns. Dense tensors start near zero; buffers may be counters."""
 _RARE_ROWS, _RARE_SHARE = 10, 0.001
-"""A norm is rare if no more rows than the larger of these had reached it."""
+"""A norm is rare if at most 10 rows, or 0.1% of them if that is more, had reached it."""
 
 
 @dataclass(frozen=True)
 class Concern:
     kind: str
     text: str
-    """It follows the table's name, if it is about a table."""
+    """A sentence or, for a concern about a table, the words that follow the table's name."""
     ids: list[int] = field(default_factory=list)
-    """Of the first or the worst rows that it is about."""
+    """The ids of the first or the worst rows concerned."""
 
 
 class Suspects:
@@ -34,7 +34,7 @@ class Suspects:
     def __init__(self, table: TableInfo, name_rows: Callable[[list[int]], list[str]]) -> None:
         """`name_rows` spells ids, with their keys if they have any."""
         self._table, self._name_rows = table, name_rows
-        self._spoiled, self._zeroed, self._zero = Rows(), Rows(), Rows()
+        self._spoiled, self._zeroed, self._zero = CountedRows(), CountedRows(), CountedRows()
         self._longest, self._grown, self._fresh = (Extremes(_NAMED_ROWS) for _ in range(3))
 
     def add(self, stretch: Stretch, *, compared: bool) -> None:
@@ -68,7 +68,7 @@ class Suspects:
         nonzero_before = before.count - before.zero
         is_new_embedding = not before.count and self._table.kind == "embedding"
         if now.zero and now.zero == now.count and (nonzero_before or is_new_embedding):
-            rows = Rows(now.zero, self._zeroed.first_ids or self._zero.first_ids)
+            rows = CountedRows(now.zero, self._zeroed.first_ids or self._zero.first_ids)
             yield self._about("zeroed", "is all zeros, in", rows)
         elif 2 * self._zeroed.count > nonzero_before:
             yield self._about("zeroed", "has had most of its values set to zero, in", self._zeroed)
@@ -81,7 +81,7 @@ class Suspects:
         if self._table.loading:
             yield Concern("loading", "is still loading, so rows may be missing")
 
-    def _about(self, kind: str, words: str, rows: Rows) -> Concern:
+    def _about(self, kind: str, words: str, rows: CountedRows) -> Concern:
         named = ", ".join(self._name_rows(rows.first_ids[:_NAMED_IN_TEXT]))
         several, more = "s" * (rows.count > 1), " and more" * (rows.count > _NAMED_IN_TEXT)
         text = f"{words} {rows.count:,} row{several} (id{several} {named}{more})"
@@ -93,7 +93,7 @@ class Suspects:
         return np.asarray(bad.any(axis=1))
 
     def _grown_rows(self, before: Lengths) -> list[Row]:
-        """The longest first. A row that goes from its initial values to a usual size is not one."""
+        """Rows whose norm has jumped, longest first. Growing to a usual norm does not count."""
         nonzero = before.count - before.zero
         if not nonzero or self._table.kind not in _TABLE_GROWTH:
             return []
@@ -108,7 +108,7 @@ class Suspects:
 
 
 def _is_spoiled(after: Array, before: Array) -> Mask:
-    """By value, since a row of a mask may always have held infinity."""
+    """Which rows have a newly non-finite value. A mask's row may always have held infinity."""
     lost = (np.isfinite(before) & ~np.isfinite(after)) | (~np.isnan(before) & np.isnan(after))
     return np.asarray(lost.any(axis=1))
 

@@ -52,7 +52,7 @@ class Stretch:
 
 
 @dataclass
-class Rows:
+class CountedRows:
     count: int = 0
     first_ids: list[int] = field(default_factory=list)
 
@@ -65,12 +65,12 @@ class Rows:
 class TableDifference:
     table: str
     status: Status
-    added: Rows = field(default_factory=Rows)
-    removed: Rows = field(default_factory=Rows)
-    changed: Rows = field(default_factory=Rows)
+    added: CountedRows = field(default_factory=CountedRows)
+    removed: CountedRows = field(default_factory=CountedRows)
+    changed: CountedRows = field(default_factory=CountedRows)
     unchanged: int = 0
     largest_change: float = 0.0
-    """Of any one value."""
+    """The largest absolute change of any single value."""
     loading: bool = False
     movers: list[Row] = field(default_factory=list)
     """The rows that drifted furthest."""
@@ -113,7 +113,7 @@ def comparable(first: TableInfo, second: TableInfo) -> bool:
 
 
 def lone_status(first: TableInfo | None, second: TableInfo | None) -> Status:
-    """Of a table whose rows cannot be compared."""
+    """The status of a table whose rows cannot be compared."""
     return "replaced" if first and second else "removed" if first else "added"
 
 

@@ -22,7 +22,7 @@ def add_keys(source: Source, table: str, rows: Iterable[Row]) -> None:
 
 
 def named(source: Source, table: str, ids: list[int]) -> list[str]:
-    """These rows `in_words`."""
+    """Each id, followed by its text key if it has one."""
     rows = [{"id": row_id} for row_id in ids]
     add_keys(source, table, rows)
     return list(map(in_words, rows))

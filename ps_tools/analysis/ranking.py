@@ -44,7 +44,7 @@ def by_age(source: FleetSource, table: TableInfo, best: Extremes, meter: Meter) 
 def by_drift(
     old: FleetSource, new: FleetSource, table: TableInfo, best: Extremes, meter: Meter
 ) -> list[Row]:
-    """Of the rows that both states have, and whose values differ."""
+    """Rank the rows that both states have, and whose values differ."""
     earlier = old.tables.get(table.name)
     if earlier is None:
         raise NotFoundError(

@@ -32,7 +32,7 @@ _NAMED_ROWS = 10
 @dataclass(frozen=True)
 class Histogram:
     bins: list[tuple[float, float, int]]
-    """Each one's edges and count."""
+    """Each bin's lower edge, upper edge and count."""
     zero: int
     non_finite: int
     min: float | None
@@ -56,7 +56,7 @@ class TableReview:
     norm_before: Histogram
     """It has the bins of `norm`."""
     drift: Histogram
-    """Of the rows that changed."""
+    """The drifts of the rows that changed."""
     longest: list[Row]
     projection: Projection | None
     concerns: list[Concern]

@@ -51,7 +51,7 @@ class Distribution:
             self.count += len(values)
 
     def merged(self, most: int, *beside: "Distribution") -> Iterator[tuple[int, int, int]]:
-        """At most so many runs of bins: the first of each, the one after it, and its count.
+        """Merge the bins into at most `most` runs. Yields each run's start, end and count.
 
         The runs also span the distributions `beside` this one, so that they can be compared.
         """
@@ -69,7 +69,7 @@ class Distribution:
 
 @dataclass
 class Lengths(Distribution):
-    """Of norms or drifts, in logarithmic bins. Zeros, NaN and infinity are in none of those."""
+    """Norms or drifts in logarithmic bins. Zeros, NaN and infinity are counted apart."""
 
     zero: int = 0
     non_finite: int = 0
@@ -85,7 +85,7 @@ class Lengths(Distribution):
             self.squares += float(finite @ finite)
 
     def reached_by(self, count: float) -> float:
-        """About the greatest length that more than so many have, or 0 if there are not so many."""
+        """Roughly the greatest length that over `count` rows reach, or 0 with fewer rows."""
         for each in sorted(self.bins, reverse=True):
             if (count := count - self.bins[each]) < 0:
                 return float(2 ** ((each + 1) / _BINS_PER_DOUBLING))

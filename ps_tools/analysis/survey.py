@@ -16,7 +16,7 @@ _POWERS_OF_TWO = 1 << np.arange(63)
 
 
 def current_step(source: FleetSource, table: TableInfo) -> int:
-    """What the run has delivered or, if it has not said, the step of the newest row."""
+    """The step that the run has delivered or, if it has reported none, the newest row's step."""
     if table.progress.step is not None:
         return table.progress.step
     batches = source.rows(table.name, columns=(0, 1))

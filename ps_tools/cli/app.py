@@ -8,6 +8,7 @@ from ps_core.version import VersionOption
 from ps_tools.cli import (
     backups,
     describe,
+    diff,
     history,
     labels,
     mobility,
@@ -77,7 +78,7 @@ _release("labels")(command(labels.list_labels))
 _release("unlabel")(command(labels.unlabel))
 
 _keep = partial(app.command, rich_help_panel="Go back")
-_keep("diff")(command(snapshots.diff))
+_keep("diff")(command(diff.diff))
 _keep("rollback")(command(snapshots.rollback))
 _keep("accept-loss")(command(models.accept_loss))
 _keep("recover")(command(mobility.recover))

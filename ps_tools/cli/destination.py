@@ -16,7 +16,7 @@ ToFile = Annotated[
 def destination_credentials(
     token_file: Path | None, ca: Path | None, cert: Path | None, key: Path | None
 ) -> Credentials:
-    """Those of the environment, but for what is given here."""
+    """The environment's credentials, overridden by the `--to-*` options that were given."""
     credentials = Credentials.from_env()
     if token_file:
         credentials = replace(credentials, token=None, token_file=token_file)

@@ -15,7 +15,7 @@ from ps_tools.analysis.summaries import Row, gaps, norms
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Label, Snapshot
 from ps_tools.cli.meter import metering
-from ps_tools.cli.row_names import ByKey, Raw, RowName, ids_or_keys, look_up
+from ps_tools.cli.row_names import ByKey, Raw, RowName, ids_or_keys, look_up, naming_field
 from ps_tools.cli.rows import Full, TableName, as_json, format_values, rows_of
 from ps_tools.cli.states import States, name_of, warn_if_loading
 
@@ -45,7 +45,7 @@ def history(
             entries.append(_entry(states, state, source, name, wanted, raw))
             advance(1)
     _add_drifts(entries)
-    key = "key" if isinstance(wanted, list) else "raw_id" if raw else "id"
+    key = naming_field(wanted, raw=raw)
     (named,) = as_json(wanted)
     # The names of the row that were not asked for may change.
     other = [f for f in ("id", "key", "raw_id") if f != key and any(f in e for e in entries)]
@@ -106,7 +106,7 @@ def _entry(
 
 
 def _add_drifts(entries: list[Row]) -> None:
-    """From the last state before that has the row."""
+    """Measure each drift from the last earlier state that has the row."""
     last = np.empty(0)
     for entry in entries:
         if entry["status"] == "found":

@@ -12,6 +12,7 @@ from ps_client.snapshots.labels import promote_previous
 from ps_core.errors import InvalidInputError
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Yes, confirm
+from ps_tools.cli.states import PRODUCTION
 
 _SHOWN_PROMOTIONS = 5
 
@@ -21,7 +22,7 @@ def promote(
     snapshot: Annotated[
         str | None, Argument(metavar="SNAPSHOT", help="A snapshot, or a label such as latest.")
     ] = None,
-    label: Annotated[str, Option("--label", metavar="LABEL", help="What to move.")] = "production",
+    label: Annotated[str, Option("--label", metavar="LABEL", help="What to move.")] = PRODUCTION,
     previous: Annotated[bool, Option("--previous", help="Go back one release.")] = False,
     message: Annotated[str, Option("--message", "-m", help="Why, for the label's history.")] = "",
 ) -> None:
@@ -65,7 +66,7 @@ def list_labels(
     listing = history_of(client)
     labels = list(listing.labels.values()) if label is None else [listing.label(label)]
     followers = _followers(client)
-    rows = (row for each in labels for row in _history(listing, each, whole=label is not None))
+    rows = (row for each in labels for row in _history(listing, each, in_full=label is not None))
     headings = ["label", "snapshot", ">step", "since (UTC)", "status", "by", "message"]
     none = f"Model {client.model!r} has no labels, and no snapshot that is at one step."
     shown = [output.grid(headings, rows) if labels else none]
@@ -75,9 +76,9 @@ def list_labels(
     invocation.answer({"labels": list(map(asdict, labels)), "followers": followers}, *shown)
 
 
-def _history(listing: History, label: LabelInfo, *, whole: bool) -> list[list[object]]:
+def _history(listing: History, label: LabelInfo, *, in_full: bool) -> list[list[object]]:
     """Newest first."""
-    count = len(label.history) if whole else 1 if label.name == LATEST else _SHOWN_PROMOTIONS
+    count = len(label.history) if in_full else 1 if label.name == LATEST else _SHOWN_PROMOTIONS
     rows: list[list[object]] = []
     for promotion in reversed(label.history[-count:]):
         found = listing.snapshots.get(promotion.snapshot or "")

@@ -32,7 +32,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def grid(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A heading that starts with ">" is of a column of numbers."""
+    """A heading that starts with ">" marks a right-aligned column of numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
         numeric = heading.startswith(">")
@@ -55,7 +55,7 @@ def _cell(value: object) -> object:
 
 
 def heading(field: str) -> str:
-    """For a field of a row, all of which but its text key are numbers."""
+    """The heading for a row's field. Every field but the text key is a number."""
     return field if field == "key" else f">{field}"
 
 

@@ -58,6 +58,11 @@ def _refuse_numerals(source: FleetSource, table: str, texts: list[str]) -> None:
             )
 
 
+def naming_field(asked: Ids | list[str], *, raw: bool) -> str:
+    """The field of a row that holds what the user named it by."""
+    return "key" if isinstance(asked, list) else "raw_id" if raw else "id"
+
+
 def look_up(client: Client, table: str, asked: Ids | list[str], **options: Any) -> Lookup:
     """`options` are those of `Client.get`."""
     if isinstance(asked, list):

@@ -16,7 +16,15 @@ from ps_tools.analysis.naming import add_keys
 from ps_tools.analysis.summaries import Row
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Label, Snapshot
-from ps_tools.cli.row_names import ROW_HELP, ByKey, Raw, ids_or_keys, look_up, parse_id
+from ps_tools.cli.row_names import (
+    ROW_HELP,
+    ByKey,
+    Raw,
+    ids_or_keys,
+    look_up,
+    naming_field,
+    parse_id,
+)
 from ps_tools.cli.states import warn_if_loading
 
 TableName = Annotated[str, Argument(metavar="TABLE", help="A name, or its last dotted parts.")]
@@ -45,7 +53,7 @@ def get(
     name = source.table(table).name
     asked = ids_or_keys(source, name, ids, by_key=by_key, raw=raw)
     got = look_up(client, name, asked, state=state, by_raw_id=raw, snapshot=source.snapshot)
-    field = "key" if isinstance(asked, list) else "raw_id" if raw else "id"
+    field = naming_field(asked, raw=raw)
     rows = []
     for wanted, found, row in zip(as_json(asked), got.found.tolist(), rows_of(got), strict=True):
         missing = dict.fromkeys(row) | {field: wanted}

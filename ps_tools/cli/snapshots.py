@@ -1,27 +1,21 @@
-"""`snapshot create|list|delete`, `tag`, `diff` and `rollback`."""
+"""`snapshot create|list|delete`, `tag` and `rollback`."""
 
 import json
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated
 
-import numpy as np
-from typer import Argument, Option
+from typer import Argument
 
 from ps_client import SnapshotInfo
 from ps_client.snapshots.history import History, history_of
 from ps_core.errors import InvalidInputError
 from ps_core.tags import TagValue
 from ps_core.units import format_size
-from ps_tools.analysis.difference import TableDifference, differences
-from ps_tools.analysis.naming import add_keys, in_words
 from ps_tools.cli import output
 from ps_tools.cli.invocation import Invocation, Yes, confirm
-from ps_tools.cli.meter import metering
-from ps_tools.cli.states import States, name_of
 
 _Name = Annotated[str, Argument(metavar="SNAPSHOT")]
-_SHOWN_MOVERS = 10
 
 
 def create(invocation: Invocation, name: _Name) -> None:
@@ -112,74 +106,6 @@ def rollback(invocation: Invocation, name: _Name, yes: Yes = False) -> None:
     snapshot = client.rollback(name)
     advice = "Its trainers are fenced. Start the next run with PS_TAKEOVER=1."
     _report(invocation, snapshot, f"Rolled model {client.model!r} back to {name!r}. It is", advice)
-
-
-def diff(
-    invocation: Invocation,
-    old: Annotated[str, Argument(metavar="SNAPSHOT", help="A snapshot or a label.")],
-    new: Annotated[
-        str | None, Argument(metavar="LATER", help="Another. By default, the live model.")
-    ] = None,
-    table: Annotated[
-        list[str] | None, Option(help="Compare only this table. It may be repeated.")
-    ] = None,
-    state: Annotated[bool, Option("--state", help="Compare optimizer state too.")] = False,
-) -> None:
-    """Count the rows added, removed and changed since a snapshot, and name the movers."""
-    states = States(invocation)
-    first, second = states.listing.named(old), None if new is None else states.listing.named(new)
-    old, new = first.name, name_of(second)
-    before, after = first.progress, second.progress if second else states.client.progress()
-    was, now = (states.open(each, optimizer_state=state) for each in (first, second))
-    with metering() as meter:
-        found = list(differences(was, now, table or (), meter))
-    for each in found:
-        add_keys(now, each.table, each.movers)
-    differing = [each for each in found if each.status != "same"]
-    if invocation.json:
-        output.show_json(
-            {
-                "old": {"snapshot": old, "progress": asdict(before)},
-                "new": {"snapshot": new, "progress": asdict(after)},
-                "same": not differing,
-                "tables": [asdict(each) for each in found],
-            }
-        )
-        return
-    for name, progress in ((old, before), (new, after)):
-        side = "The live model" if name is None else f"Snapshot {name!r}"
-        output.say(f"{side} is {output.step_phrase(progress)}.")
-    if differing:
-        counts = [">added", ">removed", ">changed", ">same", ">by up to"]
-        headings = ["table", "status", *counts, "such as"]
-        output.show(output.grid(headings, map(_difference_cells, differing)))
-    if movers := _furthest_movers(differing):
-        grid = output.grid(["table", ">id", ">drift", ">norm before", ">norm"], movers)
-        output.say("", "The rows that drifted furthest:", grid, "")
-    output.say(f"Tables that differ: {len(differing)} of {len(found)}.")
-
-
-def _difference_cells(found: TableDifference) -> list[object]:
-    kinds = (found.added, found.removed, found.changed)
-    examples = sorted(row_id for rows in kinds for row_id in rows.first_ids)[:3]
-    return [
-        found.table,
-        "loading" if found.loading else found.status,
-        *(f"{rows.count:,}" for rows in kinds),
-        f"{found.unchanged:,}",
-        found.largest_change if found.changed.count else None,
-        examples,
-    ]
-
-
-def _furthest_movers(tables: list[TableDifference]) -> list[list[object]]:
-    """Of the whole model. NaN comes first."""
-    movers = [(each.table, row) for each in tables for row in each.movers]
-    movers.sort(key=lambda mover: -np.nan_to_num(mover[1]["drift"], nan=np.inf, posinf=np.inf))
-    return [
-        [table, in_words(row), row["drift"], row["norm_before"], row["norm"]]
-        for table, row in movers[:_SHOWN_MOVERS]
-    ]
 
 
 def _report(invocation: Invocation, snapshot: SnapshotInfo, opening: str, *more: str) -> None:

@@ -1,4 +1,4 @@
-"""Which state of a model a long read is of, and which one that is compared with."""
+"""Chooses the state of a model that a command reads, and the baseline to compare it with."""
 
 from typing import Annotated
 
@@ -46,14 +46,14 @@ class States:
         return earlier[-1] if earlier else None
 
     def up_to(self, state: SnapshotInfo | None) -> list[SnapshotInfo]:
-        """The snapshots from which it, or the live model, has come. Oldest first."""
+        """The snapshots that `state`, or the live model if None, descends from. Oldest first."""
         history = self.listing
         if state is None:
             return [each for each in history.snapshots.values() if not each.abandoned]
         return [each for each in history.snapshots.values() if history.descends_from(state, each)]
 
     def open(self, state: SnapshotInfo | None, *, optimizer_state: bool = False) -> FleetSource:
-        """Until the command ends, a trainer's `keep_snapshots` does not delete it."""
+        """Open the state with a lease, so that it does not expire before the command ends."""
         source = self._cleanup.enter_context(open_fleet(self.client, name_of(state)))
         return source if optimizer_state else source.without_state()
 

@@ -1,6 +1,7 @@
 """`stats` and `top`: what the shards say of themselves, once or again and again."""
 
 import itertools
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -42,7 +43,7 @@ def top(
         for shards, tables in views:
             data = {"time": time.time(), "tables": tables, "shards": shards}
             invocation.answer(data, _render(client.model, shards, tables, rates=True), "")
-            print(end="", flush=True)
+            sys.stdout.flush()
         return
     with Live(console=output.console(), auto_refresh=False, screen=not count) as live:
         for shards, tables in views:
@@ -87,7 +88,7 @@ def _tables(shards: list[ShardStats]) -> list[_Entry]:
 def _add_rates(
     tables: list[_Entry], before: list[ShardStats], after: list[ShardStats], seconds: float
 ) -> None:
-    """Shard by shard, so that one that restarts or returns causes no spike."""
+    """Take differences shard by shard, so that a shard that restarts causes no spike."""
     gained: dict[tuple[str, str], int] = defaultdict(int)
     for old, new in zip(before, after, strict=True):
         earlier = {table["name"]: table for table in old["tables"]}
@@ -148,7 +149,7 @@ def _shard_cells(shard: ShardStats) -> list[object]:
 
 
 def _writer_rows(shards: list[ShardStats]) -> Iterator[list[object]]:
-    """A writer is as far as its slowest shard has it."""
+    """A writer's step is the lowest that any shard has from it."""
     parts: dict[tuple[str, int, str], list[_Entry]] = defaultdict(list)
     for shard in shards:
         for writer in shard["writers"]:

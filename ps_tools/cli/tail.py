@@ -1,6 +1,7 @@
 """`tail`: a subscription's events, a line each."""
 
 import re
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -52,7 +53,7 @@ def tail(
             output.say(f"{time.strftime('%H:%M:%S')} {_as_line(event)}")
             for row in rows_of(event.batch) if values and isinstance(event, events.Changes) else ():
                 output.say(f"{row['id']:>20}  {format_values(row['values'])}")
-        print(end="", flush=True)
+        sys.stdout.flush()
 
 
 def _news(subscription: Subscription, live_only: bool) -> Iterator[events.Event]:
@@ -98,9 +99,9 @@ def _as_line(event: events.Event) -> str:
         case events.Changes(table, batch):
             parts = []
             if len(batch):
-                parts.append(f"set {_some(batch.ids)} at step {batch.steps.max()}")
+                parts.append(f"set {_counted_ids(batch.ids)} at step {batch.steps.max()}")
             if len(batch.deleted):
-                parts.append(f"deleted {_some(batch.deleted)}")
+                parts.append(f"deleted {_counted_ids(batch.deleted)}")
             return f"{table}: {', '.join(parts)}"
         case events.CopyStarted(table, shard, reason):
             return f"{table.name}: full copy from shard {shard} begins ({reason.replace('_', ' ')})"
@@ -119,6 +120,6 @@ def _as_line(event: events.Event) -> str:
             return f"run {progress.run} has delivered step {progress.step}{notes}"
 
 
-def _some(ids: Ids) -> str:
+def _counted_ids(ids: Ids) -> str:
     listed = ", ".join(map(str, ids[:_SHOWN_IDS].tolist())) + ", ..." * (len(ids) > _SHOWN_IDS)
     return f"{output.counted(len(ids), 'row')} ({listed})"

@@ -223,8 +223,9 @@ def _report_import(
     for name, table in source.tables.items():
         read, kept = counts[name].read, counts[name].kept
         numbers = {"read": read, "rows": kept, "repeated": read - kept}
-        in_file = isinstance(source, FileSource) and source.found[name].provenance
-        provenance = in_file or Provenance("id", ("values",))
+        provenance = Provenance("id", ("values",))  # These are a backup's columns.
+        if isinstance(source, FileSource):
+            provenance = source.found[name].provenance
         tables.append({"name": name, "kind": table.kind, **numbers, **asdict(provenance)})
         cells.append(
             [name, table.kind, *(f"{n:,}" for n in numbers.values()), *_in_words(provenance)]

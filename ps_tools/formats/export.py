@@ -31,7 +31,7 @@ def export_model(
     folder = path.suffix.lower() != ".parquet" if is_parquet else format_ is Format.DCP
     if prefix and format_ is not Format.DCP:
         raise InvalidInputError("--prefix is for --format dcp; leave it out")
-    # Parquet has the keys as a column. Beside tensors they would fail a strict load.
+    # Parquet has the keys as a column. As extra tensors they would fail a strict load.
     chosen, has_key_tensors = source.tables, source.with_state and not is_parquet
     with (
         drafting(path, folder=folder, overwrite=overwrite) as draft,

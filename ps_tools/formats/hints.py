@@ -53,7 +53,7 @@ class Hints:
         return dtype
 
     def fitted(self, schema: TableSchema) -> TableSchema:
-        """For bare rows: what else the table that they replace says, such as its kind and key."""
+        """Complete an inferred schema with the kind and key of the table that it replaces."""
         known = self.existing.get(schema.name)
         if known is None or known.dim != schema.dim:
             return schema
@@ -70,7 +70,7 @@ class Hints:
 
 
 def converted(values: Array, dtype: DType, where: str) -> Array:
-    """Rounded as `--dtype` asks, but never to infinity."""
+    """Round the values as `--dtype` asks. Raises if a finite value would become infinite."""
     with np.errstate(over="ignore"):
         result = values.astype(dtype, copy=False)
     if values.dtype != dtype and (overflows := np.isinf(result) & np.isfinite(values)).any():

@@ -32,9 +32,9 @@ def import_source(
         tables = {name: replace(t, allow_non_finite=True) for name, t in source.tables.items()}
         source = replace(source, tables=tables)
     check_fits(source, client, overwrite=overwrite)
-    whole = source.with_key_tables()
-    advance = meter("Checking rows", sum(map(whole.expected_rows, whole.tables)))
-    checked = {name: _check_rows(whole, name, advance) for name in whole.tables}
+    with_keys = source.with_key_tables()
+    advance = meter("Checking rows", sum(map(with_keys.expected_rows, with_keys.tables)))
+    checked = {name: _check_rows(with_keys, name, advance) for name in with_keys.tables}
     checked = {name: checked[name] for name in source.tables}
     load(source, client, meter, takeover=takeover)
     # To find repeats here would take memory for every id. The servers have them sorted.

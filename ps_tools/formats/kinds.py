@@ -30,7 +30,7 @@ class Format(StrEnum):
 
 
 def format_for(path: Path, asked: Format | None) -> Format:
-    """Of a file to be written."""
+    """The format to write: the one that was asked for, or else that of the path's suffix."""
     try:
         return asked or Format(path.suffix.lower().removeprefix("."))
     except ValueError:
@@ -40,7 +40,7 @@ def format_for(path: Path, asked: Format | None) -> Format:
 
 
 def format_in(path: Path) -> Format | Literal["npy", "zip"] | None:
-    """By how the file begins, whatever its name."""
+    """The format that the file's first bytes show, whatever its name."""
     start = _start_of(path) if path.is_file() else b""
     if start.startswith(b"PAR1"):
         return Format.PARQUET
@@ -56,7 +56,7 @@ def unknown_format(
     expected: str = "a file of vectors that import knows",
     cure: str = "convert it or, if it should be one, fetch it again",
 ) -> InvalidInputError:
-    """Its first bytes tell a reader more than we could: an error page, or a Git LFS pointer."""
+    """The error quotes the first bytes, which may show an error page or a Git LFS pointer."""
     start = _start_of(path)
     found = f"it begins with {start!r}" if start else "it is empty"
     cure = _CURES.get(path.suffix.lower(), cure)

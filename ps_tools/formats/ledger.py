@@ -2,7 +2,7 @@
 
 import sqlite3
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 
@@ -26,17 +26,17 @@ class KeyLedger:
     def __init__(self, table: str, keys: Keys) -> None:
         self._table, self._database = table, _scratch()
         weakref.finalize(self, self._database.close)
-        with _spilling():
+        with _reporting_full_disk():
             self._database.execute("CREATE TABLE keys (id, hash, key)")
             self._database.execute("CREATE TABLE pieces (slot, id, piece)")
             for ids, texts in keys:
                 self._add(ids, key_tables.encode(texts))
             self._check()
 
-    def tables(self) -> list[tuple[TableSchema, int, "partial[Iterator[RowBatch]]"]]:
+    def tables(self) -> list[tuple[TableSchema, int, Callable[[], Iterator[RowBatch]]]]:
         """The schema, count and batches of each companion table."""
         by_id, by_hash = key_tables.schemas_for(self._table)
-        with _spilling():
+        with _reporting_full_disk():
             (ids,) = self._database.execute("SELECT count(DISTINCT id) FROM keys").fetchone()
             (slots,) = self._database.execute("SELECT count(DISTINCT slot) FROM pieces").fetchone()
         return [
@@ -78,7 +78,7 @@ class KeyLedger:
 
     def _batches(self, schema: TableSchema, columns: str) -> Iterator[RowBatch]:
         query = f"SELECT {columns} GROUP BY 1 ORDER BY 1"
-        with _spilling():
+        with _reporting_full_disk():
             cursor = self._database.execute(query)
             while rows := cursor.fetchmany(_BATCH_ROWS):
                 ids, values = zip(*rows, strict=True)
@@ -88,7 +88,7 @@ class KeyLedger:
 
 def repeated_id(batches: Iterable[Ids]) -> int | None:
     """Some id that comes twice, if any does."""
-    with _spilling(), closing(_scratch()) as database:
+    with _reporting_full_disk(), closing(_scratch()) as database:
         database.execute("CREATE TABLE ids (id)")
         for ids in batches:
             database.executemany("INSERT INTO ids VALUES (?)", zip(ids.tolist()))
@@ -102,7 +102,7 @@ def _scratch() -> sqlite3.Connection:
 
 
 @contextmanager
-def _spilling() -> Iterator[None]:
+def _reporting_full_disk() -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:

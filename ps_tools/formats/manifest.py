@@ -28,7 +28,7 @@ class Manifest:
     schemas: list[TableSchema] = field(default_factory=list)
     progress: Progress = field(default_factory=Progress)
     checksums: dict[str, str] = field(default_factory=dict)
-    """By tensor, for safetensors, which has none of its own."""
+    """Each tensor's checksum, since the safetensors format has no checksums of its own."""
     key_column: str | None = None
     """For Parquet, the column of the rows' text keys."""
 
@@ -68,7 +68,7 @@ class Manifest:
 
 
 def with_room_for(schema: TableSchema, batches: Iterable[Ids], count: int) -> TableSchema:
-    """The claimed bound if it holds these `count` ids, a higher one if they fill that, or none."""
+    """Fit `num_rows` to these `count` ids: raise it if they are dense, and otherwise lift it."""
     if schema.num_rows is None:
         return schema
     # Seen as unsigned, negative ids are huge.

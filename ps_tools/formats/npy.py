@@ -48,7 +48,7 @@ def _batches(
     most = max(limits.BATCH_BYTES // schema.row_bytes, 1)
     for start in range(0, count, most):
         stop = min(start + most, count)
-        # Mapped anew for each batch, since the pages of one mapping would add up to the file.
+        # Map the file anew for each batch. A lasting mapping would keep every page resident.
         rows = np.array(_mapped(path)[start:stop], order="C")
         yield RowBatch(
             _ids(ids_file, start, stop) if ids_file else np.arange(start, stop),

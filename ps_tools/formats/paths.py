@@ -129,7 +129,8 @@ def _list_folder(folder: Path, hints: Hints) -> Listing:
     parts = [p for p in found if p.suffix.lower() == ".parquet" or format_in(p) is Format.PARQUET]
     if len(indexes) > 1:
         raise InvalidInputError(
-            f"{str(folder)!r} has several indexes, {_some(indexes, folder)}; give the path of one"
+            f"{str(folder)!r} has several indexes, {_listed_paths(indexes, folder)}; give the "
+            "path of one"
         )
     if indexes:
         listing = list_tensors(open_index(indexes[0]), hints, "safetensors")
@@ -145,11 +146,17 @@ def _list_folder(folder: Path, hints: Hints) -> Listing:
     else:
         raise InvalidInputError(
             f"{str(folder)!r} has no safetensors files and no Parquet parts; "
-            + (f"give the path of a file, such as {_some(found, folder)}" if found else "check it")
+            + (
+                f"give the path of a file, such as {_listed_paths(found, folder)}"
+                if found
+                else "check it"
+            )
         )
     data = {path for path in found if path.suffix.lower() in (".safetensors", ".parquet", ".npy")}
     if left := sorted(data.difference(listing.files)):
-        logger.warning("left out %s; to import such a file, give its path", _some(left, folder))
+        logger.warning(
+            "left out %s; to import such a file, give its path", _listed_paths(left, folder)
+        )
     return listing
 
 
@@ -168,12 +175,12 @@ def _list_parquet(parts: list[Path], path: Path, hints: Hints) -> Listing:
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
-    """In order of name, less what Hadoop and its heirs take to be hidden."""
+    """The files in order of name, except those that Hadoop and Spark treat as hidden."""
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or (path.name.startswith("_") and "=" not in path.name):
             continue
         yield from _files_under(path) if path.is_dir() else [path]
 
 
-def _some(paths: list[Path], folder: Path) -> str:
+def _listed_paths(paths: list[Path], folder: Path) -> str:
     return listed((repr(str(path.relative_to(folder))) for path in paths), _SHOWN)

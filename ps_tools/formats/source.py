@@ -51,7 +51,7 @@ class Listing:
 
 @dataclass(frozen=True, kw_only=True)
 class FileSource(Source):
-    """Its ids may come in any order, and more than once."""
+    """Unlike in other sources, a table's ids may come in any order, and more than once."""
 
     found: Mapping[str, TableRows]
 

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def copy_for_resuming(source: FleetSource, target: Client, meter: Meter) -> FleetSource | None:
-    """As `loader.copy_model`, since the live rows may be of a step at which no state was saved.
+    """Copy the snapshots too, since the live rows may be of a step without saved trainer state.
 
     It does nothing and returns None if a plain copy will do, or is all that the token allows.
     """
@@ -64,7 +64,7 @@ def _copy_with_snapshots(source: FleetSource, target: Client, meter: Meter) -> F
 
 
 def _resumable(history: History) -> list[str]:
-    """The newest whole snapshot, and those before it that the trainer took by itself."""
+    """The newest whole snapshot, and the automatic snapshots of its lineage before it."""
     *earlier, newest = history.whole()
     own = (each for each in earlier if each.expires and each.lineage == newest.lineage)
     return [each.name for each in (*own, newest)]

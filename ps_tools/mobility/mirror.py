@@ -26,7 +26,7 @@ class Update:
     copied: list[str] = field(default_factory=list)
     deleted: list[str] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)
-    """Those that it moved, with their snapshots. `latest` is among them."""
+    """The labels that the pass moved, including `latest`, each with its snapshot."""
     rows: int = 0
 
     def __bool__(self) -> bool:
@@ -54,7 +54,7 @@ class Mirror:
         before = checked_history(self._target)
         orphans = self.claim(ours, before)
         for snapshot in ours.snapshots.values():
-            if snapshot.complete and self._copy(ours, snapshot, before, orphans):
+            if snapshot.complete and self._copy_if_lacking(ours, snapshot, before, orphans):
                 update.copied.append(snapshot.name)
         tip = self.publish(ours)
         if tip and self._role == _Role.ROLE_MIRROR:
@@ -77,7 +77,10 @@ class Mirror:
         delivery.end(request)
 
     def claim(self, ours: History, theirs: History) -> set[str]:
-        """Record the copy as this source's, or raise. Returns the ids that only it has left."""
+        """Record that the target is a copy of this source, or raise if it is not one.
+
+        Returns the orphans: the ids of snapshots that the copy has and the source has lost.
+        """
         described = residence.describe(self._target)
         records = [each.residence for each in described]
         for each in described:
@@ -143,7 +146,7 @@ class Mirror:
     def _shards(self) -> range:
         return range(len(self._target.placement()))
 
-    def _copy(
+    def _copy_if_lacking(
         self, ours: History, snapshot: SnapshotInfo, theirs: History, orphans: set[str]
     ) -> bool:
         parts = theirs.parts.get(snapshot.name, {})
@@ -164,7 +167,7 @@ class Mirror:
                 self.replicator.send(source, shards).end(request)
 
     def _delete(self, snapshot: SnapshotInfo) -> bool:
-        """One that is being read there, or has been given a label there, stays for now."""
+        """Returns False if the snapshot stays, because it is leased or labelled on the copy."""
         with suppress(ConflictError):
             if snapshot.expires:
                 return operations.expire_one(self._target, snapshot.name)

@@ -17,8 +17,8 @@ from ps_tools.mobility.mirror import Mirror
 
 logger = logging.getLogger(__name__)
 
-_LITTLE_ROWS = 10_000
-"""With so few to send, the pause of writes is hardly longer than its calls."""
+_FEW_ROWS = 10_000
+"""Sending this many rows hardly lengthens the pause of writes."""
 _ROUNDS = 8
 _Role = rpc.Residence.Role
 
@@ -31,7 +31,7 @@ class Moved:
 
 
 class Move:
-    """Of one model. Neither client may follow moves: see `residence.staying`."""
+    """The move of one model. Neither client may follow moves: see `residence.staying`."""
 
     def __init__(self, source: Client, target: Client, meter: Meter) -> None:
         self._source, self._target = source, target
@@ -39,7 +39,7 @@ class Move:
         self._destination = residence.addresses(target)
 
     def prepare(self) -> None:
-        """Copy the model until little is left, or until that stops getting less."""
+        """Copy the model until few rows are left, or until the remainder stops shrinking."""
         records = _records(self._source)
         if any(record.role == record.ROLE_LEAVING for record in records):
             return  # an earlier attempt has stopped its writes
@@ -55,7 +55,7 @@ class Move:
             with suppress(NotReadyError):  # rows have changed between the reads of their slices
                 self._mirror.send_live(rpc.EndCopyRequest())
             sent = replicator.rows_sent - before
-            if sent <= _LITTLE_ROWS or (last is not None and sent > last * 3 // 4):
+            if sent <= _FEW_ROWS or (last is not None and sent > last * 3 // 4):
                 return
             last = sent
 
@@ -87,13 +87,14 @@ class Move:
         return frozen
 
     def _copy_the_rest(self, move: str) -> None:
-        """Until nothing has changed meanwhile, since a shard may still be ending a load."""
+        """Copy until no shard has changed meanwhile, since a shard may still be ending a load."""
         changed = None
         while True:
             shards = residence.describe(self._source, with_state=True)
             if any(shard.residence.move != move for shard in shards):
                 raise NotReadyError("a shard has lost the record of this move; run it again")
-            if changed == (changed := [shard.changed for shard in shards]):
+            before, changed = changed, [shard.changed for shard in shards]
+            if changed == before:
                 break
             self._mirror.update()
             self._mirror.send_live(
@@ -111,7 +112,9 @@ class Move:
                 logger.warning(
                     "label %r of model %r does not point at %r on the new fleet; promote a "
                     "snapshot that every shard has",
-                    *(name, ours.model, label.snapshot),
+                    name,
+                    ours.model,
+                    label.snapshot,
                 )
         records = _records(self._target)
         arrived = rpc.Residence(
@@ -136,7 +139,7 @@ class Move:
 
 
 def cancel(source: Client) -> bool:
-    """Let a model take writes again whose move was cut short. Returns whether there was one."""
+    """Undo an interrupted move that has not switched. Returns whether there was such a move."""
     records = _records(source)
     if any(record.moved for record in records):
         return False

@@ -28,7 +28,7 @@ class Recovery:
 
     model: str
     shards: list[int] = field(default_factory=list)
-    """Those whose live rows were refilled."""
+    """The shards whose live rows were refilled."""
     live: str | None = None
     """The snapshot that those rows now equal."""
     snapshots: list[str] = field(default_factory=list)
@@ -77,7 +77,7 @@ class _Attempt:
         """No shard has live rows, or knows anything that is later than the backup."""
         leading = saved if self._is_blank else fleet
         self._head = leading.head
-        self._line = (
+        self._ancestry = (
             {each.id for each in leading.snapshots.values() if not each.abandoned}
             if self._is_behind
             else standing.ancestry(backup, fleet)
@@ -104,7 +104,7 @@ class _Attempt:
             self._refill(base)
         elif self._lost:
             self._done.warnings.append("a writer holds the live rows, and they are left to it")
-        if not self._unattended:  # since keys that were set after the backup are lost by it
+        if not self._unattended:  # Refilling loses the keys that were set after the backup.
             self._refill_keys()
         if self._is_behind and not self._is_blank and (newest := self._saved.newest()):
             self._done.warnings.append(
@@ -126,12 +126,12 @@ class _Attempt:
         return not (self._unattended and removed and all(shard.empty for shard in self._shards))
 
     def _base(self) -> SnapshotInfo | None:
-        """The newest snapshot that the live model comes from, and that can be had whole."""
+        """The newest snapshot that the live model comes from, and that has all its parts."""
         found = [
             (history.order(each), each)
             for history in (self._fleet, self._saved)
             for each in history.snapshots.values()
-            if each.complete and each.id in self._line
+            if each.complete and each.id in self._ancestry
         ]
         return max(found, key=lambda pair: (pair[1].whole, pair[0]), default=(0, None))[1]
 
@@ -191,7 +191,7 @@ class _Attempt:
 
     def _link(self, request: rpc.CopyHistoryRequest, shard: rpc.ListSnapshotsResponse) -> None:
         parent = ""
-        for part in (part for part in shard.snapshots if part.token in self._line):
+        for part in (part for part in shard.snapshots if part.token in self._ancestry):
             request.snapshots.add(name=part.name, token=part.token, parent=parent)
             parent = part.token
         request.head.snapshot = parent or request.head.snapshot
@@ -238,7 +238,7 @@ class _Attempt:
             name for name in live.tables.keys() & partly_lost if not live.tables[name].loading
         }
         for snapshot in reversed(self._saved.snapshots.values()):
-            if tables and snapshot.id in self._line:
+            if tables and snapshot.id in self._ancestry:
                 source = BackupSource.of(self._archive, self._backup, snapshot.name)
                 found = sorted(filter(source.has_keys, tables))
                 load_keys(source, self._client, found, takeover=False)

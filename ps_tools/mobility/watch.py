@@ -44,7 +44,7 @@ class _Watched:
     snapshots: int = 0
     errors: int = 0
     versions: list[int] | None = None
-    """Of the source's listings, as they were last mirrored."""
+    """The versions of the source's snapshot listings when they were last mirrored."""
     behind_since: float | None = None
     checked_at: float = 0.0
     retry_at: float = 0.0
@@ -89,7 +89,7 @@ def watch(
             if time.monotonic() >= listed_at + _LIST_SECONDS:
                 listed_at = time.monotonic()
                 try:
-                    _keep_to(watched, models(), source, target, meter)
+                    _watch_only(watched, models(), source, target, meter)
                 except PSError as error:
                     if not error.transient:
                         raise
@@ -104,10 +104,10 @@ def watch(
                         logger.warning("model %r is not mirrored for now: %s", each.model, error)
             time.sleep(_POLL_SECONDS)
     finally:
-        _keep_to(watched, [], source, target, meter)
+        _watch_only(watched, [], source, target, meter)
 
 
-def _keep_to(
+def _watch_only(
     watched: dict[str, _Watched], models: list[str], source: Client, target: Client, meter: Meter
 ) -> None:
     for model in watched.keys() - set(models):

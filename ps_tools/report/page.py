@@ -79,7 +79,7 @@ def _share(ratio: float) -> str:
 
 
 def _bars(histogram: Histogram, *beside: Histogram) -> Iterator[dict[str, float]]:
-    """For bins that have rows, on a scale that those `beside` share."""
+    """A bar for each bin that has rows, on a scale shared with the histograms `beside`."""
     most, width = _top(histogram, *beside), _CHART_WIDTH / len(histogram.bins)
     for index, (low, high, rows) in enumerate(histogram.bins):
         if rows:
@@ -118,7 +118,7 @@ def _ticks(histogram: Histogram) -> list[tuple[float, str]]:
 
 
 def _place(points: Array, projection: Projection) -> list[list[int]]:
-    """In pixels. A point that is far out keeps its direction, and lies on the frame."""
+    """The points in pixels. An outlier keeps its direction, and is drawn on the frame."""
     reach = _ROOM_FOR_OUTLIERS * projection.reach
     inside = points / np.maximum(np.abs(points).max(axis=1, keepdims=True), reach)
     pixels: list[list[int]] = (

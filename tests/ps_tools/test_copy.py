@@ -7,12 +7,6 @@ from tests.support.certificates import Secrets
 from tests.support.inspecting import ADAGRAD, ODD_IDS, Inspector, contents, fill, stored
 
 
-@pytest.fixture
-def fleet_client(shared_fleet, model_name):
-    with Client(shared_fleet[0].address, model_name) as client:
-        yield client
-
-
 def test_a_model_moves_to_a_fleet_of_another_size_with_all_that_its_rows_have(client, fleet_client):
     written = {
         "user": fill(client, "user", [*ODD_IDS, *range(10, 900)], state=ADAGRAD, step=8),

@@ -17,12 +17,10 @@ from ps_core import limits
 from ps_core.arrays import as_array
 from ps_tools.formats.tensors import dcp_writer
 from ps_tools.formats.tensors.blocks import boxes
-from tests.support.importing import IDS, MATRIX, ROWS, imported, refusal, rows_by_id
+from tests.support.importing import IDS, MATRIX, NUMBERED, ROWS, imported, refusal, rows_by_id
 from tests.support.inspecting import ADAGRAD, Inspector, contents, fill, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
-
-NUMBERED = dict(enumerate(MATRIX.tolist()))
 
 
 def state_dict():

@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ps_tools.formats.columns.cells import Cells
-from tests.support.importing import IDS, MATRIX, ROWS, VECTORS, imported, parquet, refusal
+from tests.support.importing import IDS, MATRIX, NUMBERED, ROWS, VECTORS, imported, parquet, refusal
 
 TEXT = [str(each) for each in IDS]
 LABELS, COUNTS, WORDS = [0, 1, 0, 1], [3, 2, 0, 1], ["a", "b", "c", "d"]
@@ -68,7 +68,7 @@ def test_in_doubt_no_other_column_is_taken(client, tmp_path, ids, others, metada
 def test_rows_without_ids_are_numbered_only_when_asked(client, tmp_path, others):
     path = parquet(tmp_path / "t.parquet", {"emb": VECTORS, **others}, row_group_size=3)
     assert "--row-numbers" in refusal(client, path)
-    assert imported(client, path, "--row-numbers") == dict(enumerate(MATRIX.tolist()))
+    assert imported(client, path, "--row-numbers") == NUMBERED
     assert client.table("t").num_rows == 4
     parquet(tmp_path / "u.parquet", {"emb": VECTORS})
     assert "no sure order" in refusal(client, tmp_path, "--row-numbers")
@@ -98,7 +98,7 @@ def test_the_ranges_of_parts_are_ids_unless_they_start_afresh_or_are_stale(clien
     write("item", 0, 4)
     assert "reset_index()" in refusal(client, tmp_path)
     write(None, 2, 4)
-    assert imported(client, tmp_path) == dict(enumerate(MATRIX.tolist()))
+    assert imported(client, tmp_path) == NUMBERED
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,19 @@ import pytest
 from safetensors.numpy import save_file
 
 from ps_core import limits
-from tests.support.importing import IDS, MATRIX, ROWS, imported, parquet, refusal, rows_by_id
+from tests.support.importing import (
+    IDS,
+    MATRIX,
+    NUMBERED,
+    ROWS,
+    imported,
+    parquet,
+    refusal,
+    rows_by_id,
+)
 from tests.support.inspecting import Inspector, fill, stored
 
 INDEX = "model.safetensors.index.json"
-NUMBERED = dict(enumerate(MATRIX.tolist()))
 SHARDS = {
     "model-00001-of-00002.safetensors": {"user.weight": MATRIX, "top.weight": -MATRIX},
     "model-00002-of-00002.safetensors": {"top.bias": MATRIX[0], "user.weight:ids": np.uint16(IDS)},

@@ -1,4 +1,4 @@
-"""rank, neighbors and history, and the rows that describe and diff name."""
+"""rank, neighbors, history and describe, and the rows that diff names."""
 
 import itertools
 import math
@@ -194,3 +194,31 @@ def test_a_snapshot_does_not_expire_while_a_command_is_busy_with_another(start_s
             wait_until(lambda: cut(next(steps)) and second not in client.snapshots())
             assert next(source.rows("t")).rows.tolist() == [[1.0]]
         wait_until(lambda: cut(next(steps)) and first not in client.snapshots())
+
+
+def test_describe_counts_every_row_in_the_right_bin(any_client):
+    batch = fill(any_client, "t", range(3000), dim=8, step=5000, allow_non_finite=True)
+    with any_client.writer() as writer:
+        writer.put("t", [-1, -2], [[0.0] * 8, [np.nan] * 8], step=5000)
+    found = Inspector(any_client).json("describe", "t")
+    assert [found[key] for key in ("rows", "zero", "non_finite", "step")] == [3002, 1, 1, 5000]
+    norms = np.sqrt((batch.rows.astype(float) ** 2).sum(axis=1))
+    zeros, *bins = found["norm"]["histogram"]
+    assert zeros == {"from": 0, "to": 0, "rows": 1} and 6 <= len(bins) <= 12
+    assert [b["rows"] for b in bins] == [
+        ((norms >= b["from"]) & (norms < b["to"])).sum() for b in bins
+    ]
+    assert found["norm"]["mean"] == pytest.approx(norms.sum() / 3001)
+    ages, bins = np.append(5000 - batch.steps, [0, 0]), found["age"]["histogram"]
+    assert [b["rows"] for b in bins] == [
+        ((ages >= b["from"]) & (ages <= b["to"])).sum() for b in bins
+    ]
+    assert sum(b["rows"] for b in bins) == 3002 and found["age"]["max"] == ages.max()
+    assert "█" in Inspector(any_client).text("describe", "t")
+    assert Inspector(any_client).json("describe", "t", "--limit", 7)["rows"] == 7
+
+
+def test_describe_takes_an_empty_table(client):
+    client.create_table("t", 2)
+    assert "0 rows" in Inspector(client).text("describe", "t")
+    assert Inspector(client).json("describe", "t")["norm"]["mean"] is None

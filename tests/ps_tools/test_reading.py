@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,10 +7,8 @@ from typer.testing import CliRunner
 
 from ps_client import TableSchema
 from ps_tools.cli import app
-from tests.support.inspecting import ADAGRAD, ODD_IDS, Inspector, fill, strict_json
+from tests.support.inspecting import ADAGRAD, COMMAND, ODD_IDS, Inspector, fill, strict_json
 from tests.support.servers import free_port, wait_until
-
-COMMAND = Path(sys.executable).with_name("ps-inspect")
 
 
 def test_tables_lists_shapes_steps_and_counts(any_client):

@@ -22,12 +22,6 @@ def inspect(client, tmp_path):
     return Inspector(client)
 
 
-@pytest.fixture
-def other(shared_fleet, model_name):
-    with Client(shared_fleet[0].address, model_name) as client:
-        yield client
-
-
 def assert_has_the_keys(client):
     assert client.get("item", keys=NAMES).rows.tolist() == MATRIX.tolist()
     assert client.get_keys("item", IDS) == NAMES
@@ -130,31 +124,33 @@ def test_a_state_dict_has_no_keys(inspect, tmp_path):
 
 
 @pytest.mark.parametrize("way", ["e.parquet", "e.safetensors", "backup", "copy"])
-def test_choosing_a_table_brings_its_keys(client, inspect, other, tmp_path, way):
+def test_choosing_a_table_brings_its_keys(client, inspect, fleet_client, tmp_path, way):
     if way == "backup":
         client.create_snapshot("s")
         inspect.text("backup", tmp_path / way)
     elif way != "copy":
         inspect.text("export", tmp_path / way, "item", "--state")
     if way == "copy":
-        summary = inspect.json("copy", "item", "--to", other.address)
+        summary = inspect.json("copy", "item", "--to", fleet_client.address)
     else:
-        summary = Inspector(other).json("import", tmp_path / way, "item")
+        summary = Inspector(fleet_client).json("import", tmp_path / way, "item")
     assert [table["name"] for table in summary["tables"]] == ["item"]
-    assert_has_the_keys(other)
+    assert_has_the_keys(fleet_client)
 
 
-def test_a_backup_of_changes_has_the_keys_that_were_set_since(client, inspect, other, tmp_path):
+def test_a_backup_of_changes_has_the_keys_that_were_set_since(
+    client, inspect, fleet_client, tmp_path
+):
     for name in ("first", "second"):
         client.set_keys("item", [13], [name], replace=True)
         client.create_snapshot(name)
         inspect.text("backup", tmp_path / "backup")
-    Inspector(other).text("import", tmp_path / "backup")
-    assert other.get_keys("item", IDS) == ["second", *NAMES[1:]]
+    Inspector(fleet_client).text("import", tmp_path / "backup")
+    assert fleet_client.get_keys("item", IDS) == ["second", *NAMES[1:]]
 
 
 @pytest.mark.slow
-def test_a_backup_keeps_the_keys_that_a_shard_has_lost(start_fleet, other, tmp_path):
+def test_a_backup_keeps_the_keys_that_a_shard_has_lost(start_fleet, fleet_client, tmp_path):
     shards, ids, url = start_fleet([1, 1]), np.arange(20), tmp_path / "backup"
     back_up = ["backup", url, "--keep", 1, "--keep-hours", 0]
     with Client(shards[0].address) as client:
@@ -173,8 +169,8 @@ def test_a_backup_keeps_the_keys_that_a_shard_has_lost(start_fleet, other, tmp_p
             client.create_snapshot(name)
             backup = Inspector(client).json(*back_up)
     assert [each["name"] for each in backup["snapshots"]] == ["keyed", "last"]
-    Inspector(other).text("import", url, "--snapshot", "keyed")
-    assert other.get_keys("t", ids) == keys
+    Inspector(fleet_client).text("import", url, "--snapshot", "keyed")
+    assert fleet_client.get_keys("t", ids) == keys
 
 
 def test_rows_that_replace_a_table_do_not_inherit_its_keys(client, inspect, tmp_path):

@@ -3,17 +3,14 @@ import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
 from ps_client import Client
-from tests.support.inspecting import Inspector, fill, strict_json
+from tests.support.inspecting import COMMAND, Inspector, fill, strict_json
 from tests.support.servers import wait_until
-
-COMMAND = Path(sys.executable).with_name("ps-inspect")
 
 
 def lines_of(text):
@@ -145,31 +142,3 @@ def test_top_shows_a_dead_shard_as_away_and_reads_fail_by_its_name(start_fleet):
         text = Inspector(client).text("top", "--count", 1)
         assert ["1", dead.address, "away"] in [line.split()[:3] for line in text.splitlines()]
         wait_until(lambda: dead.address in Inspector(client).error("scan", "t", "--timeout", 0.5))
-
-
-def test_describe_counts_every_row_in_the_right_bin(any_client):
-    batch = fill(any_client, "t", range(3000), dim=8, step=5000, allow_non_finite=True)
-    with any_client.writer() as writer:
-        writer.put("t", [-1, -2], [[0.0] * 8, [np.nan] * 8], step=5000)
-    found = Inspector(any_client).json("describe", "t")
-    assert [found[key] for key in ("rows", "zero", "non_finite", "step")] == [3002, 1, 1, 5000]
-    norms = np.sqrt((batch.rows.astype(float) ** 2).sum(axis=1))
-    zeros, *bins = found["norm"]["histogram"]
-    assert zeros == {"from": 0, "to": 0, "rows": 1} and 6 <= len(bins) <= 12
-    assert [b["rows"] for b in bins] == [
-        ((norms >= b["from"]) & (norms < b["to"])).sum() for b in bins
-    ]
-    assert found["norm"]["mean"] == pytest.approx(norms.sum() / 3001)
-    ages, bins = np.append(5000 - batch.steps, [0, 0]), found["age"]["histogram"]
-    assert [b["rows"] for b in bins] == [
-        ((ages >= b["from"]) & (ages <= b["to"])).sum() for b in bins
-    ]
-    assert sum(b["rows"] for b in bins) == 3002 and found["age"]["max"] == ages.max()
-    assert "█" in Inspector(any_client).text("describe", "t")
-    assert Inspector(any_client).json("describe", "t", "--limit", 7)["rows"] == 7
-
-
-def test_describe_takes_an_empty_table(client):
-    client.create_table("t", 2)
-    assert "0 rows" in Inspector(client).text("describe", "t")
-    assert Inspector(client).json("describe", "t")["norm"]["mean"] is None

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.servers import free_port
+
 DOCS = Path(__file__).parents[2] / "docs"
 
 
@@ -29,6 +31,12 @@ def open_terminal(folder, monkeypatch, *pages):
                 (folder / name[1]).write_text(code)
     monkeypatch.chdir(folder)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+
+
+def keep_torchrun_on_loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("PET_MASTER_ADDR", "127.0.0.1")  # torchrun's options
+    monkeypatch.setenv("PET_MASTER_PORT", str(free_port()))
 
 
 @contextlib.contextmanager

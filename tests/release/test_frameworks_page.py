@@ -10,8 +10,14 @@ import torch
 from safetensors.torch import load_file
 
 from ps_client import Client
-from tests.release.pages import commands_by_section, open_terminal, run, running
-from tests.support.servers import free_port, wait_until
+from tests.release.pages import (
+    commands_by_section,
+    keep_torchrun_on_loopback,
+    open_terminal,
+    run,
+    running,
+)
+from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_server_has, stored_state
 
 pytestmark = pytest.mark.slow
@@ -23,9 +29,7 @@ COMMANDS = commands_by_section("frameworks.md")
 def terminal(server, tmp_path, monkeypatch):
     open_terminal(tmp_path / "reader", monkeypatch, "tutorial.md", "frameworks.md")
     monkeypatch.setenv("PS_ADDRESS", server.address)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("PET_MASTER_ADDR", "127.0.0.1")  # torchrun's options
-    monkeypatch.setenv("PET_MASTER_PORT", str(free_port()))
+    keep_torchrun_on_loopback(monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +51,7 @@ def test_a_framework_that_is_killed_ends_like_an_unbroken_run(framework):
         assert_server_has(client, stored_state(unbroken))
 
 
-def test_fsdp2():
+def test_an_fsdp2_job_exports_a_trained_model():
     run(*COMMANDS["FSDP2"])
     run("ps-inspect --model fsdp export fsdp.safetensors --label latest")
     model = runpy.run_path("model.py")["Model"]()

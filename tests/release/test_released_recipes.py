@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from ps_client import Client
-from tests.release.pages import commands_by_section, open_terminal, run
-from tests.support.servers import free_port
+from tests.release.pages import commands_by_section, keep_torchrun_on_loopback, open_terminal, run
 from tests.support.state_dicts import assert_server_has
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
@@ -16,9 +15,7 @@ def commands(released, server, tmp_path, monkeypatch):
     page = released / "docs" / "recipes.md"
     open_terminal(tmp_path / "reader", monkeypatch, page)
     monkeypatch.setenv("PS_ADDRESS", server.address)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("PET_MASTER_ADDR", "127.0.0.1")  # torchrun's options
-    monkeypatch.setenv("PET_MASTER_PORT", str(free_port()))
+    keep_torchrun_on_loopback(monkeypatch)
     return commands_by_section(page)
 
 

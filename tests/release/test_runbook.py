@@ -43,7 +43,7 @@ def shards(start_fleet, monkeypatch):
 
 
 @pytest.fixture
-def released(shards):
+def client(shards):
     """A client of a fleet that has had two releases."""
     with Client() as client:
         release(client, 1)
@@ -61,22 +61,22 @@ def test_the_sections_that_have_commands_are_those_tested_here():
     ]
 
 
-def test_a_lost_disk_is_refilled(shards, released):
+def test_a_lost_disk_is_refilled(shards, client):
     run(*COMMANDS["Before trouble"])
     shards[1].wipe()
     shards[1].start()
     with Client(timeout=1) as impatient, pytest.raises(errors.PSError, match="lost"):
         values(impatient)
     run(*COMMANDS["A lost disk"])
-    assert values(released) == values(released, label="production") == {2}
+    assert values(client) == values(client, label="production") == {2}
 
 
-def test_a_bad_release_is_undone(released):
+def test_a_bad_release_is_undone(client):
     withdraw, roll_back = COMMANDS["A bad release"]
     run(withdraw)
-    assert (values(released, label="production"), values(released)) == ({1}, {2})
+    assert (values(client, label="production"), values(client)) == ({1}, {2})
     run(roll_back)
-    assert values(released) == values(released, label="latest") == {1}
+    assert values(client) == values(client, label="latest") == {1}
 
 
 def fill(disk):
@@ -122,7 +122,7 @@ def test_a_full_disk_takes_writes_again(tmp_path, monkeypatch):
         assert [snapshot.name for snapshot in client.snapshots()] == ["release-1", "release-2"]
 
 
-def test_a_fleet_grows_under_an_open_client(released, monkeypatch):
+def test_a_fleet_grows_under_an_open_client(client, monkeypatch):
     first = free_port()
     while (free_port(), free_port()) != (first + 1, first + 2):
         first = free_port()
@@ -132,5 +132,5 @@ def test_a_fleet_grows_under_an_open_client(released, monkeypatch):
     with serving(start), Client(new) as moved:
         run(move)
         assert len(moved.stats()) == 3 and values(moved, label="production") == {2}
-        release(released, 3)
+        release(client, 3)
         assert values(moved, label="production") == {3}

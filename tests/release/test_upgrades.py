@@ -1,7 +1,6 @@
 """The releases themselves against today's code: shards are upgraded first, and nothing is lost."""
 
 import json
-import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 
 from ps_client import Client, errors
+from tests.release.pages import blocks
 from tests.support.released import TODAY, check_out, run_python
 from tests.support.servers import free_port, importing_from, make_fleet, start_all
 from tests.support.tables import as_dict, contents
@@ -81,7 +81,7 @@ def test_a_released_program_works_at_each_stage_of_an_upgrade(
 @pytest.mark.thorough
 def test_the_released_manuals_samples_run(versions, start_versions, folder, page, client):
     text = (versions["released"] / "docs" / f"{page}.md").read_text()
-    samples = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    samples = blocks("python", text)
     assert any("assert" in sample for sample in samples)  # they check their own results
     (folder / "page.py").write_text("\n".join(samples))
     (shard,) = start_versions(["today"])

@@ -10,6 +10,7 @@ MATRIX = np.arange(12, dtype=np.float32).reshape(4, 3)
 VECTORS = pa.array(list(MATRIX))
 IDS = [13, 10, 17, 11]
 ROWS = dict(zip(IDS, MATRIX.tolist(), strict=True))
+NUMBERED = dict(enumerate(MATRIX.tolist()))
 
 
 def parquet(path, columns, metadata=None, **options):

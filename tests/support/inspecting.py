@@ -1,6 +1,8 @@
 """Running ps-inspect in this process, and filling tables for it to look at."""
 
 import json
+import sys
+from pathlib import Path
 
 import numpy as np
 from typer.testing import CliRunner
@@ -8,6 +10,7 @@ from typer.testing import CliRunner
 from ps_client import RowBatch, StateField
 from ps_tools.cli import app
 
+COMMAND = Path(sys.executable).with_name("ps-inspect")
 ODD_IDS = [-(2**63), -1, 0, 5, 2**31, 2**32 + 5, 2**63 - 1]
 ADAGRAD = (StateField("sum"), StateField("momentum", per_row=True))
 

@@ -22,11 +22,12 @@ _TEXTS = ("string", "large_string", "string_view", "binary", "large_binary", "bi
 _SPARSE = 0
 """The `type` of a Spark ML vector that lists only its values other than zero."""
 MEND = "mend that row or leave it out"
+NOT_STEPS = "rename the column if it does not hold training steps"
 _NOT_IDS = "name the column of ids with --id-column, or one of names with --key-column"
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
-    """Without the wrapping of a pandas categorical or of an extension, such as Arrow's tensors."""
+    """The type inside a pandas categorical or an extension type, such as Arrow's tensors."""
     if isinstance(kind, pa.BaseExtensionType):
         return plain_type(kind.storage_type)
     return kind.value_type if pa.types.is_dictionary(kind) else kind
@@ -46,7 +47,7 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def element_type(kind: pa.DataType) -> pa.DataType | None:
-    """Of a column with a vector of numbers in each row."""
+    """The type of the numbers in a column of vectors, or None for any other column."""
     if pa.types.is_struct(kind) and {"type", "values"} <= {field.name for field in kind}:
         kind = kind.field("values").type
     return kind.value_type if isinstance(kind, _LISTS) and is_number(kind.value_type) else None
@@ -63,7 +64,7 @@ class Cells:
     columns: dict[str, pa.Array]
     path: Path
     rows: Ids
-    """Their numbers in the file."""
+    """The number of each row in the file."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -78,7 +79,7 @@ class Cells:
         return replace(self, columns=columns, rows=self.rows[places])
 
     def without_empty(self, names: Iterable[str]) -> Self:
-        """Less the rows that have nothing in any of those columns, as a spreadsheet leaves them."""
+        """Drop the rows that are empty in all of the named columns, as spreadsheets leave them."""
         empty = np.ones(len(self), bool)
         for column in map(self.plain, names):
             if is_text(column.type):
@@ -111,7 +112,7 @@ class Cells:
         raise self._wrong_type(name, _NOT_IDS)
 
     def keys(self, name: str, *, required: bool) -> list[str]:
-        """With "" for a row that has none. Integers are keys too, as codes of products are."""
+        """The text keys, with "" for a row without one. Integers, such as SKUs, become text."""
         column = self.plain(name)
         if not (is_text(column.type) or pa.types.is_integer(column.type)):
             raise self._wrong_type(name, "store text in it")
@@ -127,11 +128,10 @@ class Cells:
         return keys
 
     def steps(self, name: str) -> Ids:
-        cure = "rename the column if it does not hold training steps"
         if not pa.types.is_integer(self.plain(name).type):
-            raise self._wrong_type(name, cure)
-        steps: Array = self._filled(name, cure).to_numpy()
-        self._refuse(name, (steps < 0) | (steps > MAX_ID), "has {}, which is no step,", cure)
+            raise self._wrong_type(name, NOT_STEPS)
+        steps: Array = self._filled(name, NOT_STEPS).to_numpy()
+        self._refuse(name, (steps < 0) | (steps > MAX_ID), "has {}, which is no step,", NOT_STEPS)
         return steps.astype(np.int64, copy=False)
 
     def numbers(self, name: str) -> Array:
@@ -140,7 +140,7 @@ class Cells:
         return _to_numpy(self._filled(name))
 
     def widths(self, name: str) -> Array:
-        """Of each vector."""
+        """The length of each row's vector."""
         if element_type(self.plain(name).type) is None:
             raise self._wrong_type(name, "store a list of numbers in each row")
         column = self._filled(name)

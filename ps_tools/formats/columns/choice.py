@@ -43,7 +43,9 @@ def values_columns(part: TableFile, header: Header, hints: Hints) -> list[str]:
             return found
         matches = [_named(each, numbers) or _matching(each, numbers) for each in asked.split(",")]
         if not all(matches):
-            raise _ask(part, header, f"has no column of vectors or numbers like {asked!r}")
+            raise _ask_for_values(
+                part, header, f"has no column of vectors or numbers like {asked!r}"
+            )
         return [name for match in matches for name in match]
     if len(found := _named(VALUES, vectors)) == 1:
         return found
@@ -53,12 +55,14 @@ def values_columns(part: TableFile, header: Header, hints: Hints) -> list[str]:
     runs = [run for run in runs if any(_has_fractions(types[name]) for name in run)]
     choices = [[name] for name in floats] or [*([name] for name in vectors), *runs]
     if len(choices) != 1:
-        raise _ask(part, header, "does not make plain which columns hold the values")
+        raise _ask_for_values(part, header, "does not make plain which columns hold the values")
     (choice,) = choices
     if len(choice) > 1 and (missing := _gap_in(choice)) is not None:
-        raise _ask(part, header, f"has columns {choice[0]!r} to {choice[-1]!r} without {missing}")
+        raise _ask_for_values(
+            part, header, f"has columns {choice[0]!r} to {choice[-1]!r} without {missing}"
+        )
     if len(choice) > 1 and (odd := [name for name in choice if is_integer(types[name])]):
-        raise _ask(part, header, f"has integers, which may be ids, in column {odd[0]!r}")
+        raise _ask_for_values(part, header, f"has integers, which may be ids, in column {odd[0]!r}")
     return choice
 
 
@@ -101,7 +105,7 @@ def id_column(
 
 
 def _only_candidate(part: TableFile, header: Header, names: list[str]) -> str | None:
-    """The ids, if no other column could be: a label repeats, and a count has a word beside it."""
+    """The column of ids, or None if another could hold them. docs/files.md has the rules."""
     types = header.types
     called_ids = [name for name in names if SAYS_ID.search(name)]
     index = [name for name in header.index if not name.startswith("__index_level_")]
@@ -122,14 +126,14 @@ def _only_candidate(part: TableFile, header: Header, names: list[str]) -> str | 
     unique = {name for name in keys if len(pc.unique(head.plain(name))) == len(head)}
     integers = [name for name in keys if is_integer(types[name]) and name != UNNAMED_INDEX]
     spelt = [name for name in keys if is_text(types[name]) and spells_integers(head.plain(name))]
-    if declared:  # which only numbers the rows, as it would if the ids stood beside it
+    if declared:  # This index only numbers the rows, so the ids may be in another column.
         return None if unique & {*integers, *spelt} - {declared} else declared
     candidates = called_ids or integers or spelt or [n for n in keys if n == UNNAMED_INDEX]
     if len(candidates) != 1:
         return None
     (candidate,) = candidates
     rivals = unique - {candidate}
-    if called_ids and candidate in unique:  # then a title, or the index left by a sort, is none
+    if called_ids and candidate in unique:  # Then unique titles, or a sort's index, are no rivals.
         rivals &= {name for name in (*integers, *index) if not header.numbers_rows(name)}
     return candidate if not rivals and (called_ids or candidate in unique) else None
 
@@ -139,14 +143,14 @@ def _has_fractions(kind: pa.DataType) -> bool:
 
 
 def _named(wanted: str, names: Collection[str]) -> list[str]:
-    """Exactly, or else whatever its case and the spaces that a spreadsheet left around it."""
+    """The exact name if it exists, or else the names that differ only in case or outer spaces."""
     if wanted in names:
         return [wanted]
     return [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
 
 
 def _matching(pattern: str, names: Iterable[str]) -> list[str]:
-    """In the order of their numbers if they make one run, and else in the file's."""
+    """The matching names: in numeric order if they form one run, and else in the file's order."""
     found = [name for name in names if fnmatch.fnmatchcase(name, pattern.strip())]
     return next((run for run in runs_of(found) if len(run) == len(found)), found)
 
@@ -161,7 +165,7 @@ def runs_of(names: Iterable[str]) -> list[list[str]]:
 
 
 def _gap_in(run: list[str]) -> str | None:
-    """The first number that it lacks, if counted from 0 or 1."""
+    """The first number that the run lacks, counting from 0 or 1."""
     numbers = [int(re.findall(r"[0-9]+", name)[-1]) for name in run]
     for expected, number in enumerate(numbers, min(numbers[0], 1)):
         if number != expected:
@@ -169,7 +173,7 @@ def _gap_in(run: list[str]) -> str | None:
     return None
 
 
-def _ask(part: TableFile, header: Header, cause: str) -> InvalidInputError:
+def _ask_for_values(part: TableFile, header: Header, cause: str) -> InvalidInputError:
     ids = "" if _named(ID, header.types) else ", and --id-column if need be"
     return InvalidInputError(
         f"{str(part.path)!r} {cause}; pass --values-column with a column of lists of numbers, or "

@@ -31,7 +31,7 @@ _UUID_LETTERS = 20
 @dataclass(frozen=True)
 class DeletionVector:
     place: Path | bytes
-    """The file that holds it, or its very bytes."""
+    """The file that holds the vector or, if it is inline in the log, its bytes."""
     offset: int
     size: int
     count: int

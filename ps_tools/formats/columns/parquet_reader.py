@@ -49,7 +49,7 @@ class ParquetFile(TableFile):
             return self._header(file.schema_arrow)
 
     def schema(self) -> pa.Schema:
-        """Of the columns that it stores."""
+        """The schema of the stored columns, without partition keys or a range index."""
         with self._opened() as file:
             return file.schema_arrow
 

@@ -20,7 +20,7 @@ _GROUP_BYTES = 16 * limits.MIB
 
 
 def write_parquet(source: Source, path: Path, advance: Callable[[int], None]) -> None:
-    """Into `path` if that is a folder, and else to it."""
+    """Write a file for each table if `path` is a folder, or else the one table to `path`."""
     for number, table in enumerate(source.tables.values()):
         # The number keeps apart names that differ only in what a file name cannot hold.
         name = f"{number:04}-{re.sub(r'[^A-Za-z0-9_.-]', '_', table.name)[-100:]}.parquet"

@@ -67,7 +67,7 @@ class _Field:
 
     names: list[str]
     width: int | None
-    """Of the vectors in its one column, or None for columns of numbers."""
+    """The length of the vectors in a single column, or None for columns of numbers."""
 
     def __str__(self) -> str:
         first, last = self.names[0], self.names[-1]
@@ -80,7 +80,7 @@ class _Field:
 
 
 @dataclass(frozen=True)
-class _Source:
+class _ChosenColumns:
     """A table's parts, and the columns that were chosen from the first of them that has rows."""
 
     parts: list[TableFile]
@@ -90,7 +90,7 @@ class _Source:
     values: _Field
     keys: str | None
     hashed: bool
-    """Whether a row's id is the hash of its key. Without a column of ids, it is else its number."""
+    """True if ids are hashes of the keys. If False and `ids` is None, they are row numbers."""
 
     @property
     def numbered(self) -> bool:
@@ -101,12 +101,12 @@ class _Source:
         return self.values.width or len(self.values.names)
 
     def cells(self, names: list[str], row_bytes: int) -> Iterator[Cells]:
-        """Less the empty rows, unless ids are row numbers: it is unclear if those take one."""
+        """Read the columns. Empty rows are skipped, unless that would shift row-number ids."""
         most = max(limits.BATCH_BYTES // row_bytes, 1)
-        telling = [name for name in names if name in (self.ids, self.keys, *self.values.names)]
+        essential = [name for name in names if name in (self.ids, self.keys, *self.values.names)]
         for part in self.parts:
             for cells in part.read(names, most):
-                if kept := cells if self.numbered else cells.without_empty(telling or names):
+                if kept := cells if self.numbered else cells.without_empty(essential or names):
                     yield kept
 
     def ids_in(self, cells: Cells) -> Ids:
@@ -125,7 +125,7 @@ class _Source:
             yield self.ids_in(cells)[has_key], list(filter(None, keys))
 
     def dtype_of(self, field: _Field, claimed: DType | None = None) -> DType:
-        """Parquet lacks bfloat16, so only a look at all rows bears out a claim of that."""
+        """The field's type. Parquet lacks bfloat16, so that claim is checked on every row."""
         stored = field.take(self.first.head(field.names, 1)).dtype
         if claimed == BFLOAT16 and stored == np.float32:
             arrays = map(field.take, self.cells(field.names, 4 * self.dim))
@@ -136,33 +136,35 @@ class _Source:
 def _table(
     name: str, parts: list[TableFile], claim: TableSchema | None, step: int, hints: Hints
 ) -> TableRows:
-    source, count = _source(parts, claim, hints), sum(part.count for part in parts)
+    chosen, count = _choose_columns(parts, claim, hints), sum(part.count for part in parts)
     if claim is None:
-        dtype = hints.embedding_dtype(source.dtype_of(source.values), str(source.values))
-        num_rows = count if source.numbered else None
-        schema = hints.fitted(TableSchema(name, source.dim, dtype, num_rows))
+        dtype = hints.embedding_dtype(chosen.dtype_of(chosen.values), str(chosen.values))
+        num_rows = count if chosen.numbered else None
+        schema = hints.fitted(TableSchema(name, chosen.dim, dtype, num_rows))
     else:
-        schema = _as_found(claim, source, count, hints)
+        schema = _as_found(claim, chosen, count, hints)
         if name != schema.name:
             schema = replace(schema, name=name, state_key="")
-    used = [*filter(None, [source.ids, source.keys]), *source.values.names]
-    has_steps = STEP not in used and pa.types.is_integer(source.header.types.get(STEP, pa.null()))
+    used = [*filter(None, [chosen.ids, chosen.keys]), *chosen.values.names]
+    has_steps = STEP not in used and pa.types.is_integer(chosen.header.types.get(STEP, pa.null()))
     used += [STEP] * has_steps + [RAW_ID] * schema.raw_ids + [STATE + f.name for f in schema.state]
-    ignored = tuple(column for column in source.header.shown if column not in used)
-    ids = "(hashes of the keys)" if source.hashed else source.ids
-    provenance = Provenance(ids, tuple(source.values.names), ignored, source.keys)
-    if not source.first.ordered and (twice := repeated_id(source.id_batches())) is not None:
+    ignored = tuple(column for column in chosen.header.shown if column not in used)
+    ids = "(hashes of the keys)" if chosen.hashed else chosen.ids
+    provenance = Provenance(ids, tuple(chosen.values.names), ignored, chosen.keys)
+    if not chosen.first.ordered and (twice := repeated_id(chosen.id_batches())) is not None:
         raise InvalidInputError(
-            f"{str(source.first.path)!r} has several rows with id {twice}, and no order that says "
+            f"{str(chosen.first.path)!r} has several rows with id {twice}, and no order that says "
             "which is the last; delete all but one of them"
         )
     warn = cache(logger.warning)  # once, though the rows are read twice
-    batches = partial(_batches, source, schema, used, None if has_steps else step, hints, warn)
-    keys = partial(source.key_batches, source.keys) if source.keys else None
+    batches = partial(_batches, chosen, schema, used, None if has_steps else step, hints, warn)
+    keys = partial(chosen.key_batches, chosen.keys) if chosen.keys else None
     return TableRows(schema, count, batches, provenance, keys)
 
 
-def _source(parts: list[TableFile], claim: TableSchema | None, hints: Hints) -> _Source:
+def _choose_columns(
+    parts: list[TableFile], claim: TableSchema | None, hints: Hints
+) -> _ChosenColumns:
     filled = [part for part in parts if part.count]
     if not filled and claim is None:
         raise InvalidInputError(
@@ -211,42 +213,42 @@ def _source(parts: list[TableFile], claim: TableSchema | None, hints: Hints) -> 
         raise InvalidInputError(
             f"column {ids!r} would hold both ids and values; change --id-column or --values-column"
         )
-    return _Source(parts, first, header, ids, _Field(names, width), keys, hashed)
+    return _ChosenColumns(parts, first, header, ids, _Field(names, width), keys, hashed)
 
 
 def _width_of(part: TableFile, name: str, if_empty: int) -> int:
     return int(head.widths(name)[0]) if (head := part.head([name], 1)) else if_empty
 
 
-def _as_found(claim: TableSchema, source: _Source, count: int, hints: Hints) -> TableSchema:
-    """An export's schema, less what its columns do not bear out."""
-    dtype = source.dtype_of(source.values, claim.dtype)
+def _as_found(claim: TableSchema, chosen: _ChosenColumns, count: int, hints: Hints) -> TableSchema:
+    """An export's schema, corrected to what its columns really hold."""
+    dtype = chosen.dtype_of(chosen.values, claim.dtype)
     if claim.kind == "embedding":
-        dtype = hints.embedding_dtype(dtype, str(source.values))
+        dtype = hints.embedding_dtype(dtype, str(chosen.values))
     state = tuple(
-        replace(each, dtype=source.dtype_of(_state_field(each, source.dim), each.dtype))
+        replace(each, dtype=chosen.dtype_of(_state_field(each, chosen.dim), each.dtype))
         for each in claim.state
-        if _holds_state(source, each)
+        if _holds_state(chosen, each)
     )
     schema = replace(
         claim,
-        dim=source.dim,
+        dim=chosen.dim,
         dtype=dtype,
-        shape=claim.shape if source.dim == claim.dim else None,
+        shape=claim.shape if chosen.dim == claim.dim else None,
         state=state,
-        raw_ids=claim.raw_ids and RAW_ID in source.header.types and source.ids != RAW_ID,
+        raw_ids=claim.raw_ids and RAW_ID in chosen.header.types and chosen.ids != RAW_ID,
     )
-    schema = with_room_for(schema, source.id_batches(), count)
+    schema = with_room_for(schema, chosen.id_batches(), count)
     warn_if_changed(claim, schema)
     return schema
 
 
-def _holds_state(source: _Source, state: StateField) -> bool:
-    kind = source.header.types.get(name := STATE + state.name, pa.null())
+def _holds_state(chosen: _ChosenColumns, state: StateField) -> bool:
+    kind = chosen.header.types.get(name := STATE + state.name, pa.null())
     if state.per_row:
         return is_number(kind)
     is_vector = element_type(kind) is not None
-    return is_vector and _width_of(source.first, name, source.dim) == source.dim
+    return is_vector and _width_of(chosen.first, name, chosen.dim) == chosen.dim
 
 
 def _state_field(state: StateField, dim: int) -> _Field:
@@ -254,24 +256,24 @@ def _state_field(state: StateField, dim: int) -> _Field:
 
 
 def _batches(
-    source: _Source,
+    chosen: _ChosenColumns,
     schema: TableSchema,
     names: list[str],
     step: int | None,
     hints: Hints,
     warn: Callable[..., None],
 ) -> Iterator[RowBatch]:
-    """`step` is that of every row, or None if a column has them."""
-    convert, empty = hints.dtype == schema.dtype, sum(part.count for part in source.parts)
-    for cells in source.cells(names, schema.row_bytes):
+    """Every row gets `step`. It is None if a column holds the rows' steps."""
+    convert, empty = hints.dtype == schema.dtype, sum(part.count for part in chosen.parts)
+    for cells in chosen.cells(names, schema.row_bytes):
         count, state = len(cells), {}
         empty -= count
         for each in schema.state:
             values = _typed(cells, _state_field(each, schema.dim), each.dtype, convert=False)
             state[each.name] = values.reshape(each.shape(count, schema.dim))
         yield RowBatch(
-            source.ids_in(cells),
-            _typed(cells, source.values, schema.dtype, convert=convert),
+            chosen.ids_in(cells),
+            _typed(cells, chosen.values, schema.dtype, convert=convert),
             cells.steps(STEP) if step is None else np.full(count, step, np.int64),
             state,
             cells.ids(RAW_ID) if schema.raw_ids else None,

@@ -21,7 +21,7 @@ class Header:
     index: list[str] = field(default_factory=list)
     """The columns that were a pandas index."""
     ranges: dict[str, range] = field(default_factory=dict)
-    """Those of them that are not stored."""
+    """The index columns that pandas kept as a range, and did not store."""
 
     @property
     def shown(self) -> list[str]:
@@ -29,12 +29,12 @@ class Header:
         return [n for n in self.types if not (n == UNNAMED_INDEX and self.numbers_rows(n))]
 
     def numbers_rows(self, name: str) -> bool:
-        """Whether that is an index of 0, 1, 2 and so on, as pandas gives to every frame."""
+        """Whether the column is an index of 0, 1, 2 and so on, as pandas gives to every frame."""
         return name in self.ranges and self.ranges[name] == range(len(self.ranges[name]))
 
 
 class TableFile(ABC):
-    """Holds little, since a table may have many thousands of files."""
+    """One file of a table. It keeps little in memory, since there may be many thousands."""
 
     count: int
     manifest: bytes | None = None
@@ -52,10 +52,10 @@ class TableFile(ABC):
 
     @abstractmethod
     def read(self, names: Collection[str], most: int) -> Iterator[Cells]:
-        """Those columns, in batches of at most so many rows."""
+        """The named columns, in batches of at most `most` rows."""
 
     def head(self, names: Collection[str], count: int) -> Cells:
-        """Its first rows that have something in those columns."""
+        """The first rows that are not empty in the named columns."""
         for cells in self.read(names, max(count, _HEAD_ROWS)):
             if filled := cells.without_empty(names):
                 return filled.take(np.arange(min(count, len(filled))))

@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 _HEAD_LINES = 300
 _HEAD_CHARS = limits.MIB // 4
-"""Past these, ten rows are enough to judge by."""
+"""With long lines, the sample ends after this many characters, once it has ten rows."""
 _BATCH_CELLS = 1 << 17
 
 
@@ -104,7 +104,7 @@ class TextFile(TableFile):
         lead = rest[0]
         if self._types[lead] == pa.string() and not hints.key_column:
             hints, rest = replace(hints, key_column=lead), rest[1:]
-        elif self._could_hold_ids(lead) and not (hints.id_column or hints.row_numbers or named):
+        elif self._could_hold_ids(lead) and not (hints.row_numbers or named):
             if not self._are_word_vectors and all(map(self._is_whole, rest)):
                 raise self._ask(lead)
             hints, rest = replace(hints, id_column=lead), rest[1:]
@@ -161,7 +161,7 @@ class TextFile(TableFile):
         return head
 
     def _named_positions(self) -> dict[str, int]:
-        """Less the unnamed columns that are empty. Among bare values, such a one is a flaw."""
+        """Each column's position by name. Empty unnamed columns go, except among bare values."""
         layout = self._layout
         margin = next((n for n in range(layout.width) if len(layout.column(n))), 0)
         given = layout.names or [""] * layout.width
@@ -235,7 +235,7 @@ class TextFile(TableFile):
 
 
 def _type_of(cells: pa.Array) -> pa.DataType:
-    """By most of the cells, so that a stray one is refused by its line and changes no choice."""
+    """The type of most cells. A stray cell does not change it, and is refused by its line."""
     if not len(cells):
         return pa.string()
     if matching(cells, INTEGER).all():

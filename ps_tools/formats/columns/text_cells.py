@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ps_core.arrays import Array, Ids, Mask
-from ps_tools.formats.columns.cells import MEND, Cells
+from ps_tools.formats.columns.cells import MEND, NOT_STEPS, Cells
 
 _SIGN, _EXPONENT = "[-+\N{MINUS SIGN}]?", "(?:[eE][-+]?[0-9]+)?"
 _DOTTED = rf"{_SIGN}(?:[0-9]+\.?[0-9]*|\.[0-9]+){_EXPONENT}"
@@ -43,7 +43,7 @@ def matching(cells: pa.Array, pattern: str) -> Mask:
 
 
 def ungrouped(cells: pa.Array) -> pa.Array:
-    """Trimmed, and without the marks that can only set off thousands."""
+    """Trim the cells, and remove the marks that can only be thousands separators."""
     cells = pc.utf8_trim_whitespace(cells)
     for pattern, mark in _PLAINLY_GROUPED.items():
         if (found := matching(cells, pattern)).any():
@@ -55,7 +55,7 @@ def ungrouped(cells: pa.Array) -> pa.Array:
 class TextCells(Cells):
     lines: Ids
     decimal_mark: str
-    """The one that the file's first rows use."""
+    """A point or a comma, whichever the file's first rows use."""
 
     def take(self, places: Ids) -> Self:
         return replace(super().take(places), lines=self.lines[places])
@@ -72,8 +72,7 @@ class TextCells(Cells):
 
     def steps(self, name: str) -> Ids:
         flawed = ~matching(self.plain(name), r"^[0-9]{1,18}$")
-        cure = "rename the column if it does not hold training steps"
-        self._refuse(name, flawed, "has {}, which is no step,", cure)
+        self._refuse(name, flawed, "has {}, which is no step,", NOT_STEPS)
         return self.ids(name)
 
     def numbers(self, name: str) -> Array:

@@ -36,7 +36,7 @@ class Layout:
     dialect: Dialect
     width: int
     names: list[str] | None
-    """Those in the header, if there is one."""
+    """The columns' names, or None if there is no header."""
     body: Records
     """The first rows of the table itself."""
     title: Records
@@ -44,14 +44,14 @@ class Layout:
     """The count in the first line of a word2vec or fastText file."""
 
     def column(self, position: int) -> pa.Array:
-        """Its cells in the first rows, less the empty ones."""
+        """The column's non-empty cells in the first rows."""
         rows = self.body.take(np.flatnonzero(self.body.widths > position))
         cells = ungrouped(rows.columns([position]))
         return cells.filter(pc.not_equal(cells, ""))
 
     @property
     def decimal_mark(self) -> str:
-        """The commoner one, among the numbers that leave no doubt."""
+        """A point or a comma, whichever more of the unambiguous numbers use."""
         cells = pc.split_pattern_regex(self.body.cells, r"[\s;|()\[\]]+").flatten()
         numbers = cells.filter(matching(cells, NUMBER))
         points, commas = (

@@ -14,7 +14,7 @@ from ps_core import limits
 from ps_core.errors import InvalidInputError
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
-"""It ends with the lengths of the name and of the extra field, which the member's bytes follow."""
+"""A member's header. The name, an extra field and then the member's bytes follow it."""
 _DAMAGE = (BadZipFile, EOFError, RuntimeError, UnicodeError, struct.error, zlib.error)
 """zipfile raises RuntimeError for a password, and for a method that it does not have."""
 
@@ -44,7 +44,7 @@ class Archive:
             ) from None
 
     def members(self) -> dict[int, ZipInfo]:
-        """By where their bytes begin in the archive."""
+        """The members, keyed by the offset at which their bytes begin in the archive."""
         found = {}
         with self.opened() as archive, self.stream() as stream:
             for member in archive.infolist():
@@ -54,7 +54,7 @@ class Archive:
         return found
 
     def verify(self, member: ZipInfo) -> None:
-        """zipfile compares the checksum at the member's end. torch can be told to write none."""
+        """Read the member, so that zipfile checks its CRC. torch can be told to write no CRC."""
         with self.opened() as archive, archive.open(member) as data:
             while member.CRC and data.read(limits.MIB):
                 pass

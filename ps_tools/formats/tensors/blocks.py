@@ -30,7 +30,7 @@ class Block:
     """In bytes. None means row after row."""
 
     def mapped(self) -> Array:
-        """Map it anew for each batch, since the pages of one mapping would add up to the file."""
+        """Map the block anew for each batch. A lasting mapping would keep every page resident."""
         try:
             data = np.memmap(self.file, np.uint8, "r", self.start)
             return np.ndarray(self.shape, self.dtype, data, strides=self.strides)
@@ -73,7 +73,7 @@ class BlockReader:
         self._ends = self._starts + np.array([b.shape for b in blocks], np.int64).reshape(form)
 
     def read(self, *shape: int) -> Array:
-        """Past the tensor's end come the zeros that pad a table's last row."""
+        """The next elements. Past the tensor's end, zeros pad the table's last row."""
         result = np.zeros(math.prod(shape), self._dtype)
         stop, done = min(self._at + len(result), self._size), 0
         for corner, box in boxes(self._shape, self._at, stop):

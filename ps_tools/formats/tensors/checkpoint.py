@@ -22,7 +22,7 @@ _SHOWN = 5
 @dataclass(frozen=True)
 class StoredTensor:
     key: str
-    """Under which it is stored. A tied weight has other keys too."""
+    """The key under which the tensor is stored. A tied weight has other keys too."""
     code: str
     """Its type, as the format names it."""
     dtype: DType
@@ -42,22 +42,22 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class Export:
-    """Our metadata, as some file has it."""
+    """The metadata that `ps-inspect export` wrote into a file."""
 
     about: Manifest
     intact: bool
-    """We wrote that very file. If not, another program saved it again, perhaps with changes."""
+    """False if another program has saved the file again, perhaps with changes."""
 
 
 @dataclass
 class Checkpoint:
     path: Path
-    """As the user gave it."""
+    """The file or folder that the user named."""
     files: list[Path]
     entries: dict[str, StoredTensor] = field(default_factory=dict)
     exports: list[Export] = field(default_factory=list)
     nesting: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """For each key, of a tensor or not, the keys of the nested dictionaries that it joins."""
+    """The path of each value through nested dictionaries: "model.w" has ("model", "w")."""
     rank_files: RankFiles | None = None
     """Set if each rank saved its own files, and no index lists them."""
 
@@ -67,7 +67,7 @@ class Checkpoint:
         if prefix and not kept:
             raise InvalidInputError(
                 f"{str(self.path)!r} has no tensor under {prefix!r}; give --prefix the start of "
-                f"its keys, which are {_some(list(self.entries))}"
+                f"its keys, which are {_listed_keys(list(self.entries))}"
             )
         left = {
             self._branch(key, prefix)
@@ -76,7 +76,7 @@ class Checkpoint:
         }
         if left:
             taken = f"the tensors under {prefix!r} (see --prefix)" if prefix else "only tensors"
-            logger.warning("took %s, and left out %s", taken, _some(sorted(left)))
+            logger.warning("took %s, and left out %s", taken, _listed_keys(sorted(left)))
         return replace(self, entries=kept)
 
     def _branch(self, key: str, prefix: str) -> str:
@@ -98,8 +98,8 @@ class Checkpoint:
         prefixes = sorted(".".join(keys) + "." for keys in found if len(keys) == depth)
         if len(prefixes) > 1:
             raise InvalidInputError(
-                f"{str(self.path)!r} holds several models, under {_some(prefixes)}; choose one "
-                "with --prefix, or pass --prefix '' for all"
+                f"{str(self.path)!r} holds several models, under {_listed_keys(prefixes)}; "
+                "choose one with --prefix, or pass --prefix '' for all"
             )
         return prefixes[0] if prefixes else ""
 
@@ -121,5 +121,5 @@ def file_beside(index: Path, name: str) -> Path:
     return index.parent / place
 
 
-def _some(names: list[str]) -> str:
+def _listed_keys(names: list[str]) -> str:
     return listed(map(repr, names), _SHOWN)

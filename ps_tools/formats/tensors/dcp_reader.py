@@ -73,7 +73,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def metadata_files(folder: Path) -> list[Path]:
-    """One for the checkpoint or, if it was saved without collectives, one for each rank."""
+    """The checkpoint's `.metadata` or, if it was saved without collectives, that of each rank."""
     whole = folder / ".metadata"
     return [whole] if whole.is_file() else sorted(folder.glob("__*.metadata"))
 
@@ -109,7 +109,7 @@ def open_dcp(folder: Path) -> Checkpoint:
         checkpoint.rank_files = RankFiles(folder, "__*.metadata", count, cure, keys_by_rank, saved)
     if checkpoint.files and all(format_in(path) == "safetensors" for path in checkpoint.files):
         stored = open_files(checkpoint.files, folder).entries
-        # Only the metadata knows the shapes, so only it can tell that the last rank's is missing.
+        # Only the metadata knows the shapes, and so can expose a missing last share.
         for key, entry in checkpoint.entries.items():
             blocks = stored[key].blocks if key in stored else list
             checkpoint.entries[key] = replace(entry, blocks=blocks)

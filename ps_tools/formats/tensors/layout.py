@@ -18,7 +18,7 @@ DTYPES: dict[str, DType] = {
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 READABLE = DTYPES | {f"U{bits}": np.dtype(f"uint{bits}") for bits in (16, 32, 64)}
-"""No table has these further types, but ids may."""
+"""No table has the wider unsigned types, but a tensor of ids may."""
 TORCH_DTYPES = {dtype.name: dtype for dtype in READABLE.values()}
 INT64 = DTYPES["I64"]
 METADATA = "__metadata__"

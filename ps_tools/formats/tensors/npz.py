@@ -54,7 +54,7 @@ class _Arrays:
         return StoredTensor(key, stored.name, dtype, shape, path, blocks)
 
     def _locate(self, member: ZipInfo, start: int, block: Block) -> list[Block]:
-        """`block` begins where it does within the member."""
+        """Move `block`, whose start is relative to the member, to where its bytes can be mapped."""
         if member.compress_type == ZIP_STORED:
             self.archive.verify(member)
         else:

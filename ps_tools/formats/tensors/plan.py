@@ -27,7 +27,7 @@ class Sink(Protocol):
 
 
 class Plan:
-    """Without the source's state, it leaves out what a strict `load_state_dict` would refuse."""
+    """An export's tensors. Without `--state`, they are those of a plain `state_dict`."""
 
     def __init__(self, source: Source, advance: Callable[[int], None]) -> None:
         self._source, self._advance = source, advance

@@ -31,20 +31,20 @@ from ps_tools.formats.tensors.layout import (
 from ps_tools.formats.tensors.row_names import with_row_names
 
 _Entries = dict[str, StoredTensor]
-"""A table's tensors, by what follows its key in theirs."""
+"""A table's tensors, by the suffix of their keys, such as "" or ":ids"."""
 
 
 def list_tensors(checkpoint: Checkpoint, hints: Hints, format_: str) -> Listing:
     # A safetensors file gives ids as `KEY:ids`. In the others, any array may hold them.
-    is_loose = format_ in (".npz", "torch.save")
-    options = ["name", "id_column", "key_column", "row_numbers"] * is_loose
+    has_bare_arrays = format_ in (".npz", "torch.save")
+    options = ["name", "id_column", "key_column", "row_numbers"] * has_bare_arrays
     prefix = checkpoint.model_prefix() if hints.prefix is None else as_prefix(hints.prefix)
     if checkpoint.rank_files:
         options.append("files")
         checkpoint.rank_files.check(hints.files, prefix)
     hints.allow_only(format_, "dense", "dtype", "prefix", *options)
     checkpoint = checkpoint.under(prefix)
-    if is_loose:
+    if has_bare_arrays:
         checkpoint = _renamed(with_row_names(checkpoint, hints), hints.name)
     for pattern in hints.dense:
         if not any(fnmatch.fnmatchcase(key, pattern) for key in checkpoint.entries):
@@ -69,7 +69,7 @@ def list_tensors(checkpoint: Checkpoint, hints: Hints, format_: str) -> Listing:
             continue
         entries = _take(left, key)
         if entries[VALUES].dtype in CODES:
-            schema = _guess(key, entries, checkpoint, hints)
+            schema = _infer_schema(key, entries, checkpoint, hints)
             tables.append((schema.name, partial(_table, key, entries, schema, 0)))
         else:
             tables.append((key, partial(_refuse_type, entries[VALUES])))
@@ -99,16 +99,14 @@ def _take(left: dict[str, StoredTensor], key: str, claim: TableSchema | None = N
 
 
 def _refuse_type(entry: StoredTensor) -> TableRows:
-    is_text = entry.dtype.kind in "SU"
+    as_keys = ", or pass it as --key-column" if entry.dtype.kind in "SU" else ""
     raise InvalidInputError(
         f"{entry} is {entry.code}; convert it to one of "
-        f"{', '.join(map(str, CODES))}, or name the tables to import without it"
-        + ", or pass it as --key-column"
-        * is_text
+        f"{', '.join(map(str, CODES))}, or name the tables to import without it{as_keys}"
     )
 
 
-def _guess(key: str, entries: _Entries, checkpoint: Checkpoint, hints: Hints) -> TableSchema:
+def _infer_schema(key: str, entries: _Entries, checkpoint: Checkpoint, hints: Hints) -> TableSchema:
     """A float matrix is an embedding table, unless a bias stands beside it."""
     name = key.removesuffix(".weight")
     known = hints.existing.get(name) or hints.existing.get(key)
@@ -153,7 +151,7 @@ def _exported(
 
 
 def _edited(key: str, entries: _Entries, claim: TableSchema, step: int, hints: Hints) -> TableRows:
-    """An export's table, less what its tensors do not bear out."""
+    """A table of an export that was saved again. Its tensors outrank the claimed schema."""
     values = entries[VALUES]
     if values.dtype not in CODES:
         return _refuse_type(values)
@@ -186,7 +184,7 @@ def _edited(key: str, entries: _Entries, claim: TableSchema, step: int, hints: H
 def _table(
     key: str, entries: _Entries, schema: TableSchema, step: int, ignored: tuple[str, ...] = ()
 ) -> TableRows:
-    """`step` is that of every row, unless a tensor has them."""
+    """Every row gets `step`, unless a tensor holds the rows' steps."""
     _check(key, entries, schema)
     ids, keys = entries.get(IDS), entries.get(KEYS)
     values = (entries[VALUES].key,)

@@ -20,7 +20,9 @@ def with_row_names(checkpoint: Checkpoint, hints: Hints) -> Checkpoint:
         for key, entry in entries.items()
         if len(entry.shape) == 2 and entry.dtype in FLOAT_DTYPES and key + IDS not in entries
     }
-    id_column = hints.id_column or (None if hints.row_numbers else _ids(checkpoint, lengths, hints))
+    id_column = hints.id_column or (
+        None if hints.row_numbers else _infer_id_array(checkpoint, lengths, hints)
+    )
     for name, suffix, kinds, what in (
         (id_column, IDS, "iu", "integers"),
         (hints.key_column, KEYS, "SU", "text"),
@@ -38,7 +40,7 @@ def with_row_names(checkpoint: Checkpoint, hints: Hints) -> Checkpoint:
     return replace(checkpoint, entries=entries)
 
 
-def _ids(checkpoint: Checkpoint, lengths: dict[str, int], hints: Hints) -> str | None:
+def _infer_id_array(checkpoint: Checkpoint, lengths: dict[str, int], hints: Hints) -> str | None:
     """The arrays of a module, whose keys have dots, are its buffers and never name its rows."""
     loose = {key: n for key, n in lengths.items() if "." not in key and key != "weight"}
     rivals = [

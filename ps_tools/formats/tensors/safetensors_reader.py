@@ -135,7 +135,7 @@ def _check_size(entries: Collection[StoredTensor], total: int, index: Path) -> N
 
 
 def _joined(pieces: list[tuple[StoredTensor, bool]], path: Path) -> StoredTensor:
-    """Each piece comes with whether it is a block. The tensor ends where its last block does."""
+    """Join a tensor's pieces. Each comes with True if torch saved it as one rank's share."""
     first, forms = pieces[0][0], {(entry.code, len(entry.shape)) for entry, _ in pieces}
     if not all(is_block for _, is_block in pieces) or len(forms) > 1:
         if len(pieces) == 1:

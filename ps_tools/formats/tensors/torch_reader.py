@@ -72,7 +72,7 @@ def _load(archive: Archive) -> tuple[Any, dict[int, ZipInfo]]:
 def _leaves(
     value: Any, keys: tuple[str, ...], within: set[int]
 ) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """`within` has the containers on the way here, since a pickle's may hold themselves."""
+    """Each value with its path. `within` has the enclosing containers, to stop at cycles."""
     is_list = isinstance(value, list | tuple) and any(
         isinstance(v, torch.Tensor | Mapping) for v in value
     )
