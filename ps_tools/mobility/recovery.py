@@ -237,8 +237,10 @@ class _Attempt:
         tables = {
             name for name in live.tables.keys() & partly_lost if not live.tables[name].loading
         }
-        for snapshot in reversed(self._saved.snapshots.values()):
-            if tables and snapshot.id in self._ancestry:
+        for snapshot in reversed(self._backup.snapshots):
+            # After all shards were wiped, only the backup recalls the snapshots from before that.
+            before_wipe = snapshot.final and snapshot.record.lineage == self._head.lineage
+            if tables and (snapshot.id in self._ancestry or before_wipe):
                 source = BackupSource.of(self._archive, self._backup, snapshot.name)
                 found = sorted(filter(source.has_keys, tables))
                 load_keys(source, self._client, found, takeover=False)
