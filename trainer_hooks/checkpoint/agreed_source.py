@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from ps_client import Client
 from ps_client.backup.combined import with_backup
 from ps_client.backup.source import BackupSource
-from ps_client.backup.stand_in import backup_url, is_withdrawn, shards_can_serve
+from ps_client.backup.stand_in import backup_url, is_withdrawn, shards_can_serve, without_waiting
 from ps_client.backup.standing import Standing, compare
 from ps_client.snapshots.history import history_of
 from ps_client.sources.fleet import open_fleet, snapshot_name
@@ -49,6 +49,8 @@ def _given_backup(
     client: Client, url: str, snapshot: str | None, label: str | None
 ) -> BackupSource | None:
     """The backup that the caller named, unless the shards have gone on from it and can serve."""
+    if found := without_waiting(client, url, snapshot, label):
+        return found
     try:
         history = history_of(client)
     except UnavailableError:
