@@ -21,12 +21,12 @@ from trainer_hooks.base.options import StreamOptions, is_seconds
 from trainer_hooks.base.part import Binding, Part
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.stream import metrics
-from trainer_hooks.stream.doubts import Doubts
 from trainer_hooks.stream.loop import SendLoop
 from trainer_hooks.stream.origin import Origin
 from trainer_hooks.stream.rivals import claim_alone
-from trainer_hooks.stream.routine import Save
 from trainer_hooks.stream.stats import StreamStats, collect_stats
+from trainer_hooks.stream.step_ends.expectations import Expectations
+from trainer_hooks.stream.step_ends.save_check import Save
 from trainer_hooks.stream.steps import Steps
 from trainer_hooks.stream.verify import await_loads
 
@@ -75,7 +75,7 @@ class Engine:
             take=self._take,
             flush=self._flush,
             wake=self._loop.wake,
-            doubts=Doubts(self._ranks.rank, self._client.tag),
+            expectations=Expectations(self._ranks.rank, self._client.tag),
         )
         self._state = self._steps.state
         if self._steps.saves_state:

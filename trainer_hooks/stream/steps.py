@@ -15,12 +15,12 @@ from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.generators import GENERATORS, set_generators
 from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.ranks import Ranks
-from trainer_hooks.stream.doubts import Doubts
-from trainer_hooks.stream.epochs import Epochs
-from trainer_hooks.stream.implicit_loop import ImplicitLoop
 from trainer_hooks.stream.preemption import Preemption
-from trainer_hooks.stream.routine import Routine, Save
 from trainer_hooks.stream.schedule import SnapshotSchedule
+from trainer_hooks.stream.step_ends.between_loops import IN_LOOP, BetweenLoops
+from trainer_hooks.stream.step_ends.expectations import Expectations
+from trainer_hooks.stream.step_ends.gap_snapshots import GapSnapshots
+from trainer_hooks.stream.step_ends.save_check import Save, SaveCheck
 from trainer_hooks.stream.trainer_state import LOOP, Job, StatePart, stateful_key
 
 _log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Steps:
     """It belongs to the training thread.
 
     A loop is explicit once it has used `steps` or `end_step`. Until then each backward pass is a
-    step, and `ImplicitLoop` finds the moments for snapshots.
+    step, and `GapSnapshots` finds the moments for snapshots.
     """
 
     def __init__(
@@ -47,19 +47,19 @@ class Steps:
         take: Callable[[], "Future[SnapshotInfo]"],
         flush: Callable[[float], None],
         wake: Callable[[], None],
-        doubts: Doubts,
+        expectations: Expectations,
     ) -> None:
         self._options, self._clock, self._writer = options, clock, writer
-        self._take, self._flush, self._wake, self._doubts = take, flush, wake, doubts
+        self._take, self._flush, self._wake, self._expectations = take, flush, wake, expectations
         self.state, self.schedule = StatePart(ranks), SnapshotSchedule(options.snapshot_every)
         self.job: Job | None = None
         self.saves_state = options._resumable
         """Any other stream of a model begins to at its first snapshot."""
         self._ranks = ranks
         self._preemption = Preemption(ranks, options.exit_timeout, self._save_now)
-        self._implicit: ImplicitLoop | None = None
-        self._routine: Routine | None = None
-        self._epochs: Epochs | None = None
+        self._gap_snapshots: GapSnapshots | None = None
+        self._save_check: SaveCheck | None = None
+        self._between_loops: BetweenLoops | None = None
         self._put_off = False  # a scheduled snapshot, from the last step of a `steps` loop
         self._model: nn.Module | None = None
         self._asked_for: str | Future[SnapshotInfo] | None = None  # the loop's last own snapshot
@@ -85,28 +85,30 @@ class Steps:
 
         `loaded` is what `resume` has loaded, if anything, and `snapshot` is where it found that.
         """
-        if self._implicit:  # of a module that streamed by itself until now
-            self._implicit.stop()
+        if self._gap_snapshots:  # of a module that streamed by itself until now
+            self._gap_snapshots.stop()
         self.job, self._model = job, modules[0]
         notes = dict(loaded.get(LOOP, {}))
-        if notes and (expected := self._doubts.expected_by(snapshot)):
+        if notes and (expected := self._expectations.expected_by(snapshot)):
             notes["expected"] = expected
-        self._epochs = (
-            Epochs(job, notes, self._doubt_loops_end) if self._options._resumable else None
+        self._between_loops = (
+            BetweenLoops(job, self._clock, notes, self._expect_after_loop)
+            if self._options._resumable
+            else None
         )
-        self._watch_routine(notes if self._options._resumable else None)
+        self._check_saves(notes if self._options._resumable else None)
         self._loaded = {name: loaded[name] for name in (*GENERATORS, LOOP) if name in loaded}
         if self._options.snapshot_every or loaded.get(LOOP, {}).get("checks"):
-            self._implicit = ImplicitLoop(job, modules, self._clock.open_step, self._take_with)
-            self._implicit.begin(loaded)
+            self._gap_snapshots = GapSnapshots(job, modules, self._clock.open_step, self._take_with)
+            self._gap_snapshots.begin(loaded)
 
     def count_from(self, step: int) -> None:
         self._began_at, self._in_body, self._loaded, self._put_off = step, False, {}, False
         self.schedule.count_from(step)
-        if self._routine:
-            self._watch_routine({})
-        if self._implicit:
-            self._implicit.forget_snapshot()
+        if self._save_check:
+            self._check_saves({})
+        if self._gap_snapshots:
+            self._gap_snapshots.forget_snapshot()
 
     @property
     def is_inside_step(self) -> bool:
@@ -126,7 +128,7 @@ class Steps:
             self.capture(self._save)
 
     def _is_out_of_step(self, save: Save) -> bool:
-        names = self._routine.out_of_step(save) if self._routine else ()
+        names = self._save_check.out_of_step(save) if self._save_check else ()
         if names and self._warnings.allows(save):
             _log.warning(
                 "resume() will not go on from this %s of step %d, since %s may not be as a step's "
@@ -153,14 +155,13 @@ class Steps:
 
     def _capture(self, save: Save | None) -> None:
         assert self.job
-        notes = self._implicit.notes() if self._implicit else {}
-        if self._routine:
-            notes |= self._routine.notes() | (self._routine.saved(save) if save else {})
-        if self._epochs:
-            at_last_step = self._clock.step == self._total
-            notes |= self._epochs.notes(in_loop=self._total is not None, at_last_step=at_last_step)
+        notes = self._gap_snapshots.notes() if self._gap_snapshots else {}
+        if self._save_check:
+            notes |= self._save_check.notes() | (self._save_check.saved(save) if save else {})
+        if self._between_loops:
+            notes |= self._between_loops.notes(at_last_step=self._clock.step == self._total)
         notes["explicit"] = self._clock.is_explicit or self._was("explicit")
-        notes["inside steps()"] = self._was("inside steps()") or (
+        notes[IN_LOOP] = self._was(IN_LOOP) or (
             self._total is not None and self._clock.step < self._total
         )
         self.state.capture(
@@ -176,8 +177,8 @@ class Steps:
         self.schedule.note(self._clock.step, future)
         if not self._overrides:
             self._asked_for, self._asked_at = future, self._clock.step
-        if self._implicit:
-            self._implicit.forget_snapshot()
+        if self._gap_snapshots:
+            self._gap_snapshots.forget_snapshot()
 
     def created(self, name: str) -> None:
         """The server has made this snapshot of the last flush."""
@@ -203,7 +204,7 @@ class Steps:
                 self.state.invalidate()
                 return
             self.schedule.take_requested()
-            if self._implicit and self._implicit.owes_snapshot:
+            if self._gap_snapshots and self._gap_snapshots.owes_snapshot:
                 self._take()
             try:
                 if self.saves_state:
@@ -216,46 +217,46 @@ class Steps:
 
         True if that has left the trainer's state as a close should.
         """
-        implicit = self._implicit
-        owed = self._put_off or bool(implicit and implicit.owes_snapshot)
+        in_gaps = self._gap_snapshots
+        owed = self._put_off or bool(in_gaps and in_gaps.owes_snapshot)
         if (owed or self._options.snapshot_every) and self.schedule.unfinished:
             self._writer.flush(timeout, settle=False)  # which waits for as long as rows move
             wait(self.schedule.unfinished, timeout)
-        if owed and implicit and self._routine and self._routine.has_only_drawn():
-            implicit.end_gap()  # which saves the loader as it was before that draw
+        if owed and in_gaps and self._save_check and self._save_check.has_only_drawn():
+            in_gaps.end_gap()  # which saves the loader as it was before that draw
             return True
         if owed or self.schedule.has_skipped:
             self._take()
         return False
 
-    # Implicit loops
+    # Unmarked loops
 
-    def _watch_routine(self, notes: Mapping[str, Any] | None) -> None:
+    def _check_saves(self, notes: Mapping[str, Any] | None) -> None:
         """Begin anew with the notes of a loaded state, or stop if there are none."""
-        if self._routine:
-            self._routine.stop()
-        self._routine = None
+        if self._save_check:
+            self._save_check.stop()
+        self._save_check = None
         if notes is not None and self.job and self._model is not None:
-            self._routine = Routine(self.job, self._model, notes, self._doubt)
+            self._save_check = SaveCheck(self.job, self._model, self._clock, notes, self._expect)
 
-    def _doubt(self, save: Save, digests: dict[str, int]) -> None:
+    def _expect(self, save: Save, digests: dict[str, int]) -> None:
         if save is Save.FLUSH:  # the model is about to move on from it in any case
             self.state.invalidate()
             self._wake()
         elif self._asked_for and digests:
-            self._doubts.record(self._asked_for, digests)
+            self._expectations.record(self._asked_for, digests)
 
     def before_backward(self) -> None:
-        if self._routine:
-            self._routine.before_backward()
-        if self._implicit:
-            self._implicit.before_backward()
+        if self._save_check:
+            self._save_check.before_backward()
+        if self._gap_snapshots:
+            self._gap_snapshots.before_backward()
 
     def after_update(self) -> None:
         step = self._clock.step
-        if self._routine and self._clock.open_step.is_between_steps:
-            self._routine.after_optimizer()
-        if self._clock.is_explicit or not self._implicit:
+        if self._save_check and self._clock.open_step.is_between_steps:
+            self._save_check.after_optimizer()
+        if self._clock.is_explicit or not self._gap_snapshots:
             return
         if (
             self._loaded.get(LOOP, {}).get("explicit")
@@ -267,15 +268,15 @@ class Steps:
                 "no torch optimizer applies the gradients; use stream.steps()"
             )
         elif self.schedule.is_due(step):
-            self._implicit.after_optimizer()
+            self._gap_snapshots.after_optimizer()
 
     def began_after_first_batch(self) -> None:
         """The stream cannot see which objects are drawn from, so it goes by their methods."""
-        if self._implicit:
+        if self._gap_snapshots:
             follow = ("step", "update", "update_parameters")
             stateful = (self._options.stateful or {}).items()
             drawn = [n for n, each in stateful if not any(hasattr(each, m) for m in follow)]
-            self._implicit.assume_drawn([*map(stateful_key, drawn), *GENERATORS])
+            self._gap_snapshots.assume_drawn([*map(stateful_key, drawn), *GENERATORS])
 
     def _take_with(self, overrides: dict[str, Any]) -> None:
         self._overrides = overrides
@@ -284,10 +285,10 @@ class Steps:
         finally:
             self._overrides = {}
 
-    # Explicit loops
+    # Marked loops
 
     def iterate(self, total: int, end_step: Callable[[], None]) -> Generator[int, None, None]:
-        if self._was("inside steps()"):
+        if self._was(IN_LOOP):
             # The unbroken run did nothing here, and this one may have drawn a seed for a loader.
             set_generators(self._loaded)
         self._become_explicit()
@@ -297,8 +298,10 @@ class Steps:
         if self.job:
             self.job.catch_up()
         try:
-            if self._epochs and self._clock.step < total:
-                self._epochs.loop_begins()
+            if self._between_loops and first < total:
+                self._between_loops.loop_begins()
+            elif self._between_loops:
+                self._between_loops.loop_is_empty(total)
             while (step := self._clock.step) < total:
                 self._in_body = True
                 yield step
@@ -311,16 +314,16 @@ class Steps:
                 self._clock.end_step(vouched=False)
             raise
         finally:
-            if self._epochs and self._clock.step != first:
-                self._epochs.loop_ended()
+            if self._between_loops and first < total:
+                self._between_loops.loop_ended()
             self._in_body, self._total = False, None
             self._preemption.stop_postponing()
-        if self._epochs and self._clock.step != first:
-            self._epochs.check_schedulers()
+        if self._between_loops and self._clock.step != first:
+            self._between_loops.check_schedulers()
 
-    def _doubt_loops_end(self, digests: dict[str, int]) -> None:
+    def _expect_after_loop(self, digests: dict[str, int]) -> None:
         if self._asked_at == self._clock.step:
-            self._doubt(Save.SNAPSHOT, digests)
+            self._expect(Save.SNAPSHOT, digests)
 
     def end(self) -> None:
         """End the step on the clock. `save_if_due` comes next."""
@@ -349,9 +352,9 @@ class Steps:
 
         A collective, since only some ranks may have a scheduler that is stepped there.
         """
-        if self._put_off or not self._epochs or self._clock.step != self._total:
+        if self._put_off or not self._between_loops or self._clock.step != self._total:
             return False
-        self._put_off = bool(self._ranks.vote(bool(self._epochs.idle()))())
+        self._put_off = bool(self._ranks.vote(bool(self._between_loops.idle()))())
         return self._put_off
 
     def _all_can_save(self) -> bool:
@@ -363,10 +366,10 @@ class Steps:
 
     def _become_explicit(self) -> None:
         self._clock.become_explicit()
-        self._watch_routine(None)
-        if self._implicit:
-            self._implicit.stop()
-            self._implicit = None
+        self._check_saves(None)
+        if self._gap_snapshots:
+            self._gap_snapshots.stop()
+            self._gap_snapshots = None
         self._preemption.postpone_sigterm()
 
     def _save_now(self) -> None:
@@ -387,9 +390,11 @@ class Steps:
                 _log.warning("%s", message)
 
     def _close(self) -> None:
-        self._watch_routine(None)
-        self._doubts.join(self._options.exit_timeout)
-        if self._implicit:
-            self._implicit.stop()
+        self._check_saves(None)
+        self._expectations.join(self._options.exit_timeout)
+        if self._gap_snapshots:
+            self._gap_snapshots.stop()
         self.schedule.decline_requested(NotReadyError("the stream closed before the step ended"))
         self._preemption.stop_postponing()
+        if self._between_loops:
+            self._between_loops.check_end()

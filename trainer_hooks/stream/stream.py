@@ -14,8 +14,8 @@ from ps_core.tags import encode as encode_tags
 from trainer_hooks.base.clock import check_step
 from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.stream.engine import Engine
-from trainer_hooks.stream.routine import Save
 from trainer_hooks.stream.stats import StreamStats
+from trainer_hooks.stream.step_ends.save_check import Save
 from trainer_hooks.stream.verify import Stretch, Verification, compare
 
 

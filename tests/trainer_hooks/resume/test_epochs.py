@@ -9,7 +9,7 @@ import trainer_hooks
 from ps_client import errors
 from tests.support.resuming import await_snapshot
 from tests.support.state_dicts import assert_same_bits
-from tests.trainer_hooks.resume.plain_jobs import adam_for, fit, net
+from tests.trainer_hooks.resume.plain_jobs import Counter, adam_for, fit, net
 from tests.trainer_hooks.resume.test_steps import CrashError, Job, steps_of
 
 pytestmark = pytest.mark.slow
@@ -110,3 +110,75 @@ def test_a_run_that_steps_a_scheduler_again_for_its_finished_epochs_is_refused(t
     train_by_epochs(to, crash_at=3, snapshot_every=3)
     with pytest.raises(errors.ConflictError, match=r"stateful\['decay'\].*loop's body"):
         train_by_epochs(to, skips=False)
+
+
+def train_with_work_between(to, epochs, work, *, skips=True, dies=None):
+    """Epochs of two steps. It dies after a snapshot at the place and step of `dies`."""
+    torch.manual_seed(0)
+    adam = adam_for(model := net())
+    each = torch.optim.lr_scheduler.ExponentialLR(adam, 0.5) if work == "decay" else Counter()
+    with (
+        suppress(CrashError),
+        trainer_hooks.resume(model, **to, stateful={work: each}, takeover=True) as stream,
+    ):
+        for epoch in range(stream.step // 2 if skips else 0, epochs):
+            for step in stream.steps(2 * epoch + 2):
+                fit(model, adam)
+                if dies == ("in the loop", step + 1):
+                    stream.async_snapshot()
+            if dies == ("after the loop", stream.step):
+                stream.async_snapshot()
+            if dies and dies[1] == stream.step:
+                await_snapshot(stream)
+                stream._writer.close(60, settle=False)
+                raise CrashError
+            if work == "decay":
+                each.step()
+            else:
+                each.at += 1
+    return model.state_dict(), each.state_dict()
+
+
+def test_a_run_that_has_missed_the_only_change_between_two_loops_is_refused_at_close(to):
+    train_with_work_between(to, 2, "counter", dies=("in the loop", 2))
+    with pytest.raises(errors.ConflictError, match=r"stateful\['counter'\].*loop's body"):
+        train_with_work_between(to, 2, "counter")
+
+
+def test_a_run_that_passes_through_the_loop_in_which_it_died_makes_up_for_the_change(to):
+    train_with_work_between(to, 3, "counter", dies=("in the loop", 2))
+    assert train_with_work_between(to, 3, "counter", skips=False)[1] == {"at": 3}
+
+
+def test_a_run_that_died_between_two_loops_before_their_scheduler_is_refused(to):
+    train_with_work_between(to, 5, "decay", dies=("after the loop", 6))
+    with pytest.raises(errors.ConflictError, match=r"stateful\['decay'\].*loop's body"):
+        train_with_work_between(to, 5, "decay")
+
+
+@pytest.mark.parametrize("work", ["decay", "counter"])
+def test_a_longer_run_that_repeats_the_work_after_its_finished_loops_is_refused(to, work):
+    train_with_work_between(to, 1, work)
+    with pytest.raises(errors.ConflictError, match="loop's body"):
+        train_with_work_between(to, 2, work, skips=False)
+
+
+def test_a_longer_run_that_skips_its_finished_loops_equals_an_unbroken_one(to):
+    train_with_work_between(to, 2, "decay")
+    state, _ = train_with_work_between(to, 5, "decay")
+    twin = to | {"model_name": to["model_name"] + "-twin"}
+    assert_same_bits(state, train_with_work_between(twin, 5, "decay")[0])
+
+
+def test_a_run_that_resumes_in_mid_epoch_and_rewinds_its_data_is_refused(to):
+    def train(job):
+        with suppress(CrashError), job.stream as stream:
+            job.data.at = 0
+            for step in stream.steps(4):
+                job.step()
+                if step == 2:
+                    raise CrashError
+
+    train(Job(to, snapshot_every=2))
+    with pytest.raises(errors.ConflictError, match=r"stateful\['data'\].*loop's body"):
+        train(Job(to))

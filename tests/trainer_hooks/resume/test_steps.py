@@ -187,9 +187,18 @@ def shrink(job):
     job.model[0].weight.detach().mul_(0.9)
 
 
+def shrink_through_data(job):
+    job.model[0].weight.data.mul_(0.9)
+
+
 @pytest.mark.parametrize(
     ("work", "named"),
-    [(count, r"stateful\['data'\]"), (shrink, "parameters"), (lambda _: torch.rand(1), "torch's")],
+    [
+        (count, r"stateful\['data'\]"),
+        (shrink, r"parameter '0\.weight'"),
+        (shrink_through_data, r"parameter '0\.weight'"),
+        (lambda _: torch.rand(1), "torch's"),
+    ],
 )
 def test_an_implicit_loop_that_works_on_both_sides_of_a_step_is_refused(to, work, named):
     run_implicit_loop(to, work, work)

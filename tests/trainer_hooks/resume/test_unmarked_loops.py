@@ -57,6 +57,7 @@ class Job:
         self.model, self.data, self.epochs = net(), self._kind(), Counter()
         self.adam = adam_for(self.model)
         self.decay, self.rare = ExponentialLR(self.adam, 0.9), ExponentialLR(self.adam, 0.5)
+        self.halving = ExponentialLR(self.adam, 0.5)
         self.stream, self._script = None, script or {}
         if to is None:
             return self._train(0)
@@ -65,6 +66,7 @@ class Job:
             "epochs": self.epochs,
             "decay": self.decay,
             "rare": self.rare,
+            "halving": self.halving,
         }
         self.stream = trainer_hooks.resume(
             self.model, **to, optimizers=[self.adam], stateful=stateful, takeover=True, **options
@@ -87,6 +89,7 @@ class Job:
                 self.rare.step()
             if self._reach(step, "end"):
                 break
+            self._reach(step, "after the end")
         return first, self.model.state_dict()
 
     def _reach(self, step, place):
@@ -266,4 +269,77 @@ def test_a_save_at_the_end_of_the_body_is_gone_on_from(to, data, work, closes):
 def test_a_break_after_an_evaluation_and_a_draw_is_passed_over(to):
     job = Job(FromTorch, {"end": evaluate})
     job.run(to, {(6, "drawn"): [stop]}, snapshot_every=4)
+    job.assert_goes_on_at(4, to)
+
+
+def clip(job, step):
+    job.model[2].weight.detach().clamp_(-0.1, 0.1)
+
+
+@pytest.mark.parametrize("write", [clip, clip_through_data])
+@pytest.mark.slow
+def test_a_loop_that_clips_before_each_forward_pass_goes_on_from_a_scheduled_snapshot(to, write):
+    job = Job(work={"start": write})
+    job.run(to, {(5, "end"): [crash]}, snapshot_every=4)
+    job.assert_goes_on_at(4, to)
+
+
+def shrink_through_data_in(*steps):
+    def write(job, step):
+        if step in steps:
+            job.model[2].weight.data.mul_(0.9)
+
+    return {"end": write}
+
+
+@pytest.mark.parametrize(
+    ("steps", "script"),
+    [
+        ([5], {(5, "before the epoch's end"): [snapshot], (7, "end"): [crash]}),
+        (range(3, TOTAL), {(5, "before the epoch's end"): [snapshot, kill]}),
+    ],
+    ids=["once, and the run went on", "after a warm-up, and the run died"],
+)
+@pytest.mark.slow
+def test_a_snapshot_before_writes_that_the_first_step_lacked_is_refused(to, steps, script):
+    job = Job(work=shrink_through_data_in(*steps))
+    job.run(to, script)
+    with pytest.raises(errors.ConflictError, match=r"parameter '2\.weight'" + NAMES_THE_CURE):
+        job.run(to)
+
+
+def decay_in_odd_steps(job, step):
+    if step % 2:
+        job.halving.step()
+
+
+@pytest.mark.parametrize("ending", [[snapshot, kill], [flush, kill], [stop]])
+@pytest.mark.parametrize("step", [3, 5], ids=["its second turn", "its third turn"])
+@pytest.mark.slow
+def test_a_run_that_ended_just_before_a_periodic_scheduler_is_refused(to, ending, step):
+    job = Job(work={"after the end": decay_in_odd_steps})
+    job.run(to, {(step, "end"): ending})
+    with pytest.raises(errors.ConflictError, match="regular intervals" + NAMES_THE_CURE):
+        job.run(to)
+
+
+@pytest.mark.parametrize("step", [3, 4], ids=["at its turn", "between its turns"])
+@pytest.mark.slow
+def test_a_run_that_ended_after_a_periodic_scheduler_goes_on(to, step):
+    job = Job(work={"end": decay_in_odd_steps})
+    job.run(to, {(step, "end"): [snapshot, kill]})
+    job.assert_goes_on_at(step + 1, to)
+
+
+def evaluate_the_draw(job, step):
+    if step % EPOCH == 0:
+        with torch.no_grad():
+            loss_of(job.model)
+
+
+@pytest.mark.parametrize("step", [6, 7], ids=["after an evaluation", "after a draw alone"])
+@pytest.mark.slow
+def test_a_break_is_passed_over_in_a_loop_that_evaluates_between_draw_and_training(to, step):
+    job = Job(FromTorch, {"drawn": evaluate_the_draw})
+    job.run(to, {(step, "drawn"): [stop]}, snapshot_every=4)
     job.assert_goes_on_at(4, to)

@@ -1,10 +1,9 @@
-"""`ImplicitLoop`: snapshots for a loop that never says where its steps end.
+"""`GapSnapshots`: takes the scheduled snapshots of an unmarked loop.
 
-Such a step ends somewhere in the gap between its last optimizer and the next forward pass. The
-snapshot is taken at the end of that gap, and so holds all that followed the optimizer. The gap also
-holds the start of the next step, which a resumed run repeats. So an object that is drawn from, such
-as a loader, is saved as it was at the start of the gap. Those objects show themselves by changing
-before a run's first forward pass.
+A snapshot is taken at the end of the gap between two steps, and so holds all that followed the
+optimizer. The gap also holds the start of the next step, which a resumed run repeats. So an object
+that is drawn from, such as a loader, is saved as it was at the start of the gap. Those objects show
+themselves by changing before a run's first forward pass.
 
 That is a guess, and the resumed run checks it: at its first forward pass, each object must be as it
 was at that forward pass in the run that took the snapshot.
@@ -24,22 +23,23 @@ from trainer_hooks.base.generators import GENERATORS, set_generators
 from trainer_hooks.base.hooks import Hook
 from trainer_hooks.base.open_step import OpenStep
 from trainer_hooks.stream.state_codec import copy_of, digest
+from trainer_hooks.stream.step_ends.parameter_writes import ParameterWrites, Reading
 from trainer_hooks.stream.trainer_state import BUFFERS, LOOP, Job
 
 _CURE = "write the loop as `for step in stream.steps(total):`, or call stream.end_step()"
+_WRITTEN = "parameters that were written"
 
 
 @dataclass(frozen=True)
 class _Moment:
     digests: dict[str, int]
     """Of the job's objects."""
-    writes: int
-    """Rises with each write in place to one of the model's parameters."""
+    parameters: Reading
     drawn: dict[str, Any]
     """Copies of the state of the objects that are drawn from."""
 
 
-class ImplicitLoop:
+class GapSnapshots:
     """It belongs to the training thread."""
 
     def __init__(
@@ -49,21 +49,27 @@ class ImplicitLoop:
         open_step: OpenStep,
         take: Callable[[dict[str, Any]], object],
     ) -> None:
-        """`take` takes a snapshot, with the given entries in place of the job's own."""
+        """The first of `modules` is the model.
+
+        `take` takes a snapshot, with the given entries in place of the job's own.
+        """
         self._job, self._watched, self._open_step, self._take = job, list(modules), open_step, take
+        self._writes = ParameterWrites(self._watched[0])
         self._hooks = ExitStack()
         self._drawn: set[str] = set()
         self._beginning: _Moment | None = None  # until the run's first forward pass
         self._gap: _Moment | None = None  # from the last optimizer of a step that is due
         self._generators: dict[str, Any] = {}  # as they were loaded
         self._checks: dict[str, Any] = {}  # for that first forward pass
+        self._written: dict[str, int] = {}  # digests of the loaded parameters that the loop writes
 
     def begin(self, loaded: Mapping[str, Any]) -> None:
         """The run is about to start, from this state if it has resumed."""
         self._checks = dict(loaded.get(LOOP, {}).get("checks", {}))
         self._drawn = set(loaded.get(LOOP, {}).get("drawn", ()))
         self._generators = {name: loaded[name] for name in GENERATORS.keys() & loaded.keys()}
-        self._beginning = self._now()
+        self._beginning = self._now(sums=bool(self._checks))
+        self._written = self._writes.digests(self._checks.get(_WRITTEN, ()))
         self._await_forward()
 
     def assume_drawn(self, names: Iterable[str]) -> None:
@@ -133,7 +139,7 @@ class ImplicitLoop:
         checks = {
             "digests": {name: now.digests[name] for name in sorted(checked & now.digests.keys())},
             "unused generators": sorted(GENERATORS.keys() - changed),
-            "parameters were written": now.writes != gap.writes,
+            _WRITTEN: sorted(self._writes.counted_since(gap.parameters)),
         }
         with ExitStack() as cleanup:
             if BUFFERS in gap.drawn and BUFFERS in changed:  # by a forward pass that went unseen
@@ -151,24 +157,32 @@ class ImplicitLoop:
         self._drawn |= _changed(beginning, now)
         expected = checks.get("digests", {})
         wrong = [name for name in expected if now.digests.get(name) not in (None, expected[name])]
-        if checks.get("parameters were written") and now.writes != beginning.writes:
-            wrong.append("the model's parameters")
+        wrong += sorted(self._written_again(beginning.parameters))[:1]
         if wrong:
             raise ConflictError(
                 f"this run would differ from an unbroken one in {', '.join(wrong)}, since the loop "
                 f"does not show whether that changes at the end of a step or at the start; {_CURE}"
             )
 
-    def _now(self, copied: Iterable[str] = ()) -> _Moment:
+    def _written_again(self, loaded: Reading) -> set[str]:
+        """The parameters that the loop has changed before its first forward pass.
+
+        The saving run saw only the writes that torch counts. So any other counted write here is no
+        part of the loop, but a change that the user makes on purpose.
+        """
+        found = self._writes.digests(self._written)
+        unseen = self._writes.changed_since(loaded) - self._writes.counted_since(loaded)
+        return unseen | {name for name in found if found[name] != self._written[name]}
+
+    def _now(self, copied: Iterable[str] = (), *, sums: bool = False) -> _Moment:
         states, digests = {}, {}
         for name, each in self._job.objects().items():
             with suppress(InvalidInputError):  # which the snapshot itself reports
                 digests[name] = digest(name, state := each.state_dict())
                 states[name] = state
-        parameters = (p for module in self._watched for p in module._parameters.values())
         return _Moment(
             digests,
-            sum(p._version for p in parameters if type(p) is nn.Parameter),
+            self._writes.read_all() if sums else self._writes.read_counts(),
             {name: copy_of(name, states[name]) for name in copied if name in states},
         )
 

@@ -1,7 +1,7 @@
-"""`Doubts`: tags a snapshot with what its run learnt only after taking it.
+"""`Expectations`: tags a snapshot with what its run learnt only after taking it.
 
 The tag holds digests of objects as one rank found them at its next backward pass, or as its next
-loop began. `Routine` and `Epochs` say when, and have a resumed run compare them with its own.
+loop began. `SaveCheck` and `BetweenLoops` say when, and have a resumed run compare them.
 """
 
 import json
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 _TAG = "resume_expects"
 
 
-class Doubts:
+class Expectations:
     """It belongs to the training thread, which it never keeps waiting for the network."""
 
     def __init__(self, rank: int, tag: Callable[[str, Mapping[str, Any]], object]) -> None:

@@ -1,4 +1,4 @@
-"""Marks: small values that differ if an object has changed, and are cheap enough for every step."""
+"""Fingerprints: small values that show whether an object has changed, cheaply at every step."""
 
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
@@ -21,19 +21,19 @@ _ITEMS_AT_EACH_END = 32
 _MOST_LEVELS = 8
 
 Path = tuple[object, ...]
-Mark = dict[Path, object]
-"""The leaves of an object's state."""
+Fingerprints = dict[str, dict[Path, object]]
+"""The leaves of each object's state, by the object's name."""
 
 
-def marks_of(objects: Mapping[str, Stateful]) -> dict[str, Mark]:
-    marks = {}
+def fingerprints_of(objects: Mapping[str, Stateful]) -> Fingerprints:
+    fingerprints = {}
     for name, each in objects.items():
         with suppress(Exception):  # which saving the state reports, and training must not see
-            marks[name] = dict(_leaves(_state_of(each), ()))
-    return marks
+            fingerprints[name] = dict(_leaves(_state_of(each), ()))
+    return fingerprints
 
 
-def marks_of_generators() -> dict[str, Mark]:
+def fingerprints_of_generators() -> Fingerprints:
     states = {name: generator.state_dict() for name, generator in GENERATORS.items()}
     return {
         name: {("state",): list(_leaves(state, ())), ("position",): position_of(name, state)}
@@ -41,12 +41,12 @@ def marks_of_generators() -> dict[str, Mark]:
     }
 
 
-def changed(before: Mapping[str, Mark], after: Mapping[str, Mark]) -> set[str]:
+def changed(before: Fingerprints, after: Fingerprints) -> set[str]:
     return {name for name in before.keys() & after.keys() if before[name] != after[name]}
 
 
 def digests_of(objects: Mapping[str, Stateful], names: Collection[str]) -> dict[str, int]:
-    """Unlike marks, these cover all of an object's state, and are alike in every process."""
+    """Unlike fingerprints, these cover all of an object's state, and are alike in every process."""
     digests = {}
     for name in sorted(objects.keys() & set(names)):
         with suppress(InvalidInputError):  # which saving the state reports

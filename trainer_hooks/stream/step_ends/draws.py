@@ -2,20 +2,23 @@
 
 An epoch's end changes a loader too, and a loop may use a generator after its optimizer. What sets a
 draw apart is that it does to the object what the loop has done to it before every forward pass.
+
+An evaluation draws batches too, so what a generator did before it counts only in a loop that is
+known to evaluate between drawing a batch and training on it.
 """
 
-from collections.abc import Mapping
-
 from trainer_hooks.base.generators import GENERATORS, WORDS
-from trainer_hooks.stream.marks import Mark, Path
+from trainer_hooks.stream.step_ends.fingerprints import Fingerprints, Path, changed
 
 _GAPS_FOR_A_STRIDE = 2
 
 
 class Draws:
-    def __init__(self, start: Mapping[str, Mark], first_forward: Mapping[str, Mark]) -> None:
-        """The marks are of a run's start and of its first forward pass."""
+    def __init__(self, start: Fingerprints, first_forward: Fingerprints) -> None:
+        """The fingerprints are of a run's start and of its first forward pass."""
         self._gaps = 0
+        self._had_gap_without_evaluation = False
+        self._drawn_before_evaluation: set[str] = set()
         self._strides: dict[str, dict[Path, set[int | None]]] = {}
         """For each leaf that every gap has changed, up to two of the amounts by which it did."""
         for name in start.keys() & first_forward.keys():
@@ -28,9 +31,22 @@ class Draws:
         """Of the objects that have been drawn from before every forward pass."""
         return set(self._strides)
 
-    def learn(self, before: Mapping[str, Mark], after: Mapping[str, Mark], *, exact: bool) -> None:
-        """The marks are of a gap's ends. Unless `exact`, the forward pass lay between them too."""
+    def baseline(self, start: Fingerprints, evaluated: Fingerprints) -> Fingerprints:
+        """What a draw is measured from, given a gap's start and the end of its last evaluation."""
+        later = evaluated.keys() - self._drawn_before_evaluation
+        return start | {name: evaluated[name] for name in later}
+
+    def learn(
+        self, start: Fingerprints, evaluated: Fingerprints, after: Fingerprints, *, exact: bool
+    ) -> None:
+        """`after` is of the gap's end. Unless `exact`, the forward pass lay in the gap too."""
         self._gaps += 1
+        if not evaluated:
+            self._had_gap_without_evaluation = True
+        elif self._had_gap_without_evaluation:
+            early = changed(start, evaluated) - changed(evaluated, after)
+            self._drawn_before_evaluation |= early & self.names
+        before = self.baseline(start, evaluated)
         for name, leaves in list(self._strides.items()):
             old, new = before.get(name, {}), after.get(name, {})
             for path, strides in list(leaves.items()):
@@ -42,8 +58,8 @@ class Draws:
             if not leaves:
                 del self._strides[name]
 
-    def made(self, before: Mapping[str, Mark], now: Mapping[str, Mark]) -> set[str]:
-        """The names of the objects that have been drawn from between these marks."""
+    def made(self, before: Fingerprints, now: Fingerprints) -> set[str]:
+        """The names of the objects that have been drawn from between these fingerprints."""
         return {
             name
             for name in self._strides.keys() & before.keys() & now.keys()

@@ -1,0 +1,81 @@
+"""`ParameterWrites`: notices that a loop writes the model's parameters by hand, as to clip them.
+
+torch counts writes in place, but not those through `.data`. A parameter's sum shows these too, but
+summing the whole model costs too much for every step. So each step sums only the parameters that
+are known to be written. The others are summed at a save, and in a run's steps 0, 1, 2, 4, 8 and
+so on.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from torch import nn
+
+from trainer_hooks.stream.state_codec import digest
+
+
+@dataclass(frozen=True)
+class Reading:
+    counts: list[int]
+    """torch's count of the writes to each parameter."""
+    sums: dict[str, str]
+    """As text, so that NaN equals itself."""
+
+
+class ParameterWrites:
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = {
+            f"the parameter {name!r}": each
+            for name, each in model.named_parameters()
+            if type(each) is nn.Parameter
+        }
+        self._written_unseen: set[str] = set()  # without torch counting it
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._parameters.keys()
+
+    def read_all(self) -> Reading:
+        return self._read(self._parameters)
+
+    def read_counts(self) -> Reading:
+        return self._read(())
+
+    def read_in(self, step_of_run: int) -> Reading:
+        is_power_of_two = step_of_run.bit_count() <= 1
+        return self.read_all() if is_power_of_two else self._read(self._written_unseen)
+
+    def since(self, before: Reading) -> set[str]:
+        """The names of the parameters that have been written since that reading."""
+        counted = self.counted_since(before)
+        unseen = self.changed_since(before) - counted
+        self._written_unseen |= unseen
+        return counted | unseen
+
+    def counted_since(self, before: Reading) -> set[str]:
+        """Those that torch has seen written, whether or not their values differ."""
+        pairs = zip(self._parameters.items(), before.counts, strict=True)
+        return {name for (name, each), count in pairs if each._version != count}
+
+    def changed_since(self, before: Reading) -> set[str]:
+        """Those whose sums differ from the ones in that reading."""
+        now = self._sums(before.sums)
+        return {name for name in now if now[name] != before.sums[name]}
+
+    def digests(self, names: Collection[str]) -> dict[str, int]:
+        """Unlike sums, these are alike in every process."""
+        found = sorted(self._parameters.keys() & set(names))
+        return {name: digest(name, self._parameters[name].detach()) for name in found}
+
+    def _read(self, summed: Iterable[str]) -> Reading:
+        return Reading([each._version for each in self._parameters.values()], self._sums(summed))
+
+    def _sums(self, names: Iterable[str]) -> dict[str, str]:
+        chosen = ((name, self._parameters[name]) for name in names)
+        return {name: repr(each.detach().sum().item()) for name, each in chosen if _has_data(each)}
+
+
+def _has_data(parameter: nn.Parameter) -> bool:
+    """FSDP frees the storage of a parameter that it has gathered."""
+    is_dense = not (parameter.is_meta or parameter.is_sparse)
+    return is_dense and parameter.untyped_storage().nbytes() > 0
