@@ -16,7 +16,7 @@ from trainer_hooks.stream.state_rows import FORMAT, RANK_BITS, WIDTH, Header, ro
 
 @dataclass(frozen=True)
 class SavedState:
-    """That of all the ranks of a run at one step, in a snapshot or in the live model."""
+    """The state of all the ranks of a run at one step, in a snapshot or in the live model."""
 
     source: Source
     world_size: int

@@ -11,11 +11,7 @@ from typing import Any
 
 from ps_client import Client, SnapshotInfo, Writer, exits
 from ps_client.writer.controls import TrainerControls
-from ps_core.errors import (
-    InvalidInputError,
-    NotReadyError,
-    PSError,
-)
+from ps_core.errors import InvalidInputError, NotReadyError, PSError
 from trainer_hooks.base.clock import StepClock
 from trainer_hooks.base.options import StreamOptions, is_seconds
 from trainer_hooks.base.part import Binding, Part

@@ -186,7 +186,7 @@ class SendLoop:
         return 0.0 if since is None else time.monotonic() - since
 
     def waiting_for(self) -> str | None:
-        """What keeps them from the writer."""
+        """What keeps the changes that are due from the writer."""
         if error := self.failure or self.obstacle:
             return str(error)
         now, hold, busy = time.monotonic(), self._clock.turnstile.oldest_hold(), self._busy_since

@@ -19,19 +19,20 @@ _log = logging.getLogger(__name__)
 class Origin:
     step: int = 0
     tables: Mapping[str, TableSchema] = field(default_factory=dict)
-    """If the model was restored from the one that it streams to: the tables that this had."""
+    """The server's tables, if the model was restored from the same model that it streams to."""
     since: str | Sequence[bytes] | None = None
     """The snapshot, or each shard's cursor, that the model equals. The shards know what differs."""
     run_prefix: str = ""
     continues: bool = False
     """All of the model was restored from the one that it streams to, so the lineage goes on."""
     base: SnapshotInfo | None = None
-    """The snapshot from which it was, or None for the live model."""
+    """The snapshot from which the model was restored, or None for the live model."""
     order: int = 0
     """If `base` was read from a backup, the order that the history had reached there."""
     preserve: bool = True
     """The shards keep a snapshot of the live model before this run changes it."""
     keeps_edits: bool = False
+    """The model holds what was imported, copied or deleted from outside since `base`."""
 
     def message(self, *, full_send: bool) -> rpc.Origin:
         """For the shards. A run without a full send only adds to the lineage that is there."""

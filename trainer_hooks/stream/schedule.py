@@ -16,7 +16,7 @@ from ps_core.errors import (
 
 _OVERDUE_STEPS = 256
 _FAILURES_IN_A_ROW = 3
-_PASSING = (NotReadyError, UnavailableError, FlushTimeoutError)
+_TRANSIENT = (NotReadyError, UnavailableError, FlushTimeoutError)
 
 Take = Callable[[], "Future[SnapshotInfo]"]
 
@@ -65,7 +65,7 @@ class SnapshotSchedule:
 
     @property
     def has_skipped(self) -> bool:
-        """Whether the last snapshot fell out, as when some rank's previous one was in progress."""
+        """Whether the last snapshot was skipped, as when a rank's previous one was in progress."""
         last = self._latest if self._every else None
         return bool(last and last.done() and isinstance(last.exception(), NotReadyError))
 
@@ -91,7 +91,7 @@ class SnapshotSchedule:
     def _ended(self, future: "Future[SnapshotInfo]") -> None:
         if (error := future.exception()) is None:
             self._failures, self.failure = 0, None
-        elif not isinstance(error, _PASSING):
+        elif not isinstance(error, _TRANSIENT):
             self._failures += 1
             if self._failures >= _FAILURES_IN_A_ROW:
                 self.failure = PSError(

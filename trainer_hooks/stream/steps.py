@@ -19,9 +19,9 @@ from trainer_hooks.stream.preemption import Preemption
 from trainer_hooks.stream.schedule import SnapshotSchedule
 from trainer_hooks.stream.step_ends.between_loops import IN_LOOP, BetweenLoops
 from trainer_hooks.stream.step_ends.expectations import Expectations
-from trainer_hooks.stream.step_ends.gap_snapshots import GapSnapshots
-from trainer_hooks.stream.step_ends.save_check import Save, SaveCheck
-from trainer_hooks.stream.trainer_state import LOOP, Job, StatePart, stateful_key
+from trainer_hooks.stream.step_ends.save_check import Save
+from trainer_hooks.stream.step_ends.unmarked_loop import UnmarkedLoop
+from trainer_hooks.stream.trainer_state import LOOP, Job, StatePart
 
 _log = logging.getLogger(__name__)
 
@@ -32,8 +32,8 @@ _PASSES_IN_A_STEP = 256
 class Steps:
     """It belongs to the training thread.
 
-    A loop is explicit once it has used `steps` or `end_step`. Until then each backward pass is a
-    step, and `GapSnapshots` finds the moments for snapshots.
+    A loop is marked once it has used `steps` or `end_step`. Until then each backward pass is a
+    step, and `UnmarkedLoop` finds the moments for snapshots.
     """
 
     def __init__(
@@ -54,19 +54,19 @@ class Steps:
         self.state, self.schedule = StatePart(ranks), SnapshotSchedule(options.snapshot_every)
         self.job: Job | None = None
         self.saves_state = options._resumable
-        """Any other stream of a model begins to at its first snapshot."""
+        """A stream that does not mean to resume begins to save state at its first snapshot."""
         self._ranks = ranks
         self._preemption = Preemption(ranks, options.exit_timeout, self._save_now)
-        self._gap_snapshots: GapSnapshots | None = None
-        self._save_check: SaveCheck | None = None
+        self._unmarked = UnmarkedLoop(options, clock, self._take_with, self._expect)
         self._between_loops: BetweenLoops | None = None
         self._put_off = False  # a scheduled snapshot, from the last step of a `steps` loop
-        self._model: nn.Module | None = None
-        self._asked_for: str | Future[SnapshotInfo] | None = None  # the loop's last own snapshot
+        self._asked_for: str | Future[SnapshotInfo] | None = (
+            None  # the last snapshot that the loop took
+        )
         self._asked_at = 0  # the step of that snapshot
         self._loaded: Mapping[str, Any] = {}  # the generators and notes, until the first step
         self._overrides: dict[str, Any] = {}  # for the snapshot that is being taken
-        self._began_at = 0  # the step from which passes are counted until the loop is explicit
+        self._began_at = 0  # the step from which passes are counted until the loop is marked
         self._in_body = False  # of a `steps` loop
         self._total: int | None = None  # of that loop
         self._save = Save.SNAPSHOT  # what a snapshot counts as: the last is part of the close
@@ -85,34 +85,25 @@ class Steps:
 
         `loaded` is what `resume` has loaded, if anything, and `snapshot` is where it found that.
         """
-        if self._gap_snapshots:  # of a module that streamed by itself until now
-            self._gap_snapshots.stop()
-        self.job, self._model = job, modules[0]
-        notes = dict(loaded.get(LOOP, {}))
+        self.job, notes = job, dict(loaded.get(LOOP, {}))
         if notes and (expected := self._expectations.expected_by(snapshot)):
             notes["expected"] = expected
-        self._between_loops = (
-            BetweenLoops(job, self._clock, notes, self._expect_after_loop)
-            if self._options._resumable
-            else None
-        )
-        self._check_saves(notes if self._options._resumable else None)
-        self._loaded = {name: loaded[name] for name in (*GENERATORS, LOOP) if name in loaded}
-        if self._options.snapshot_every or loaded.get(LOOP, {}).get("checks"):
-            self._gap_snapshots = GapSnapshots(job, modules, self._clock.open_step, self._take_with)
-            self._gap_snapshots.begin(loaded)
+        if self._options._resumable:
+            self._between_loops = BetweenLoops(job, self._clock, notes, self._expect_after_loop)
+        self._loaded = {name: loaded[name] for name in GENERATORS if name in loaded} | {LOOP: notes}
+        self._unmarked.begin(job, modules, self._loaded)
+
+    def began_after_first_batch(self) -> None:
+        self._unmarked.began_after_first_batch()
 
     def count_from(self, step: int) -> None:
         self._began_at, self._in_body, self._loaded, self._put_off = step, False, {}, False
         self.schedule.count_from(step)
-        if self._save_check:
-            self._check_saves({})
-        if self._gap_snapshots:
-            self._gap_snapshots.forget_snapshot()
+        self._unmarked.start_over()
 
     @property
     def is_inside_step(self) -> bool:
-        """Whether an explicit loop has begun a step and not ended it."""
+        """Whether a marked loop has begun a step and not ended it."""
         return self._in_body or self._clock.has_open_step
 
     # Saving the trainer's state
@@ -121,23 +112,11 @@ class Steps:
         """A snapshot that is asked for in the middle of a step holds the model alone."""
         if self._overrides:
             self.capture()
-        elif self._is_out_of_step(self._save):
+        elif self._unmarked.is_in_mid_step(self._save):
             self.capture()  # so that state which cannot be stored fails the snapshot here too
             self.state.invalidate()
         else:
             self.capture(self._save)
-
-    def _is_out_of_step(self, save: Save) -> bool:
-        names = self._save_check.out_of_step(save) if self._save_check else ()
-        if names and self._warnings.allows(save):
-            _log.warning(
-                "resume() will not go on from this %s of step %d, since %s may not be as a step's "
-                "end leaves it; call it when the step has ended, or use stream.steps()",
-                save,
-                self._clock.step,
-                min(names),
-            )
-        return bool(names)
 
     def capture(self, save: Save | None = None) -> None:
         """Raises if the state cannot be stored and the job has asked to be resumable.
@@ -155,9 +134,7 @@ class Steps:
 
     def _capture(self, save: Save | None) -> None:
         assert self.job
-        notes = self._gap_snapshots.notes() if self._gap_snapshots else {}
-        if self._save_check:
-            notes |= self._save_check.notes() | (self._save_check.saved(save) if save else {})
+        notes = self._unmarked.notes(save)
         if self._between_loops:
             notes |= self._between_loops.notes(at_last_step=self._clock.step == self._total)
         notes["explicit"] = self._clock.is_explicit or self._was("explicit")
@@ -177,8 +154,7 @@ class Steps:
         self.schedule.note(self._clock.step, future)
         if not self._overrides:
             self._asked_for, self._asked_at = future, self._clock.step
-        if self._gap_snapshots:
-            self._gap_snapshots.forget_snapshot()
+        self._unmarked.forget_snapshot()
 
     def created(self, name: str) -> None:
         """The server has made this snapshot of the last flush."""
@@ -200,11 +176,11 @@ class Steps:
         elif job and not open_step.signalled:
             if save is Save.CLOSE and self._take_last_snapshot(timeout):
                 return
-            if self._is_out_of_step(save):
+            if self._unmarked.is_in_mid_step(save):
                 self.state.invalidate()
                 return
             self.schedule.take_requested()
-            if self._gap_snapshots and self._gap_snapshots.owes_snapshot:
+            if self._unmarked.owes_snapshot:
                 self._take()
             try:
                 if self.saves_state:
@@ -217,27 +193,17 @@ class Steps:
 
         True if that has left the trainer's state as a close should.
         """
-        in_gaps = self._gap_snapshots
-        owed = self._put_off or bool(in_gaps and in_gaps.owes_snapshot)
+        owed = self._put_off or self._unmarked.owes_snapshot
         if (owed or self._options.snapshot_every) and self.schedule.unfinished:
             self._writer.flush(timeout, settle=False)  # which waits for as long as rows move
             wait(self.schedule.unfinished, timeout)
-        if owed and in_gaps and self._save_check and self._save_check.has_only_drawn():
-            in_gaps.end_gap()  # which saves the loader as it was before that draw
+        if self._unmarked.snapshot_if_only_drawn():
             return True
         if owed or self.schedule.has_skipped:
             self._take()
         return False
 
     # Unmarked loops
-
-    def _check_saves(self, notes: Mapping[str, Any] | None) -> None:
-        """Begin anew with the notes of a loaded state, or stop if there are none."""
-        if self._save_check:
-            self._save_check.stop()
-        self._save_check = None
-        if notes is not None and self.job and self._model is not None:
-            self._save_check = SaveCheck(self.job, self._model, self._clock, notes, self._expect)
 
     def _expect(self, save: Save, digests: dict[str, int]) -> None:
         if save is Save.FLUSH:  # the model is about to move on from it in any case
@@ -247,36 +213,21 @@ class Steps:
             self._expectations.record(self._asked_for, digests)
 
     def before_backward(self) -> None:
-        if self._save_check:
-            self._save_check.before_backward()
-        if self._gap_snapshots:
-            self._gap_snapshots.before_backward()
+        self._unmarked.before_backward()
 
     def after_update(self) -> None:
-        step = self._clock.step
-        if self._save_check and self._clock.open_step.is_between_steps:
-            self._save_check.after_optimizer()
-        if self._clock.is_explicit or not self._gap_snapshots:
+        open_step = self._clock.open_step
+        self._unmarked.after_update()
+        if self._clock.is_explicit or not self._unmarked.takes_snapshots:
             return
-        if (
-            self._loaded.get(LOOP, {}).get("explicit")
-            and self._clock.open_step.passes < _PASSES_IN_A_STEP
-        ):
+        if self._loaded.get(LOOP, {}).get("explicit") and open_step.passes < _PASSES_IN_A_STEP:
             return
-        if not self._clock.open_step.is_between_steps:
+        if not open_step.is_between_steps:
             self._complain_if_overdue(
                 "no torch optimizer applies the gradients; use stream.steps()"
             )
-        elif self.schedule.is_due(step):
-            self._gap_snapshots.after_optimizer()
-
-    def began_after_first_batch(self) -> None:
-        """The stream cannot see which objects are drawn from, so it goes by their methods."""
-        if self._gap_snapshots:
-            follow = ("step", "update", "update_parameters")
-            stateful = (self._options.stateful or {}).items()
-            drawn = [n for n, each in stateful if not any(hasattr(each, m) for m in follow)]
-            self._gap_snapshots.assume_drawn([*map(stateful_key, drawn), *GENERATORS])
+        elif self.schedule.is_due(self._clock.step):
+            self._unmarked.snapshot_at_end_of_gap()
 
     def _take_with(self, overrides: dict[str, Any]) -> None:
         self._overrides = overrides
@@ -366,10 +317,7 @@ class Steps:
 
     def _become_explicit(self) -> None:
         self._clock.become_explicit()
-        self._check_saves(None)
-        if self._gap_snapshots:
-            self._gap_snapshots.stop()
-            self._gap_snapshots = None
+        self._unmarked.stop()
         self._preemption.postpone_sigterm()
 
     def _save_now(self) -> None:
@@ -390,10 +338,8 @@ class Steps:
                 _log.warning("%s", message)
 
     def _close(self) -> None:
-        self._check_saves(None)
+        self._unmarked.stop()
         self._expectations.join(self._options.exit_timeout)
-        if self._gap_snapshots:
-            self._gap_snapshots.stop()
         self.schedule.decline_requested(NotReadyError("the stream closed before the step ended"))
         self._preemption.stop_postponing()
         if self._between_loops:

@@ -89,7 +89,7 @@ def await_loads(client: Client, run: str, tables: Collection[str], timeout: floa
 
 
 class Stretch:
-    """A source from one id to another, so that checking a repair need not cover the table."""
+    """A source's rows between two ids, so that checking a repair need not cover the table."""
 
     def __init__(self, source: RowSource, first: int, last: int) -> None:
         self.schema, self.columns = source.schema, source.columns

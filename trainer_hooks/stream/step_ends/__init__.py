@@ -3,7 +3,7 @@
 A marked loop says where its steps end, by `stream.steps` or `stream.end_step`. An unmarked loop
 does not. Its step ends somewhere in the gap between its last optimizer and its next forward pass.
 
-- `gap_snapshots` takes the scheduled snapshots of an unmarked loop.
-- `save_check` judges the flushes, snapshots and closes that an unmarked loop calls itself.
+- `unmarked_loop` has two parts. `gap_snapshots` takes the scheduled snapshots, and `save_check`
+  judges the flushes, snapshots and closes that the loop calls itself.
 - `between_loops` watches what a job does between two marked loops.
 """

@@ -78,7 +78,7 @@ class SaveCheck:
         `expect` hears of a save that may have come in mid-step, with the digests that a run which
         resumes from it must find at its first backward pass.
         """
-        self._job, self._clock, self._expect = job, clock, expect
+        self._job, self._model, self._clock, self._expect = job, model, clock, expect
         self._expected: dict[str, int] = dict(notes.get("expected", {}))
         self._resumed_from: str | None = notes.get("saved by")
         self._periods = Periods(notes.get(_PERIODS, {}), clock.step if self._resumed_from else None)
@@ -97,6 +97,11 @@ class SaveCheck:
 
     def stop(self) -> None:
         self._hooks.close()
+
+    def renewed(self) -> "SaveCheck":
+        """Stop, and give a check of the same job that has learnt nothing yet."""
+        self.stop()
+        return SaveCheck(self._job, self._model, self._clock, {}, self._expect)
 
     # Saving
 
