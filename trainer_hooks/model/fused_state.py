@@ -10,7 +10,6 @@ from trainer_hooks.capture.tbe import is_tbe
 from trainer_hooks.model import discovery
 from trainer_hooks.model.optimizer_state import Group, settings_of, update_group
 from trainer_hooks.model.ssd_modules import is_ssd
-from trainer_hooks.model.ssd_modules import ssd_modules_of as ssd_modules_of
 
 _COUNTERS = ("iter", "iter_cpu", "max_counter")
 """A TBE's counters. They count every forward pass, those of an evaluation too."""
