@@ -80,7 +80,7 @@ def test_all_tables_wait_for_training_together():
         for kind in (MarkedPart, ScannedPart) * 10
     ]
     for warm in (False, True):  # the first round allocates, which may wait
-        clock.settle()
+        clock.begin_flush()
         with no_host_sync():
             takes, reads = take_all(tables), [part.start_read(ids) for part in tables]
         lag(2000 * warm)

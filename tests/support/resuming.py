@@ -24,9 +24,13 @@ SNAPSHOT_EVERY, KILLED_AT, STEPS = 4, 10, 14
 RESUMED_AT = 8
 
 
+class CrashError(Exception):
+    """Ends a `with` block as an error does: the last rows go out, unsettled."""
+
+
 class Run:
-    def __init__(self, folder, to=None, *, dies=False, implicit=False):
-        self.folder, self.to, self.dies, self.implicit = folder, to, dies, implicit
+    def __init__(self, folder, to=None, *, dies=False, unmarked=False):
+        self.folder, self.to, self.dies, self.unmarked = folder, to, dies, unmarked
         self.first = 0
 
     def steps(self, model, **options):
@@ -37,7 +41,7 @@ class Run:
         options = {"snapshot_every": SNAPSHOT_EVERY, "takeover": True, "interval": 0.01} | options
         with trainer_hooks.resume(model, **self.to, **options) as stream:
             self.first = stream.step
-            for step in range(stream.step, STEPS) if self.implicit else stream.steps(STEPS):
+            for step in range(stream.step, STEPS) if self.unmarked else stream.steps(STEPS):
                 await_snapshot(stream)
                 if self.dies and step == KILLED_AT:
                     dist.barrier()
@@ -84,9 +88,9 @@ def _full(value):
 
 
 class Twins:
-    def __init__(self, job, ranks, to, folder, *, implicit=False):
+    def __init__(self, job, ranks, to, folder, *, unmarked=False):
         self._job, self._ranks, self._folder = job, ranks, folder
-        self._run = partial(Run, folder, to, implicit=implicit)
+        self._run = partial(Run, folder, to, unmarked=unmarked)
 
     def kill(self):
         with RankPool(self._ranks.size) as doomed, pytest.raises(RankError) as ending:

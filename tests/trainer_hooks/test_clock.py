@@ -82,7 +82,7 @@ def test_a_pass_that_fails_lets_readers_in_again():
 def test_a_flush_drops_the_hold_of_an_optimizer_that_raised():
     clock = StepClock()
     clock.turnstile.hold("optimizer", "a step", lambda: True)
-    clock.settle()
+    clock.begin_flush()
     assert read_step(clock) == 0
 
 

@@ -115,7 +115,7 @@ def test_no_take_or_read_waits_for_a_step_that_is_enqueued_after_they_have_start
     with clock.changing():
         parts[2].mark(torch.tensor([4]))
         cuda.current.after.add("first step")
-    clock.settle()
+    clock.begin_flush()
     takes, reads = take_all(parts), [part.start_read(np.arange(9)) for part in parts]
     assert not cuda.waits
     cuda.current.after.add("second step")

@@ -11,16 +11,13 @@ from torch import nn
 
 import trainer_hooks
 from ps_client import Client, errors, events
+from tests.support.resuming import CrashError
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of
 from tests.trainer_hooks.resume.plain_jobs import Sampled
 from trainer_hooks.stream import state_codec
 
 ROWS = 2000
-
-
-class CrashError(Exception):
-    """Ends a `with` block as an error does: the last rows go out, unsettled."""
 
 
 class Job:

@@ -17,6 +17,7 @@ from ps_client import Client
 from tests.support import recsys, sharded_job
 from tests.support.collisions import shard_hashed
 from tests.support.ranks import pool_fixture
+from tests.support.resuming import CrashError
 from tests.support.servers import free_port
 from tests.support.sharded_job import ShardedJob
 from tests.support.ssd import contents, train
@@ -25,10 +26,6 @@ from trainer_hooks import SSDEmbeddingBags, SSDTable
 
 pytestmark = [pytest.mark.torchrec, pytest.mark.slow]
 one_rank, two_ranks, three_ranks = pool_fixture(1), pool_fixture(2), pool_fixture(3)
-
-
-class CrashError(Exception):
-    pass
 
 
 def unbroken(steps, *arguments):

@@ -29,7 +29,7 @@ class StepClock:
 
     def __init__(self, *, counting: bool = True) -> None:
         self.step = 0
-        """The step whose values the rows have. Each backward pass is one, unless `is_explicit`."""
+        """The step whose values the rows have. Each backward pass is one, unless `marks_steps`."""
         self.activity = 0
         """Rises whenever rows may have changed, and at each flush."""
         self.flushes = 0
@@ -77,7 +77,7 @@ class StepClock:
         self.open_step.declare_ended()
 
     @property
-    def is_explicit(self) -> bool:
+    def marks_steps(self) -> bool:
         """Whether the loop says where its steps end. A step may then have any number of passes."""
         return self._ended is not None
 
@@ -86,7 +86,7 @@ class StepClock:
         """True if a loop that marks its steps has made a backward pass in the current step."""
         return self._ended is not None and self.step > self._ended
 
-    def become_explicit(self, *, ended: int | None = None) -> None:
+    def begin_marking(self, *, ended: int | None = None) -> None:
         """From now on, only `end_step` ends a step.
 
         `ended` is the last finished step, if the backward passes since then belong to the next.
@@ -94,11 +94,11 @@ class StepClock:
         if self._ended is None:
             self.step = self._ended = self.step if ended is None else ended
 
-    def end_step(self, *, vouched: bool = True) -> None:
+    def end_step(self, *, completed: bool = True) -> None:
         assert self._ended is not None
         self.step = self._ended = check_step(self._ended + 1)
         self.activity += 1
-        if vouched:
+        if completed:
             self.open_step.loop_ended_step()
 
     def backward(self, *, hold: bool = True) -> None:
@@ -186,8 +186,8 @@ class StepClock:
         self.activity += 1
         self.turnstile.release(key)
 
-    def settle(self) -> None:
-        """Begin a flush. The caller is between updates, so only an exception left it a hold."""
+    def begin_flush(self) -> None:
+        """The caller is between updates, so any hold that it has was left by an exception."""
         self.flushes += 1
         self._changes_may_follow()
         self.turnstile.abandon()

@@ -89,7 +89,7 @@ class OpenStep:
         self._pass_failed, self._flushed, self._ended_by_loop = False, False, True
         self._note_progress()
 
-    def vouched_for(self) -> None:
+    def flushed(self) -> None:
         """The user has flushed here, so an exit with no further training may settle the model."""
         self._flushed = True
         self._note_progress()
@@ -137,7 +137,7 @@ class OpenStep:
 
     @property
     def is_as_flushed(self) -> bool:
-        """Whether training has changed nothing since `vouched_for`."""
+        """Whether training has changed nothing since `flushed`."""
         begun = self._created_rows or self._versions != self._buffer_versions()
         return not begun and self._flushed  # in this order, since a step that ends clears both
 

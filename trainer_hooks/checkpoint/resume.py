@@ -28,8 +28,8 @@ from trainer_hooks.checkpoint.restore import load
 from trainer_hooks.checkpoint.saved_state import SavedState
 from trainer_hooks.checkpoint.start import FIRST_RUN, Start, find_start
 from trainer_hooks.model import attachment, discovery
-from trainer_hooks.model.ssd_modules import ssd_modules_of
 from trainer_hooks.model.job_state import JobState
+from trainer_hooks.model.ssd_modules import ssd_modules_of
 from trainer_hooks.stream.origin import Origin
 from trainer_hooks.stream.stream import Stream
 

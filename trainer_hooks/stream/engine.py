@@ -139,7 +139,7 @@ class Engine:
                 self._steps.saves_state = True
             if self._steps.saves_state:
                 self._steps.capture_for_snapshot()
-            self._clock.settle()
+            self._clock.begin_flush()
             self._loop.send_all(self._clock.step, self._options.timeout, for_cut=True)
         except Exception as error:  # the other ranks must hear of it, and training must not
             failure = error if isinstance(error, PSError) else PSError(repr(error))
@@ -238,10 +238,10 @@ class Engine:
         self._writer.flush(timeout, settle=whole)
 
     def _send_all(self, timeout: float, save: Save, *, whole: bool) -> None:
-        self._clock.settle()
+        self._clock.begin_flush()
         if whole:
             self._steps.save_for_flush(save, timeout)
-            self._clock.open_step.vouched_for()
+            self._clock.open_step.flushed()
         else:
             _log.warning(
                 "training stopped in mid-step or by an error, so the last rows of model %r are "

@@ -17,7 +17,7 @@ from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.stream.preemption import Preemption
 from trainer_hooks.stream.schedule import SnapshotSchedule
-from trainer_hooks.stream.step_ends.between_loops import IN_LOOP, BetweenLoops
+from trainer_hooks.stream.step_ends.between_loops import IN_LOOP, MARKED, BetweenLoops
 from trainer_hooks.stream.step_ends.expectations import Expectations
 from trainer_hooks.stream.step_ends.save_check import Save
 from trainer_hooks.stream.step_ends.unmarked_loop import UnmarkedLoop
@@ -137,7 +137,7 @@ class Steps:
         notes = self._unmarked.notes(save)
         if self._between_loops:
             notes |= self._between_loops.notes(at_last_step=self._clock.step == self._total)
-        notes["explicit"] = self._clock.is_explicit or self._was("explicit")
+        notes[MARKED] = self._clock.marks_steps or self._was("explicit")
         notes[IN_LOOP] = self._was(IN_LOOP) or (
             self._total is not None and self._clock.step < self._total
         )
@@ -218,9 +218,9 @@ class Steps:
     def after_update(self) -> None:
         open_step = self._clock.open_step
         self._unmarked.after_update()
-        if self._clock.is_explicit or not self._unmarked.takes_snapshots:
+        if self._clock.marks_steps or not self._unmarked.takes_snapshots:
             return
-        if self._loaded.get(LOOP, {}).get("explicit") and open_step.passes < _PASSES_IN_A_STEP:
+        if self._loaded.get(LOOP, {}).get(MARKED) and open_step.passes < _PASSES_IN_A_STEP:
             return
         if not open_step.is_between_steps:
             self._complain_if_overdue(
@@ -242,7 +242,7 @@ class Steps:
         if self._was(IN_LOOP):
             # The unbroken run did nothing here, and this one may have drawn a seed for a loader.
             set_generators(self._loaded)
-        self._become_explicit()
+        self._begin_marking()
         if self._clock.has_open_step:  # an earlier loop left it by an error
             self._clock.end_step()
         self._total, first = total, self._clock.step
@@ -262,7 +262,7 @@ class Steps:
             self._preemption.act(self._clock.step)
         except GeneratorExit:  # by `break`, which ends a step, or by an error, which a flush sees
             if self._clock.has_open_step and not self._clock.open_step.is_unfinished:
-                self._clock.end_step(vouched=False)
+                self._clock.end_step(completed=False)
             raise
         finally:
             if self._between_loops and first < total:
@@ -278,12 +278,12 @@ class Steps:
 
     def end(self) -> None:
         """End the step on the clock. `save_if_due` comes next."""
-        if not self._clock.is_explicit:
+        if not self._clock.marks_steps:
             # A snapshot of what passed for a step so far must not stay the newest.
             self._owes_snapshot |= self.schedule.has_run_past(self._began_at)
-            self._clock.become_explicit(ended=self._began_at)
+            self._clock.begin_marking(ended=self._began_at)
             self.schedule.count_from(self._began_at)
-        self._become_explicit()
+        self._begin_marking()
         self._in_body, self._loaded = False, {}
         self._clock.end_step()
 
@@ -315,8 +315,8 @@ class Steps:
             self._complain_if_overdue("every step ends with gradients that await an optimizer")
         return able
 
-    def _become_explicit(self) -> None:
-        self._clock.become_explicit()
+    def _begin_marking(self) -> None:
+        self._clock.begin_marking()
         self._unmarked.stop()
         self._preemption.postpone_sigterm()
 

@@ -82,7 +82,7 @@ class Stream(Engine):
 
     def set_step(self, step: int) -> None:
         """Say which step has just ended, as on resuming. Give the same on every rank."""
-        if self._clock.is_explicit and step == self._clock.finished() + 1:
+        if self._clock.marks_steps and step == self._clock.finished() + 1:
             self.end_step()
         elif self._started and (not self._options.count_steps or step == self.step):
             self._clock.set_step(step)

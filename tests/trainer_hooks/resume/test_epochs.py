@@ -7,10 +7,10 @@ import torch
 
 import trainer_hooks
 from ps_client import errors
-from tests.support.resuming import await_snapshot
+from tests.support.resuming import CrashError, await_snapshot
 from tests.support.state_dicts import assert_same_bits
 from tests.trainer_hooks.resume.plain_jobs import Counter, adam_for, fit, net
-from tests.trainer_hooks.resume.test_steps import CrashError, Job, steps_of
+from tests.trainer_hooks.resume.test_steps import Job, steps_of
 
 pytestmark = pytest.mark.slow
 

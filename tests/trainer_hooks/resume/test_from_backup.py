@@ -12,9 +12,10 @@ from ps_client.backup.archive import Archive
 from ps_client.snapshots.history import history_of
 from tests.support.backups import reported, start_backup
 from tests.support.inspecting import Inspector
+from tests.support.resuming import CrashError
 from tests.support.servers import free_port, start_all, wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has
-from tests.trainer_hooks.test_resume import CrashError, Job
+from tests.trainer_hooks.test_resume import Job
 
 pytestmark = pytest.mark.slow
 

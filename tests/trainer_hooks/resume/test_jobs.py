@@ -26,7 +26,7 @@ TORCH_OPTIMIZERS = [
 # FBGEMM has no CPU kernel for the rest: the two Adams, the two LAMBs and LARS.
 FUSED_OPTIMIZERS = [torchrec.optim.SGD, torchrec.optim.Adagrad, torchrec.optim.RowWiseAdagrad]
 
-STEPS, IMPLICIT, BOTH = ["steps"], ["implicit"], ["steps", "implicit"]
+STEPS, IMPLICIT, BOTH = ["steps"], ["unmarked"], ["steps", "unmarked"]
 """The loops that a job is run in: `stream.steps(n)`, `range(stream.step, n)`, or each.
 
 Both save the same state. A job takes the second if its work lies between the optimizer and the next
@@ -93,18 +93,18 @@ def name_of(job):
 
 
 @pytest.mark.parametrize(
-    ("job", "size", "implicit"),
+    ("job", "size", "unmarked"),
     [
-        pytest.param(job, size, loop == "implicit", id=f"{name_of(job)}-{loop}")
+        pytest.param(job, size, loop == "unmarked", id=f"{name_of(job)}-{loop}")
         for job, size, loops in JOBS
         for loop in loops
     ],
 )
-def test_a_killed_job_ends_like_an_unbroken_one(request, to, tmp_path, job, size, implicit):
+def test_a_killed_job_ends_like_an_unbroken_one(request, to, tmp_path, job, size, unmarked):
     ranks = request.getfixturevalue({1: "one_rank", 2: "two_ranks", 3: "three_ranks"}[size])
     if size > 1:
         to["address"] = request.getfixturevalue("shared_fleet")[0].address
-    twins = resuming.Twins(job, ranks, to, tmp_path, implicit=implicit)
+    twins = resuming.Twins(job, ranks, to, tmp_path, unmarked=unmarked)
     twins.kill()
     for (first, state), (_, expected) in zip(twins.resume(), twins.unbroken(), strict=True):
         assert first == resuming.RESUMED_AT

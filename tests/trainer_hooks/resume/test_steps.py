@@ -9,14 +9,10 @@ from torch import nn
 import trainer_hooks
 from ps_client import Client, errors
 from tests.support.pacing import await_pause
-from tests.support.resuming import await_snapshot
+from tests.support.resuming import CrashError, await_snapshot
 from tests.support.servers import wait_until
 from tests.support.state_dicts import assert_same_bits, assert_server_has, copy_of
 from tests.trainer_hooks.resume.plain_jobs import Counter, adam_for, fit, loss_of, net
-
-
-class CrashError(Exception):
-    """Ends a `with` block as an error does: the last rows go out, unsettled."""
 
 
 class Job:
@@ -169,7 +165,7 @@ def test_a_seed_drawn_before_the_loop_does_not_disturb_a_resumed_run(to):
     assert drawn[2][0] == drawn[2][1]
 
 
-def run_implicit_loop(to, before, after):
+def run_unmarked_loop(to, before, after):
     with suppress(CrashError), (job := Job(to, snapshot_every=2)).stream as stream:
         for _ in range(stream.step, 3):
             await_snapshot(stream)
@@ -200,14 +196,14 @@ def shrink_through_data(job):
         (lambda _: torch.rand(1), "torch's"),
     ],
 )
-def test_an_implicit_loop_that_works_on_both_sides_of_a_step_is_refused(to, work, named):
-    run_implicit_loop(to, work, work)
+def test_an_unmarked_loop_that_works_on_both_sides_of_a_step_is_refused(to, work, named):
+    run_unmarked_loop(to, work, work)
     with pytest.raises(errors.ConflictError, match=rf"{named}.*stream\.steps\("):
-        run_implicit_loop(to, work, work)
+        run_unmarked_loop(to, work, work)
 
 
 def test_the_cure_for_such_a_loop_goes_on_from_its_snapshot(to):
-    run_implicit_loop(to, count, count)
+    run_unmarked_loop(to, count, count)
     with (job := Job(to)).stream as stream:
         assert [job.step() or step for step in stream.steps(4)] == [2, 3]
 
@@ -250,14 +246,14 @@ def train_and_save_once(to, place=None, save="flush", **options):
     ],
 )
 @pytest.mark.slow
-def test_an_implicit_loop_goes_on_only_from_the_end_of_a_step(to, save, place, goes_on_at):
+def test_an_unmarked_loop_goes_on_only_from_the_end_of_a_step(to, save, place, goes_on_at):
     train_and_save_once(to, place, save, snapshot_every=4)
     first, state = train_and_save_once(to, snapshot_every=4)
     assert first == goes_on_at
     assert_same_bits(state, train_and_save_once(to | {"model_name": to["model_name"] + "-twin"})[1])
 
 
-def test_an_implicit_loop_that_has_only_a_flush_in_mid_step_is_refused(to):
+def test_an_unmarked_loop_that_has_only_a_flush_in_mid_step_is_refused(to):
     train_and_save_once(to, "before the scheduler")
     with pytest.raises(errors.NotReadyError, match="inside a step"):
         train_and_save_once(to)
@@ -281,7 +277,7 @@ def test_a_scheduler_that_has_finished_does_not_keep_a_flush_from_being_resumed(
     assert [train(8), train(8)] == [0, 8]
 
 
-def test_an_implicit_loop_goes_on_from_a_snapshot_between_its_epochs(to):
+def test_an_unmarked_loop_goes_on_from_a_snapshot_between_its_epochs(to):
     with suppress(CrashError), (job := Job(to)).stream:
         for _ in range(3):
             job.data.at += 1
@@ -293,7 +289,7 @@ def test_an_implicit_loop_goes_on_from_a_snapshot_between_its_epochs(to):
     assert position_of_next_run(to) == (3, 0)
 
 
-def test_the_last_snapshot_of_an_implicit_loop_is_taken_at_close(to, client):
+def test_the_last_snapshot_of_an_unmarked_loop_is_taken_at_close(to, client):
     with (job := Job(to, snapshot_every=2)).stream:
         job.step()
         job.step()
@@ -301,7 +297,7 @@ def test_the_last_snapshot_of_an_implicit_loop_is_taken_at_close(to, client):
 
 
 @pytest.mark.slow
-def test_a_snapshot_of_a_compiled_implicit_loop_has_the_buffers_of_its_own_step(to, client):
+def test_a_snapshot_of_a_compiled_unmarked_loop_has_the_buffers_of_its_own_step(to, client):
     model, states = net().append(nn.BatchNorm1d(3)), []
     fast, adam = torch.compile(model, backend="eager"), adam_for(model)
     with trainer_hooks.attach(model, **to, snapshot_every=2):

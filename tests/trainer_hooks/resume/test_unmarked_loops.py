@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 
 import trainer_hooks
 from ps_client import errors
-from tests.support.resuming import await_snapshot, seed
+from tests.support.resuming import CrashError, await_snapshot, seed
 from tests.support.state_dicts import assert_same_bits
 from tests.trainer_hooks.resume.plain_jobs import (
     ROWS,
@@ -23,10 +23,6 @@ from tests.trainer_hooks.resume.plain_jobs import (
 
 EPOCH, TOTAL = 3, 9
 NAMES_THE_CURE = r".*stream\.steps\("
-
-
-class CrashError(Exception):
-    """Ends a `with` block as an error does: the last rows go out, unsettled."""
 
 
 class Position(Counter):

@@ -21,6 +21,8 @@ from trainer_hooks.stream.step_ends.fingerprints import (
 from trainer_hooks.stream.step_ends.periods import Periods
 from trainer_hooks.stream.trainer_state import Job
 
+MARKED = "explicit"
+"""The note on a state that was saved by a loop which marks its steps."""
 IN_LOOP = "inside steps()"
 """The note on a state that was saved in a loop which had steps left."""
 
@@ -76,7 +78,7 @@ class BetweenLoops:
     def _check_start(self, stepped: set[str]) -> None:
         """`stepped` names what the program has changed between `resume` and its first step."""
         loaded, schedulers = self._loaded, self._job.schedulers().keys()
-        expected = loaded.get("expected", {}) if loaded.get("explicit") else {}
+        expected = loaded.get("expected", {}) if loaded.get(MARKED) else {}
         found = digests_of(self._job.driven_by_loop(), expected)
         _refuse([name for name in found if found[name] != expected[name]])
         if loaded.get(IN_LOOP):  # a scheduler may get new settings, as for a longer run
