@@ -193,7 +193,7 @@ def test_blocks_in_safetensors_are_put_together(client, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "BATCH_BYTES", 90)
     last = ranks_files(tmp_path, [(2, 2), (0, 0), (2, 0), (0, 2)])
     assert "give its folder" in refusal(client, last)
-    assert imported(client, tmp_path, "--files", 4) == NUMBERED
+    assert imported(client, tmp_path) == NUMBERED
 
 
 @pytest.mark.parametrize(

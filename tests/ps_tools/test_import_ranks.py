@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.numpy import save_file
 
 from tests.support.importing import imported, refusal
+from tests.support.inspecting import Inspector
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
 
@@ -32,23 +33,40 @@ def save_by_rows(folder, shares, part=1, parts=1):
     return paths
 
 
-@pytest.mark.parametrize(
-    ("shares", "left"),
-    [([4, 4], 1), ([4, 4, 4], 2), ([4, 4, 4, 4], 2), ([3, 3, 2, 2], 3), ([34, 34, 32, 50], 3)],
-    ids=str,
-)
-def test_a_folder_without_its_last_ranks_is_refused(client, tmp_path, shares, left):
-    for path in save_by_rows(tmp_path, shares)[left:]:
-        path.unlink()
+@pytest.mark.parametrize("shares", [[4, 4], [5, 4], [4, 4, 4, 3], [8] * 7 + [5]], ids=str)
+def test_a_folder_without_its_last_rank_is_refused(client, tmp_path, shares):
+    save_by_rows(tmp_path, shares)[-1].unlink()
     line = refusal(client, tmp_path)
-    assert "imported short; pass --files" in line and "enable_consolidation=True" in line
+    assert f"rank {len(shares) - 2} was the job's last; pass --files" in line
 
 
-def test_renamed_files_of_ranks_need_their_count_too(client, tmp_path):
-    for rank, path in enumerate(save_by_rows(tmp_path, [4, 4])):
+def test_a_short_share_that_more_ranks_would_also_leave_proves_nothing(client, tmp_path):
+    save_by_rows(tmp_path, [2, 2, 1])  # and a fourth rank may have had other tables
+    assert "rank 2 was the job's last" in refusal(client, tmp_path)
+
+
+@pytest.mark.parametrize("shares", [[4, 4], [5, 4], [34, 34, 32]], ids=str)
+def test_a_whole_folder_imports(client, tmp_path, shares):
+    save_by_rows(tmp_path, shares)
+    assert imported(client, tmp_path) == numbered(sum(shares))
+
+
+def test_a_folder_that_may_be_short_never_imports_in_silence(client, tmp_path):
+    save_by_rows(tmp_path, [4, 4, 4])[-1].unlink()  # What is left equals a save by two ranks.
+    assert "If the job had more than 2" in Inspector(client).run("import", tmp_path).stderr
+
+
+def test_a_rank_that_lacks_one_part_of_the_model_is_named(client, tmp_path):
+    save_by_rows(tmp_path, [4, 4], part=1, parts=2)
+    save_by_rows(tmp_path, [4, 4], part=2, parts=2)[-1].unlink()
+    assert "none of rank 1 for part 2 of 2" in refusal(client, tmp_path)
+
+
+def test_renamed_files_of_ranks_are_counted_too(client, tmp_path):
+    for rank, path in enumerate(save_by_rows(tmp_path, [4, 4, 4])):
         path.rename(tmp_path / f"rank{rank}.safetensors")
     assert "pass --files" in refusal(client, tmp_path)
-    assert imported(client, tmp_path, "--files", 2) == numbered(8)
+    assert imported(client, tmp_path, "--files", 3) == numbered(12)
 
 
 def test_the_count_of_files_exposes_a_loss(client, tmp_path):

@@ -7,6 +7,7 @@ from torchrec.inference.modules import quantize_embeddings
 
 import serving_hooks
 from tests.support import recsys
+from tests.support.importing import refusal
 from tests.support.inspecting import Inspector
 from tests.support.ranks import pool_fixture
 from tests.support.state_dicts import assert_same_bits, assert_server_has
@@ -71,7 +72,7 @@ def every_row(model):
 )
 def test_a_checkpoint_imports_under_any_plan(two_ranks, client, tmp_path, plan, form):
     trained, _ = two_ranks.run(train_and_save, tmp_path, plan, form)
-    Inspector(client).text("import", tmp_path, *["--files", 2] * (form == "safetensors"))
+    Inspector(client).text("import", tmp_path)
     assert_server_has(client, trained)
 
 
@@ -94,8 +95,6 @@ def test_a_checkpoint_of_two_ranks_serves_in_int8_and_goes_on_with_three(
 @pytest.mark.parametrize(
     ("form", "sharding", "said"),
     [
-        ("safetensors", "row_wise", "imported short"),
-        ("safetensors", "table_wise", "imported short"),
         ("without collectives", "row_wise", "do not fill its shape"),
         ("without collectives", "table_wise", "so a rank's files are missing"),
     ],
@@ -110,3 +109,13 @@ def test_a_checkpoint_without_its_last_rank_is_refused(
         file.unlink()
     result = Inspector(client).run("import", tmp_path)
     assert (result.exit_code, client.tables()) == (1, []) and said in result.stderr
+
+
+@pytest.mark.parametrize("sharding", ["row_wise", "table_wise"])
+def test_safetensors_of_two_ranks_without_the_last_are_refused(
+    two_ranks, client, tmp_path, sharding
+):
+    two_ranks.run(train_and_save, tmp_path, {"a": sharding, "b": "table_wise"}, "safetensors")
+    for file in tmp_path.glob("shard-00002-*"):
+        file.unlink()
+    assert "rank 0 was the job's last" in refusal(client, tmp_path)

@@ -24,7 +24,7 @@ from ps_tools.formats.tensors.archive import Archive
 from ps_tools.formats.tensors.blocks import Block, Shape
 from ps_tools.formats.tensors.checkpoint import Checkpoint, Export, StoredTensor, file_beside
 from ps_tools.formats.tensors.layout import TORCH_DTYPES
-from ps_tools.formats.tensors.rank_files import RankFiles
+from ps_tools.formats.tensors.rank_files import MetadataFiles
 from ps_tools.formats.tensors.safetensors_reader import open_files
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -101,12 +101,12 @@ def open_dcp(folder: Path) -> Checkpoint:
             keys_by_rank[int(name[1])] = keys
     checkpoint.files = sorted({each.path for places in pieces.values() for each in places.values()})
     if keys_by_rank:
-        count, cure = len(keys_by_rank), "with use_collectives=True"
+        count = len(keys_by_rank)
         # A rank that was killed during the save leaves its data without its metadata.
         for name in filter(None, (_RANKS_FILE.match(path.name) for path in folder.iterdir())):
             keys_by_rank.setdefault(int(name[1]), ())
         saved = set(checkpoint.nesting)
-        checkpoint.rank_files = RankFiles(folder, "__*.metadata", count, cure, keys_by_rank, saved)
+        checkpoint.rank_files = MetadataFiles(folder, count, keys_by_rank, saved)
     if checkpoint.files and all(format_in(path) == "safetensors" for path in checkpoint.files):
         stored = open_files(checkpoint.files, folder).entries
         # Only the metadata knows the shapes, and so can expose a missing last share.

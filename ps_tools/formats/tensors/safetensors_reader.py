@@ -21,11 +21,11 @@ from ps_tools.formats.manifest import Manifest
 from ps_tools.formats.tensors.blocks import Block
 from ps_tools.formats.tensors.checkpoint import Checkpoint, Export, StoredTensor, file_beside
 from ps_tools.formats.tensors.layout import LENGTH, METADATA, READABLE
-from ps_tools.formats.tensors.rank_files import RankFiles
+from ps_tools.formats.tensors.rank_files import SafetensorsFiles
 
 _SHARDING = "DCP_SHARDING_INFO"
 """The metadata in which torch.distributed.checkpoint says where in its tensor each block lies."""
-_RANKS_FILE = re.compile(r"shard-[0-9]+-model-(?P<part>[0-9]+)-of-(?P<parts>[0-9]+)\.safetensors")
+_RANKS_FILE = re.compile(r"shard-(0*[1-9][0-9]*)-model-(0*[1-9][0-9]*)-of-([0-9]+)\.safetensors")
 _PART = re.compile(r"(.+)-[0-9]+-of-([0-9]+)\.safetensors")
 
 
@@ -78,21 +78,36 @@ def open_folder(files: list[Path], folder: Path) -> Checkpoint:
     return checkpoint
 
 
-def _rank_files(checkpoint: Checkpoint) -> RankFiles | None:
+def _rank_files(checkpoint: Checkpoint) -> SafetensorsFiles | None:
     """Torch's names mark the ranks' files. If they were renamed, a tensor in several files does."""
     names = [name for file in checkpoint.files if (name := _RANKS_FILE.fullmatch(file.name))]
-    totals = {int(name["parts"]) for name in names}
-    if len(totals) > 1 or any(int(name["part"]) > int(name["parts"]) for name in names):
-        raise InvalidInputError(
-            f"the files in {str(checkpoint.path)!r} disagree on how many parts the model has; give "
-            "the files of one save"
-        )
-    cure = "with enable_consolidation=True"
     if names:
-        return RankFiles(checkpoint.path, "shard-*.safetensors", len(names), cure)
-    if any(len(entry.blocks()) > 1 for entry in checkpoint.entries.values()):
-        return RankFiles(checkpoint.path, "*.safetensors", len(checkpoint.files), cure)
-    return None
+        parts, *others = {int(name[3]) for name in names}
+        if others or any(int(name[2]) > parts for name in names):
+            raise InvalidInputError(
+                f"the files in {str(checkpoint.path)!r} disagree on how many parts the model has; "
+                "give the files of one save"
+            )
+        places = {(int(name[1]) - 1, int(name[2]) - 1) for name in names}
+    elif any(len(entry.blocks()) > 1 for entry in checkpoint.entries.values()):
+        parts, places = 1, {(rank, 0) for rank in range(len(checkpoint.files))}
+    else:
+        return None
+    ranks = len({rank for rank, _ in places})
+    shown = any(_ends_with_rank(entry, ranks) for entry in checkpoint.entries.values())
+    return SafetensorsFiles(checkpoint.path, len(places), places, parts, shown)
+
+
+def _ends_with_rank(entry: StoredTensor, ranks: int) -> bool:
+    """Whether it is cut as for exactly so many ranks.
+
+    Torch gives each rank an equal share, rounded up, and the last rank what is left.
+    """
+    blocks = sorted(entry.blocks(), key=lambda block: block.corner)
+    return len(blocks) == ranks and any(
+        last < share == math.ceil(size / ranks) != math.ceil(size / (ranks + 1))
+        for size, share, last in zip(entry.shape, blocks[0].shape, blocks[-1].shape, strict=True)
+    )
 
 
 def _open(
