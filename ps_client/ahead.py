@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import repeat
+from itertools import chain, islice, repeat
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
@@ -35,6 +35,11 @@ def map_ahead(
             yield pending.popleft()()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def primed(items: Iterator[_Item]) -> Iterator[_Item]:
+    """The same items, with the first fetched now, so that its wait or its error comes here."""
+    return chain(list(islice(items, 1)), items)
 
 
 def read_ahead(items: Iterator[_Item], timeout: float | None = None) -> Iterator[_Item]:

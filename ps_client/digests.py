@@ -101,7 +101,7 @@ class Digests:
         each_row: bool = False,
         only_counts: bool = False,
     ) -> Iterator[tuple[int, rpc.DigestResponse]]:
-        """Each answer, after the number of ranges that its call had left behind."""
+        """Yield each answer, with the index in `starts` of the first range that it covers."""
 
         def ask(job: tuple[Endpoint, int]) -> tuple[int, rpc.DigestResponse]:
             shard, first = job

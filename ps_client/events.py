@@ -37,13 +37,13 @@ class Changes:
     table: str
     batch: RowBatch
     encoding: Encoding
-    """Of `batch.rows`. Only embedding tables are ever anything but exact."""
+    """The encoding of `batch.rows`. It is always exact unless the table is an embedding."""
     shard: int
 
 
 @dataclass(frozen=True)
 class CopyFinished:
-    """Held back while the table is loading."""
+    """The copy of this table has ended. While the table is loading, this event is held back."""
 
     table: str
     shard: int

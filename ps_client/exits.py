@@ -1,4 +1,4 @@
-"""Last things: running code as the process ends, by SIGTERM too, and knowing how it ends."""
+"""Running callbacks as the process exits or gets SIGTERM, and telling how it is ending."""
 
 import ctypes
 import logging
@@ -47,7 +47,7 @@ def at_exit(callback: Callable[[], None]) -> Callable[[], None]:
 
 
 def is_failing() -> bool:
-    """Whether the program is ending where it did not choose to, perhaps in mid-step."""
+    """True if an exception or a SIGTERM is ending the program, perhaps in the middle of a step."""
     # A prompt keeps its last error too, but goes on.
     uncaught = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     preempted = _watch is not None and _watch.preempted

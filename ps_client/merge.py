@@ -9,11 +9,11 @@ from ps_core.batch import RowBatch
 
 
 def merge(streams: Iterable[Iterator[RowBatch]]) -> Iterator[RowBatch]:
-    """One stream with each id once, as a row or a delete: as the last stream that has it says."""
+    """One ascending stream with each id once. The last stream that has a row or a delete wins."""
     sources = [filter(_size, stream) for stream in streams]
     held = {source: batch for source in sources if (batch := next(source, None)) is not None}
     while held:
-        # No stream has more to say of the ids up to the lowest end of a batch.
+        # Streams ascend, so no later batch has an id up to the lowest of the held batches' last.
         bound = min(max((*batch.ids[-1:], *batch.deleted[-1:])) for batch in held.values())
         heads = []
         for source, batch in list(held.items()):
@@ -28,6 +28,11 @@ def merge(streams: Iterable[Iterator[RowBatch]]) -> Iterator[RowBatch]:
                 del held[source]
             else:
                 held[source] = following
+
+
+def without_deletes(batches: Iterable[RowBatch]) -> Iterator[RowBatch]:
+    """Only the rows. A batch that has none is left out."""
+    return (batch.take(slice(None)) for batch in batches if len(batch))
 
 
 def _size(batch: RowBatch) -> int:

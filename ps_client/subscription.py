@@ -105,7 +105,7 @@ class Subscription:
 
     @property
     def connected(self) -> bool:
-        """To every shard."""
+        """True while it has a working stream from every shard."""
         return self.placement is not None and len(self._heard) == len(self.placement)
 
     def poll(self, timeout: float | None = 0) -> Event | None:
@@ -147,7 +147,7 @@ class Subscription:
             return self._queue.popleft()
 
     def _start_over(self) -> None:
-        """On the new fleet, once the threads that followed the old one have ended."""
+        """Subscribe on the new fleet, once the threads that followed the old fleet have ended."""
         with self._lock:
             endpoints = list(self._open.values())
         for endpoint in endpoints:

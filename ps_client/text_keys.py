@@ -21,7 +21,7 @@ from ps_core.schema import NO_RAW_ID
 
 _PUT_ROWS = 1 << 16
 
-Read = Callable[[str, Ids], tuple[Mask, Array]]
+ReadRows = Callable[[str, Ids], tuple[Mask, Array]]
 """Which ids of a table have a row, and the rows, in the order asked and all of one version."""
 
 
@@ -29,7 +29,7 @@ Read = Callable[[str, Ids], tuple[Mask, Array]]
 class KeyReader:
     """The keys of one table, which is given by its exact name."""
 
-    read: Read
+    read: ReadRows
     table: str
 
     def ids_of(self, keys: Iterable[str]) -> tuple[Ids, Mask]:
@@ -118,7 +118,7 @@ class NoKeysError(NotFoundError):
 
 
 def _spread(lookup: Lookup, known: Mask) -> Lookup:
-    """From the rows of the keys that are known to a row for each key that was asked for."""
+    """Expand a lookup of the known keys to all keys, with a missing row for each unknown key."""
     if known.all():
         return lookup
 
@@ -202,7 +202,7 @@ def _displaced(
     pieces: Array,
     keys: Sequence[bytes],
 ) -> dict[int, str]:
-    """The present keys, by id, that cannot stay beside the pairs. `keys` has that of each slot."""
+    """The present keys, by id, that cannot stay beside the pairs. `keys` has each slot's key."""
     asked = np.fromiter(pairs, np.int64, len(pairs))
     present = zip(pairs, reader.keys_of(asked), strict=True)
     displaced = {id_: old for id_, old in present if old is not None and old != pairs[id_]}

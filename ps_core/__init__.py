@@ -7,7 +7,9 @@ quantize, row_loops         rows as float16, int8 or int4
 names, module_names         what a table may be called, and what a model's tensors are called
 key_tables, tags, releases  text keys, a snapshot's tags, and which of a label's targets are kept
 errors, limits              what is refused, and past which sizes
-id_map, delimited           a hash map for arrays of ids, and a reader of CSV and its like
+id_map, jit                 a hash map for arrays of ids, and compiling loops with Numba
+delimited                   a reader of CSV and its like
+torch_versions              the tested versions of torch, TorchRec and FBGEMM
 files, units, backoff       durable renames, sizes as people write them, and pauses between retries
 logs, metrics, version      logging, Prometheus and --version, for every process
 """

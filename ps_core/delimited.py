@@ -57,7 +57,7 @@ class Records:
     """Some rows of a file, none of which is blank. They may differ in their number of cells."""
 
     cells: pa.Array
-    """Of all the rows, without the spaces around them."""
+    """The cells of all rows in order, without the spaces around them."""
     starts: Ids
     """The place of each row's first cell."""
     widths: Ids
@@ -92,9 +92,9 @@ class Records:
 @dataclass(frozen=True)
 class Dialect:
     delimiter: str
-    """A space stands for any number of them."""
+    """A space stands for any number of spaces."""
     quoted: bool = True
-    """If not, a quotation mark is a character like any other, as in a list of words."""
+    """If False, a quotation mark is a character like any other, as in a list of words."""
 
     def split(self, lines: Iterable[str], path: Path, first_line: int = 1) -> "Splitter":
         return Splitter(self, lines, path, first_line)

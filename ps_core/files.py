@@ -1,4 +1,4 @@
-"""What everything that keeps files needs."""
+"""Writing and renaming files so that they survive a crash."""
 
 import os
 from pathlib import Path

@@ -82,7 +82,7 @@ def hashes(keys: Sequence[bytes]) -> Ids:
 
 
 def slots(key_hashes: Ids, lengths: Array) -> tuple[Ids, Ids]:
-    """Where the pieces of these keys are stored, in order, and which key each piece is of."""
+    """The row ids of these keys' pieces, in order, and the position of each piece's key."""
     counts = -(-lengths.astype(np.int64) // PIECE_BYTES)
     owners = np.repeat(np.arange(len(counts)), counts)
     firsts = np.cumsum(counts) - counts

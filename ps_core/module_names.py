@@ -14,7 +14,7 @@ _WRAPPERS = {
     "DistributedModelParallel": "_dmp_wrapped_module",
     "OptimizedModule": "_orig_mod",
 }
-"""The child in which each keeps the model."""
+"""By a wrapper's class, the name of the child that is the wrapped model."""
 _HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 """Children that `state_dict` leaves out of its keys, and that a stored name may have."""
 
@@ -29,9 +29,9 @@ def unwrap(module: _Module) -> _Module:
 def walk(
     module: Any, prefix: str = "", *, stop_at: Callable[[Any], bool] = lambda module: False
 ) -> Iterator[tuple[str, Any]]:
-    """Each module, wrappers too, after the prefix of its names. A shared one comes each time.
+    """Yield each module, wrappers too, with the prefix of its tensors' names.
 
-    Nothing comes from inside the modules to `stop_at`.
+    A shared module comes once for each parent. Modules for which `stop_at` is true are not entered.
     """
     yield prefix, module
     wrapped = _wrapped_child(module)
@@ -55,7 +55,7 @@ def plain_key(model: Any, key: str) -> str:
 
 
 def table_name(key: str) -> str:
-    """What a plain key and a stored table's `state_key` are compared by."""
+    """The form in which a `state_dict` key and a stored table's `state_key` are compared."""
     return ".".join(part for part in key.split(".") if part not in _HIDDEN).removesuffix(".weight")
 
 

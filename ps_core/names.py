@@ -25,7 +25,7 @@ def check_name(name: str, what: str) -> str:
 
 
 def check_snapshot_or_label(snapshot: str | None, label: str | None) -> None:
-    """Raise unless at most one of them is given, and is a name."""
+    """Raise if both are given, or if the given one is not a valid name."""
     if snapshot is not None and label is not None:
         raise InvalidInputError("give a snapshot or a label, not both")
     if snapshot is not None:

@@ -16,6 +16,7 @@ from ps_core.arrays import Array, DType
 from ps_core.errors import InvalidInputError
 
 Encoding = Literal["exact", "float16", "int8", "int4"]
+_ENCODINGS = get_args(Encoding)
 
 SCALE_BIAS_BYTES = 4
 LEVELS = {"int8": 255, "int4": 15}
@@ -25,9 +26,9 @@ _EXPONENT = 0x7C00
 
 
 def check_encoding(encoding: str) -> None:
-    if encoding not in get_args(Encoding):
+    if encoding not in _ENCODINGS:
         raise InvalidInputError(
-            f"unknown encoding {encoding!r}; use one of {', '.join(get_args(Encoding))}"
+            f"unknown encoding {encoding!r}; use one of {', '.join(_ENCODINGS)}"
         )
 
 
@@ -55,7 +56,7 @@ def encode_rows(rows: Array, encoding: Encoding) -> Array:
 
 
 def contain_overflow(rows: Array, encoding: Encoding) -> tuple[Array, int]:
-    """Encoded rows that are fit to serve, and how many of them were not.
+    """Make encoded rows finite, and return them with the number of rows that overflowed.
 
     A value, scale or bias beyond float16 becomes infinite, as in FBGEMM, and NaN once it is used.
     A float16 value is then set to the largest there is. An int8 or int4 row has lost all its

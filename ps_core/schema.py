@@ -138,7 +138,7 @@ class TableSchema:
             )
 
     def shared_row_of(self, raw_ids: Ids) -> Ids:
-        """The row that the trainer's model gives for each of these, if it is not mapped."""
+        """For each raw id, the row that the trainer's model reads while the id has no slot."""
         ranks, unsigned = len(self.shared_rows), raw_ids.view(np.uint64)
         block = -(-self.input_hash_size // ranks)
         rank = np.where(unsigned < block * ranks, unsigned // max(block, 1), unsigned % ranks)
@@ -199,7 +199,7 @@ class TableInfo(TableSchema):
     """A full send is under way, so rows may be missing or left from an earlier run."""
     progress: Progress
     leftover: bool = False
-    """An earlier run's, which the trainer that took that run's place does not have."""
+    """An earlier run wrote the table, and the trainer that replaced that run does not have it."""
 
     @property
     def schema(self) -> TableSchema:

@@ -8,7 +8,7 @@ from ps_core import limits
 from ps_core.arrays import DTYPES, Array, DType, Ids
 from ps_core.batch import RowBatch
 from ps_core.errors import InvalidInputError
-from ps_core.quantize import Encoding
+from ps_core.quantize import Encoding, check_encoding
 from ps_core.schema import Kind, Progress, StateField, TableInfo, TableSchema
 from ps_core.v1 import data_pb2 as pb
 
@@ -19,7 +19,7 @@ SHARD_KEY = "ps-shard"
 CALL_RUN = "call-"
 """Begins the name of a run that is one SetEmbeddings or DeleteEmbeddings call to one shard."""
 PROTOCOL = 3
-"""The newest that service.proto describes."""
+"""The newest version of the protocol that service.proto describes."""
 
 _DTYPE_NUMBERS: dict[DType, Any] = {
     dtype: pb.DataType.Value(f"DATA_TYPE_{dtype.name.upper()}") for dtype in DTYPES
@@ -37,8 +37,7 @@ def _known(choices: dict[Any, Any], number: int, what: str) -> Any:
 
 
 def encode_encoding(encoding: Encoding) -> str:
-    if encoding not in _ENCODINGS.values():
-        raise InvalidInputError(f"encoding must be one of {get_args(Encoding)}, not {encoding!r}")
+    check_encoding(encoding)
     return f"ENCODING_{encoding.upper()}"
 
 

@@ -2,8 +2,10 @@
 
 manifest   what one backup holds, and its JSON
 archive    the numbered backups of one model, and why they need no lock
-files      the Parquet parts of a table
+stores     a bucket or a folder, behind one interface
+files      the Parquet parts of a table, with `arrow` for their columns and `verification`
 source     reading a snapshot from a backup
+combined   reading a version of the shards mostly from a backup's parts
 standing   how a fleet's history relates to a backup's
 stand_in   when a reader takes a backup in place of the shards
 registry   which snapshots and labels the next backup holds

@@ -38,9 +38,9 @@ class NoBackupError(NotFoundError):
 @dataclass(frozen=True)
 class Retention:
     count: int = 3
-    """So many backups stay, and each holds up to so many recent snapshots."""
+    """How many backups stay, and how many recent snapshots each holds."""
     seconds: float = 3600.0
-    """For which a backup stays once there is a newer one, as somebody may be reading it."""
+    """How long a superseded backup stays, since somebody may still be reading it."""
 
 
 class Archive:
@@ -82,13 +82,13 @@ class Archive:
         return Archive.of_model(url, models[0], patience)
 
     def model(self) -> str | None:
-        """None if no manifest can be read."""
+        """The name of the archive's model, or None if no manifest can be read."""
         with suppress(NoBackupError):
             return next((b.model for _, b in self.newest_first() if isinstance(b, Backup)), None)
         return None
 
     def numbers(self) -> list[int]:
-        """Oldest first."""
+        """The numbers of the backups, oldest first."""
         matches = map(MANIFEST_KEY.fullmatch, self.store.entries("manifests"))
         return sorted(int(match[1]) for match in matches if match)
 
@@ -117,7 +117,7 @@ class Archive:
                 continue
 
     def newest(self) -> Backup:
-        """If that is damaged, an older one never stands in: it may lack a rollback."""
+        """The newest backup. Raises if it is damaged, since an older one may lack a rollback."""
         for _, found in self.newest_first():
             if isinstance(found, Backup):
                 return found
@@ -159,7 +159,7 @@ class Archive:
         raise NotFoundError(f"{self.url!r} has no backup of snapshot {name!r}; it has {known}")
 
     def commit(self, backup: Backup) -> bool:
-        """False if another has come first."""
+        """Store the manifest. Returns False if another writer has taken its number."""
         if self._index and backup.number == 1:
             name = memoryview(backup.model.encode())
             self._index.create(f"index/{_folder_name(backup.model)}", name)
@@ -211,7 +211,7 @@ def models_at(url: str, patience: float = 60.0) -> list[str]:
 
 
 def holds_backups(folder: Path) -> bool:
-    """Or the parts of a first one that was killed, which must not pass for a table."""
+    """True if the folder has backups, or the parts of a first backup that was cut short."""
     found = chain(folder.glob("manifests/*.json"), folder.glob("parts/*.parquet*"))
     keys = (f"{path.parent.name}/{path.name}" for path in found)
     own = any(MANIFEST_KEY.match(key) or FILE_KEY.match(key) for key in keys)

@@ -3,13 +3,12 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from itertools import chain, islice
 
-from ps_client.ahead import map_ahead
+from ps_client.ahead import map_ahead, primed
 from ps_client.backup.archive import NoBackupError
 from ps_client.backup.source import BackupSource
 from ps_client.backup.stand_in import same_on_shards
-from ps_client.merge import merge
+from ps_client.merge import merge, without_deletes
 from ps_client.sources.fleet import FleetSource, knows_cursor
 from ps_client.sources.source import Read, UnknownChangesError
 from ps_core import limits
@@ -26,7 +25,7 @@ _PATIENCE_SECONDS = 10.0
 
 
 def with_backup(fleet: FleetSource, url: str | None) -> FleetSource:
-    """The same rows, whatever the backup at that URL holds, and even if it cannot be read."""
+    """A source of the same rows, which reads most from the backup at `url` if that is usable."""
     if url is None:
         return fleet
     try:
@@ -65,11 +64,8 @@ class CombinedSource(FleetSource):
             yield positions[index], batch
 
     def _begin(self, read: Read) -> Iterator[RowBatch] | None:
-        """Fetches the first rows while the table before is still read. None if the shards must."""
-        if not self._is_worth_combining(read):
-            return None
-        batches = self._combine(read)
-        return chain(list(islice(batches, 1)), batches)
+        """Fetch a read's first rows ahead of its turn. None if it is to come from the shards."""
+        return primed(self._combine(read)) if self._is_worth_combining(read) else None
 
     def _is_worth_combining(self, read: Read) -> bool:
         ours, saved = self.tables[read.table], self.backup.tables.get(read.table)
@@ -92,9 +88,9 @@ class CombinedSource(FleetSource):
         try:
             base = backup.rows(read.table, read.scope, read.columns)
             changes = fleet.changed_rows(read.table, self.since, read.scope, read.columns)
-            for batch in filter(len, merge([base, changes])):
+            for batch in without_deletes(merge([base, changes])):
                 rest = replace(rest, first=int(batch.ids[-1]) + 1)
-                yield batch.take(slice(None))
+                yield batch
         except PSError as error:
             logger.warning("the rest of table %r is read from the shards: %s", read.table, error)
             unread = [replace(read, scope=rest)] if rest.first <= rest.last else []

@@ -28,7 +28,7 @@ TRANSFERS = 3
 
 
 def key_prefix(number: int, snapshot_id: str) -> str:
-    """What the keys begin with of the parts that a backup writes of a snapshot."""
+    """The prefix of the keys of the parts that this backup writes for this snapshot."""
     return f"parts/{number:010}-{xxhash.xxh3_64_hexdigest(snapshot_id.encode())}-"
 
 
@@ -120,7 +120,7 @@ def _required(field: pa.Field) -> pa.Field:
 
 
 def fetch(store: ObjectStore, table: SavedTable, part: DataFile) -> memoryview:
-    """Its bytes, once they are known to be those that were written."""
+    """A part's bytes. Raises `CorruptionError` if it is missing or fails its checksum."""
     try:
         data = store.read(part.path)
     except NotFoundError:
@@ -175,7 +175,7 @@ def _to_numpy(column: pa.Array, dtype: DType) -> Array:
 def read_layers(
     store: ObjectStore, table: SavedTable, layers: Sequence[Sequence[DataFile]]
 ) -> Iterator[RowBatch]:
-    """Their net effect, in ascending order of id."""
+    """The net effect of the layers, in ascending order of id."""
 
     def stream(parts: list[DataFile], threads: int) -> Iterator[RowBatch]:
         read = map_ahead(lambda part: read_file(store, table, part), parts, threads)

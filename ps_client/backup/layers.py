@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 
-from ps_client.ahead import map_ahead
+from ps_client.ahead import map_ahead, primed
 from ps_client.backup.files import FileWriter, read_layers
 from ps_client.backup.manifest import DataFile, SavedSnapshot, SavedTable
 from ps_client.backup.stores import ObjectStore
@@ -19,16 +19,16 @@ from ps_core.errors import CorruptionError
 logger = logging.getLogger(__name__)
 
 MAX_LAYERS = 10
-"""A reader holds a part or two of each."""
+"""This bounds a reader's memory, which holds a part or two of each layer."""
 _TABLES_AHEAD = 3
-"""For most tables, the changes are one round trip or two. So many tables' are under way."""
+"""How many tables' changes are fetched at once, since most take only a round trip or two."""
 
 _Increment = tuple[SavedTable, Iterator[RowBatch]]
 """A table in another snapshot, and the changes that lead from there."""
 
 
 def _describe_tables(source: FleetSource) -> dict[str, SavedTable]:
-    """As yet without any part."""
+    """The source's tables, with no parts yet."""
     return {
         name: SavedTable(source.slices(name), table.id, table.leftover)
         for name, table in source.tables.items()
@@ -63,7 +63,7 @@ class LayerWriter:
             if (older := base.tables.get(name)) and table.continues(older):
                 changes = self.source.changes(name, base.cursor)
                 try:
-                    return older, chain(list(islice(changes, 1)), changes)
+                    return older, primed(changes)
                 except UnknownChangesError:
                     unknown = True
         if unknown:
@@ -73,7 +73,7 @@ class LayerWriter:
     def _start(
         self, table: SavedTable, increment: _Increment | None
     ) -> tuple[Sequence[DataFile], list[Future[DataFile]]]:
-        """The older parts that still hold, and the new ones."""
+        """Begin storing a table. Returns the older parts that it keeps, and its new parts."""
         if increment:
             older, changes = increment
             try:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 from ps_client.backup.manifest import Backup, SavedSnapshot, oldest_first
@@ -13,7 +14,7 @@ from ps_core.releases import recent_targets
 from ps_core.v1 import service_pb2 as rpc
 
 _PROMOTIONS = 32
-"""Of each label, as on a shard."""
+"""How many promotions of each label are kept, as on a shard."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def _carried_over(
         held[added.id] = replace(added, final=added.id in held and held[added.id].final)
     on_fleet = {each.id: each for each in history.snapshots.values()}
     for saved in list(held.values()):
-        record = _copy(saved.record)
+        record = deepcopy(saved.record)
         if (same := on_fleet.get(saved.id)) is not None:
             record.name = same.name
             add_tags(record, history.record(same))
@@ -115,7 +116,7 @@ def _carried_over(
 def _labels(
     last: Backup | None, update: Update, renamed: dict[str, str], held: set[str]
 ) -> tuple[rpc.Label, ...]:
-    """The promotions of both. Shards that lack one have lost it, since a removal is one too."""
+    """The backup's and the fleet's promotions. Removing a label adds one, so none is dropped."""
     known: defaultdict[str, dict[int, rpc.Label.Promotion]] = defaultdict(dict)
     is_successor = last and last.retired and update.standing is Standing.UNRELATED
     for label in last.labels if last and not is_successor else ():
@@ -192,7 +193,7 @@ def _last_with_keys(snapshots: Sequence[SavedSnapshot]) -> Iterator[str]:
 def _linked(
     kept: Sequence[SavedSnapshot], line: set[str], last: Backup | None, history: History
 ) -> tuple[SavedSnapshot, ...]:
-    """Each with its nearest ancestor among them as its parent."""
+    """The kept snapshots, each with its nearest kept ancestor as its parent."""
     histories = [history, *([last.history] if last else [])]
     by_id = [(each, {info.id: info for info in each.snapshots.values()}) for each in histories]
 
@@ -208,14 +209,10 @@ def _linked(
 
     linked = []
     for index, saved in enumerate(kept):
-        record = _copy(saved.record)
+        record = deepcopy(saved.record)
         parent = next((each for each in reversed(kept[:index]) if descends(saved, each)), None)
         record.parent = parent.id if parent else ""
         is_kin = parent and parent.record.lineage == record.lineage
         record.parent_name = parent.name if parent and is_kin else ""
         linked.append(replace(saved, record=record))
     return tuple(linked)
-
-
-def _copy(record: rpc.Snapshot) -> rpc.Snapshot:
-    return rpc.Snapshot.FromString(record.SerializeToString())

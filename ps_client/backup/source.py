@@ -9,6 +9,7 @@ import numpy as np
 
 from ps_client.backup.archive import Archive
 from ps_client.backup.manifest import Backup, DataFile, SavedSnapshot, SavedTable
+from ps_client.merge import without_deletes
 from ps_client.snapshots.history import SnapshotInfo
 from ps_client.sources.source import ALL_IDS, Source, UnknownChangesError, stored_table, within
 from ps_core.arrays import NO_IDS, is_among
@@ -88,8 +89,7 @@ class BackupSource(Source):
         """`since` may be the cursor of any snapshot in the same backup, older or newer."""
         ours = self.saved.tables[table]
         if since is None:
-            batches = self._read(table, ours.layers)
-            yield from (batch.take(slice(None)) for batch in batches if len(batch))
+            yield from without_deletes(self._read(table, ours.layers))
             return
         others = (each for each in self.backup.snapshots if each.cursor == since)
         theirs = next((each.tables.get(table) for each in others), None)
@@ -144,7 +144,7 @@ class BackupSource(Source):
             yield replace(blank, deleted=ids)
 
     def _as_selected(self, table: str) -> SavedTable:
-        """Without its state, if this source is."""
+        """The stored table, without its optimizer state if this source leaves that out."""
         return replace(self.saved.tables[table], slices=self.slices(table))
 
 

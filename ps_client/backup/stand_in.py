@@ -15,14 +15,14 @@ logger = logging.getLogger(__name__)
 
 
 def backup_url(given: "str | os.PathLike[str] | None") -> str | None:
-    """By default `PS_BACKUP`. An empty text means no backup."""
+    """The given URL, or else `PS_BACKUP`. An empty string means no backup."""
     return (os.environ.get("PS_BACKUP") if given is None else os.fspath(given)) or None
 
 
 def shards_can_serve(
     client: Client, history: History, snapshot: str | None, label: str | None
 ) -> bool:
-    """False if they have lost that snapshot, that label or else the live model, or never had it."""
+    """True if the shards have the snapshot or the label or, if neither is given, the model."""
     if label not in (None, LATEST):
         promotions = history.promotions.get(label)
         found = history.snapshots.get(promotions[-1].snapshot) if promotions else None

@@ -60,18 +60,18 @@ class ObjectStore(ABC):
 
     @abstractmethod
     def entries(self, folder: str) -> dict[str, Entry]:
-        """By key."""
+        """The objects in a folder, by key."""
 
     @abstractmethod
     def delete(self, keys: Sequence[str]) -> None:
-        """Some may be absent."""
+        """Delete these objects. A key that is absent is no error."""
 
     def where(self, key: str) -> str:
         return repr(f"{self.url}/{key}")
 
 
 def local_path(url: str) -> Path | None:
-    """None if it is the URL of a bucket."""
+    """The folder that a URL or a path names, or None for a bucket."""
     if not url.strip():
         raise InvalidInputError("the URL or path is empty; give one")
     if not (match := _URL.fullmatch(url)):
@@ -103,7 +103,7 @@ def open_store(url: str, patience: float) -> ObjectStore:
 
 
 class _Folder(ObjectStore):
-    """obstore's own never syncs, and hides the drafts that a killed writer leaves."""
+    """A local folder. obstore's LocalStore never syncs, and hides a killed writer's drafts."""
 
     def __init__(self, path: Path) -> None:
         self.url, self._root = str(path), path.absolute()

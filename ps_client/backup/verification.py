@@ -11,7 +11,7 @@ from ps_core.errors import CorruptionError
 
 
 def find_damage(archive: Archive, backups: Collection[Backup], meter: Meter) -> dict[DataFile, str]:
-    """Read each of their parts once."""
+    """Read each part of these backups once, and return what is wrong with each damaged part."""
     tables = (table for b in backups for each in b.snapshots for table in each.tables.values())
     owners = {part: table for table in tables for part in table.files}
 

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _DISCOVERY_SECONDS = 5.0
-"""Between two listings of the fleet's models."""
+"""The time between two listings of the fleet's models."""
 _RECHECK_SECONDS = 600.0
 """A backup is looked at this often even if nothing changes, in case it was deleted or damaged."""
 _RETRY_SECONDS = 1.0, 300.0
@@ -97,7 +97,7 @@ class _Stats:
 
 
 def watch(settings: Watch) -> Iterator[Outcome]:
-    """Yields as `back_up` returns, without end."""
+    """Back up whenever a model's history changes, and yield the outcome of each new backup."""
     events: queue.Queue[Outcome | Exception] = queue.Queue(_UPLOADS)
     stopping, uploads = threading.Event(), threading.Semaphore(_UPLOADS)
 
@@ -201,7 +201,7 @@ class _ModelWatch:
                 return
 
     def _attempt(self, history: History) -> bool:
-        """False if it failed."""
+        """Bring the backup up to date. Returns False, after logging the cause, if that failed."""
         try:
             self._catch_up(history)
         except (PSError, OSError) as error:

@@ -33,7 +33,7 @@ class NothingToBackUpError(NotFoundError):
 
 @dataclass(frozen=True)
 class Job:
-    """Without a label or a snapshot, it is of `latest` and of every labelled snapshot."""
+    """What to back up, and where. By default that is `latest` and every labelled snapshot."""
 
     client: Client
     archive: Archive
@@ -52,9 +52,9 @@ class Job:
 class Outcome:
     url: str
     backup: Backup
-    """The newest."""
+    """The newest backup."""
     commits: tuple[Backup, ...]
-    """Those that this call has written."""
+    """The backups that this call has written."""
 
     @property
     def files(self) -> list[DataFile]:
@@ -239,7 +239,7 @@ class _Writer:
         return SavedSnapshot(record, source.cursor, tables)
 
     def _commit(self, backup: Backup) -> Backup | None:
-        """None if another has come first."""
+        """Returns the backup, or None if another writer has taken its number."""
         if not self._job.archive.commit(backup):
             return None
         self.commits.append(backup)
@@ -254,7 +254,7 @@ def _half_stored(update: registry.Update, parts: Mapping[str, Entry]) -> Snapsho
 
 
 def _lost(files: Iterable[DataFile], parts: Mapping[str, Entry]) -> list[DataFile]:
-    """Those that are not there at their size. Only reading them would show other damage."""
+    """The parts that are missing or have the wrong size. Other damage shows only on reading."""
     return [each for each in files if each.path not in parts or parts[each.path].size != each.bytes]
 
 

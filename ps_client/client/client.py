@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar, cast
 
 from ps_client import text_keys
 from ps_client.client.reads import Reads
-from ps_client.connection import Connection, resolve_address
+from ps_client.connection import LONG_CALL_SECONDS, Connection, resolve_address
 from ps_client.connection.endpoint import configured_address
 from ps_client.credentials import Credentials, channel_credentials
 from ps_client.snapshots import labels, models, operations
@@ -28,7 +28,6 @@ from ps_core.placement import Placement
 from ps_core.schema import TableInfo, TableSchema
 from ps_core.v1 import service_pb2 as rpc
 
-_HOUR = 3600.0
 _FALLBACK_SECONDS = 5.0
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -220,7 +219,7 @@ class Client(Reads):
     # Snapshots
 
     @_following
-    def create_snapshot(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
+    def create_snapshot(self, name: str, *, timeout: float = LONG_CALL_SECONDS) -> SnapshotInfo:
         """Keep all that the servers have acknowledged. Refused while a table is loading."""
         return operations.create(self._connection, names.check_name(name, "snapshot"), timeout)
 
@@ -239,7 +238,7 @@ class Client(Reads):
         operations.delete(self._connection, names.check_name(name, "snapshot"))
 
     @_following
-    def rollback(self, name: str, *, timeout: float = _HOUR) -> SnapshotInfo:
+    def rollback(self, name: str, *, timeout: float = LONG_CALL_SECONDS) -> SnapshotInfo:
         """Replace the model with a snapshot and fence its runs. If cut short, call it again."""
         return operations.roll_back(self._connection, name, timeout)
 

@@ -85,7 +85,7 @@ class Channels:
         self._lock = threading.Lock()  # guards the rest, and each channel's `calls` and `failed`
         self.current = connect()
         self._replaced: set[Channel] = set()
-        """Each is closed by its last call."""
+        """Failed channels that still have calls. The last call to end closes its channel."""
         self.closed = False
 
     def borrow(self) -> Channel:

@@ -16,6 +16,8 @@ from ps_core.errors import InvalidInputError, MovedError, PSError, UnavailableEr
 from ps_core.v1 import service_pb2 as rpc
 
 DEFAULT_PORT = 50051
+LONG_CALL_SECONDS = 3600.0
+"""The deadline of a call that may take as long as a model is large, such as a rollback."""
 
 _BY_STATUS: dict[grpc.StatusCode, type[PSError]] = {
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
@@ -64,7 +66,7 @@ class Endpoint:
     ) -> None:
         """`shard` is "INDEX/COUNT", which any other shard refuses.
 
-        `on_move` is told where a model has gone. With None, calls read what is left of it here.
+        `on_move` is told where a model has gone. With None, calls read what it left here.
         """
         self.address = address
         self._credentials = credentials
@@ -122,7 +124,7 @@ class Endpoint:
         return answer
 
     def call(self, method: str, request: Any, timeout: float, patience: float | None = None) -> Any:
-        """Retry while the server is away, for `timeout`. `patience` is for a long call."""
+        """Retry for `timeout` while the server is away. An attempt may take `patience`, if set."""
         return retrying(lambda left: self.attempt(method, request, patience or left), timeout)
 
     @contextlib.contextmanager

@@ -22,11 +22,11 @@ _Item = TypeVar("_Item")
 _FORMER_FLEETS = 4
 _MOVES_IN_A_ROW = 16
 _THREADS = 1024
-"""Of one fleet. A thread starts only when all the others are busy."""
+"""The most threads for one fleet. A thread starts only when all the others are busy."""
 
 
 def raise_first(outcomes: Sequence[object]) -> None:
-    """Of what some shards gave, raise the first error. A move makes the other errors moot."""
+    """Raise the first error among the shards' outcomes, but a `MovedError` before any other."""
     failures = [each for each in outcomes if isinstance(each, BaseException)]
     if failures:
         raise next((each for each in failures if isinstance(each, MovedError)), failures[0])
@@ -115,7 +115,7 @@ class Connection:
         fallback: str | None = None,
     ) -> None:
         self.address = address
-        """As it was given. `location` has the present one."""
+        """The address that was given. After a move, `location` has the present address."""
         self.model = model
         self.credentials = credentials
         self.timeout = timeout
@@ -125,7 +125,7 @@ class Connection:
         self._lock = threading.Lock()
         self._fleet: FleetEndpoints | None = None
         self._former: deque[FleetEndpoints] = deque()
-        """They stay open, since other threads may be in the middle of calls to them."""
+        """Earlier fleets stay open, since other threads may be in the middle of calls to them."""
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -139,7 +139,7 @@ class Connection:
         return self
 
     def clone(self, timeout: float | None = None) -> "Connection":
-        """One like this, which the caller must close, and which may outlive this one."""
+        """A connection that shares `location`, and may outlive this one. The caller closes it."""
         other = self.at_address(self.address, timeout, stays=self._stays)
         other.location = self.location
         return other
@@ -147,13 +147,13 @@ class Connection:
     def at_address(
         self, address: str, timeout: float | None = None, *, stays: bool = False
     ) -> "Connection":
-        """One that follows the model by itself or, if it `stays`, keeps to that fleet."""
+        """A connection with its own `location`. If it `stays`, it does not follow a move."""
         other = Connection(address, self.model, self.credentials, timeout or self.timeout)
         other._stays = stays
         return other
 
     def discover(self, timeout: float) -> FleetEndpoints:
-        """One attempt at a fleet of the caller's own, to outlive this connection if need be."""
+        """Try once to find the shards. The caller closes the result, which may outlive this."""
 
         def ask() -> FleetEndpoints:
             address = self.location.address
@@ -182,7 +182,7 @@ class Connection:
 
     @property
     def known_fleet(self) -> FleetEndpoints | None:
-        """What `fleet` would give, if that takes no waiting."""
+        """`fleet` if it is known already, or None if finding it takes a call."""
         if self._closed:
             raise client_closed()
         known = self._fleet

@@ -18,7 +18,7 @@ _SHORTEST_ATTEMPT_SECONDS = 0.1
 
 
 def wait_limit(timeout: float | None) -> float | None:
-    """As `threading` takes it, which is without infinity."""
+    """The timeout in the form that `threading` accepts, with None in place of infinity."""
     return None if timeout is None or timeout > threading.TIMEOUT_MAX else timeout
 
 

@@ -22,14 +22,14 @@ from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
 
 KNOWN_HEADS = 256
-"""As many as a shard keeps snapshots open, since each snapshot has its own."""
+"""How many decoded heads are cached. Each snapshot has its own, and a shard keeps 256 open."""
 
 _FLOAT32 = np.dtype(np.float32)
 _ARRAYS = [
     rpc.LookupResponse.DESCRIPTOR.fields_by_name[name].number
     for name in ("values", "missing", "overflowed", "steps", "raw_ids")
 ]
-"""In the order in which they lead an answer."""
+"""The numbers of the array fields, in the order in which they begin an answer."""
 
 
 class Reply:
@@ -65,7 +65,7 @@ class Outline:
     """All of an answer but its rows."""
 
     heads: list[rpc.LookupResponse]
-    """Of the shards that were asked."""
+    """The head of each shard that was asked."""
     tables: list[TableInfo]
     encodings: list[Encoding]
     row_bytes: list[int]
@@ -75,7 +75,7 @@ class Outline:
 
 @functools.lru_cache(KNOWN_HEADS)
 def outline_of(shards: tuple[bytes, ...], encoding: Encoding, pooled: bool) -> Outline:
-    """From each shard's `Reply.head`."""
+    """Decode and join the `Reply.head` of each shard."""
     heads = list(map(rpc.LookupResponse.FromString, shards))
     serialized = (map(data_pb2.Table.SerializeToString, head.tables) for head in heads)
     tables = [_table(*parts) for parts in zip(*serialized, strict=True)]
@@ -108,7 +108,7 @@ def _table(*shards: bytes) -> TableInfo:
 
 @dataclass(eq=False)
 class Answer:
-    """To a whole query. Pooled rows are decoded, and have no steps or raw ids."""
+    """The answer to an entire query. Pooled rows are decoded, and have no steps or raw ids."""
 
     outline: Outline
     rows: list[Array]
@@ -165,7 +165,7 @@ class Answer:
 
     @staticmethod
     def blank(query: Query, outline: Outline) -> "Answer":
-        """For `add` to fill."""
+        """An answer of the right shape, which `add` fills piece by piece."""
         pooled = bool(query.bags)
         rows = [
             np.zeros((count, group.dim), _FLOAT32)
@@ -191,7 +191,7 @@ class Answer:
 
 
 def _matrices(outline: Outline, query: Query, reply: Reply) -> list[Array]:
-    """A view for each group."""
+    """A view of the reply's values for each group of tables."""
     matrices, at = [], 0
     for first, stop, dtype, width, *_ in outline.groups:
         matrix: Array = np.ndarray((sum(query.rows[first:stop]), width), dtype, reply.values, at)
@@ -201,5 +201,5 @@ def _matrices(outline: Outline, query: Query, reply: Reply) -> list[Array]:
 
 
 def _whole_rows(matrix: Array) -> Array:
-    """With a row as one item, which NumPy moves in one piece."""
+    """A view in which each row is one item, so that NumPy copies it in one piece."""
     return matrix.view(f"V{matrix.shape[1] * matrix.itemsize}")[:, 0]

@@ -32,7 +32,7 @@ _KNOWN_TABLES = 4096
 
 
 class Lookups:
-    """Thread-safe."""
+    """`get_many` and `pool` for one connection. Thread-safe."""
 
     def __init__(self, connection: Connection, transport: Transport) -> None:
         self._begin = functools.partial(_Read, connection, transport)
@@ -146,11 +146,11 @@ class _Read:
         answers = await self._transport.exchange(calls, self._connection.timeout)
         parts = [(*shares[i], Reply(data)) for i, data in zip(asked, answers, strict=True)]
         if by_label:
-            self.snapshot = _agreed(self.label, tuple([reply.head for *_, reply in parts]))
+            self.snapshot = _agreed_snapshot(self.label, tuple([reply.head for *_, reply in parts]))
         return Answer.of_shards(query, self.encoding, parts)
 
     async def ask_in_pieces(self, query: Query) -> Answer:
-        """First without ids, for the widths of the tables."""
+        """Learn the tables' widths by a call without ids, and then ask in calls of bounded size."""
         # Shard 0 may be down, which must not stop a read that has no need of it.
         shard = int((await self._fleet()).placement.shard_of(query.ids[:1]).sum())
         described = rpc.LookupResponse()
@@ -199,8 +199,8 @@ class _Read:
 
 
 @functools.lru_cache(KNOWN_HEADS)
-def _agreed(label: str, heads: tuple[bytes, ...]) -> str:
-    """A label may be on a snapshot whose shards are at different steps, but never `latest`."""
+def _agreed_snapshot(label: str, heads: tuple[bytes, ...]) -> str:
+    """The snapshot that all shards found for the label. For `latest`, it must be at one step."""
     parts = [rpc.LookupResponse.FromString(head).snapshot for head in heads]
     marks = {(part.name, part.token) for part in parts}
     steps = {(part.progress.epoch, part.progress.step) for part in parts}

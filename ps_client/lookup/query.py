@@ -13,7 +13,7 @@ from ps_core.errors import InvalidInputError
 from ps_core.placement import Placement
 
 CALL_BYTES = 8 * limits.MIB
-"""Of exact rows: a quarter of what a shard allows, so that no read keeps others waiting."""
+"""One call's rows before encoding: a quarter of a shard's limit, so that other reads get a turn."""
 
 _NO_WEIGHTS = np.empty(0, np.float32)
 
@@ -60,7 +60,7 @@ class Query:
 
     @property
     def rows(self) -> list[int]:
-        """How many each table has in the answer."""
+        """How many rows each table has in the answer."""
         return self.bags or self.counts
 
     def size(self, row_bytes: Sequence[int]) -> int:
@@ -145,14 +145,14 @@ def _checked(tables: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _joined(vectors: list[Any], what: str) -> tuple[list[int], Ids]:
-    """Their lengths, and all their values in a new array."""
+    """The length of each vector, and all their values in one new array."""
     if not all(type(v) is np.ndarray and v.dtype is NO_IDS.dtype and v.ndim == 1 for v in vectors):
         vectors = [as_ids(vector, what) for vector in vectors]
     return list(map(len, vectors)), np.concatenate([NO_IDS, *vectors])
 
 
 def _lengths(offsets: Ids, sizes: list[int], counts: list[int], has_last: bool) -> tuple[Ids, Mask]:
-    """Of the bags of all tables, which have `sizes` offsets each, and which tables are wrong."""
+    """The length of every bag, and which tables have bad offsets. Each has `sizes` offsets."""
     size, count = np.array([sizes, counts], np.int64)
     ends, given = size.cumsum(), size > 0
     last = ends[given] - 1

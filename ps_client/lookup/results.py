@@ -16,9 +16,9 @@ class Lookup(RowBatch):
     table: TableInfo
     """Its `id`, `loading` and `progress` are those of the shards that were asked."""
     snapshot: str | None = None
-    """The one that was read, if any."""
+    """The snapshot that was read, if any."""
     encoding: Encoding = "exact"
-    """Of `rows`. Only embedding tables are ever anything but exact."""
+    """The encoding of `rows`. It is always exact unless the table is an embedding."""
     overflowed: Ids = field(default_factory=lambda: NO_IDS)
     """The positions of rows that are too large for the encoding, and so are wrong but finite."""
 
@@ -34,4 +34,4 @@ class Pooled(dict[str, Array]):
     missing: dict[str, Ids]
     """The ids that had no row and counted as zeros, for each table that has any."""
     snapshot: str | None
-    """The one that was read, if any."""
+    """The snapshot that was read, if any."""

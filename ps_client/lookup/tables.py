@@ -23,7 +23,7 @@ _KNOWN_TABLES = 4096
 
 
 class TableReader:
-    """Thread-safe."""
+    """Looks up rows by GetEmbeddings, which has options that Lookup lacks. Thread-safe."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

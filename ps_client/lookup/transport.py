@@ -22,7 +22,7 @@ _Result = TypeVar("_Result")
 
 STREAMS_PER_SHARD = 64
 STREAMS = 256
-"""Of one client. In the blocking client, gRPC runs a thread for each."""
+"""The most streams of one client. In the blocking client, gRPC runs a thread for each."""
 _PAUSE_SECONDS = 5.0
 
 
@@ -32,7 +32,7 @@ class Call(NamedTuple):
     shard: Endpoint
     request: bytes
     answer_bytes: int
-    """An estimate, from above."""
+    """An upper bound on the size of the answer."""
 
     @property
     def suits_a_stream(self) -> bool:
@@ -106,7 +106,7 @@ class StreamPool:
         return self._open(Stream(shard, channel, metadata))
 
     def keep(self, stream: Stream) -> None:
-        """Its lookup has been answered."""
+        """Take back a stream whose lookup has been answered, for the next lookup to use."""
         stream.deadline, stream.has_answered = inf, True
         with self._lock:
             if (known := self._shards.get(stream.shard)) and stream in known.open:

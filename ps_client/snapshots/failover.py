@@ -31,7 +31,7 @@ class Failover(Generic[_Reader]):
     """Chooses the fleet for each read of a snapshot or a label. Thread-safe."""
 
     def __init__(self, home: _Reader, hasty: _Reader, fallback: _Reader) -> None:
-        """`hasty` reads the same fleet as `home`. It and `fallback` give up within seconds."""
+        """`hasty` reads the same fleet as `home`, but it and `fallback` have short timeouts."""
         self._home, self._hasty, self._fallback = home, hasty, fallback
         self._away = False
         self._probe_due = 0.0

@@ -20,7 +20,7 @@ from ps_core.v1 import service_pb2 as rpc
 LATEST = "latest"
 """The built-in label, which points at `History.newest`."""
 FIRST_LINEAGE = "first"
-"""That of the snapshots of a model that no trainer has written."""
+"""The lineage of the snapshots of a model that no trainer has written."""
 _SHOWN = 5
 
 
@@ -81,8 +81,8 @@ class LabelInfo:
     """The last promotions, oldest first. For `latest`, the whole snapshots that lead to it."""
 
 
-def merge(parts: Sequence[rpc.Snapshot], shards: int) -> SnapshotInfo:
-    """One snapshot, from the parts that some of so many shards have."""
+def merge_parts(parts: Sequence[rpc.Snapshot], shards: int) -> SnapshotInfo:
+    """Describe a snapshot from its parts. It is incomplete if they are fewer than `shards`."""
     first, foremost = parts[0], max(parts, key=lambda part: part.order)
     damage = next((part.damage for part in parts if part.damage), None)
     tags = sorted((tag.version, key, tag.json) for p in parts for key, tag in p.tags.items())
@@ -141,7 +141,7 @@ class History:
         # A shard that lacks the head's snapshot has moved its own head to that one's parent.
         heads = {each.head.snapshot for each in answers if each.head.order == self.head.order}
         current = self._reachable(heads)
-        merged = (merge(list(parts.values()), len(answers)) for parts in self.parts.values())
+        merged = (merge_parts(list(parts.values()), len(answers)) for parts in self.parts.values())
         self.snapshots = {
             each.name: replace(each, abandoned=each.id not in current)
             for each in sorted(merged, key=lambda each: (self.order(each), each.name))
@@ -150,7 +150,7 @@ class History:
 
     @property
     def lineage(self) -> str:
-        """That of the live model."""
+        """The lineage of the live model."""
         return self.head.lineage
 
     def order(self, snapshot: SnapshotInfo) -> int:

@@ -28,7 +28,7 @@ _RETRY_SECONDS = 3.0
 
 
 class LabelWatch:
-    """It has a thread for each shard. Followers and the backup watcher use it."""
+    """Tells a follower where a label points. It long-polls each shard from a thread."""
 
     def __init__(self, client: HasConnection, label: str) -> None:
         self._label = names.check_name(label, "label")

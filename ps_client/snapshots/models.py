@@ -3,14 +3,12 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from ps_client.connection import Connection, HasConnection
+from ps_client.connection import LONG_CALL_SECONDS, Connection, HasConnection
 from ps_client.snapshots.history import History, history_of, merge_labels
 from ps_client.snapshots.watermarks import compare_watermarks
 from ps_core import wire
 from ps_core.schema import Progress
 from ps_core.v1 import service_pb2 as rpc
-
-_HOUR = 3600.0
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class ModelInfo:
 
 
 def list_models(connection: Connection) -> list[ModelInfo]:
-    """Of the fleet at the connection's own address, wherever its model has gone."""
+    """The models at the connection's given address, even if its own model has moved away."""
     with connection.at_address(connection.address, stays=True) as here:
         return _list_models(here)
 
@@ -63,7 +61,7 @@ def retire(client: HasConnection) -> None:
     # Of a model that has moved, this removes what the old fleet has left, and never the model.
     with connection.at_address(connection.address, stays=True) as here:
         history_of(here)  # so that nothing is removed unless every shard is there
-        here.ask_all("Retire", rpc.ModelRequest(model=here.model), _HOUR)
+        here.ask_all("Retire", rpc.ModelRequest(model=here.model), LONG_CALL_SECONDS)
 
 
 def accept_loss(client: HasConnection) -> dict[int, list[str]]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ps_client.connection import Connection, Endpoint, HasConnection
 from ps_client.snapshots import retention
-from ps_client.snapshots.history import SnapshotInfo, history_of, merge
+from ps_client.snapshots.history import SnapshotInfo, history_of, merge_parts
 from ps_client.snapshots.watermarks import compare_watermarks
 from ps_core import tags
 from ps_core.errors import ConflictError, NotFoundError, NotReadyError, PSError, UnavailableError
@@ -32,7 +32,7 @@ def create(connection: Connection, name: str, patience: float) -> SnapshotInfo:
             delete(connection, name)
         raise
     compare_watermarks(connection)
-    return merge(parts, len(parts))
+    return merge_parts(parts, len(parts))
 
 
 def tag(connection: Connection, name: str, values: Mapping[str, Any]) -> SnapshotInfo:
@@ -48,7 +48,7 @@ def tag(connection: Connection, name: str, values: Mapping[str, Any]) -> Snapsho
         tags={key: rpc.Tag(json=text, version=version) for key, text in encoded.items()},
     )
     parts = connection.ask_all("TagSnapshot", request)
-    return replace(snapshot, tags=merge(parts, len(parts)).tags)
+    return replace(snapshot, tags=merge_parts(parts, len(parts)).tags)
 
 
 def delete(connection: Connection, name: str) -> None:

@@ -50,7 +50,7 @@ def _releases(history: History) -> Iterator[str]:
 
 
 def _finals_of_replaced_lineages(history: History) -> Iterator[SnapshotInfo]:
-    """Those of the last three, and of the lineage that trained longest."""
+    """The final snapshots of the last three replaced lineages, and of the longest trained."""
     lineages = defaultdict(list)
     for snapshot in history.snapshots.values():
         if snapshot.lineage != history.lineage:
@@ -63,7 +63,7 @@ def _finals_of_replaced_lineages(history: History) -> Iterator[SnapshotInfo]:
 
 
 def _finals(history: History, lineage: list[SnapshotInfo]) -> list[SnapshotInfo]:
-    """Its last snapshot and, if that one has mixed steps or lacks a shard, its last that do not."""
+    """A lineage's last snapshot, with its last complete and its last whole ancestor."""
     last = lineage[-1]
     if kept := [each for each in lineage if not each.abandoned]:
         last = kept[-1]

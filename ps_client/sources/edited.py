@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ps_client.merge import merge
-from ps_client.sources.fleet import FleetSource
+from ps_client.merge import merge, without_deletes
+from ps_client.sources.fleet import FleetSource, tables_by_shard
 from ps_client.sources.source import ALL_IDS, Source, UnknownChangesError
 from ps_client.subscription import join_cursor
 from ps_core import wire
@@ -16,13 +16,12 @@ from ps_core.v1 import service_pb2 as rpc
 
 
 def with_edits(base: FleetSource) -> Source:
-    """The snapshot itself, if no table has been imported, copied, written or dropped since.
+    """The snapshot with the imports, copies, writes and drops since, or itself if there are none.
 
     Raises if an edit cannot be kept exactly. Nothing may write to the model meanwhile.
     """
     assert base.snapshot
-    request = rpc.ListTablesRequest(model=base.model, edits_since=base.snapshot)
-    answers = base.client._connection.ask_all("ListTables", request)
+    answers = tables_by_shard(base.client, edits_since=base.snapshot)
     live, cursors = FleetSource.of(base.client), {}
     undo = f"to do without that, `ps-inspect rollback {base.snapshot}`"
     dropped = [name for name in base.tables if name not in live.tables]
@@ -74,7 +73,7 @@ class EditedSource(Source):
     replaced: frozenset[str]
     """These tables are read from the live model alone."""
     cursors: Mapping[str, str]
-    """For those of which only some rows were edited, where the edits began on each shard."""
+    """For each table of which only some rows were edited, where the edits began on each shard."""
 
     def __str__(self) -> str:
         dropped = ", ".join(repr(name) for name in self.base.tables if name not in self.tables)
@@ -87,7 +86,7 @@ class EditedSource(Source):
         if table not in self.cursors:
             return (live if table in self.replaced else base).rows(table, scope, columns)
         merged = merge([base.rows(table, scope, columns), self._edits(live, table, scope, columns)])
-        return (batch.take(slice(None)) for batch in merged if len(batch))
+        return without_deletes(merged)
 
     def _edits(
         self, live: FleetSource, table: str, scope: IdRange, columns: Columns | None

@@ -110,7 +110,7 @@ class FleetSource(Source):
 
     @classmethod
     def of(cls, client: Client, snapshot: str | None = None) -> Self:
-        """Without a lease: see `open_fleet`."""
+        """List the live model or a snapshot. Unlike `open_fleet`, this takes no lease."""
         request = rpc.ListTablesRequest(model=client.model, snapshot=snapshot, with_key_tables=True)
         connection = client._connection
 
@@ -139,7 +139,7 @@ class FleetSource(Source):
             address=client.address,
             tables={table.name: table for table in tables},
             snapshot=snapshot,
-            info=history.merge([each.snapshot for each in answers], len(answers))
+            info=history.merge_parts([each.snapshot for each in answers], len(answers))
             if snapshot
             else None,
             cursor=join_cursor([each.cursor for each in answers]) if snapshot else None,
@@ -308,7 +308,7 @@ class FleetSource(Source):
         return now
 
     def _changed_ids(self, table: str, since: str, scope: IdRange) -> list[Iterator[Ids]]:
-        """The pages of each shard."""
+        """For each shard, the pages of its ids that differ from the cursor `since`."""
         if len(places := split_cursor(since)) != len(self._shards):
             raise UnknownChangesError("the cursor is of another fleet")
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from ps_client.ahead import map_ahead
 from ps_client.client import Client
+from ps_client.connection import LONG_CALL_SECONDS
 from ps_client.sources.source import Meter, Source, UnknownChangesError
 from ps_core import limits, wire
 from ps_core.arrays import MAX_ID, MIN_ID, NO_IDS, Ids, is_among
@@ -25,7 +26,6 @@ from ps_core.v1 import data_pb2
 from ps_core.v1 import service_pb2 as rpc
 
 _CALLS_IN_FLIGHT = 4
-_HOUR = 3600.0
 
 _Share = tuple[int, RowBatch]
 """The index of a shard, and rows or deletes for it."""
@@ -38,7 +38,7 @@ class Replicator:
     recovering: bool = False
     """The model is at home on the client's fleet. Otherwise it is a mirror there, or arriving."""
     rows_sent: int = 0
-    """With deletes."""
+    """Deletes count as rows here."""
 
     def send(self, source: Source, shards: Collection[int], *, aside: bool = False) -> "Delivery":
         """Make these shards' rows equal the source's. The result's `end` must follow.
@@ -58,7 +58,7 @@ class Replicator:
         return delivery
 
     def set_history(self, requests: Mapping[int, rpc.CopyHistoryRequest]) -> None:
-        """By the index of the shard."""
+        """Send each request to the shard whose index is its key."""
         connection = self.client._connection
         fleet = connection.fleet
 
@@ -103,7 +103,7 @@ class Delivery:
         if source.info:
             request.holds = source.info.id
             request.cursors.extend(filter(None, [source.cursor]))
-        self._call_all("EndCopy", request, _HOUR)
+        self._call_all("EndCopy", request, LONG_CALL_SECONDS)
 
     def shares(self, table: str, begun: Mapping[int, rpc.BeginCopyResponse]) -> Iterator[_Share]:
         """What each shard lacks of a table. Shards that stand alike share one read of it."""

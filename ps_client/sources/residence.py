@@ -8,20 +8,18 @@ from ps_core.v1 import service_pb2 as rpc
 
 def staying(client: Client, model: str | None = None) -> Client:
     """A client of the same fleet that does not follow a moved model. The caller closes it."""
-    connection = client._connection.at_address(client.address, stays=True)
-    connection.model = model or client.model
-    return client._through(connection)
+    return for_model(client, model or client.model, stays=True)
 
 
-def for_model(client: Client, model: str) -> Client:
+def for_model(client: Client, model: str, *, stays: bool = False) -> Client:
     """A client of another model on the same fleet, without a fallback. The caller closes it."""
-    connection = client._connection.at_address(client.address)
+    connection = client._connection.at_address(client.address, stays=stays)
     connection.model = model
     return client._through(connection)
 
 
 def addresses(client: Client) -> str:
-    """Those of all the fleet's shards, as it names them itself."""
+    """The addresses of all shards as the fleet itself gives them, with commas between."""
     return ",".join(shard.address for shard in client._connection.fleet.shards)
 
 
@@ -31,7 +29,7 @@ def describe(client: Client, *, with_state: bool = False) -> list[rpc.DescribeRe
 
 
 def change(client: Client, old: Sequence[rpc.Residence], new: Sequence[rpc.Residence]) -> None:
-    """Shard by shard, so that two who race meet on the first, where one gets `ConflictError`."""
+    """Change one shard at a time, so that of two racing movers one fails on the first shard."""
     connection = client._connection
     for shard, expected, wanted in zip(connection.fleet.shards, old, new, strict=True):
         if expected != wanted:

@@ -64,7 +64,7 @@ class Source(ABC):
     model: str
     """The model's name, or the path of a file."""
     address: str | None = None
-    """Of the fleet, if the model is read from one."""
+    """The fleet's address, if the model is read from a fleet."""
     tables: Mapping[str, TableInfo]
     snapshot: str | None = None
     info: SnapshotInfo | None = None

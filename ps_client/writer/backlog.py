@@ -1,6 +1,7 @@
 """Changes that wait for one shard. The writer's lock guards them until a round takes them whole."""
 
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from ps_client.dirty import DirtyIds
 from ps_client.writer.spill import Spill
 from ps_client.writer.tables import HeldTable, Lane
-from ps_core.arrays import NO_IDS, Ids
+from ps_core.arrays import NO_IDS, Ids, is_among
 from ps_core.batch import RowBatch
 
 _CHUNK_OVERHEAD = 1024
@@ -23,7 +24,7 @@ class RowBacklog:
         self.chunks: deque[RowBatch] = deque()
         self.nbytes = 0
         self.count = 0
-        self._settled = 0
+        self._compacted_bytes = 0
 
     def add(self, batch: RowBatch) -> None:
         self.chunks.append(batch)
@@ -34,13 +35,13 @@ class RowBacklog:
 
     def compact(self, rows_per_chunk: int) -> None:
         """Keep only each id's newest row, if enough has come since last time to be worth it."""
-        if self.nbytes > 2 * self._settled and len(self.chunks) > 1:
+        if self.nbytes > 2 * self._compacted_bytes and len(self.chunks) > 1:
             merged = RowBatch.coalesce(self.chunks)
             self.chunks.clear()
             self.nbytes = self.count = 0
             for piece in merged.pieces(rows_per_chunk):
                 self.add(piece.copy())  # so that each is freed as it is spilled
-            self._settled = self.nbytes
+            self._compacted_bytes = self.nbytes
 
     def _tally(self, batch: RowBatch, sign: int) -> None:
         self.nbytes += sign * (batch.nbytes + _CHUNK_OVERHEAD)
@@ -52,8 +53,9 @@ class Backlog:
         self.dirty: defaultdict[Lane, DirtyIds] = defaultdict(DirtyIds)
         self.rows: defaultdict[Lane, RowBacklog] = defaultdict(RowBacklog)
         self.spill: Spill | None = None
-        """Older than `rows`."""
+        """The rows on the disk, which are older than those in `rows`."""
         self.withheld: dict[Lane, Ids] = {}
+        """The ids whose rows were left out for holding NaN or infinity."""
         self.dirty_count = 0
         self.memory = 0
 
@@ -65,6 +67,22 @@ class Backlog:
     @property
     def spilled(self) -> int:
         return self.spill.nbytes if self.spill else 0
+
+    @property
+    def row_lanes(self) -> list[Lane]:
+        """The lanes that have rows waiting, on the disk or in memory."""
+        return list(dict.fromkeys([*(self.spill.lanes if self.spill else ()), *self.rows]))
+
+    def newest_rows(self, lane: Lane, count: int) -> Iterator[RowBatch]:
+        """The newest row or delete of each id in the lane, in batches of at most `count`."""
+        chunks = self.rows[lane].chunks if lane in self.rows else ()
+        newer = RowBatch.coalesce(chunks) if len(chunks) > 1 else next(iter(chunks), None)
+        if spill := self.spill:
+            outdated = NO_IDS if newer is None else np.sort(np.append(newer.ids, newer.deleted))
+            for batch in spill.read(lane, count):
+                yield batch.take(~is_among(batch.ids, outdated), batch.deleted)
+        if newer is not None:
+            yield from newer.pieces(count)
 
     def add_dirty(self, lane: Lane, ids: Ids) -> None:
         ids_of_lane = self.dirty[lane]

@@ -7,13 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-import numpy as np
-
 from ps_client.connection import Endpoint
-from ps_client.writer.backlog import Backlog
 from ps_client.writer.cut import Cut
 from ps_client.writer.full_send import END, FullSend
-from ps_client.writer.reads import Read, read_all, split
+from ps_client.writer.reads import LaneRead, read_all, split
 from ps_client.writer.repair import Repair, search_together
 from ps_client.writer.shard_queue import Report, Round, ShardQueue
 from ps_client.writer.state import WriterState
@@ -48,7 +45,7 @@ class _Piece:
 
     @property
     def size(self) -> int:
-        """Going by whole rows, as the server does."""
+        """Its bytes, counting a column slice as an entire row, as the server does."""
         return self.count * self.table.schema.row_bytes
 
 
@@ -105,13 +102,13 @@ class Batcher:
         self._full_send_credit = 0.0
         self._full_send_bytes = 0
         self._sequence = 0
-        """Of the batch that is being packed."""
+        """The sequence number of the batch that is being packed."""
         self._newest_step = 0
-        """Of the rows read since the last round began."""
-        self._unvouched = False
+        """The highest step of the rows read since the last round began."""
+        self._may_be_ahead = False
         """Sources have been read since the last report that found them at rest."""
         self._reported: tuple[int | None, int] | None = None
-        """The last step and flush, unless rows have gone since."""
+        """The last step and flush that were reported, or None if rows have been sent since."""
         self.read_error: PSError | None = None
         """Why a read waits to be repeated."""
         self.handed_over: set[str] = set()
@@ -142,7 +139,7 @@ class Batcher:
             self._full_send_pieces, self._full_send_credit, self._newest_step = None, 1, 0
 
     def idle_repairs(self) -> list[FullSend]:
-        """If it is the turn of a repair without ids at hand, all such repairs. Needs the lock."""
+        """The repairs that must search for more ids, if one of them is next. Needs the lock."""
         sends = self._queue.full_sends.values()
         if self._queue.rounds or not sends or not next(iter(sends)).needs_search:
             return []
@@ -217,19 +214,24 @@ class Batcher:
                 outgoing.head.cut.CopyFrom(cut.marker())
         if cut or self._reported != (report.step, report.flush):
             self._reported = (report.step, report.flush)
-            outgoing.head.flushed = report.settled and not refusal and self._is_whole(report)
+            outgoing.head.flushed = report.settled and not refusal and self._is_at_step(report)
             if report.step is not None:
                 outgoing.head.step = report.step
             outgoing.report = report
 
-    def _is_whole(self, report: Report) -> bool:
-        """Training may have gone on since a flush that timed out, or whose shard lost its rows."""
+    def _is_at_step(self, report: Report) -> bool:
+        """True if all rows that were sent are of the reported step.
+
+        Training may have gone on since a flush that timed out, or whose shard lost its rows.
+        """
         step = report.step or 0
-        self._unvouched = self._unvouched and not report.cut and not self._state.at_rest(step)
-        return bool(report.cut) or not (self._unvouched or self._newest_step > step)
+        self._may_be_ahead = self._may_be_ahead and not report.cut and not self._state.at_rest(step)
+        return bool(report.cut) or not (self._may_be_ahead or self._newest_step > step)
 
     def _pieces_of(self, current: Round) -> Iterator[_Piece]:
-        for piece in chain(self._handed_over(current), self._dirty(current), self._copy(current)):
+        for piece in chain(
+            self._handed_over(current), self._dirty(current), self._cut_rows(current)
+        ):
             with self._state.lock:
                 current.left -= piece.count
             yield piece
@@ -239,16 +241,16 @@ class Batcher:
             self._queue.end_round()
 
     def _handed_over(self, current: Round) -> Iterator[_Piece]:
-        backlog, spill = current.backlog, current.backlog.spill
+        backlog = current.backlog
         for lane, ids in backlog.withheld.items():
             ids, count = ids[self._queue.own(ids)], self._rows_per_piece(lane)
             for start in range(0, len(ids), count):
                 load = current.loads[lane.table]
                 yield _Piece(lane.table, load, withheld=ids[start : start + count])
-        for lane in dict.fromkeys([*(spill.lanes if spill else ()), *backlog.rows]):
+        for lane in backlog.row_lanes:
             self.handed_over.add(lane.table.schema.name)
-            for batch in newest_rows(backlog, lane, self._rows_per_piece(lane)):
-                mine = self._own_rows(batch) if current.shared else batch
+            for batch in backlog.newest_rows(lane, self._rows_per_piece(lane)):
+                mine = self._queue.own_rows(batch) if current.shared else batch
                 yield _Piece(lane.table, current.loads[lane.table], mine)
 
     def _dirty(self, current: Round) -> Iterator[_Piece]:
@@ -276,12 +278,12 @@ class Batcher:
                         queue.full_sends[lane].sent_ahead = ids[lane]
             yield self._screened(lane, load, batch)
 
-    def _copy(self, current: Round) -> Iterator[_Piece]:
+    def _cut_rows(self, current: Round) -> Iterator[_Piece]:
         queue = self._queue
         for lane, batch in current.copy:
             count = self._rows_per_piece(lane) * BUCKETS // queue.placement.buckets[queue.shard]
             for piece in batch.pieces(count):
-                yield self._screened(lane, current.loads[lane.table], self._own_rows(piece))
+                yield self._screened(lane, current.loads[lane.table], queue.own_rows(piece))
 
     def _pieces_of_full_sends(self) -> Iterator[_Piece]:
         queue, lock = self._queue, self._state.lock
@@ -302,7 +304,7 @@ class Batcher:
             piece = self._screened(lane, loads[lane.table], batch)
             yield replace(piece, ends_load=ended, unlogged=unlogged)
 
-    def _reads_of(self, sends: dict[Lane, FullSend]) -> Iterator[Read]:
+    def _reads_of(self, sends: dict[Lane, FullSend]) -> Iterator[LaneRead]:
         for lane, send in sends.items():
             if not (repair := send.repair):
                 reads = self._scan(lane, send.next_id)
@@ -312,13 +314,13 @@ class Batcher:
                 if not repair.ended:
                     reads = (replace(read, next_id=int(read.ids[-1]) + 1) for read in reads)
                 elif not len(ids):
-                    reads = iter([Read(lane, NO_IDS, None)])
+                    reads = iter([LaneRead(lane, NO_IDS, None)])
             for read in reads:
                 yield replace(read, ids=read.ids[~is_among(read.ids, send.sent_ahead)])
             if repair and not repair.ended:
                 return
 
-    def _scan(self, lane: Lane, first: int | None) -> Iterator[Read]:
+    def _scan(self, lane: Lane, first: int | None) -> Iterator[LaneRead]:
         """This shard's ids in a source, from `first` on."""
         assert lane.source
         queue, count = self._queue, self._rows_per_piece(lane)
@@ -330,7 +332,7 @@ class Batcher:
                 first = int(mine[count])
             else:
                 first = int(ids[-1]) + 1 if len(ids) == limit and ids[-1] < MAX_ID else None
-            yield Read(lane, mine[:count], first)
+            yield LaneRead(lane, mine[:count], first)
 
     def _pause(self, error: PSError, seconds: float) -> None:
         state, self.read_error = self._state, error
@@ -343,7 +345,7 @@ class Batcher:
     def _screened(self, lane: Lane, load: int, batch: RowBatch) -> _Piece:
         if not len(batch) and not len(batch.deleted):
             return _Piece(lane.table, load)
-        self._unvouched = True
+        self._may_be_ahead = True
         batch.check(lane.table.schema)
         self._newest_step = max(self._newest_step, int(batch.steps.max(initial=0)))
         batch, withheld = screen(lane.table.schema, batch)
@@ -353,21 +355,5 @@ class Batcher:
                 self._state.rows_refused += len(withheld)
         return _Piece(lane.table, load, batch, withheld)
 
-    def _own_rows(self, batch: RowBatch) -> RowBatch:
-        own = self._queue.own
-        return batch.take(own(batch.ids), batch.deleted[own(batch.deleted)])
-
     def _rows_per_piece(self, lane: Lane) -> int:
         return min(max(self._batch_bytes // lane.table.schema.row_bytes, 1), lane.rows_per_piece)
-
-
-def newest_rows(backlog: Backlog, lane: Lane, count: int) -> Iterator[RowBatch]:
-    """The rows that were handed over, from the disk and from memory, each id's newest only."""
-    chunks = backlog.rows[lane].chunks if lane in backlog.rows else ()
-    newer = RowBatch.coalesce(chunks) if len(chunks) > 1 else next(iter(chunks), None)
-    if spill := backlog.spill:
-        outdated = NO_IDS if newer is None else np.sort(np.append(newer.ids, newer.deleted))
-        for batch in spill.read(lane, count):
-            yield batch.take(~is_among(batch.ids, outdated), batch.deleted)
-    if newer is not None:
-        yield from newer.pieces(count)

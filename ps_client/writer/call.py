@@ -31,7 +31,7 @@ _WINDOW_BYTES = 12 * limits.MIB
 _FIRST_FAR_WINDOW_BYTES = 4 * limits.MIB
 _FAR_WINDOW_BYTES = 24 * limits.MIB
 _ROUND_TRIPS_A_BATCH = 4
-"""On a side call, at most. That is why more must be in flight than on one stream."""
+"""The most round trips that a batch takes on a side call, which is why its window is larger."""
 _SLOW_SECONDS = 2.0
 """Side calls share the link, so too many on a slow one would all run out of time."""
 

@@ -13,7 +13,7 @@ class Cut:
     step: int
     name: str | None
     tags: dict[str, str] = field(default_factory=dict)
-    """Values in JSON."""
+    """The snapshot's tags, with their values in JSON."""
     repeats: int = 0
     """As in service.proto. It sets two snapshots of one step apart."""
     snapshots: dict[int, rpc.Snapshot] = field(default_factory=dict)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from ps_client.writer.tables import Lane
-from ps_core import framing, wire
+from ps_core import framing
 from ps_core.batch import RowBatch
 from ps_core.errors import BacklogFullError
 from ps_core.v1 import service_pb2 as rpc
@@ -28,9 +28,9 @@ class CutRows:
         """A range says which bytes of the file hold the batch."""
         self._file: IO[bytes] | None = None
         self.count = 0
-        """Of rows and deletes."""
+        """How many rows and deletes it holds."""
         self.spilled = 0
-        """Bytes."""
+        """How many bytes are on the disk."""
 
     def add(self, lane: Lane, batch: RowBatch) -> None:
         self._room -= batch.nbytes
@@ -42,7 +42,7 @@ class CutRows:
             if isinstance(piece, range):
                 assert self._file
                 data = os.pread(self._file.fileno(), len(piece), piece.start)
-                piece = wire.decode_rows(rpc.Change.FromString(data).rows)
+                piece = framing.parse_with_rows(data, rpc.Change())
             yield lane, piece
 
     def _spill(self, batch: RowBatch) -> range:

@@ -15,11 +15,11 @@ from copy import copy
 import numpy as np
 
 from ps_client.exits import uninterrupted
-from ps_client.snapshots.history import SnapshotInfo, merge
+from ps_client.snapshots.history import SnapshotInfo, merge_parts
 from ps_client.writer.cut import Cut
 from ps_client.writer.cut_rows import CutRows
 from ps_client.writer.historian import Historian
-from ps_client.writer.reads import Read, read_all, split
+from ps_client.writer.reads import LaneRead, read_all, split
 from ps_client.writer.sender import Sender
 from ps_client.writer.state import WriterState, unforeseen
 from ps_client.writer.tables import Lane
@@ -55,9 +55,9 @@ class Cutter:
         try:
             if refusal:
                 raise refusal
-            edits, rows = self._copy()
+            revision, rows = self._copy()
             with uninterrupted(), self._state.lock:  # half a seal would lose rows
-                self._seal(cut, edits, rows)
+                self._seal(cut, revision, rows)
                 self._thread = threading.Thread(
                     target=self._finish, args=(future, cut, keep), name="ps-cut", daemon=True
                 )
@@ -85,7 +85,7 @@ class Cutter:
         with state.lock:
             self._check_free()
             self._sender.await_repairs()
-            edits, unread, unsent_from = state.edits, self._unread(), self._unsent_from()
+            revision, unread, unsent_from = state.revision, self._unread(), self._unsent_from()
         rows, read_at = CutRows(state.bounds.cut, state.bounds.spill_dir), time.monotonic()
 
         def pause(error: PSError, seconds: float) -> None:
@@ -97,12 +97,12 @@ class Cutter:
             rows.add(read.lane, batch)
             read_at = time.monotonic()
             state.note_work()
-        return edits, rows
+        return revision, rows
 
-    def _seal(self, cut: Cut, edits: int, rows: CutRows) -> None:
+    def _seal(self, cut: Cut, revision: int, rows: CutRows) -> None:
         state = self._state
         self._check_free()
-        if state.edits != edits:
+        if state.revision != revision:
             raise NotReadyError("rows were marked, or lost by a shard, while it was being taken")
         self._current, state.settled = cut, True
         for queue in state.queues:
@@ -139,7 +139,7 @@ class Cutter:
             self._await_shards(cut)
             if not cut.error:
                 shards = sorted(cut.snapshots)
-                snapshot = merge([cut.snapshots[i] for i in shards], len(shards))
+                snapshot = merge_parts([cut.snapshots[i] for i in shards], len(shards))
                 state.last_snapshot = max(cut.snapshots.values(), key=lambda part: part.order)
         except Exception as error:  # the future must end, whatever happens here
             cut.fail(unforeseen(error))
@@ -181,7 +181,7 @@ class Cutter:
         future.set_exception(error)
 
 
-def _reads(unread: Mapping[Lane, list[Ids]], unsent_from: Mapping[Lane, int]) -> Iterator[Read]:
+def _reads(unread: Mapping[Lane, list[Ids]], unsent_from: Mapping[Lane, int]) -> Iterator[LaneRead]:
     """The dirty ids of each lane, and then the other ids that its full send has yet to reach."""
     for lane in dict.fromkeys([*unread, *unsent_from]):
         assert lane.source
@@ -193,4 +193,4 @@ def _reads(unread: Mapping[Lane, list[Ids]], unsent_from: Mapping[Lane, int]) ->
         while first is not None and first <= MAX_ID:
             ids = lane.source.ids_from(first, count)
             first = int(ids[-1]) + 1 if len(ids) == count else None
-            yield Read(lane, ids[~is_among(ids, dirty)], first)
+            yield LaneRead(lane, ids[~is_among(ids, dirty)], first)

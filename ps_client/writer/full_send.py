@@ -17,7 +17,7 @@ END = MAX_ID + 1
 
 class _Unlogged(NamedTuple):
     sequence: int
-    """Of the batch that has the rows."""
+    """The sequence number of the batch that has the rows."""
     first_id: int
 
 
@@ -25,7 +25,7 @@ class _Unlogged(NamedTuple):
 class FullSend:
     repair: Repair | None = None
     next_id: int = MIN_ID
-    """In the source or, for a repair, in the ids that it has last found. At last it is `END`."""
+    """The next id to read, from the source or from what a repair has found. `END` once done."""
     reached: int = MIN_ID
     """The highest that `next_id` has been."""
     sent_ahead: Ids = field(default_factory=lambda: NO_IDS)

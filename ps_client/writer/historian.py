@@ -18,10 +18,10 @@ _PATIENCE_SECONDS = 5.0
 
 
 class Historian:
-    """It passes the shards' watermarks around, and lets old snapshots expire.
+    """Passes the shards' watermarks around, and lets old snapshots expire.
 
-    Rank 0 does the first every few seconds on a thread, so that a loss shows even if the job is
-    killed. Every rank does it as it closes, since any of them may be the last to have written.
+    Rank 0 passes them every few seconds on a thread, so that a loss shows even if the job is
+    killed. Every rank passes them as it closes, since any rank may be the last to have written.
     """
 
     def __init__(

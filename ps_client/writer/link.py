@@ -125,7 +125,7 @@ class Link:
         while not self._is_over:
             before, error = self._acknowledged, None
             try:
-                self._converse()
+                self._stream()
             except _Done:
                 pass
             except PSError as failure:
@@ -146,7 +146,7 @@ class Link:
                 state.lock.wait_for(lambda: self._is_over, next(pauses))
         self._batcher.abandon()
 
-    def _converse(self) -> None:
+    def _stream(self) -> None:
         with self._state.lock:
             self._take_claims()
             self._prompt_lower_links()
@@ -249,7 +249,7 @@ class Link:
             else:
                 queue.repaired.discard(table)
         queue.due = True
-        state.edits += 1
+        state.revision += 1
 
     # Batches
 

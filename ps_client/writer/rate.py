@@ -6,7 +6,7 @@ import time
 _FULL_BYTES = 2_900_000
 """Pieces are added until a batch has this much, so that it stays under gRPC's default 4 MB."""
 _BATCH_SECONDS = 0.1
-"""What one batch is worth at most, so that fresh rows never wait long for their turn."""
+"""A batch uses at most this much of the rate, so that fresh rows never wait long for a turn."""
 
 
 class RateLimit:

@@ -19,26 +19,26 @@ Pause = Callable[[PSError, float], None]
 
 
 @dataclass(frozen=True)
-class Read:
+class LaneRead:
     lane: Lane
     ids: Ids
     next_id: int | None
     """Where its lane goes on, or None if this is the last of it."""
 
 
-def split(lane: Lane, ids: Ids, count: int) -> Iterator[Read]:
+def split(lane: Lane, ids: Ids, count: int) -> Iterator[LaneRead]:
     """Ascending ids, in reads of at most `count`."""
     for start in range(0, len(ids), count):
         stop = start + count
-        yield Read(lane, ids[start:stop], int(ids[stop]) if stop < len(ids) else None)
+        yield LaneRead(lane, ids[start:stop], int(ids[stop]) if stop < len(ids) else None)
 
 
-def read_all(reads: Iterable[Read], pause: Pause) -> Iterator[tuple[Read, RowBatch]]:
+def read_all(reads: Iterable[LaneRead], pause: Pause) -> Iterator[tuple[LaneRead, RowBatch]]:
     """In order. Sources that have `start_read` begin a group of reads before the first ends.
 
     A read that raises a transient error, as for lack of GPU memory, is repeated after `pause`.
     """
-    started: list[tuple[Read, Callable[[], RowBatch]]] = []
+    started: list[tuple[LaneRead, Callable[[], RowBatch]]] = []
     size = 0
     for read in reads:
         started.append((read, _start(read)))
@@ -49,7 +49,7 @@ def read_all(reads: Iterable[Read], pause: Pause) -> Iterator[tuple[Read, RowBat
     yield from ((each, _finish(each, finish, pause)) for each, finish in started)
 
 
-def _start(read: Read) -> Callable[[], RowBatch]:
+def _start(read: LaneRead) -> Callable[[], RowBatch]:
     source = read.lane.source
     assert source
     if not len(read.ids):
@@ -64,7 +64,7 @@ def _start(read: Read) -> Callable[[], RowBatch]:
     return partial(source.read, read.ids)
 
 
-def _finish(read: Read, finish: Callable[[], RowBatch], pause: Pause) -> RowBatch:
+def _finish(read: LaneRead, finish: Callable[[], RowBatch], pause: Pause) -> RowBatch:
     assert read.lane.source
     pauses = backoff()
     while True:

@@ -6,7 +6,6 @@ acknowledged go again, in their order, and tracked tables are repaired by digest
 
 from collections.abc import Iterator, Sequence
 
-from ps_client.writer.batcher import newest_rows
 from ps_client.writer.link import Link
 from ps_client.writer.shard_queue import ShardQueue
 from ps_client.writer.state import WriterState
@@ -27,7 +26,7 @@ def relocate(state: WriterState, links: Sequence[Link], placement: Placement) ->
         declined = declined or queue.declined
     state.placement = placement
     state.queues = [ShardQueue(placement, shard) for shard in range(len(placement))]
-    state.edits += 1
+    state.revision += 1
     for table in state.tables.values():
         _claim_again(state, table, links)
     for link in links:
@@ -77,16 +76,13 @@ def _in_flight(link: Link, *, ending: bool = False) -> Iterator[rpc.Change]:
 
 
 def _unacknowledged(state: WriterState, link: Link) -> Iterator[tuple[Lane, RowBatch]]:
-    """Oldest first. A round that was under way comes whole, which repeats some of its rows."""
+    """The handed-over rows that the shard may lack, oldest first. Some may have been sent."""
     for change in _in_flight(link):
         if not (table := state.tables[change.table]).sources and change.HasField("rows"):
             batch = wire.decode_rows(change.rows)
             yield table.lane_for(batch.columns), batch
     queue = link.queue
     for backlog in (*(each.backlog for each in queue.rounds), queue.backlog):
-        for lane in dict.fromkeys([*(backlog.spill.lanes if backlog.spill else ()), *backlog.rows]):
-            for batch in newest_rows(backlog, lane, lane.rows_per_piece):
-                yield (
-                    lane,
-                    batch.take(queue.own(batch.ids), batch.deleted[queue.own(batch.deleted)]),
-                )
+        for lane in backlog.row_lanes:
+            for batch in backlog.newest_rows(lane, lane.rows_per_piece):
+                yield lane, queue.own_rows(batch)

@@ -19,6 +19,7 @@ from ps_client.writer.full_send import FullSend
 from ps_client.writer.repair import Baseline, Repair
 from ps_client.writer.tables import HeldTable, Lane
 from ps_core.arrays import MIN_ID, NO_IDS, Ids
+from ps_core.batch import RowBatch
 from ps_core.errors import PSError
 from ps_core.placement import Placement
 
@@ -28,7 +29,7 @@ Tables = dict[HeldTable, None]
 
 @dataclass(frozen=True)
 class Report:
-    """What the shard may be told once a round, and every full send begun by then, has gone."""
+    """The step to tell the shard, after a round and all full sends begun by then are sent."""
 
     step: int | None
     flush: int
@@ -55,7 +56,7 @@ class Round:
     shared: bool = False
     """It has other shards' rows too."""
     next_ids: dict[Lane, int] = field(default_factory=dict)
-    """Of these lanes in `unread`, the lower ids have been read."""
+    """For each lane in `unread` that is partly read, the first id that is still unread."""
 
 
 class ShardQueue:
@@ -70,7 +71,7 @@ class ShardQueue:
         self.to_load: Tables = {}
         """Tables whose full send begins with the next round."""
         self.to_resend: Tables = {}
-        """Tables whose full send begins once those under way have ended. If it cut them short, a
+        """Tables whose full send waits for the current full sends to end. If it restarted them, a
         writer that cannot keep up would never deliver a step."""
         self.to_end: Tables = {}
         """Tables whose replacement has been handed over in full."""
@@ -95,18 +96,22 @@ class ShardQueue:
         self.filling: set[HeldTable] = set()
         """Tables that were empty on the shard when their full send began."""
         self.report: Report | None = None
-        """Of the rounds that have ended. It waits for the full sends."""
+        """The report of the rounds that have ended, which waits for the full sends."""
         self.report_skipped = False
         """The last round had no report, because of `to_resend`."""
         self.cut: Cut | None = None
-        """Until the shard answers its marker. Meanwhile, no round and no load may begin."""
+        """The cut whose marker the shard has yet to answer. No round or load may begin before."""
         self.loads_begun = 0
 
     def own(self, ids: Ids) -> Ids | slice:
         """The positions of this shard's ids. It needs no lock."""
         return self.placement.split(ids)[self.shard]
 
+    def own_rows(self, batch: RowBatch) -> RowBatch:
+        return batch.take(self.own(batch.ids), batch.deleted[self.own(batch.deleted)])
+
     def touch(self) -> None:
+        """Note that a change now waits, from which the lag is counted."""
         self.since = self.since or time.monotonic()
 
     def load(self, table: HeldTable, *, at_once: bool) -> None:
@@ -249,13 +254,13 @@ class ShardQueue:
 
     @property
     def has_changes(self) -> bool:
-        """As opposed to nothing, or nothing but a step or a flush to report."""
+        """True if more is unsent than the report of a step or a flush."""
         claims = self.to_claim or self.to_end or self.unannounced or self.loading
         rounds = any(each.backlog.count or each.ending or each.copy.count for each in self.rounds)
         return bool(claims or rounds or self.backlog.count or self.cut)
 
     def times(self) -> Iterator[float]:
-        """When the changes came that have not been reported, or at least the oldest."""
+        """When unreported changes came. The time of the oldest is always among these."""
         reports = (self.report, *(each.report for each in self.rounds))
         yield from (report.since for report in reports if report)
         if self.since:

@@ -52,7 +52,7 @@ class WriterState:
         self.origin: rpc.Origin | None = None
         """Where a trainer's rows came from, for its Hellos."""
         self.last_snapshot: rpc.Snapshot | None = None
-        """The last that the run has taken since then."""
+        """The last snapshot that the run has taken since `origin` was set."""
         self.first_keep: int | None = None
         """If set, retention runs once with this `keep` when the run has joined."""
         self.at_rest: Callable[[int], bool] = lambda step: True
@@ -82,7 +82,7 @@ class WriterState:
         self._warnings = Throttle()
 
         # Set by either.
-        self.edits = 0
+        self.revision = 0
         """Rises whenever more rows have to be read, so that a cut can tell that it has them all."""
         self.worked_at = 0.0
         """When a cut or a repair last got further, though it may have had nothing to send."""
@@ -154,14 +154,14 @@ class WriterState:
 
     def load(self, table: HeldTable, *, at_once: bool) -> None:
         self.settled = False
-        self.edits += 1
+        self.revision += 1
         for lane in table.lanes:
             lane.overflowed = False
         for queue in self.queues:
             queue.load(table, at_once=at_once)
 
     def repair(self, lane: Lane, since: Baseline | None) -> None:
-        self.edits += 1
+        self.revision += 1
         for queue in self.queues:
             queue.repair(lane, since)
 
@@ -172,7 +172,7 @@ class WriterState:
             queue.to_end[table] = None
 
     def add_dirty(self, lane: Lane, ids: Ids) -> None:
-        self.edits += 1
+        self.revision += 1
         for queue, positions in zip(self.queues, self.placement.split(ids), strict=True):
             if len(mine := ids[positions]):
                 queue.touch()

@@ -15,11 +15,11 @@ class WriterStats:
     """What `Writer.stats` returns."""
 
     rows_sent: int
-    """Acknowledged, like `rows_deleted` and `bytes_sent`."""
+    """This counts what was acknowledged, as do `rows_deleted` and `bytes_sent`."""
     rows_deleted: int
     bytes_sent: int
     rows_refused: int
-    """For holding NaN or infinity."""
+    """Rows that were left out for holding NaN or infinity."""
     backlog_rows: int
     """Changes not yet acknowledged. An id may count more than once, and full sends do not count."""
     backlog_bytes: int
@@ -28,12 +28,12 @@ class WriterStats:
     errors: int
     last_error: str | None
     connected: bool
-    """To every shard."""
+    """True while every shard has accepted the writer."""
     step: int | None
     delivered_step: int | None
-    """By this writer, to every shard."""
+    """The last step that this writer has delivered to every shard."""
     run_step: int | None
-    """By every rank of the run."""
+    """The last step that every rank of the run has delivered."""
     lag_seconds: float
     """The age of the oldest change, or step, that is not delivered."""
     waiting_for: str | None = None
@@ -77,7 +77,7 @@ def cause(state: WriterState, link: Link) -> str:
 
 
 def main_cause(state: WriterState, links: Sequence[Link]) -> str:
-    """That of a link that has failed, or else of the one that is furthest behind."""
+    """The `cause` of a link that has failed, or else of the link that is furthest behind."""
     if not links:
         return str(state.last_error or "the server has not answered")
     now = time.monotonic()

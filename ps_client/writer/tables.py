@@ -24,7 +24,7 @@ class HeldTable:
     """The schema is ours to impose, not one that we read from the server."""
     lanes: list["Lane"] = field(default_factory=list)
     granted: bool = False
-    """By some shard."""
+    """Some shard has granted the writer's claim on the table."""
     replacing: bool = False
     """It was declared with `replace`, and more of its rows may yet be put."""
 
@@ -61,11 +61,11 @@ class Lane:
     refused: Ids = field(default_factory=lambda: NO_IDS)
     """Ids whose newest values were not finite."""
     overflowed: bool = False
-    """There were too many of those to remember, so only a full send can show them mended."""
+    """Too many ids were refused to remember, so only a full send can show them mended."""
 
     @property
     def rows_per_piece(self) -> int:
-        """Going by whole rows even for a slice, since that is what the server stores and logs."""
+        """A column slice counts as an entire row, since that is what the server stores and logs."""
         return max(PIECE_BYTES // self.table.schema.row_bytes, 1)
 
     def note_refusals(self, sent: RowBatch, withheld: Ids) -> None:

@@ -199,7 +199,7 @@ def test_a_silent_run_loses_its_lease(start_server):
         assert client.get("t", [0]).rows.item() == 2
 
 
-def test_starting_harms_nothing(client):
+def test_a_writer_with_nothing_to_send_claims_no_table(client):
     with client.writer() as writer:
         writer.track(DictSource(), full_send=False)  # so that closing has nothing to deliver
     assert client.tables() == [] and client.stats()[0]["writers"] == []

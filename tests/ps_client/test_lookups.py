@@ -240,7 +240,7 @@ def test_offsets_may_end_as_torchrecs_do_and_bad_bags_are_refused_by_table(clien
         (([1, 2], [0], [1.0]), {}, "weight of each of its 2 ids"),
         (([1, 2], [0], [1, 1]), {"mode": "mean"}, "without weights"),
         (([1, 2], [0]), {"mode": "max"}, "'sum' or"),
-        (([1, 2], [0]), {"encoding": "int2"}, "encoding must be"),
+        (([1, 2], [0]), {"encoding": "int2"}, "unknown encoding 'int2'; use one of"),
         (([1, 2], [0]), {"snapshot": "a", "label": "b"}, "not both"),
         (np.array([1, 2]), {}, r"give \(ids, offsets\)"),
     ]:

@@ -8,16 +8,13 @@ from pathlib import Path
 import duckdb
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from ps_client import Client, RowBatch, TableSchema
 from ps_client.backup import files as backup_files
 from ps_client.backup import layers, manifest
-from ps_client.backup import writer as taking
+from ps_client.backup import writer as backup_writer
 from ps_client.backup.archive import Archive, Retention
 from ps_client.backup.source import BackupSource
-from ps_client.merge import merge
 from tests.support.backups import SCHEMAS, Model, files, named, on_server, rows_of
 from tests.support.inspecting import ADAGRAD, Inspector
 from tests.support.servers import wait_until
@@ -198,7 +195,7 @@ def test_damage_is_named_before_a_row_is_sent_and_the_next_backup_does_without(
 def test_a_backup_that_others_overtake_does_no_harm(client, restored, tmp_path, rivals):
     """With two, the number that it aims for has expired, and is free again."""
     model = Model(client, SCHEMAS[:2])
-    job = taking.Job(client, Archive(str(tmp_path)), retention=Retention(1, 0))
+    job = backup_writer.Job(client, Archive(str(tmp_path)), retention=Retention(1, 0))
     model.train()
     Inspector(client).text("backup", tmp_path)
     model.train(written=3)
@@ -209,7 +206,7 @@ def test_a_backup_that_others_overtake_does_no_harm(client, restored, tmp_path, 
             Inspector(client).text("backup", tmp_path, "--full", "--keep", 1, *NOW)
 
     with job.lease:
-        outcome = taking.back_up(job, lambda *_: overtake)
+        outcome = backup_writer.back_up(job, lambda *_: overtake)
     backup = outcome.backup
     assert (backup.number, backup.main.record.progress.step) == (1 + rivals, 2 + rivals)
     assert not outcome.commits
@@ -225,7 +222,7 @@ def test_the_snapshot_does_not_expire_while_it_is_backed_up(client, restored, tm
         assert first in [snapshot.name for snapshot in client.snapshots()]
         return lambda _: None
 
-    taking.back_up(taking.Job(client, Archive(str(tmp_path))), meter)
+    backup_writer.back_up(backup_writer.Job(client, Archive(str(tmp_path))), meter)
     assert restored(tmp_path) == model.at[first]
     wait_until(lambda: not client.stats()[0]["followers"])
 
@@ -279,25 +276,3 @@ def test_the_sample_of_format_2_opens_with_its_history():
     assert (source.info, third.abandoned, third.parent) == (second, True, second.name)
     (promotion,) = history.labels["production"].history
     assert (promotion.snapshot, promotion.message, first.tags) == (first.name, "ok", {"auc": 0.8})
-
-
-_LAYER = st.dictionaries(st.integers(-8, 8) | st.sampled_from([-(2**63), 2**63 - 1]), st.booleans())
-
-
-@given(st.lists(st.tuples(_LAYER, st.integers(1, 5)), max_size=4))
-def test_merged_layers_equal_dictionaries_updated_in_turn(stack):
-    def stream(number, layer, size):
-        for start in range(0, len(layer), size):
-            ids = np.array(sorted(layer)[start : start + size])
-            kept = np.array([layer[id_] for id_ in ids])
-            steps = np.full(kept.sum(), number)
-            yield RowBatch(ids[kept], steps[:, None], steps, deleted=ids[~kept])
-
-    wanted, got = {}, []
-    for number, (layer, _) in enumerate(stack):
-        wanted |= {id_: number if kept else None for id_, kept in layer.items()}
-    for batch in merge(stream(number, *each) for number, each in enumerate(stack)):
-        assert all((ids[1:] > ids[:-1]).all() for ids in (batch.ids, batch.deleted))
-        rows = zip(batch.ids.tolist(), batch.rows[:, 0].tolist(), strict=True)
-        got += sorted([*rows, *((id_, None) for id_ in batch.deleted.tolist())])
-    assert got == sorted(wanted.items())
