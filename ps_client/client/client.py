@@ -212,6 +212,7 @@ class Client(Reads):
         known = {each.name: each for each in self.tables()}
         known[names.resolve(table, known, self.model, exact=True)].check_ids(ids := as_ids(ids))
         if pairs := text_keys.paired(ids, keys):
+            self.get_keys(table, ids[:1])  # raises if the keys are lost, before any table is made
             with self.writer() as writer:
                 reader = self._keys_at(None).reader(table)
                 text_keys.set_keys(writer, reader, pairs, overwrite=replace)

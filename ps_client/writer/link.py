@@ -81,6 +81,8 @@ class Link:
         # What the shard has said.
         self._acknowledged = self._written = 0
         self._lost: rpc.Ack | None = None
+        self._keyed_tables: Sequence[str] = ()
+        """The tables that have text keys. A shard that has been wiped learns of them from us."""
         self._delivered_flush = 0
         self.completed_flush = 0
         """Delivered, and with nothing left to sweep."""
@@ -210,6 +212,7 @@ class Link:
                     place = rpc.Snapshot(token=last.token, lineage=last.lineage, order=last.order)
                     hello.origin.snapshot.CopyFrom(place)
         hello.epoch, hello.acknowledged = state.epoch, self._acknowledged
+        keyed = set(self._keyed_tables)
         for table in tables:
             hello.claims.add(
                 schema=wire.encode_schema(table.schema),
@@ -218,6 +221,7 @@ class Link:
                 held=table.granted,
                 repair=table in queue.repaired,
                 has_every_row=table.has_every_row,
+                has_keys=table.schema.name in keyed,
             )
         call.send(request, partial(self._on_hello_ack, tables, hello.origin.number))
         self._wait(call, lambda: not call.expects_answer)
@@ -373,6 +377,7 @@ class Link:
         self._acknowledged = max(self._acknowledged, ack.sequence)
         self.progress, self.sweeping = wire.decode_progress(ack.progress), ack.sweeping
         self._state.epoch = max(self._state.epoch, ack.progress.epoch)
+        self._keyed_tables = ack.keyed_tables
         if ack.written != self._written:
             self._written = ack.written
             for send in self.queue.full_sends.values():
