@@ -27,10 +27,10 @@ ranks = pool_fixture(2)
 _rank = {}  # what a rank keeps between calls
 
 
-def sharded_float_model():
+def sharded_float_model(shardings=SHARDINGS):
     model = inference.dlrm("meta")
     sharder = EmbeddingBagCollectionSharder(fused_params={"learning_rate": 0.1, **recsys.FLAG})
-    plan = recsys.plan_for(model.get_submodule(inference.COLLECTION), sharder, SHARDINGS)
+    plan = recsys.plan_for(model.get_submodule(inference.COLLECTION), sharder, shardings)
     return DistributedModelParallel(
         model, plan=ShardingPlan({inference.COLLECTION: plan}), sharders=[sharder]
     )
@@ -120,16 +120,17 @@ def test_fleet_replica_and_cluster_match_the_trainer_after_a_shard_is_killed(
     assert secrets.tokens["read"] not in valkey.output
 
 
-def follow_on_each_rank(address, model_name):
-    model = sharded_float_model()
+def follow_on_each_rank(address, model_name, tiny):
+    model = sharded_float_model(SHARDINGS | {"tiny": tiny})
     with serving_hooks.follow(model, address, model_name=model_name) as replica:
         replica.wait_for_step(1)
     return recsys.whole(model.state_dict())
 
 
-def test_a_float_model_sharded_over_processes_follows_on_each_of_them(ranks, client):
+@pytest.mark.parametrize("tiny", ["table_wise", "data_parallel"])
+def test_a_float_model_sharded_over_processes_follows_on_each_of_them(ranks, client, tiny):
     state = inference.dlrm().state_dict()
     with client.writer() as writer:
         inference.publish(writer, state, 1)
-    followed = ranks.run(follow_on_each_rank, client.address, client.model)[0]
+    followed = ranks.run(follow_on_each_rank, client.address, client.model, tiny)[0]
     np.testing.assert_equal(followed, {key: value.numpy() for key, value in state.items()})

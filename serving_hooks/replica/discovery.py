@@ -101,7 +101,8 @@ def _plain(name: str, value: Any) -> list[Destination]:
     if isinstance(value, ShardedTensor) and value.dim() == 2:
         pieces = [Piece(s.tensor, *s.metadata.shard_offsets) for s in value.local_shards()]
         return [MatrixDestination(name, value.size(), value.dtype, pieces)] if pieces else []
-    if type(value) not in (torch.Tensor, nn.Parameter) or value.is_quantized or value.is_sparse:
+    plain = type(value) in (torch.Tensor, nn.Parameter) or torchrec_internals.is_table_view(value)
+    if not plain or value.is_quantized or value.is_sparse:
         raise InvalidInputError(
             f"{name!r} is not a plain tensor, so it cannot be updated in place; "
             f"to leave it as it is, pass exclude=[{name!r}]"

@@ -50,6 +50,12 @@ def reading_methods(module: nn.Module) -> list[str]:
     return []
 
 
+def is_table_view(value: object) -> bool:
+    """True for the parameter of a data-parallel table, which is a plain view of its TBE."""
+    file = "torchrec.distributed.composable.table_batched_embedding_slice"
+    return _is(value, f"{file}.TableBatchedEmbeddingSlice")
+
+
 def hidden_modules(module: nn.Module) -> list[nn.Module]:
     """The TBEs of a quantized collection, which it need not have registered as submodules."""
     return [tbe for tbe, _ in _tbes(module)] if _is(module, *_BAGS, *_SEQUENCES) else []
@@ -191,10 +197,10 @@ def _quantized_table(
     return MatrixDestination(name, shape, torch.float32, pieces, encoding)
 
 
-def _is(module: nn.Module, *classes: str) -> bool:
+def _is(value: object, *classes: str) -> bool:
     """`isinstance` without an import: no model holds a class whose file was never loaded."""
     paths = (path.rpartition(".") for path in classes)
     return any(
-        file in sys.modules and isinstance(module, private(sys.modules[file], name))
+        file in sys.modules and isinstance(value, private(sys.modules[file], name))
         for file, _, name in paths
     )
