@@ -1,6 +1,7 @@
 """Connects to a Valkey or Redis server, as a cluster if it is part of one."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -50,7 +51,7 @@ def connect(urls: Sequence[str], password_file: Path | None = None) -> Any:
                 if about.get("cluster_enabled"):
                     # `RedisCluster` would report a denial of this as a node that it cannot reach.
                     node.execute_command("CLUSTER", "SLOTS")
-                    return redis.RedisCluster.from_url(url, **options)
+                    return _connect_to_cluster(url, options)
             failure = redis.ReadOnlyError("the node is a replica; give its primary's --url too")
         except VALKEY_ERRORS as error:
             raise_if_lasting(error)
@@ -60,6 +61,17 @@ def connect(urls: Sequence[str], password_file: Path | None = None) -> Any:
         except (TypeError, ValueError) as error:
             raise InvalidInputError(f"the Valkey URL has a bad option: {error}") from None
     raise failure
+
+
+def _connect_to_cluster(url: str, options: dict[str, Any]) -> Any:
+    """Each node has its own eviction policy, and a replica may become a primary."""
+    with ExitStack() as on_failure:
+        cluster = on_failure.enter_context(redis.RedisCluster.from_url(url, **options))
+        for node in cluster.get_nodes():
+            with suppress(redis.ConnectionError, redis.TimeoutError):  # the others may suffice
+                _refuse_eviction(cluster.get_redis_connection(node).info("memory"))
+        on_failure.pop_all()
+    return cluster
 
 
 def raise_if_lasting(error: Exception) -> None:
@@ -82,7 +94,7 @@ def _refuse_eviction(about: dict[str, Any]) -> None:
     if about.get("maxmemory") and policy.startswith("allkeys"):
         raise InvalidInputError(
             f"with maxmemory-policy {policy}, Valkey drops rows unnoticed when it is full; set "
-            "maxmemory-policy noeviction"
+            "maxmemory-policy noeviction on every node"
         )
 
 

@@ -107,6 +107,16 @@ def test_a_node_that_may_evict_rows_is_refused(node, tmp_path):
         connect([node.url], tmp_path / "password")
 
 
+def test_a_cluster_is_refused_if_any_of_its_nodes_may_evict_rows(cluster):
+    other = cluster.nodes[-1].client
+    other.config_set("maxmemory", "1gb", "maxmemory-policy", "allkeys-lru")
+    try:
+        with pytest.raises(errors.InvalidInputError, match="maxmemory-policy allkeys-lru"):
+            connect([cluster.url])
+    finally:
+        other.config_set("maxmemory", "0", "maxmemory-policy", "noeviction")
+
+
 def test_a_newer_format_is_refused_untouched(client, node, start):
     key = Reader(node.client, client.model).key(0, "meta")
     node.client.hset(key, "layout", '{"format": 2}')
