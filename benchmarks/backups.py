@@ -1,8 +1,6 @@
 """Backups in a folder: what a second one costs, a replica's start from one, and their memory."""
 
 import shutil
-import subprocess
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,26 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import stores
+from benchmarks.processes import peak_of_inspect
 from benchmarks.report import Figure, in_turns
-from benchmarks.workload import DIM, FULL_ROWS, TABLES
+from benchmarks.workload import CALL_ROWS, DIM, FULL_ROWS, TABLES, in_calls
 from ps_client import Client, TableSchema
-from ps_client.backup.archive import Archive
-from ps_client.backup.writer import Job, back_up
 from ps_client.sources.fleet import FleetSource
 from ps_core.arrays import Array
 
 ROWS = [min(rows, 250_000) for rows in FULL_ROWS]
 """0.54 GB as float32."""
 _CHANGED = 0.01
-_CALL_ROWS = 50_000
 _SMALL_ROWS = 500_000
-# Not by getrusage, whose figure a process inherits from its parent.
-_WITH_PEAK = """
-import atexit
-from ps_tools.cli import main
-atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
-main()
-"""
 
 
 class _Model:
@@ -47,30 +36,22 @@ class _Model:
             for name, weight in self.weights.items():
                 writer.declare(TableSchema(name, DIM, num_rows=len(weight)))
                 chosen = np.sort(self._rng.permutation(len(weight))[: round(share * len(weight))])
-                for ids in np.split(chosen, range(_CALL_ROWS, len(chosen), _CALL_ROWS)):
+                for ids in in_calls(chosen):
                     weight[ids] = self._rng.random((len(ids), DIM), np.float32)
                     writer.put(name, ids, weight[ids], self.step, wait=True)
             writer.advance(self.step)
         self.client.create_snapshot(f"step-{self.step}")
 
 
-def _back_up(client: Client, folder: Path) -> tuple[float, float]:
+def _back_up(store: stores.Ours, folder: Path) -> tuple[float, float]:
     """Seconds, and megabytes by which the folder has grown."""
 
     def size() -> int:
         return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
     before, started = size(), time.perf_counter()
-    back_up(Job(client, Archive(str(folder))), lambda *_: lambda _: None)
+    store.back_up(folder)
     return time.perf_counter() - started, (size() - before) / 1e6
-
-
-def peak_of_inspect(client: Client, *arguments: object) -> float:
-    """Runs `ps-inspect`, and returns its peak of resident memory in MiB."""
-    options = ["--address", client.address, "--model", client.model, *map(str, arguments)]
-    done = subprocess.run([sys.executable, "-c", _WITH_PEAK, *options], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    return int(done.stdout.split()[-1]) / 1024
 
 
 def after_a_change(repeats: int) -> Iterator[Figure]:
@@ -81,10 +62,10 @@ def after_a_change(repeats: int) -> Iterator[Figure]:
         for _ in range(repeats):
             shutil.rmtree(folder, ignore_errors=True)
             store.settle()
-            full.append(_back_up(store.client, folder))
+            full.append(_back_up(store, folder))
             model.train(_CHANGED)
             store.settle()
-            later.append(_back_up(store.client, folder))
+            later.append(_back_up(store, folder))
         with Client(store.server.address, "restored") as restored:
             peak_of_inspect(restored, "import", folder)
             for name, weight in model.weights.items():
@@ -108,7 +89,7 @@ def replica_start(repeats: int) -> Iterator[Figure]:
         model = _Model(store.client)
         for share in (1, _CHANGED):
             model.train(share)
-            _back_up(store.client, folder)
+            _back_up(store, folder)
         model.train(_CHANGED)
         store.settle()
 
@@ -136,15 +117,15 @@ def replica_start(repeats: int) -> Iterator[Figure]:
 
 def memory(_repeats: int) -> Iterator[Figure]:
     """One table, so that nothing is bounded merely by a table's end. It runs once."""
-    peaks, rows = defaultdict(list), np.random.default_rng(0).random((_CALL_ROWS, DIM), np.float32)
+    peaks, rows = defaultdict(list), np.random.default_rng(0).random((CALL_ROWS, DIM), np.float32)
     for count in (10 * _SMALL_ROWS, _SMALL_ROWS):
         with stores.ours() as store, stores.scratch() as folder:
             client = store.client
             client.create_table("t", DIM)
             for step, stride in ((1, 1), (2, round(1 / _CHANGED))):
                 with client.writer() as writer:
-                    for start in range(0, count, _CALL_ROWS):
-                        ids = np.arange(start, start + _CALL_ROWS, stride)
+                    for start in range(0, count, CALL_ROWS):
+                        ids = np.arange(start, start + CALL_ROWS, stride)
                         writer.put("t", ids, rows[: len(ids)] + step, step, wait=True)
                 client.create_snapshot(f"step-{step}")
                 peaks["backup", count].append(peak_of_inspect(client, "backup", folder))

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import json
-import multiprocessing
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from typing import Any
 
 import grpc
 
+from benchmarks.processes import spawned
 from ps_core.arrays import reuse_large_blocks
 
 STREAM = "/Bare/Stream"
@@ -66,15 +66,8 @@ def stream_from_asyncio(pipe: Connection) -> None:
 @contextlib.contextmanager
 def bare_server(serve: Callable[[Connection], None]) -> Iterator[tuple[str, int]]:
     """Gives its address and its process id."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    server = context.Process(target=serve, args=(theirs,))
-    server.start()
-    try:
-        yield f"127.0.0.1:{ours.recv()}", server.pid
-    finally:
-        server.kill()
-        server.join()
+    with spawned(serve) as (pipe, pid):
+        yield f"127.0.0.1:{pipe.recv()}", pid
 
 
 @contextlib.contextmanager

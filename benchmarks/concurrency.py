@@ -19,7 +19,7 @@ from tests.support.servers import ServerProcess, free_port, start_all
 _ROUND_TRIP_SECONDS = 0.04
 _CALLERS = 64
 _CALLS = 50
-"""Of each caller in a turn."""
+"""The calls that each caller makes in a turn."""
 _IDS = np.arange(16)
 _ROWS = np.random.default_rng(0).standard_normal((len(_IDS), DIM), np.float32)
 

@@ -39,7 +39,7 @@ def one_for_this_thread(server: int) -> Iterator[None]:
 
 
 def give_way(server: int) -> None:
-    """For good. Like a server on another machine, it never preempts a thread that has the GIL."""
+    """Give the server idle priority for good, so that it never preempts the GIL's holder."""
     for thread in _threads(server):
         with contextlib.suppress(ProcessLookupError):
             os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))

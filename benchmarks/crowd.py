@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from benchmarks import bare_grpc, ranks, stores
-from benchmarks.peers import Followers, HealthProbe, cpu_seconds, in_process
+from benchmarks.peers import Followers, HealthProbe, cpu_seconds, in_own_process
 from benchmarks.report import Figure, in_turns
 from benchmarks.workload import BATCH, DIM, TABLES, draw, scattered
 from ps_client import Client, TableSchema, events
@@ -41,7 +41,7 @@ def _from_now(address: str, model: str) -> bytes:
 
 
 def _idle_followers(shard: Shard, repeats: int) -> Iterator[Figure]:
-    with shard() as store, in_process(Followers) as followers, store.client.writer() as writer:
+    with shard() as store, in_own_process(Followers) as followers, store.client.writer() as writer:
         address = store.server.address
         with Client(address, "idle") as idle, idle.writer() as once:
             for table in TABLES:
@@ -81,7 +81,7 @@ def _busy_followers(shard: Shard, repeats: int) -> Iterator[Figure]:
     with (
         shard() as store,
         store.client.writer(paced=True) as writer,
-        in_process(Followers) as followers,
+        in_own_process(Followers) as followers,
         bare_grpc.bare_server(bare_grpc.stream_from_threads) as threaded,
         bare_grpc.bare_server(bare_grpc.stream_from_asyncio) as asynchronous,
     ):
@@ -201,7 +201,7 @@ _PARTS = {
 def _measure(parts: list[str], repeats: int) -> Iterator[Figure]:
     ranks.allow_many_connections()
     slowest = dict.fromkeys(parts, 0.0)
-    with in_process(HealthProbe) as probe:
+    with in_own_process(HealthProbe) as probe:
 
         @contextlib.contextmanager
         def shard(part: str, *flags: str) -> Iterator[stores.Ours]:

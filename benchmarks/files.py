@@ -14,7 +14,7 @@ from deltalake import write_deltalake
 from safetensors.numpy import save_file
 
 from benchmarks import stores
-from benchmarks.backups import peak_of_inspect
+from benchmarks.processes import peak_of_inspect
 from benchmarks.report import Figure
 from benchmarks.workload import DIM
 from ps_core.arrays import Array

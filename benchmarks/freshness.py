@@ -1,6 +1,5 @@
 """From the end of a training step to its rows being visible in an int8 replica."""
 
-import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
@@ -13,6 +12,7 @@ from torchrec.inference.modules import quantize_embeddings
 import serving_hooks
 import trainer_hooks
 from benchmarks import models, stores
+from benchmarks.processes import spawned
 from benchmarks.report import Figure, in_turns
 from benchmarks.workload import CAPPED_ROWS, DIM, TABLES
 from ps_client import Client, Placement, RowBatch, TableSchema
@@ -80,8 +80,6 @@ def _relay_into(model: torch.nn.Module, port: int) -> Callable[[int], None]:
 def to_replica(repeats: int) -> Iterator[Figure]:
     torch.set_num_threads(1)
     model = quantize_embeddings(models.Bags("cpu"), torch.qint8, inplace=True)
-    context = multiprocessing.get_context("spawn")
-    orders, theirs = context.Pipe()
 
     medians: dict[str, list[float]] = {"stream": [], "relay": []}
 
@@ -110,16 +108,13 @@ def to_replica(repeats: int) -> Iterator[Figure]:
         ask("close")
         return figure
 
-    with stores.ours() as store, stores.valkey() as relay:
-        trainer = context.Process(target=_train, args=(store.server.address, relay.port, theirs))
-        trainer.start()
-        theirs.close()
-        try:
-            apply = _relay_into(model, relay.port)
-            got = in_turns(repeats, ours=ours, redis=lambda: p99("relay", apply))
-        finally:
-            trainer.kill()
-            trainer.join()
+    with (
+        stores.ours() as store,
+        stores.valkey() as relay,
+        spawned(_train, store.server.address, relay.port) as (orders, _),
+    ):
+        apply = _relay_into(model, relay.port)
+        got = in_turns(repeats, ours=ours, redis=lambda: p99("relay", apply))
     what = "Step to int8 replica, p99"
     yield Figure(what, "ms", got["ours"], "a Valkey Stream", got["redis"], at_most=1.5)
     yield Figure("The same, median", "ms", medians["stream"], "a Valkey Stream", medians["relay"])

@@ -20,7 +20,7 @@ from ps_core.arrays import Array, Ids, distinct
 
 _RANKS = 2
 _STEP_SECONDS = 0.17
-"""Of the reference DLRM."""
+"""A training step of the reference DLRM."""
 _LARGE = 50_000_000
 _POOL = np.random.default_rng(0).standard_normal((8191, DIM), np.float32)
 _UNIT = "k rows/s"

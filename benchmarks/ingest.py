@@ -106,9 +106,9 @@ def ranks(repeats: int) -> Iterator[Figure]:
     )
 
 
-def distant(repeats: int, count: int = 1_000_000) -> Iterator[Figure]:
+def distant(repeats: int) -> Iterator[Figure]:
     """The baseline is our writer on one stream, to our server with gRPC's own flow control."""
-    writes = Writes.uniform(count)
+    writes = Writes.uniform(1_000_000)
 
     def write(module: str) -> float:
         with (

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import stores
 from benchmarks.report import Figure, in_turns
-from benchmarks.workload import DIM, TABLES, scattered
+from benchmarks.workload import DIM, TABLES, in_calls, scattered
 from ps_client import Client, TableSchema, events
 from ps_core.arrays import Ids
 
@@ -19,7 +19,6 @@ _IDS = scattered(0, 16)
 _LOOKUPS = 500
 
 _ROWS, _CHANGED, _SNAPSHOTS = 1_000_000, 2000, 300
-_CALL_ROWS = 50_000
 
 
 def _rows(ids: Ids, value: float) -> np.ndarray:
@@ -67,7 +66,7 @@ def _train(client: Client) -> None:
     hot = ids[:: _ROWS // _CHANGED]
     with client.writer() as writer:
         writer.declare(TableSchema("t", DIM))
-        for part in np.array_split(ids, max(_ROWS // _CALL_ROWS, 1)):
+        for part in in_calls(ids):
             writer.put("t", part, _rows(part, 0), 0, wait=True)
         for step in range(_SNAPSHOTS + 1):
             writer.put("t", hot, _rows(hot, step), step)

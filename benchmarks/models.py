@@ -20,21 +20,20 @@ from benchmarks.workload import BATCH, CAPPED_ROWS, DIM, TABLES, draw
 _LENGTHS = torch.ones(len(TABLES) * BATCH, dtype=torch.int32)
 _steps = itertools.count()
 
-logging.getLogger("torchrec").setLevel(
-    logging.ERROR
-)  # its planner warns of things that do not apply
+# TorchRec's planner warns of things that do not apply here.
+logging.getLogger("torchrec").setLevel(logging.ERROR)
 
 
-def collection(device: str = "meta") -> EmbeddingBagCollection:
+def _collection(device: str, sizes: list[int] = CAPPED_ROWS) -> EmbeddingBagCollection:
     tables = [
         EmbeddingBagConfig(name=name, embedding_dim=DIM, num_embeddings=rows, feature_names=[name])
-        for name, rows in zip(TABLES, CAPPED_ROWS, strict=True)
+        for name, rows in zip(TABLES, sizes, strict=True)
     ]
     return EmbeddingBagCollection(tables, device=torch.device(device))
 
 
-def dlrm() -> DLRM:
-    return DLRM(collection(), 13, [512, 256, DIM], [512, 512, 256, 1])
+def dlrm(device: str = "meta", sizes: list[int] = CAPPED_ROWS) -> DLRM:
+    return DLRM(_collection(device, sizes), 13, [512, 256, DIM], [512, 512, 256, 1])
 
 
 class Bags(torch.nn.Module):
@@ -42,7 +41,7 @@ class Bags(torch.nn.Module):
 
     def __init__(self, device: str = "meta") -> None:
         super().__init__()
-        self.bags = collection(device)
+        self.bags = _collection(device)
 
     def forward(self, features: KeyedJaggedTensor) -> torch.Tensor:
         return self.bags(features).values()

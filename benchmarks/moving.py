@@ -1,21 +1,19 @@
 """Moves, failovers, mirrors and recovery: what readers notice, and how many rows travel."""
 
-import json
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from benchmarks import stores
+from benchmarks.processes import inspect, start_inspect
 from benchmarks.report import Figure
-from benchmarks.workload import DIM, FULL_ROWS, TABLES, draw
+from benchmarks.workload import DIM, FULL_ROWS, TABLES, draw, in_calls
 from ps_client import Client, TableSchema, errors
 from ps_core.arrays import distinct
 from tests.support.servers import ServerProcess, make_fleet, start_all
@@ -24,9 +22,8 @@ ROWS = [min(rows, 100_000) for rows in FULL_ROWS]
 """0.24 GB as float32."""
 _STEPS_PER_RELEASE = 5
 _RELEASE_SECONDS = 5.0
-_CALL_ROWS = 50_000
 _LABEL = "production"
-_SECONDS = 2.0
+_BOUND_SECONDS = 2.0
 
 
 class _Model:
@@ -35,7 +32,7 @@ class _Model:
         with client.writer() as writer:
             for name, rows in zip(TABLES, ROWS, strict=True):
                 writer.declare(TableSchema(name, DIM, num_rows=rows))
-                for ids in np.split(np.arange(rows), range(_CALL_ROWS, rows, _CALL_ROWS)):
+                for ids in in_calls(np.arange(rows)):
                     writer.put(name, ids, self._rng.random((len(ids), DIM), np.float32), wait=True)
         client.promote(client.create_snapshot("step-0").name)
 
@@ -77,10 +74,8 @@ def _reading(client: Client) -> Iterator[_Reads]:
                 reads.failed += not all(each.found.all() for each in found)
             except errors.PSError:
                 reads.failed += 1
-            reads.count, reads.longest = (
-                reads.count + 1,
-                max(reads.longest, time.perf_counter() - began),
-            )
+            reads.longest = max(reads.longest, time.perf_counter() - began)
+            reads.count += 1
 
     thread = threading.Thread(target=read)
     thread.start()
@@ -101,19 +96,6 @@ def _fleet(cleanup: ExitStack, folder: Path, size: int) -> list[ServerProcess]:
     return shards
 
 
-def _start_inspect(shard: ServerProcess, *arguments: object) -> "subprocess.Popen[bytes]":
-    command = [sys.executable, "-c", "from ps_tools.cli import main; main()", "--json"]
-    command += ["--address", shard.address, *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE)
-
-
-def _inspect(shard: ServerProcess, *arguments: object) -> Any:
-    process = _start_inspect(shard, *arguments)
-    output, _ = process.communicate()
-    assert process.returncode == 0
-    return json.loads(output)
-
-
 def move(repeats: int) -> Iterator[Figure]:
     """From two shards to three, while releases go on. The next repeat moves on to two."""
     runs = []
@@ -123,7 +105,9 @@ def move(repeats: int) -> Iterator[Figure]:
         for _ in range(repeats):
             away = _fleet(cleanup, folder, 5 - len(home))
             with _reading(client) as reads:
-                with _start_inspect(home[0], "move", "--yes", "--to", away[0].address) as mover:
+                with start_inspect(
+                    home[0].address, "move", "--yes", "--to", away[0].address
+                ) as mover:
                     while mover.poll() is None:
                         model.release()
                         with suppress(subprocess.TimeoutExpired):
@@ -138,7 +122,7 @@ def move(repeats: int) -> Iterator[Figure]:
     what = "Reads by label that succeed during a move"
     yield Figure(what, "reads", [sum(answered)], "all", [sum(counts)], at_least=1)
     what, longest = "The longest read during a move", [reads.longest for reads in runs]
-    yield Figure(what, "s", [max(longest)], "the bound", [_SECONDS], at_most=1)
+    yield Figure(what, "s", [max(longest)], "the bound", [_BOUND_SECONDS], at_most=1)
 
 
 def mirror(repeats: int) -> Iterator[Figure]:
@@ -147,10 +131,10 @@ def mirror(repeats: int) -> Iterator[Figure]:
     with stores.scratch() as folder, ExitStack() as cleanup:
         home, copy = _fleet(cleanup, folder, 2), _fleet(cleanup, folder, 3)
         model = _Model(cleanup.enter_context(Client(home[0].address)))
-        _inspect(home[0], "mirror", "--to", copy[0].address)
+        inspect(home[0].address, "mirror", "--to", copy[0].address)
         for _ in range(repeats):
             changed.append(float(model.release()))
-            sent.append(float(_inspect(home[0], "mirror", "--to", copy[0].address)["rows"]))
+            sent.append(float(inspect(home[0].address, "mirror", "--to", copy[0].address)["rows"]))
             for fail, mend in ((home[1].kill, home[1].start), (home[1].pause, home[1].resume)):
                 with (
                     Client(home[0].address, fallback=copy[0].address) as client,
@@ -163,7 +147,7 @@ def mirror(repeats: int) -> Iterator[Figure]:
     what = "Rows that a mirror sends for a release"
     yield Figure(what, "rows", sent, "those that changed", changed, at_most=1.2)
     what = "The longest read during a failover"
-    yield Figure(what, "s", [max(longest)], "the bound", [_SECONDS], at_most=1)
+    yield Figure(what, "s", [max(longest)], "the bound", [_BOUND_SECONDS], at_most=1)
 
 
 def recover(repeats: int) -> Iterator[Figure]:
@@ -172,13 +156,13 @@ def recover(repeats: int) -> Iterator[Figure]:
     with stores.scratch() as folder, ExitStack() as cleanup:
         shards = _fleet(cleanup, folder, 4)
         model = _Model(client := cleanup.enter_context(Client(shards[0].address)))
-        _inspect(shards[0], "backup", folder / "backup")
+        inspect(shards[0].address, "backup", folder / "backup")
         model.release()
-        _inspect(shards[0], "backup", folder / "backup")
+        inspect(shards[0].address, "backup", folder / "backup")
         for shard in (shards[at % len(shards)] for at in range(repeats)):
             shard.wipe()
             shard.start()
-            sent.append(float(_inspect(shards[0], "recover", folder / "backup")["rows"]))
+            sent.append(float(inspect(shards[0].address, "recover", folder / "backup")["rows"]))
             assert [client.count(name) for name in TABLES] == ROWS
     what = "Rows that `recover` sends for one lost shard of four"
     yield Figure(what, "rows", sent, "the model's", [float(sum(ROWS))], at_most=0.3)

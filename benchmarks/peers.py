@@ -130,6 +130,6 @@ _Host.register(HealthProbe.__name__, HealthProbe)
 
 
 @contextlib.contextmanager
-def in_process(kind: type) -> Iterator[Any]:
+def in_own_process(kind: type) -> Iterator[Any]:
     with _Host(ctx=multiprocessing.get_context("spawn")) as host:
         yield getattr(host, kind.__name__)()

@@ -1,7 +1,6 @@
 """What following costs the predictions of an int8 DLRM, while its trainer streams."""
 
 import itertools
-import multiprocessing
 import os
 import time
 from collections import defaultdict
@@ -16,6 +15,7 @@ from torchrec.inference.modules import quantize_embeddings
 import serving_hooks
 import trainer_hooks
 from benchmarks import cores, models, stores
+from benchmarks.processes import spawned
 from benchmarks.report import Figure
 from benchmarks.workload import CAPPED_ROWS, TABLES, draw
 
@@ -25,7 +25,7 @@ _LOADS = {"half": 1.0, "all": 0.0}
 _TURN_SECONDS = 3.0
 
 
-def requests(candidates: int) -> Iterator[tuple[torch.Tensor, KeyedJaggedTensor]]:
+def _requests(candidates: int) -> Iterator[tuple[torch.Tensor, KeyedJaggedTensor]]:
     lengths = torch.ones(len(TABLES) * candidates, dtype=torch.int32)
     for seed in itertools.count(1 << 40):
         ids = torch.from_numpy(draw(seed, CAPPED_ROWS)[:, :candidates].reshape(-1))
@@ -68,8 +68,6 @@ def _milliseconds(predict: Callable[[], object], gap: float, seconds: float) -> 
 def while_following(repeats: int) -> Iterator[Figure]:
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    context = multiprocessing.get_context("spawn")
-    orders, theirs = context.Pipe()
     got: dict[tuple[str, str], list[float]] = defaultdict(list)
     rates = []
 
@@ -86,32 +84,29 @@ def while_following(repeats: int) -> Iterator[Figure]:
                 np.percentile(_milliseconds(predict, gap * usual, _TURN_SECONDS), 99)
             )
 
-    with stores.ours() as store, cores.one_each(server := store.server.process.pid):
-        trainer = context.Process(target=_train, args=(store.server.address, theirs))
-        trainer.start()
-        theirs.close()
-        try:
-            cores.pin(trainer.pid, os.sched_getaffinity(server))
-            model = _replica_model()
-            ready = itertools.cycle(list(itertools.islice(requests(_CANDIDATES), 100)))
-            usual = float(np.median(_milliseconds(predict, 0, 0.5))) / 1000
-            ask("attach")
-            with serving_hooks.follow(model, store.server.address) as replica:
-                replica.wait_until_ready()
-                for turn in range(repeats):
-                    if turn:
-                        ask("attach")
-                    replica.wait_for_step(1)
-                    rows, started = replica.stats().rows_applied, time.perf_counter()
-                    measure("following")
-                    rows = replica.stats().rows_applied - rows
-                    rates.append(rows / (time.perf_counter() - started) / 1000)
-                    assert replica.stats().lag_seconds < 2, "the replica does not keep up"
-                    replica.wait_for_step(ask("close"))
-                    measure("idle")
-        finally:
-            trainer.kill()
-            trainer.join()
+    with (
+        stores.ours() as store,
+        cores.one_each(server := store.server.process.pid),
+        spawned(_train, store.server.address) as (orders, trainer),
+    ):
+        cores.pin(trainer, os.sched_getaffinity(server))
+        model = _replica_model()
+        ready = itertools.cycle(list(itertools.islice(_requests(_CANDIDATES), 100)))
+        usual = float(np.median(_milliseconds(predict, 0, 0.5))) / 1000
+        ask("attach")
+        with serving_hooks.follow(model, store.server.address) as replica:
+            replica.wait_until_ready()
+            for turn in range(repeats):
+                if turn:
+                    ask("attach")
+                replica.wait_for_step(1)
+                rows, started = replica.stats().rows_applied, time.perf_counter()
+                measure("following")
+                rows = replica.stats().rows_applied - rows
+                rates.append(rows / (time.perf_counter() - started) / 1000)
+                assert replica.stats().lag_seconds < 2, "the replica does not keep up"
+                replica.wait_for_step(ask("close"))
+                measure("idle")
     for load in _LOADS:
         what = f"Prediction p99 at {np.median(rates):.0f} k rows/s, predicting {load} the time"
         yield Figure(what, "ms", got["following", load], "idle", got["idle", load], at_most=1.5)

@@ -13,9 +13,6 @@ from benchmarks import stores
 from benchmarks.distance import delayed
 from benchmarks.report import Figure, in_turns
 from benchmarks.workload import DIM, FULL_ROWS
-from ps_client import Client
-from ps_client.backup.archive import Archive
-from ps_client.backup.writer import Job, back_up
 
 _ROWS = [min(rows, 500_000) for rows in FULL_ROWS]
 _CHANGED = 0.01
@@ -30,7 +27,7 @@ def _model(sizes: list[int]) -> torch.nn.Module:
 
 
 def _seconds(model: torch.nn.Module, trained: torch.nn.Module, load: Callable[[], object]) -> float:
-    """Of loading the trained rows over zeros."""
+    """The seconds that `load` takes to write the trained rows over zeros."""
     for weight in model.parameters():
         weight.data.zero_()
     started = time.perf_counter()
@@ -53,10 +50,6 @@ def _resuming(model: torch.nn.Module, trained: torch.nn.Module, address: str) ->
     return seconds
 
 
-def _back_up(client: Client, url: str) -> None:
-    back_up(Job(client, Archive(url)), lambda *_: lambda _: None)
-
-
 def large_model(repeats: int) -> Iterator[Figure]:
     trained, model = _model(_ROWS), _model(_ROWS)
     with (
@@ -67,7 +60,7 @@ def large_model(repeats: int) -> Iterator[Figure]:
         address, backup, checkpoint = ours.server.address, str(folder / "backup"), folder / "dcp"
         with trainer_hooks.resume(trained, address, timeout=600) as stream:
             stream.async_snapshot().result()
-            _back_up(ours.client, backup)
+            ours.back_up(backup)
             for weight in trained.parameters():
                 weight.data[torch.rand(len(weight)) < _CHANGED] += 1
             stream.end_step()
@@ -82,7 +75,7 @@ def large_model(repeats: int) -> Iterator[Figure]:
             behind=lambda: timed(partial(restore, backup=backup)),
             restore=lambda: timed(restore),
         )
-        _back_up(ours.client, backup)
+        ours.back_up(backup)
         got["level"] = [timed(partial(restore, backup=backup)) for _ in range(repeats)]
         got["resume"] = [_resuming(model, trained, address) for _ in range(repeats)]
     rates = {name: [sum(_ROWS) / each / 1000 for each in got[name]] for name in got}

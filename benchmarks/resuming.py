@@ -1,7 +1,6 @@
 """What snapshots cost a trainer, what a resume moves, and how soon a whole step is served."""
 
 import contextlib
-import multiprocessing
 import random
 import tempfile
 import time
@@ -14,13 +13,13 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torchrec.inference.modules import quantize_embeddings
-from torchrec.models.dlrm import DLRM
 
 import serving_hooks
 import trainer_hooks
 from benchmarks import cores, models, stores
+from benchmarks.processes import spawned
 from benchmarks.report import Figure, in_turns
-from benchmarks.workload import DIM, TABLES
+from benchmarks.workload import TABLES
 from ps_client import Client
 
 _SNAPSHOT_SECONDS = 10.0
@@ -142,37 +141,28 @@ def _train_and_tell(address: str, orders: Connection) -> None:
             ends.append(time.monotonic())
         dense = {k: v.numpy() for k, v in _local_state(model).items() if "sparse_arch" not in k}
         orders.send((ends, dense))
-        orders.recv()
-        orders.recv()
+        orders.recv()  # the order to stop
+        orders.recv()  # none comes, so the stream stays open until the process is killed
 
 
-def served(_: int) -> Iterator[Figure]:
+def served(_repeats: int) -> Iterator[Figure]:
     """With default options on both sides, and no flush."""
     torch.set_num_threads(1)
-    context = multiprocessing.get_context("spawn")
-    orders, theirs = context.Pipe()
-    with stores.ours() as store:
-        trainer = context.Process(target=_train_and_tell, args=(store.server.address, theirs))
-        trainer.start()
-        try:
-            model = DLRM(models.collection("cpu"), 13, [512, 256, DIM], [512, 512, 256, 1])
-            model = quantize_embeddings(model, torch.qint8, inplace=True)
-            with serving_hooks.follow(model, store.server.address) as replica:
-                orders.recv()
-                replica.wait_for_step(0, 600)
-                orders.send(None)
-                arrivals, stop = [], time.monotonic() + _SERVED_SECONDS
-                while time.monotonic() < stop:
-                    replica.wait_for_step(len(arrivals) + 1, 60)
-                    arrivals.append(time.monotonic())
-                orders.send(None)
-                ends, dense = orders.recv()
-                replica.wait_for_step(len(ends), 60)
-                state = model.state_dict()
-                assert all(np.array_equal(state[key], value) for key, value in dense.items())
-        finally:
-            trainer.kill()
-            trainer.join()
+    with stores.ours() as store, spawned(_train_and_tell, store.server.address) as (orders, _):
+        model = quantize_embeddings(models.dlrm("cpu"), torch.qint8, inplace=True)
+        with serving_hooks.follow(model, store.server.address) as replica:
+            orders.recv()
+            replica.wait_for_step(0, 600)
+            orders.send(None)
+            arrivals, stop = [], time.monotonic() + _SERVED_SECONDS
+            while time.monotonic() < stop:
+                replica.wait_for_step(len(arrivals) + 1, 60)
+                arrivals.append(time.monotonic())
+            orders.send(None)
+            ends, dense = orders.recv()
+            replica.wait_for_step(len(ends), 60)
+            state = model.state_dict()
+            assert all(np.array_equal(state[key], value) for key, value in dense.items())
     delays = np.subtract(arrivals, ends[: len(arrivals)])
     what = "A whole DLRM step to an int8 replica, with default options"
     yield Figure(f"{what}, longest", "s", [delays.max()], "2 s", [2], at_most=1)

@@ -16,6 +16,8 @@ import rocksdict
 
 from benchmarks.workload import TABLES, Writes
 from ps_client import Client
+from ps_client.backup.archive import Archive
+from ps_client.backup.writer import Job, back_up
 from ps_core import keys
 from ps_core.arrays import Array, Ids
 from tests.support.servers import ServerProcess, wait_until
@@ -80,6 +82,9 @@ class Ours:
     def write_back(self) -> None:
         self.client.create_snapshot("all in RocksDB")
         self.client.delete_snapshot("all in RocksDB")
+
+    def back_up(self, folder: str | Path) -> None:
+        back_up(Job(self.client, Archive(str(folder))), lambda *_: lambda _: None)
 
     def read(self, table: int, ids: Ids) -> Array:
         return self.client.get(TABLES[table], ids).rows

@@ -56,7 +56,7 @@ PARTS = {
     "crowd-ranks": "crowd:many_ranks",
     "crowd-late": "crowd:late_follower",
 }
-"""These run only when they are named: one for its size, and the others as pieces of `crowd`."""
+"""These run only when they are named: `full-size` is large, and `crowd` covers the rest."""
 
 
 def run(name: str, repeats: int) -> list[Figure]:

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec import KeyedJaggedTensor
 from torchrec.inference.modules import quantize_embeddings
-from torchrec.models.dlrm import DLRM
 
 import serving_hooks
-from benchmarks import stores
+from benchmarks import models, stores
 from benchmarks.report import Figure
-from benchmarks.workload import DIM, FULL_ROWS, TABLES
+from benchmarks.workload import DIM, FULL_ROWS, TABLES, in_calls
 from ps_client import Client
 from ps_core.arrays import Array, Ids
 from ps_core.quantize import SCALE_BIAS_BYTES, encode_rows
@@ -24,39 +23,28 @@ from tests.support.inference import publish, table_name
 ROWS = [min(rows, 550_000) for rows in FULL_ROWS]
 """1.08 GB as float32."""
 _CHANGED = 0.01
-_CALL_ROWS = 50_000
 _REQUEST = 16
 
 _Changes = dict[str, tuple[Ids, Array]]
 
 
-def _dlrm(device: str) -> DLRM:
-    tables = [
-        EmbeddingBagConfig(name=name, embedding_dim=DIM, num_embeddings=rows, feature_names=[name])
-        for name, rows in zip(TABLES, ROWS, strict=True)
-    ]
-    bags = EmbeddingBagCollection(tables, device=torch.device(device))
-    return DLRM(bags, 13, [512, 256, DIM], [512, 512, 256, 1])
-
-
 def _load(checkpoint: Path) -> torch.nn.Module:
     """The quickest ordinary way: mapped from the page cache, with no initialization and no copy."""
-    model = _dlrm("meta")
+    model = models.dlrm("meta", ROWS)
     model.load_state_dict(torch.load(checkpoint, mmap=True), assign=True)
     return quantize_embeddings(model, torch.qint8, inplace=True)
 
 
 def _two_snapshots(client: Client, checkpoint: Path) -> tuple[_Changes, int]:
     """Returns the tables' changed rows, and how many rows differ with the dense layers'."""
-    state, rng, changes = _dlrm("cpu").state_dict(), np.random.default_rng(0), {}
+    state, rng, changes = models.dlrm("cpu", ROWS).state_dict(), np.random.default_rng(0), {}
     weights = {name: state[table_name(name) + ".weight"].numpy() for name in TABLES}
     dense = {key: value for key, value in state.items() if ".embedding_bags." not in key}
     with client.writer() as writer:
         for name, weight in weights.items():
             client.create_table(table_name(name), DIM, num_rows=len(weight))
-            for start in range(0, len(weight), _CALL_ROWS):
-                rows = weight[start : start + _CALL_ROWS]
-                writer.put(table_name(name), start + np.arange(len(rows)), rows, 1, wait=True)
+            for ids in in_calls(np.arange(len(weight))):
+                writer.put(table_name(name), ids, weight[ids], 1, wait=True)
         publish(writer, dense, 1)
         client.create_snapshot("old")
         for name, weight in weights.items():
@@ -152,7 +140,7 @@ def between_snapshots(repeats: int) -> Iterator[Figure]:
     loading = "loading and quantizing", got["load"]
     for way, name in (("forwards", "new"), ("back", "old")):
         yield Figure(
-            f"A switch {way}", "rows", got[name], "those that differ", [differing], None, 1.2
+            f"A switch {way}", "rows", got[name], "those that differ", [differing], at_most=1.2
         )
         yield Figure(f"Promote to served, {way}", "ms", got[f"to {name}"], *loading, at_most=0.1)
     yield Figure("The same either way, while predictions fill a core", "ms", got["busy"], *loading)

@@ -5,18 +5,20 @@ import functools
 import numpy as np
 
 from ps_core.arrays import Array, Ids, distinct, last_of_each
+from trainer_hooks.criteo import TABLE_ROWS
 
-FULL_ROWS = [
-    45833188, 36746, 17245, 7413, 20243, 3, 7114, 1441, 62, 29275261, 1572176, 345138, 10,
-    2209, 11267, 128, 4, 974, 14, 48937457, 11316796, 40094537, 452104, 12606, 104, 35,
-]  # fmt: skip
+FULL_ROWS = list(TABLE_ROWS)
 CAPPED_ROWS = [min(rows, 1_000_000) for rows in FULL_ROWS]
 TABLES = [f"t_cat_{number}" for number in range(len(FULL_ROWS))]
 DIM = 64
 BATCH = 2048
+CALL_ROWS = 50_000
+"""How many rows one call writes while a table is filled."""
 
 _ZIPF = 1.05
 _PRIME = 2_654_435_761
+_OFFSETS = 8191
+"""Each call takes its values from one of this many offsets in a pool of random rows."""
 
 
 def draw(step: int, rows: list[int] = FULL_ROWS) -> Ids:
@@ -29,15 +31,19 @@ def draw(step: int, rows: list[int] = FULL_ROWS) -> Ids:
     return ranks.clip(1, sizes) * _PRIME % sizes
 
 
+def in_calls(ids: Ids) -> list[Ids]:
+    return np.split(ids, range(CALL_ROWS, len(ids), CALL_ROWS))
+
+
 class Writes:
-    """Calls to a store: a table's number and distinct ids, with values that can be told again."""
+    """Calls to a store: a table's number and distinct ids, with values that can be recomputed."""
 
     def __init__(self, calls: list[tuple[int, Ids]], dim: int = DIM) -> None:
         self.calls = calls
         self.dim = dim
         self.count = sum(len(ids) for _, ids in calls)
         longest = max(len(ids) for _, ids in calls)
-        self._pool = np.random.default_rng(0).standard_normal((longest + 8191, dim), np.float32)
+        self._pool = np.random.default_rng(0).standard_normal((longest + _OFFSETS, dim), np.float32)
 
     @staticmethod
     def reference(count: int, dim: int = DIM, call_rows: int = BATCH) -> "Writes":
@@ -60,7 +66,7 @@ class Writes:
         return Writes(self.calls[:calls], self.dim)
 
     def values(self, call: int) -> Array:
-        return self._pool[call % 8191 :][: len(self.calls[call][1])]
+        return self._pool[call % _OFFSETS :][: len(self.calls[call][1])]
 
     @functools.cached_property
     def sample(self) -> list[tuple[int, Ids, Array]]:
@@ -69,7 +75,7 @@ class Writes:
         for table in sorted({table for table, _ in self.calls}):
             mine = [(call, ids) for call, (number, ids) in enumerate(self.calls) if number == table]
             ids = np.concatenate([ids for _, ids in mine])
-            places = np.concatenate([call % 8191 + np.arange(len(ids)) for call, ids in mine])
+            places = np.concatenate([call % _OFFSETS + np.arange(len(ids)) for call, ids in mine])
             last = np.random.default_rng(table).permutation(last_of_each(ids))[:1000]
             sample.append((table, ids[last], self._pool[places[last]]))
         return sample

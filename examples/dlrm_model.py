@@ -4,12 +4,11 @@ import torch
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.models.dlrm import DLRM
 
+from trainer_hooks.criteo import TABLE_ROWS
+
 DENSE_FEATURES = 13
 FEATURES = [f"cat_{i}" for i in range(26)]
-FULL_ROWS = [
-    45833188, 36746, 17245, 7413, 20243, 3, 7114, 1441, 62, 29275261, 1572176, 345138, 10,
-    2209, 11267, 128, 4, 974, 14, 48937457, 11316796, 40094537, 452104, 12606, 104, 35,
-]  # fmt: skip
+FULL_ROWS = list(TABLE_ROWS)
 SMALL_ROWS = [min(rows, 10_000) for rows in FULL_ROWS]
 DIM = 64
 

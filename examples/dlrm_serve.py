@@ -23,7 +23,7 @@ from torchrec.distributed.types import ShardingEnv
 from torchrec.inference.modules import quantize_embeddings
 
 import serving_hooks
-from ps_core.errors import PSError
+from ps_client import errors
 from trainer_hooks.criteo import generate_clicks, read_clicks
 
 SHARDS = 2
@@ -100,7 +100,7 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (PSError, OSError) as error:
+    except (errors.PSError, OSError) as error:
         sys.exit(f"dlrm_serve.py: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

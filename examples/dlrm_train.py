@@ -41,16 +41,17 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def batches(data: Path | None, size: int) -> Iterator[Clicks]:
-    """This rank's, without end. All ranks' batches have one size, as TorchRec expects."""
+    """This rank's batches, without end. All have the same size, as TorchRec expects."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     if data is None:
         yield from generate_clicks(size, seed=rank)
     while data is not None:
-        whole = (clicks for clicks in read_clicks(data, size) if len(clicks.labels) == size)
-        rounds = 0
-        for rounds, group in enumerate(zip(*[whole] * ranks, strict=False), 1):  # noqa: B007
-            yield group[rank]
-        if not rounds:
+        full = (clicks for clicks in read_clicks(data, size) if len(clicks.labels) == size)
+        too_short = True
+        while len(one_for_each_rank := list(itertools.islice(full, ranks))) == ranks:
+            too_short = False
+            yield one_for_each_rank[rank]
+        if too_short:
             sys.exit(f"{data} has fewer than {size * ranks} samples; lower --batch-size")
 
 
