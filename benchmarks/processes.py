@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ps_client import Client
-from tests.support.inspecting import INSPECT
+from tests.support.inspecting import COMMAND
 
 # Not by getrusage, whose figure a process inherits from its parent.
 _WITH_PEAK = """
@@ -37,7 +37,7 @@ def spawned(function: Callable[..., None], *arguments: object) -> Iterator[tuple
 
 
 def start_inspect(address: str, *arguments: object) -> "subprocess.Popen[bytes]":
-    command = [*INSPECT, "--json", "--address", address, *map(str, arguments)]
+    command = [COMMAND, "--json", "--address", address, *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE)
 
 

@@ -19,7 +19,7 @@ from tests.chaos.sabotage import BUGS
 
 _FAULTS_PER_CLUSTER = 100
 _TURNS = {"writers": 4}
-"""In each round after the first. Those faults are cheap, and their timing matters most."""
+"""Turns for each fault in later rounds. The writers' faults are cheap, and depend on timing."""
 
 
 def schedule(kinds, count, seed):

@@ -55,12 +55,13 @@ class Cluster(Fleet):
             for table in ("rows", "halves"):
                 request = rpc.ScanRequest(selection={"table": table, "snapshot": snapshot})
                 with contextlib.suppress(NotFoundError):
-                    while request:
+                    while True:
                         answer = shard.call("Scan", request, 60)
                         batch = wire.decode_rows(answer.rows)
                         seen |= model.observe(table, batch.ids, batch.rows)
+                        if not answer.HasField("next"):
+                            break
                         request.first = answer.next
-                        request = request if answer.HasField("next") else None
         return seen
 
     def read(self, snapshot=None):

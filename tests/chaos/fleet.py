@@ -27,9 +27,7 @@ class Shard(ServerProcess):
 
     def _spawn(self, extra_flags):
         flags = (f"--port={self.port}", *self.flags, *extra_flags)
-        child = self._parent.fork("shard", str(self.data_dir), *flags, log_path=self.log_path)
-        child.stdout = child.output()
-        return child
+        return self._parent.fork("shard", str(self.data_dir), *flags, log_path=self.log_path)
 
 
 class Fleet:

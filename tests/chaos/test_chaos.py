@@ -44,7 +44,8 @@ def test_a_disk_takes_no_other_file_system_for_its_own(loop_devices, tmp_path):
         ours, other = Disk(tmp_path / "ours", cleanup), Disk(tmp_path / "other", cleanup)
         with ours.root():
             pass
-        for ours.path in (other.path, tmp_path):
+        for path in (other.path, tmp_path):
+            ours.path = path
             with pytest.raises(NotMountedError), ours.root():
                 pass
 

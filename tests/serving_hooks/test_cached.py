@@ -15,16 +15,13 @@ from ps_core.schema import NO_RAW_ID
 from serving_hooks import CachedEmbeddingBag, CachedEmbeddingBagCollection
 from tests.support import inference
 from tests.support.calls import record_calls
+from tests.support.followers import follow
+from tests.support.inspecting import ODD_IDS
 from tests.support.servers import wait_until
 
 pytestmark = pytest.mark.torchrec
 
 DIM = 8
-EDGES = [-(2**63), -1, 0, 5, 2**31, 2**32 + 5, 2**63 - 1]
-
-
-def follow(model, client):
-    return serving_hooks.follow(model, client.address, model_name=client.model)
 
 
 def put(writer, ids, values, step, **options):
@@ -123,15 +120,15 @@ def test_a_collection_fetches_its_misses_in_one_call_and_outlasts_a_dropped_tabl
 
 def test_changes_creations_and_deletes_reach_the_cache_without_a_fetch(client, writer):
     bag = words()
-    put(writer, EDGES[1:], [1, 2, 3, 4, 5, 6], 1)
+    put(writer, ODD_IDS[1:], [1, 2, 3, 4, 5, 6], 1)
     with follow(bag, client) as replica:
         replica.wait_for_step(1)
         assert replica.stats().rows_applied == 0, "it took a full copy, only to discard it"
-        assert look_up(bag, EDGES) == [0, 1, 2, 3, 4, 5, 6]
+        assert look_up(bag, ODD_IDS) == [0, 1, 2, 3, 4, 5, 6]
         writer.delete("words", [5], 2)
-        put(writer, [EDGES[0], EDGES[-1], 77], [7, 8, 9], 2)
+        put(writer, [ODD_IDS[0], ODD_IDS[-1], 77], [7, 8, 9], 2)
         replica.wait_for_step(2)
-        assert look_up(bag, EDGES) == [7, 1, 2, 0, 4, 5, 8]
+        assert look_up(bag, ODD_IDS) == [7, 1, 2, 0, 4, 5, 8]
         stats = replica.stats()
     assert (stats.cache_misses, stats.cache_hits, stats.cache_rows) == (7, 7, 7)
 

@@ -30,7 +30,7 @@ def short_pauses(monkeypatch):
 
 
 @pytest.fixture
-def release(client):
+def release(client, writer):
     """Sends a model as the next step, and promotes a snapshot of it."""
 
     def release(source):
@@ -39,8 +39,7 @@ def release(client):
         client.promote(client.create_snapshot(f"s{step}").name)
         return source
 
-    with client.writer() as writer:
-        yield release
+    return release
 
 
 def swapped(model):

@@ -12,10 +12,10 @@ from torchrec.fx import symbolic_trace
 from torchrec.inference.modules import quantize_inference_model
 from torchrec.quant.embedding_modules import quant_prep_enable_register_tbes
 
-import serving_hooks
 import trainer_hooks
 from ps_client import errors
 from tests.support import inference
+from tests.support.followers import follow
 from tests.support.inference import dlrm, every_row, freshly_quantized, publish, quantized
 
 pytestmark = [pytest.mark.torchrec, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -68,16 +68,6 @@ CONVERSIONS = {
 @pytest.fixture(autouse=True)
 def no_graphs_of_other_tests():
     torch.compiler.reset()
-
-
-@pytest.fixture
-def writer(client):
-    with client.writer() as writer:
-        yield writer
-
-
-def follow(model, client, **options):
-    return serving_hooks.follow(model, client.address, model_name=client.model, **options)
 
 
 def check_two_steps(replica, writer, predict, first=1):

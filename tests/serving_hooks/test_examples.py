@@ -41,7 +41,6 @@ def test_the_served_models_held_out_loss_falls_as_the_example_trains(client, mon
     assert float(losses[-1]) < min(guess, untrained) - 0.02
 
 
-@pytest.mark.slow
 @pytest.mark.thorough
 def test_production_survives_a_killed_trainer_and_never_serves_the_diverged_model():
     done = subprocess.run(
@@ -59,7 +58,6 @@ def test_production_survives_a_killed_trainer_and_never_serves_the_diverged_mode
     assert max(float(loss) for _, loss in held) > 2 * max(float(loss) for _, loss in served)
 
 
-@pytest.mark.slow
 def test_the_faiss_index_finds_the_neighbors_of_the_rows_as_they_are(client, monkeypatch):
     monkeypatch.setenv("PS_ADDRESS", client.address)
     monkeypatch.setenv("PS_MODEL", client.model)

@@ -61,9 +61,8 @@ class Trainer:
 
 
 @pytest.fixture
-def trainer(client):
-    with client.writer() as writer:
-        yield Trainer(client, writer)
+def trainer(client, writer):
+    return Trainer(client, writer)
 
 
 @pytest.fixture

@@ -17,11 +17,11 @@ from torchrec.inference.modules import quantize_inference_model
 from torchrec.modules.mc_modules import LFU_EvictionPolicy, MCHManagedCollisionModule
 from torchrec.modules.tensor_pool import TensorPool
 
-import serving_hooks
 from ps_client import errors
 from ps_core.torch_versions import check_version
 from serving_hooks.replica import tensors
 from tests.support import inference
+from tests.support.followers import follow
 from tests.support.inference import (
     CPU,
     DIM,
@@ -44,20 +44,10 @@ INT8, INT4 = torch.qint8, torch.quint4x2
 
 
 @pytest.fixture
-def writer(client):
-    with client.writer() as writer:
-        yield writer
-
-
-@pytest.fixture
 def trained(writer):
     state = dlrm().state_dict()
     publish(writer, state, 1)
     return state
-
-
-def follow(model, client, **options):
-    return serving_hooks.follow(model, client.address, model_name=client.model, **options)
 
 
 @pytest.mark.parametrize(
@@ -402,11 +392,7 @@ def test_metrics_report_step_lag_and_rows(client, writer, trained):
             change_rows(writer, trained, 8, count=3, deletes=1)
             wait_until(lambda: metric("lag_steps") == 7 and metric("lag_seconds") > 1)
         replica.wait_for_step(8)
-        assert [metric(name) for name in ("ready", "connected", "step", "lag_steps")] == [
-            1,
-            1,
-            8,
-            0,
-        ]
+        gauges = [metric(name) for name in ("ready", "connected", "step", "lag_steps")]
+        assert gauges == [1, 1, 8, 0]
         assert (metric("rows_applied_total") - copied, metric("rows_deleted_total")) == (9, 3)
     assert metric("ready") is None

@@ -11,6 +11,7 @@ from torch import nn
 import serving_hooks
 from ps_client import TableSchema, errors
 from tests.support import inference
+from tests.support.followers import follow
 from tests.support.inference import DIM, dlrm, publish, quantized, table_name
 
 pytestmark = pytest.mark.torchrec
@@ -31,10 +32,6 @@ def put(writer, ids, step):
 
 def words(rows=6):
     return nn.ModuleDict({"words": nn.Embedding(rows, 2)})
-
-
-def follow(model, client, **options):
-    return serving_hooks.follow(model, client.address, model_name=client.model, **options)
 
 
 def test_on_update_is_enough_to_keep_a_copy_of_a_table(client, writer):

@@ -3,13 +3,12 @@
 import json
 import os
 import subprocess
-import sys
 from contextlib import ExitStack
 
 import numpy as np
 
 from ps_client import RowBatch, StateField, TableSchema
-from tests.support.inspecting import ADAGRAD, ODD_IDS
+from tests.support.inspecting import ADAGRAD, COMMAND, ODD_IDS
 from tests.support.servers import wait_until
 
 SCHEMAS = [
@@ -28,26 +27,16 @@ def row_of(batch, at):
     return batch.rows[at].tobytes(), int(batch.steps[at]), state, raw_id
 
 
+def _by_id(batches):
+    return {int(id_): row_of(batch, at) for batch in batches for at, id_ in enumerate(batch.ids)}
+
+
 def on_server(client):
-    return {
-        table.name: {
-            int(id_): row_of(batch, at)
-            for batch in client.scan(table.name, state=True)
-            for at, id_ in enumerate(batch.ids)
-        }
-        for table in client.tables()
-    }
+    return {table.name: _by_id(client.scan(table.name, state=True)) for table in client.tables()}
 
 
 def rows_of(source):
-    return {
-        name: {
-            int(id_): row_of(batch, at)
-            for batch in source.rows(name)
-            for at, id_ in enumerate(batch.ids)
-        }
-        for name in source.tables
-    }
+    return {name: _by_id(source.rows(name)) for name in source.tables}
 
 
 class Model:
@@ -69,13 +58,13 @@ class Model:
             batch = self._batch(schema, ids[deleted:][:written], ids[:deleted])
             batches.append((schema.name, batch))
             rows = self.rows.setdefault(schema.name, {})
-            rows.update({int(id_): row_of(batch, at) for at, id_ in enumerate(batch.ids)})
+            rows.update(_by_id([batch]))
             for id_ in batch.deleted.tolist():
                 rows.pop(id_, None)
         return batches
 
     def train(self, written=None, deleted=0):
-        """Take it on the server too, and then a snapshot that may expire."""
+        """Take a step here and on the server, and then a snapshot that may expire."""
         with self.client.writer(takeover=True) as writer:
             for schema in self.schemas:
                 writer.declare(schema)
@@ -113,7 +102,7 @@ def named(folder):
 
 def start_backup(log, client, url, *options, environment=None):
     """`ps-inspect backup` as a process, which the caller must end."""
-    command = [sys.executable, "-c", "from ps_tools.cli import main; main()", "backup"]
+    command = [COMMAND, "backup"]
     command += map(str, (url, "--address", client.address, "--model", client.model, *options))
     with log.open("ab") as output:
         return subprocess.Popen(
@@ -128,7 +117,7 @@ def reported(log):
 
 
 def race_two_watchers(client, url, folder):
-    """They wake at the same moments, and each deletes all it may. Returns the model."""
+    """Two backup watchers wake at the same moments, and each deletes all it may."""
     model, logs = Model(client, SCHEMAS[:3]), [folder / "a.log", folder / "b.log"]
     options = ["--watch", "--json", "--keep", 1, "--keep-hours", 0]
     with ExitStack() as cleanup:

@@ -76,9 +76,8 @@ class Cluster:
             self._processes.append(subprocess.Popen([tool(program), *flags], **options))
 
     def _is_ready(self):
-        assert not any(p.poll() for p in self._processes), (self._folder / "log").read_text()[
-            -2000:
-        ]
+        log = self._folder / "log"
+        assert not any(process.poll() for process in self._processes), log.read_text()[-2000:]
         return self.attempt("kubectl", "get", "--raw=/readyz").returncode == 0
 
     def attempt(self, program, *arguments):

@@ -1,13 +1,13 @@
 """Comparing a model on one fleet with its copy on another."""
 
 import subprocess
-import sys
 
 import numpy as np
 
 from ps_client import StateField, TableSchema
 from ps_client.sources.fleet import FleetSource
 from tests.support.backups import rows_of
+from tests.support.inspecting import COMMAND
 
 SLICED = TableSchema("sliced", 4, state=(StateField("sum", per_row=True),))
 
@@ -39,6 +39,5 @@ def state_of_slices(client, ids, **version):
 
 def start_mirror(source, target, metrics_port):
     """`ps-inspect mirror --watch` of all models, as a process that the caller must end."""
-    command = [sys.executable, "-c", "from ps_tools.cli import main; main()", "mirror", "--watch"]
-    command += ["--all-models", "--address", source, "--to", target]
+    command = [COMMAND, "mirror", "--watch", "--all-models", "--address", source, "--to", target]
     return subprocess.Popen([*command, f"--metrics-port={metrics_port}"], stdout=subprocess.DEVNULL)

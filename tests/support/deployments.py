@@ -8,10 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import yaml
 
 from tests.support.servers import ServerProcess, free_port
+from tests.support.skipping import skip_outside_ci
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -19,12 +19,11 @@ CHART = DEPLOY / "helm" / "ps-fleet"
 
 
 def tool(name):
-    """The program's path. CI must have it; elsewhere the test is skipped."""
+    """The program's path."""
     search = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     found = shutil.which(name, path=search)
     if found is None:
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"needs {name} on the PATH")
+        skip_outside_ci(f"needs {name} on the PATH")
     return found
 
 

@@ -1,13 +1,19 @@
-"""Ways to leave a follower behind."""
+"""Starting a replica, and ways to leave a follower behind."""
 
 from contextlib import contextmanager
 
 import numpy as np
 
+import serving_hooks
 from ps_client import Client
 from tests.support.servers import ServerProcess
 
 SMALL_LOG = ("--log-size", "64KiB", "--cache-size", "1MiB")
+
+
+def follow(model, client, **options):
+    """A replica of the model that `client` reads."""
+    return serving_hooks.follow(model, client.address, model_name=client.model, **options)
 
 
 @contextmanager

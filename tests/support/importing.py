@@ -31,7 +31,7 @@ def imported(client, path, *options):
 
 
 def refusal(client, path, *options):
-    """Which must leave the server as it was."""
+    """The error of an import, which must leave the server as it was."""
     before = client.tables()
     line = Inspector(client).error("import", path, *options)
     assert client.tables() == before

@@ -5,6 +5,7 @@ with exit handlers and a traceback, which a child of `multiprocessing` has not.
 """
 
 import contextlib
+import functools
 import gc
 import json
 import os
@@ -79,7 +80,7 @@ class Child:
         return not self._unanswered
 
     def answer(self):
-        """To the last request."""
+        """Its answer to the last request."""
         assert self.answers_within(180), f"it does not answer: see {self._log_path}"
         return self._answer
 
@@ -87,7 +88,8 @@ class Child:
         self.tell(*request)
         return self.answer()
 
-    def output(self):
+    @functools.cached_property
+    def stdout(self):
         """What it prints, if it is a program that takes no requests."""
         return os.fdopen(os.dup(self._connection.fileno()), "rb")
 
@@ -158,7 +160,7 @@ def _play(roles, prepare, address, log_path, role, *arguments):
 
 
 def in_background(work):
-    """In a child, which ends if this does."""
+    """Run `work` on a thread of a child, and end the child if `work` returns or raises."""
 
     def run():
         try:

@@ -1,13 +1,11 @@
 """The code of each release, taken from the git history."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.support.servers import importing_from
+from tests.support.skipping import skip_outside_ci
 
 COMMITS = {"0.1.0": "02a6d77", "0.2.0": "daf6b33"}
 TODAY = Path(__file__).parents[2]
@@ -17,8 +15,9 @@ def check_out(folder, release="0.2.0"):
     commit = COMMITS[release]
     archive = subprocess.run(["git", "-C", TODAY, "archive", commit], capture_output=True)
     if archive.returncode:
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up(f"needs commit {commit} in the git history: {archive.stderr.decode().strip()}")
+        skip_outside_ci(
+            f"needs commit {commit} in the git history: {archive.stderr.decode().strip()}"
+        )
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     # The project is also installed, and a test of today's code against itself would prove nothing.
     found = run_python(folder, "-c", "import ps_server; print(ps_server.__file__)", cwd=TODAY)

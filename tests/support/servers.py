@@ -95,9 +95,7 @@ class ServerProcess:
         if self.parent and not self.source and self.command[:3] == [sys.executable, *_LAUNCHER]:
             setting = (str(Path.cwd()), dict(os.environ))
             flags = map(str, (*self.command[3:], *extra_flags))
-            child = self.parent().fork("server", *setting, *flags, log_path=self.log_path)
-            child.stdout = child.output()
-            return child
+            return self.parent().fork("server", *setting, *flags, log_path=self.log_path)
         with self.log_path.open("ab") as log:
             return subprocess.Popen(
                 [*self.command, *extra_flags],

@@ -14,7 +14,8 @@ from tests.support.raw import raw_stub
 class MovingCheckers(TrainingCheckers):
     def __init__(self, cluster, impatient_with):
         super().__init__(cluster, impatient_with)
-        self._releases, self.release = {}, None
+        self.release = None
+        self._releases = {}
         """By name, the step of each snapshot that has had the label."""
 
     def all_is_well(self):

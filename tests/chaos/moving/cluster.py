@@ -39,9 +39,7 @@ class MovingCluster(TrainingCluster):
         self.reader = self._tools.fork("reader", self.address, LABEL)
 
     def _inspect(self, stage, *arguments):
-        child = self._tools.fork("inspect", stage, *arguments, name=arguments[0])
-        child.stdout = child.output()
-        return child
+        return self._tools.fork("inspect", stage, *arguments, name=arguments[0])
 
     def start_watcher(self):
         options = ("--watch", "--recover", "--address", self.address)

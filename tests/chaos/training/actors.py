@@ -137,7 +137,7 @@ class Replica:
         return models.prediction_at(self._kind, state)
 
     def stats(self):
-        return asdict(self._replica.stats()) | {"snapshot": self._replica.snapshot}
+        return asdict(self._replica.stats())
 
 
 if __name__ == "__main__":

@@ -108,8 +108,7 @@ class TrainingCheckers(Judge):
         self._require("Resumable", wrong and f"snapshot {snapshot!r} of step {step}: {wrong}")
 
     def whole_snapshots(self):
-        """Each snapshot that says that it is whole holds its step's rows. Gives the steps of
-        those of the newest run."""
+        """Each whole snapshot holds its step's rows. Gives the newest run's snapshots' steps."""
         with self._cluster.client() as client:
             whole = [each for each in client.snapshots() if each.complete and each.progress.settled]
         for snapshot in set(whole) - self._good_snapshots:

@@ -6,11 +6,11 @@ from collections import deque
 from typing import NamedTuple
 
 import grpc
-import numpy as np
 
 from ps_core import wire
 from ps_core.v1 import service_pb2 as rpc
 from tests.support.raw import raw_stub
+from tests.support.tables import as_dict
 
 
 def table_key(schema):
@@ -47,11 +47,7 @@ class Witness:
                 case "changes":
                     for entry in event.changes.entries:
                         rows, batch = tables[keys[entry.table]], wire.decode_rows(entry.rows)
-                        rows.update(
-                            zip(
-                                batch.ids.tolist(), map(np.ndarray.tobytes, batch.rows), strict=True
-                            )
-                        )
+                        rows.update(as_dict(batch.ids, batch.rows))
                         for gone in batch.deleted.tolist():
                             rows.pop(gone, None)
                 case "position" if not event.position.loading:

@@ -10,7 +10,6 @@ from serving_hooks.valkey.connection import connect
 from serving_hooks.valkey.sink import ValkeySink
 from tests.support.servers import wait_until
 
-EDGES = [-(2**63), -1, 0, 5, 2**31, 2**32 + 5, 2**63 - 1]
 RIGHTS = "+eval +hget +hmget +hset +hdel +hkeys +hlen +unlink +info +command +cluster|slots +asking"
 
 

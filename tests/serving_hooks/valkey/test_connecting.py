@@ -5,8 +5,9 @@ import pytest
 from ps_client import errors
 from serving_hooks.valkey.connection import connect
 from serving_hooks.valkey.keys import KeyScheme
-from tests.serving_hooks.valkey.helpers import EDGES, RIGHTS, Table, follow_here
+from tests.serving_hooks.valkey.helpers import RIGHTS, Table, follow_here
 from tests.support.certificates import Secrets
+from tests.support.inspecting import ODD_IDS
 from tests.support.servers import free_port
 from tests.support.valkey import Node, Reader
 
@@ -21,7 +22,7 @@ def test_it_reaches_valkey_over_tls_by_a_spare_url(client, start, tmp_path, requ
     dead = Node(tmp_path)
     dead.kill()
     table = Table(client)
-    table.change(put=EDGES)
+    table.change(put=ODD_IDS)
     secure = f"rediss://127.0.0.1:{port}?ssl_ca_certs={folder / 'ca.pem'}"
     start(client, "--url", dead.url, "--url", secure)
     table.check(Reader(node.client, client.model))

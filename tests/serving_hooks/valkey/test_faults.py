@@ -9,8 +9,9 @@ import redis
 
 from ps_client import Client
 from serving_hooks.valkey.keys import KeyScheme
-from tests.serving_hooks.valkey.helpers import EDGES, Table, follow_here, on
+from tests.serving_hooks.valkey.helpers import Table, follow_here, on
 from tests.support.followers import SMALL_LOG, overrun_the_log
+from tests.support.inspecting import ODD_IDS
 from tests.support.servers import wait_until
 from tests.support.valkey import Node, Reader
 
@@ -93,7 +94,7 @@ def test_a_kvrocks_cluster_is_followed_through_a_kill_and_a_dropped_table(
     for node in nodes:
         node.client.execute_command("CLUSTERX", "SETNODES", "\n".join(topology), 1)
     table = Table(client)
-    table.change(put=[*EDGES, *range(100, 400)])
+    table.change(put=[*ODD_IDS, *range(100, 400)])
     follower = start(client, "--url", nodes[0].url)
     table.check(Reader(redis.RedisCluster.from_url(nodes[0].url, protocol=2), client.model))
 

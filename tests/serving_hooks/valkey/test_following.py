@@ -9,8 +9,8 @@ from ps_client import TableSchema
 from serving_hooks.follower.snapshots import choose_snapshot
 from serving_hooks.valkey.keys import KeyScheme
 from serving_hooks.valkey.sink import ValkeySink
-from tests.serving_hooks.valkey.helpers import EDGES, RIGHTS, Table, follow_here, on
-from tests.support.inspecting import Inspector
+from tests.serving_hooks.valkey.helpers import RIGHTS, Table, follow_here, on
+from tests.support.inspecting import ODD_IDS, Inspector
 from tests.support.servers import free_port, wait_until
 from tests.support.valkey import Reader
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow  # they need Valkey, Redis or Kvrocks
 @pytest.mark.parametrize("encoding", ["exact", "int8"])
 def test_a_cluster_gets_the_copy_then_changes_and_deletes(client, cluster, start, encoding):
     table, reader = Table(client, "odd {name}: é"), Reader(cluster.client, client.model)
-    table.change(put=[*EDGES, *range(100, 400)])
+    table.change(put=[*ODD_IDS, *range(100, 400)])
     for node in cluster.nodes:  # with no more rights than docs/valkey.md asks for
         node.client.execute_command(
             "ACL", "SETUSER", "feeder", "on", ">word", "~ps:*", *RIGHTS.split()
