@@ -30,7 +30,7 @@ class Fetcher:
         report: Callable[[PSError], None],
     ) -> None:
         self.snapshot: str | None = None
-        """The one to read, if any. It changes only while no prediction runs."""
+        """The snapshot to read, if any. It changes only while no prediction runs."""
         self.last_failure = ""
         self._clients = {timeout: connect(timeout) for timeout in set(timeouts)}
         self._report = report
@@ -39,7 +39,7 @@ class Fetcher:
         self._probes: dict[int, threading.Thread] = {}
 
     def learn_fleet(self) -> None:
-        """Ahead of the first miss, by when the one address that we were given may be down."""
+        """Find all shards now, since the given address may be down by the first miss."""
         try:
             for client in self._clients.values():
                 client.placement()

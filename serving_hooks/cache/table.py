@@ -25,7 +25,7 @@ from serving_hooks.follower.destination import Destination, Write
 _log = logging.getLogger(__name__)
 
 _COLLISIONS = "_embedding_module."
-"""Is in the name of each table of TorchRec's managed-collision collections."""
+"""This is part of the name of each table of TorchRec's managed-collision collections."""
 
 
 class CachedTable(Destination):
@@ -186,7 +186,7 @@ class _Read:
         self._fetcher, self._source = fetcher, table._table
         can_share = self._fetcher and self._source and not self._source[0].raw_ids
         self.call: object = (self._fetcher, table.timeout, table._strict) if can_share else self
-        """The same for those that can be fetched together."""
+        """Reads that have the same value here are fetched in one call."""
 
     def source(self) -> tuple[Fetcher, TableSchema, Placement]:
         if self._fetcher is None or self._source is None:
@@ -223,11 +223,11 @@ class _Read:
         self.unanswered -= len(keys)
 
     def shared_rows(self) -> "tuple[_Read, Ids, Ids] | None":
-        """A read of the rows that its unmapped ids share, their positions here, and those there."""
+        """A read of the rows that unmapped ids share, with each id's position in both reads."""
         shared = self.table._shared
         if shared is None or shared._table is None:
             return None
-        # A row that is kept while the server is being loaded is no zeros, and stays.
+        # A row that is kept while the server is being loaded is not all zeros, and stays.
         positions = np.flatnonzero(self._unmapped & ~self.rows.any(axis=1))
         slots = shared._table[0].shared_row_of(self._keys[positions])
         slots, places = np.unique(slots, return_inverse=True)

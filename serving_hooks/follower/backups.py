@@ -33,7 +33,7 @@ class Backups:
         self._client, self._label, self._snapshot = client, label, snapshot
 
     def stand_in(self) -> BackupSource | None:
-        """What to serve until the shards are back, or None if it is for the shards to say."""
+        """The backup to serve until the shards are back, or None if no backup may stand in."""
         try:
             history = history_of(self._client)
             if shards_can_serve(self._client, history, self._snapshot, self._label):
@@ -80,5 +80,5 @@ class Backups:
 
 
 def is_being_filled(fleet: FleetSource) -> bool:
-    """If so, the shards may be about to get the snapshots of a backup."""
+    """True while a table is loading, after which the shards may get a backup's snapshots."""
     return any(table.loading and not table.leftover for table in fleet.tables.values())

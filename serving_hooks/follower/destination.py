@@ -30,11 +30,11 @@ class Destination(ABC):
     name: str
     """The trainer's state_dict key, without `.weight`."""
     named = False
-    """`name` is instead what the user called the server's table."""
+    """True if `name` is instead the user's own name for the server's table."""
     encoding: Encoding
     """The form in which it keeps rows. It takes them in that form, or exact."""
     holds_all = True
-    """If not, it needs no rows of a full copy, and its writes may overlap predictions."""
+    """False for a cache, which needs no full copy and whose writes may overlap predictions."""
     tensors: Sequence[Any] = ()
     """The parts of the model's memory that it writes."""
     status: Status

@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 CALL_SECONDS = 2.0
 """The timeout of a follower's client. Its calls are small, and closing waits for one."""
 _POLL_SECONDS = 0.2
-_ASK_SECONDS = 2.0
+_LAG_SECONDS = 2.0
 _RETRY_SECONDS = 0.5
 _MOST_PASSED = 10
 """How many snapshots a switch may pass without showing one. Each adds to what the sink stages."""
@@ -56,34 +56,35 @@ class Follower:
         self._backups, self._label = backups, label
         self.live = choice is None
         self._held: Subscription | None = None
-        """At the snapshot that the sink serves."""
+        """The subscription that keeps the served snapshot from expiring."""
         self._reached: SnapshotInfo | None = None
         self._refused: SnapshotInfo | None = None
         self._passed = 0
+        """How many snapshots the current switch has fetched without serving them."""
         self._exactly_at: tuple[SnapshotInfo, str | None] | None = None
         """The last snapshot that the sink had exactly, and the cursor that it was given there."""
         self._pauses, self._backup_pauses = _fresh_pauses(), _fresh_pauses()
         self._backup_due = 0.0
-        self._asking = threading.Thread(target=self._ask, name="ps-lag", daemon=True)
+        self._lag_thread = threading.Thread(target=self._measure_lag, name="ps-lag", daemon=True)
         self._thread = threading.Thread(target=self._run, name="ps-follower", daemon=True)
-        self._asking.start()
+        self._lag_thread.start()
         self._thread.start()
 
     def join(self, timeout: float | None = None) -> None:
-        """Wait for its end, which comes once its status is `stopping`."""
+        """Wait for the thread to end, which it does once `status.stopping` is set."""
         if threading.current_thread() is not self._thread:  # as when `on_update` closes a replica
             self._thread.join(timeout)
 
-    def _ask(self) -> None:
-        """A follower that is behind cannot tell from its events by how much."""
-        while self.live and not self._status.stopping.wait(_ASK_SECONDS):
+    def _measure_lag(self) -> None:
+        """Ask for the server's step, since events do not tell how far behind a follower is."""
+        while self.live and not self._status.stopping.wait(_LAG_SECONDS):
             self._status.ask_server()
 
     def _run(self) -> None:
         error = bug = None
         try:
             while not self._status.stopping.is_set():
-                self._turn()
+                self._follow_once()
         except StoppedError:
             pass
         except PSError as cause:
@@ -96,16 +97,16 @@ class Follower:
         if error:
             _log.error("%s has stopped following: %s", self._status.name, error, exc_info=bug)
         self._status.end(error)
-        self._asking.join()
+        self._lag_thread.join()
 
-    def _turn(self) -> None:
+    def _follow_once(self) -> None:
         try:
             if self._backups and not self._status.ready and not self._backups.sink.needs_shards:
                 self._serve_backup(self._backups)
             if self._choice is None:
                 self._subscribe(None)
             else:
-                self._keep_to(self._choice)
+                self._follow_choice(self._choice)
         except MovedError:
             self._abandon()
             self._reached = None
@@ -174,8 +175,11 @@ class Follower:
             raise UnusableBackupError(error) from None
         self._exactly_at = backup.info, backup.cursor
 
-    def _as_the_shards_know_it(self, request: Request) -> Request | None:
-        """Shards that were refilled or replaced know no old cursor, but may have its snapshot."""
+    def _translate_cursor(self, request: Request) -> Request | None:
+        """Swap a snapshot's cursor for the one that the shards now have for that snapshot.
+
+        Shards that were refilled or replaced know no old cursor. Returns None to ask again later.
+        """
         if self._exactly_at is None or request.copy or request.cursor is None:
             return request
         snapshot, cursor = self._exactly_at
@@ -196,7 +200,7 @@ class Follower:
 
     # Following the shards.
 
-    def _keep_to(self, choice: SnapshotChoice) -> None:
+    def _follow_choice(self, choice: SnapshotChoice) -> None:
         wanted = choice.wait(0)
         self._sink.checkpoint(None)
         heard_at = self._drain_held()
@@ -235,7 +239,7 @@ class Follower:
         if self._backups and request.cursor is None and not self._status.ready:
             self._take_head_start(self._backups, request, snapshot)
             return  # to see where the label is by now
-        if (request := self._as_the_shards_know_it(request)) is None:
+        if (request := self._translate_cursor(request)) is None:
             return
         subscription = self._client.subscribe(
             **vars(request),
@@ -305,7 +309,7 @@ class Follower:
         self._backups, self._passed, self._pauses = None, 0, _fresh_pauses()
 
     def _is_taken_back(self, snapshot: SnapshotInfo) -> bool:
-        """If the label has only moved on, what is being fetched is still on the way there."""
+        """True if the label was removed or moved back. A move forwards needs these rows too."""
         assert self._choice is not None
         if (wanted := self._choice.wait(0)) is None:
             return self._sink.atomic
@@ -315,7 +319,7 @@ class Follower:
 
     def _apply_next(self, subscription: Subscription) -> EventGroup:
         group = next_group(subscription, _POLL_SECONDS)
-        self._sink.write([self._finite(changes) for changes in group.changes])
+        self._sink.write([self._without_overflow(changes) for changes in group.changes])
         if event := group.boundary:
             if self._choice and isinstance(event, Resynced | CopyFinished):
                 event = replace(event, complete=True)  # as a snapshot is, whatever its history
@@ -324,13 +328,13 @@ class Follower:
         self._status.applied(group)
         return group
 
-    def _finite(self, changes: Changes) -> Changes:
+    def _without_overflow(self, changes: Changes) -> Changes:
         rows, overflowed = contain_overflow(changes.batch.rows, changes.encoding)
         self._status.count_overflow(changes.table, changes.encoding, overflowed)
         return replace(changes, batch=replace(changes.batch, rows=rows)) if overflowed else changes
 
     def _drain_held(self) -> float | None:
-        """When the servers last said that they have the snapshot which is served, if they have."""
+        """Read the held subscription. Returns when the shards last confirmed its snapshot."""
         if self._held is None:
             return None
         try:

@@ -71,7 +71,7 @@ class Sink(ABC):
 
     @abstractmethod
     def checkpoint(self, cursor: str | None) -> None:
-        """Comes several times a second, and last. When live, all up to `cursor` is written."""
+        """Called several times a second, and at the end. When live, `cursor` covers all writes."""
 
     @abstractmethod
     def abandon(self) -> None:

@@ -11,7 +11,7 @@ from ps_core.names import check_snapshot_or_label
 
 _ASK_SECONDS = 0.5
 _ASK_AGAIN_SECONDS = 5.0
-"""Once it is found, in case it is deleted and another takes its name."""
+"""The interval once the snapshot is found, since another may come to take its name."""
 
 
 def is_same(one: SnapshotInfo | None, other: SnapshotInfo | None) -> bool:
@@ -24,7 +24,7 @@ class NamedSnapshot:
 
     def __init__(self, client: Client, name: str) -> None:
         self.reason = ""
-        """Why there is none."""
+        """Why no snapshot is found."""
         self._client, self._name = client, name
         self._found: SnapshotInfo | None = None
         self._due = 0.0

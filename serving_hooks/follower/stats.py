@@ -21,7 +21,7 @@ class FollowerStats:
     lag_steps: int | None
     """Steps behind the server, as of the last few seconds. None on another run, or a snapshot."""
     lag_seconds: float | None
-    """Since the last moment for which it has all that it should. Up to 1 when idle."""
+    """The age of the last moment up to which the follower has every change. Up to 1 when idle."""
     rows_applied: int
     rows_deleted: int
     bytes_received: int
@@ -46,7 +46,7 @@ class FollowerStats:
     switches: int = 0
     """Snapshots that it has gone to, the first included."""
     staged_bytes: int = 0
-    """Of the switch under way, in memory and on disk."""
+    """What the switch under way has staged, in memory and on disk."""
     pause_seconds: float = 0.0
     """For how long the last switch held predictions off."""
     rows_overflowed: int = 0
@@ -77,5 +77,5 @@ _GAUGES = {
 
 
 def collector(prefix: str, counters: dict[str, str], gauges: dict[str, str]) -> StatsCollector:
-    """What all followers report, and these fields besides."""
+    """A collector of the metrics that all followers share, and of these others."""
     return StatsCollector(prefix, ("model", "name"), COUNTERS | counters, _GAUGES | gauges)

@@ -60,7 +60,7 @@ class Status:
         required: bool,
         snapshot: SnapshotInfo | None,
     ) -> None:
-        """If `required`, it is not ready without a copy of each table; if not, without a run."""
+        """To be ready, the follower needs a copy of each table if `required`, or else any run."""
         with self._changed:
             self._subscriptions.append(subscription)
             self._tables, self.waiting_for = request.tables, ""
@@ -87,7 +87,7 @@ class Status:
             if group.position and self.switching_to is None:
                 self._time = group.position.time
                 if group.caught_up:
-                    self.ready = self.ready or self._is_whole(group.position.progress)
+                    self.ready = self.ready or self._has_full_copy(group.position.progress)
                     if self.ready:
                         self.progress = group.position.progress
                     self._changed.notify_all()
@@ -105,7 +105,7 @@ class Status:
                 case TableDropped(table=name, shard=shard):
                     self._copying.discard((name, shard))
 
-    def _is_whole(self, progress: Progress) -> bool:
+    def _has_full_copy(self, progress: Progress) -> bool:
         if not self._required:
             return progress.epoch > 0
         placement = self._subscriptions[-1].placement or ()
@@ -113,7 +113,7 @@ class Status:
         return all((name, shard) in self._copied for name in self._required for shard in shards)
 
     def serve(self, snapshot: SnapshotInfo) -> None:
-        """At the very moment from which the sink's readers see it."""
+        """Called at the moment from which the sink's readers see this snapshot."""
         with self._changed:
             self._counts["switches"] += snapshot.name != self.snapshot
             self.snapshot, self.progress = snapshot.name, snapshot.progress
@@ -155,14 +155,14 @@ class Status:
                     return self._latest
 
     def count_error(self, error: BaseException | str, **more: int) -> None:
-        """Of a failure that following survives. `more` are added to the stats of those names."""
-        said = str(error)
+        """Count a failure that following survives, and add `more` to the stats of those names."""
+        message = str(error)
         with self._changed:
             self._counts.update(more, errors=1)
-            self._last_error = said
+            self._last_error = message
             self._changed.notify_all()
-        if self._throttle.allows(said):
-            _log.warning("%s: %s", self.name, said)
+        if self._throttle.allows(message):
+            _log.warning("%s: %s", self.name, message)
 
     def count_overflow(self, table: str, encoding: Encoding, rows: int) -> None:
         if rows:
@@ -196,7 +196,7 @@ class Status:
             return reached()
 
     def explain(self) -> str:
-        """What it is doing, for one who waits for it."""
+        """What the follower is doing, as a clause for a timeout's message or for the stats."""
         with self._changed:
             if self.stopping.is_set():
                 return str(self.error or "it is closed")
@@ -225,7 +225,7 @@ class Status:
     def stats(self, **more: float) -> FollowerStats:
         with self._changed:
             ours, latest = self.progress, self._latest
-            held_up = self.waiting_for or self._outage() or not self.ready
+            is_waiting = self.waiting_for or self._outage() or not self.ready
             lag_steps = None
             if ours.step is not None and self.snapshot is None and ours.epoch >= latest.epoch:
                 behind = (latest.step or 0) - ours.step if ours.epoch == latest.epoch else 0
@@ -245,7 +245,7 @@ class Status:
                 failed=self.error is not None,
                 snapshot=self.snapshot,
                 switching=self.switching_to is not None,
-                waiting_for=self.explain() if held_up else "",
+                waiting_for=self.explain() if is_waiting else "",
                 **{name: counts[name] for name in {*COUNTERS, *counts}},
                 **more,  # type: ignore[arg-type]
             )

@@ -24,7 +24,7 @@ _captures: WeakKeyDictionary[object, ExitStack] = WeakKeyDictionary()
 
 
 def guard_graphs(entrance: Entrance) -> Callable[[], None]:
-    """Until the returned function is called."""
+    """Keep this replica's updates apart from graphs, until the returned function is called."""
     with _lock:
         if not _bystanders:
             for name, around in _WRAPPERS.items():

@@ -20,7 +20,7 @@ from serving_hooks.replica.tensors import MatrixDestination, Piece, TensorDestin
 TRACED_CONSTANT = re.compile(r"(.*\.)?_tensor_constant\d+")
 PROXY_BUFFERS = "trace with a torch.fx.Tracer whose proxy_buffer_attributes is true"
 _SHARE_TENSORS = "and call the converted one inside `with replica.paused():`"
-_WAYS_ROUND = {
+_CURES = {
     "ExportedProgram": "follow and call its .module()",
     "AOTICompiledModel": "give it the eager model's tensors with load_constants(state_dict, "
     f"check_full_update=False, user_managed=True), follow the eager model, {_SHARE_TENSORS}",
@@ -41,7 +41,7 @@ def find_destinations(model: nn.Module, exclude: Sequence[str]) -> list[Destinat
             tables, prefixes = torchrec_internals.tables_of(module, prefix)
             found += tables
             covered += prefixes
-            renamed |= torchrec_internals.trainers_prefixes(module, prefix)
+            renamed |= torchrec_internals.trainer_prefixes(module, prefix)
     found = [destination for destination in found if not is_excluded(destination.name, exclude)]
 
     tied = set()
@@ -50,7 +50,7 @@ def find_destinations(model: nn.Module, exclude: Sequence[str]) -> list[Destinat
         wanted = not key.startswith(covered) and not is_excluded(table_name(key), exclude)
         if wanted and id(value) not in tied:
             tied.add(id(value))
-            found += _plain(table_name(key), value)
+            found += _destinations_of(table_name(key), value)
 
     if not found:
         frozen = "; torch.jit.freeze makes constants of them, so follow a model that is not frozen"
@@ -89,7 +89,7 @@ def _check_reachable(model: object) -> None:
     """Refuse a model whose predictions would not read the tensors that we write."""
     if not isinstance(model, nn.Module):
         kind = type(model).__name__
-        cure = _WAYS_ROUND.get(kind, "follow the module that holds the tensors")
+        cure = _CURES.get(kind, "follow the module that holds the tensors")
         raise InvalidInputError(
             f"a replica needs an eager, compiled, traced or scripted torch.nn.Module, and this "
             f"is of type {kind}; {cure}"
@@ -97,7 +97,7 @@ def _check_reachable(model: object) -> None:
     check_compiled_modules(model)
 
 
-def _plain(name: str, value: Any) -> list[Destination]:
+def _destinations_of(name: str, value: Any) -> list[Destination]:
     if isinstance(value, ShardedTensor) and value.dim() == 2:
         pieces = [Piece(s.tensor, *s.metadata.shard_offsets) for s in value.local_shards()]
         return [MatrixDestination(name, value.size(), value.dtype, pieces)] if pieces else []

@@ -1,4 +1,4 @@
-"""`Entrance`: the gate of a model, which lets a prediction in only when the model is right."""
+"""`Entrance`: the gate of a model, which holds predictions back while a snapshot is partial."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ _STALL_SECONDS = 30.0
 class _Caller(threading.local):
     entries = 0
     updates = -1
-    """How many the model had had at this thread's last call."""
+    """The number of updates that the model had taken at this thread's last call."""
 
 
 class Entrance(Gate):
@@ -50,7 +50,7 @@ class Entrance(Gate):
         nested = self.held
         super().__enter__()
         try:
-            while not nested and not self._is_right():
+            while not nested and not self._is_servable():
                 self._await_snapshot()
             if self._caller.updates != self._updates:
                 self._caller.updates = self._updates
@@ -61,7 +61,7 @@ class Entrance(Gate):
 
     @contextmanager
     def between_updates(self) -> Iterator[None]:
-        """Hold updates off for one who does not read the model, whatever that holds."""
+        """Hold updates off without waiting for a snapshot, for a caller that does not predict."""
         super().__enter__()
         try:
             yield
@@ -75,7 +75,7 @@ class Entrance(Gate):
             self._stalled_since = None
             yield
 
-    def _is_right(self) -> bool:
+    def _is_servable(self) -> bool:
         if self._live:
             return True
         # In this order, since the follower sets `incomplete` and then renews the binding.
@@ -88,7 +88,7 @@ class Entrance(Gate):
         self.__exit__()
         try:
             left = max(since + _STALL_SECONDS - time.monotonic(), 0)
-            if not self._status.wait(self._is_right, left) and (
+            if not self._status.wait(self._is_servable, left) and (
                 self._stalled_since == since or self._status.stopping.is_set()
             ):
                 raise NotReadyError(
@@ -100,7 +100,7 @@ class Entrance(Gate):
 
 
 def forget_derived_weights() -> None:
-    """Torch keeps these until its `autocast` or `parametrize.cached` block ends."""
+    """Drop the copies of weights that torch caches in `autocast` and `parametrize.cached`."""
     torch.clear_autocast_cache()
     parametrize._cache.clear()
 

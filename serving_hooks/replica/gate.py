@@ -14,7 +14,7 @@ _PATIENCE = 1.0
 class _Reader(threading.local):
     depth = 0
     inside = False
-    """Kept apart from `depth`, on each value of which a compiled graph would be specialized."""
+    """Equals `depth > 0`. If Dynamo read `depth`, it would compile again for each value."""
 
 
 class Gate:

@@ -48,7 +48,7 @@ class _StandIn:
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the model follows nothing, so it gets its class's plain method.
         if isinstance(self._owner, torch.fx.GraphModule):
-            return str, ()  # which a copy drops: it is made anew, and cannot be referred to here
+            return str, ()  # A copy generates its own `forward`, and drops this placeholder.
         return getattr, (self._owner, self._name)
 
     def remove(self) -> None:
@@ -100,14 +100,17 @@ class _Guard(_StandIn):
 
 
 def _call(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Where a graph begins if the model is compiled later, as none does in torch's own modules."""
+    """Gives Dynamo a frame in which to begin a graph, since it skips torch's own modules."""
     if torch.compiler.is_dynamo_compiling():
         check_traced_call()
     return method(*args, **kwargs)
 
 
 def begin_no_graph(function: Callable[..., Any], *, nor_below: bool) -> None:
-    """Unlike `torch.compiler.disable`, this lets a graph that has begun pass through."""
+    """Stop Dynamo from beginning a graph in this function or, if `nor_below`, in its callees.
+
+    Unlike `torch.compiler.disable`, this lets a graph that has begun pass through.
+    """
     frames = torch._C._dynamo.eval_frame
     skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
     strategy = frames._FrameExecStrategy(skip, skip if nor_below else default)

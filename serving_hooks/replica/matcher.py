@@ -21,12 +21,12 @@ _EXACT_HINT = "this call takes the exact name: "
 @dataclass
 class Match:
     destinations: dict[str, list[Destination]] = field(default_factory=dict)
-    """By the server's name. Several caches may share a table."""
+    """By the server's name for the table. Several caches may share a table."""
     tables: dict[str, TableInfo] = field(default_factory=dict)
     missing: list[str] = field(default_factory=list)
     different: list[str] = field(default_factory=list)
     encoding: Encoding = "exact"
-    """The smallest in which every destination still gets the bytes that it keeps."""
+    """The smallest wire encoding that gives every destination the bytes that it keeps."""
 
     def error(self, model: str) -> ConflictError:
         problems = self.different + self.missing
@@ -47,7 +47,7 @@ class Matcher:
         self._binding = binding
         self.client, self._status, self._prefix = client, status, prefix
         self._found: Match | None = None
-        self._reason = ""
+        self._last_reason = ""
 
     def forget(self) -> None:
         """The binding was renewed, so the last match names tensors that the model has let go."""
@@ -66,7 +66,7 @@ class Matcher:
             self._status.waiting_for = str(error)
 
     def live(self) -> Match | None:
-        """None if the server's tables may be yet to come."""
+        """Match the live tables. Returns None if the server may be yet to get them."""
         self._found = self._found or self._try_live()
         return self._found
 
@@ -76,7 +76,7 @@ class Matcher:
         except PSError as error:
             if not error.transient:
                 raise
-            self._status.waiting_for = self._reason = str(error)
+            self._status.waiting_for = self._last_reason = str(error)
             self._status.count_error(error)
             return None
         found = self._match(tables, resized=False)
@@ -87,12 +87,12 @@ class Matcher:
         starting = any(table.loading for table in tables) or (
             progress.epoch > 0 and progress.step is None
         )
-        if found.different or (tables and not starting and not self._reason):
+        if found.different or (tables and not starting and not self._last_reason):
             raise found.error(self.client.model)
         reason = str(found.error(self.client.model)) if tables else "the server has no tables yet"
-        if tables and not starting and reason != self._reason:
+        if tables and not starting and reason != self._last_reason:
             self._status.count_error(reason)
-        self._status.waiting_for = self._reason = reason
+        self._status.waiting_for = self._last_reason = reason
         return None
 
     def fit(self, tables: Collection[TableInfo], *, resized: bool) -> Match:
@@ -103,7 +103,7 @@ class Matcher:
         return found
 
     def _match(self, tables: Collection[TableInfo], resized: bool) -> Match:
-        """An earlier run's leftovers may fit too, but nobody updates them."""
+        """Prefer current tables to an earlier run's leftovers, which nobody updates."""
         found = self._match_among([table for table in tables if not table.leftover], resized)
         if found.missing and any(table.leftover for table in tables):
             return self._match_among(tables, resized)
@@ -114,7 +114,9 @@ class Matcher:
         by_name = {table_name(table.state_key or table.name): table for table in tables}
         by_name |= {table.name: table for table in tables}
         by_path = [each.name for each in self._binding.destinations if not each.named]
-        strip, add = _wrappers(by_path, by_name) if self._prefix is None else ("", self._prefix)
+        strip, add = (
+            _best_prefixes(by_path, by_name) if self._prefix is None else ("", self._prefix)
+        )
 
         found = Match()
         encodings = set()
@@ -149,7 +151,7 @@ class Matcher:
                     yield f"table {table.name!r}: {problem}"
 
 
-def _wrappers(ours: list[str], theirs: Collection[str]) -> tuple[str, str]:
+def _best_prefixes(ours: list[str], theirs: Collection[str]) -> tuple[str, str]:
     """The one prefix to strip from all our names, or to add to them, that fits most tables.
 
     A trainer's model is often the serving one inside a wrapper such as `DLRMTrain`, or the reverse.

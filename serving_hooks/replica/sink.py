@@ -1,4 +1,4 @@
-"""`ModelSink`: readies changes while predictions go on, and holds those off only to copy them in.
+"""`ModelSink`: prepares changes while predictions run, and pauses predictions to copy them in.
 
 Live, that is a short pause for each group of changes. Between two snapshots, all is staged, and
 applied in one pause. The first snapshot goes straight in, and calls of the model wait for it.
@@ -33,7 +33,7 @@ from serving_hooks.replica.stage import Stage
 _log = logging.getLogger(__name__)
 
 _MOST_RESETS = 10
-"""Each costs a full copy, and a model that changes a tensor in each call would never be done."""
+"""Each reset costs a full copy, and a model may change a tensor in every call."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Update:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Position:
     """A version of the model, from which a subscription can go on."""
 
     match: Match = field(default_factory=Match)
@@ -84,10 +84,10 @@ class ModelSink(LoadingSink):
         self._fetcher, self._stage, self._on_update, self._live = fetcher, stage, on_update, live
         self._match = Match()
         self._staging = False
-        """A snapshot is served, so the next must wait beside it."""
-        self._served = _Place()
+        """True once a snapshot is served, after which writes wait in the stage for a switch."""
+        self._served = _Position()
         """Where the model's tensors are."""
-        self._fetched = _Place()
+        self._fetched = _Position()
         """Where they will be once the stage is applied."""
         self._resets = 0
 
@@ -110,7 +110,7 @@ class ModelSink(LoadingSink):
             for table in found.tables.values():
                 self._describe(table, placement)
         cached = [name for name in found.tables if self._is_only_cached(name)]
-        return Request(list(found.tables), found.encoding, cursor, False, cached)
+        return Request(list(found.tables), found.encoding, cursor, changes_only=cached)
 
     def load(self, source: Source, *, to_serve: bool) -> None:
         self._check_binding()
@@ -123,7 +123,7 @@ class ModelSink(LoadingSink):
                 self.write([events.Changes(name, batch, "exact", 0)])
                 self._status.count_rows(batch)
             self._finish_copy(name, 0, complete=True)
-        self._fetched = _Place(self._match, source.cursor)
+        self._fetched = _Position(self._match, source.cursor)
         if self._live:
             self._served = self._fetched
 
@@ -135,7 +135,7 @@ class ModelSink(LoadingSink):
                 writes += [(destination, write) for write in prepared]
         self._run(writes)
         for each in changes:
-            self._tell(each.table, each.batch.ids, each.batch.deleted)
+            self._notify(each.table, each.batch.ids, each.batch.deleted)
 
     def handle(self, event: TableEvent, placement: Placement) -> None:
         ours = self._match.destinations
@@ -156,7 +156,7 @@ class ModelSink(LoadingSink):
     ) -> bool:
         if snapshot is None:
             return True
-        self._fetched = _Place(self._match, cursor)
+        self._fetched = _Position(self._match, cursor)
         with self._pause():
             if not wanted():  # asked only now, since a slow prediction may have kept us waiting
                 return False
@@ -193,12 +193,12 @@ class ModelSink(LoadingSink):
         self.pause_seconds = time.monotonic() - began
 
     def _check_binding(self) -> None:
-        """If the model has other tensors or values than we gave it, start again from nothing."""
+        """Start a new full copy if the user has replaced or overwritten a followed tensor."""
         if (change := self._binding.change()) is None:
             return
         self._resets += self._status.ready
         self._gate.incomplete |= self._staging
-        self._staging, self._served = False, _Place()
+        self._staging, self._served = False, _Position()
         self._status.reset()
         if self._resets > _MOST_RESETS:
             raise InvalidInputError(
@@ -218,9 +218,9 @@ class ModelSink(LoadingSink):
         for destination in self._match.destinations[table]:
             for writes, dropped in destination.finish_copy(shard, complete):
                 self._run([(destination, write) for write in writes])
-                self._tell(table, NO_IDS, dropped)
+                self._notify(table, NO_IDS, dropped)
         if self._is_only_cached(table):
-            self._tell(table, NO_IDS, NO_IDS, whole_table=True)
+            self._notify(table, NO_IDS, NO_IDS, whole_table=True)
 
     def _is_only_cached(self, table: str) -> bool:
         return not any(each.holds_all for each in self._match.destinations[table])
@@ -249,7 +249,7 @@ class ModelSink(LoadingSink):
                 write()
         if exclusive:
             with self._pause():
-                self._served, self._gate.incomplete = _Place(), not self._live
+                self._served, self._gate.incomplete = _Position(), not self._live
                 for write in exclusive:
                     write()
 
@@ -275,24 +275,24 @@ class ModelSink(LoadingSink):
         for device in self._binding.gpus:
             torch.cuda.synchronize(device)
 
-    def _tell(self, table: str, ids: Ids, deleted: Ids, whole_table: bool = False) -> None:
+    def _notify(self, table: str, ids: Ids, deleted: Ids, whole_table: bool = False) -> None:
         if self._on_update is None or table not in self._match.destinations:
             return
-        ids, deleted = self._in_model(table, ids), self._in_model(table, deleted)
+        ids, deleted = self._ids_in_model(table, ids), self._ids_in_model(table, deleted)
         if len(ids) or len(deleted) or whole_table:
             arrays = ids[~is_among(ids, deleted)], deleted
-            call = Write(partial(self._call_user, table, whole_table), arrays)
+            call = Write(partial(self._call_on_update, table, whole_table), arrays)
             if self._live:
                 call()
             else:
                 self._add_to_stage(call, afterwards=True)
 
-    def _in_model(self, table: str, ids: Ids) -> Ids:
+    def _ids_in_model(self, table: str, ids: Ids) -> Ids:
         ids = distinct(ids)
         held = [destination.has_room_for(ids) for destination in self._match.destinations[table]]
         return ids[np.any(held, axis=0)]
 
-    def _call_user(self, table: str, whole_table: bool, ids: Ids, deleted: Ids) -> None:
+    def _call_on_update(self, table: str, whole_table: bool, ids: Ids, deleted: Ids) -> None:
         assert self._on_update is not None
         try:
             self._on_update(Update(table, ids, deleted, whole_table))

@@ -1,4 +1,4 @@
-"""`Stage`: writes that wait for their moment, in memory up to a bound and then on disk."""
+"""`Stage`: the writes of a switch, which wait in memory up to a bound and then on disk."""
 
 import pickle
 import tempfile
@@ -12,7 +12,7 @@ from serving_hooks.follower.destination import Write
 
 
 class Stage:
-    """One thread uses it. Its file has no name, so nothing is left if the process dies."""
+    """Only the follower's thread uses it. Its file has no name, so a crash leaves nothing."""
 
     def __init__(self, memory_limit: int, directory: str | Path | None) -> None:
         if not isinstance(memory_limit, int) or memory_limit < 0:
@@ -26,7 +26,7 @@ class Stage:
         self._afterwards: list[Callable[[], None]] = []
 
     def add(self, write: Write, *, afterwards: bool = False) -> None:
-        """Raises `OSError` if the disk does not take it, and is then good for nothing."""
+        """Raises `OSError` if the disk is full, after which the stage must be closed."""
         self.nbytes += sum(array.nbytes for array in write.arrays)
         waiting = self._afterwards if afterwards else self._writes
         if self.nbytes <= self._memory_limit:

@@ -23,7 +23,7 @@ class Piece:
     def __init__(
         self, tensor: torch.Tensor, first_row: int = 0, columns: int | Sequence[slice] = 0
     ) -> None:
-        """`columns` is the first of them, or all their ranges in the order that the view has."""
+        """`columns` is the view's first column, or its ranges of columns in the view's order."""
         self.tensor = tensor.detach()
         self._first_row = first_row
         width = math.prod(tensor.shape[1:])
@@ -36,7 +36,7 @@ class Piece:
             self._array = self._array.reshape(len(tensor), width).view(self._item)
 
     def prepare(self, ids: Ids, rows: Array, lowest: int, highest: int) -> Write:
-        """A single row stands for all the ids."""
+        """`lowest` and `highest` bound the ids. If `rows` has one row, every id gets that row."""
         end = self._first_row + len(self.tensor)
         if lowest < self._first_row or highest >= end:
             inside = (ids >= self._first_row) & (ids < end)
@@ -107,8 +107,8 @@ class MatrixDestination(Destination):
 
     def prepare(self, batch: RowBatch, encoding: Encoding, shard: int) -> list[Write]:
         writes = []
-        if len(batch := self._that_fit(batch)):
-            rows = self._as_kept(batch.rows) if encoding == "exact" else batch.rows
+        if len(batch := self._rows_with_room(batch)):
+            rows = self._in_models_encoding(batch.rows) if encoding == "exact" else batch.rows
             writes += self._put(batch.ids, rows)
             if shard in self._copying:
                 self._seen[batch.ids] = True
@@ -138,7 +138,7 @@ class MatrixDestination(Destination):
             ids = start + np.flatnonzero(self._seen[start : start + step] == seen)
             yield ids[self._placement.shard_of(ids) == shard]
 
-    def _that_fit(self, batch: RowBatch) -> RowBatch:
+    def _rows_with_room(self, batch: RowBatch) -> RowBatch:
         beyond = ~self.has_room_for(batch.ids)
         if not beyond.any():
             return batch
@@ -158,7 +158,7 @@ class MatrixDestination(Destination):
             rows_skipped=skipped,
         )
 
-    def _as_kept(self, rows: Array) -> Array:
+    def _in_models_encoding(self, rows: Array) -> Array:
         """A buffer is cast as `load_state_dict` would: in a mask, infinity is meant."""
         halved = self._dtype == np.float16 and self._schema.refuses_non_finite
         return self._encode(self._schema.name, rows, "float16" if halved else self.encoding)

@@ -61,7 +61,7 @@ def hidden_modules(module: nn.Module) -> list[nn.Module]:
     return [tbe for tbe, _ in _tbes(module)] if _is(module, *_BAGS, *_SEQUENCES) else []
 
 
-def trainers_prefixes(module: nn.Module, prefix: str) -> dict[str, str]:
+def trainer_prefixes(module: nn.Module, prefix: str) -> dict[str, str]:
     """Quantizing a collection with feature processors renames its keys. This names them back."""
     children = dict(module._modules.items())
     if not _is(module, *_BAGS) and "tbes" not in children:  # which is all that tracing leaves

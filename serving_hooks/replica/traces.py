@@ -50,7 +50,7 @@ class Traces:
                 f"the traced model lacks this buffer, and may have frozen its value; "
                 f"{PROXY_BUFFERS}. If predictions do not read it, pass exclude=[{buffer!r}]"
             )
-        for name in (table_name(root + each) for each in _users_constants(self._modules[root])):
+        for name in (table_name(root + each) for each in _user_constants(self._modules[root])):
             if not is_excluded(name, self._exclude):
                 return (
                     f"tracing may have made the constant {name!r} from this buffer; "
@@ -106,11 +106,11 @@ def _constants(module: nn.Module) -> list[str]:
     return [name for name, _ in module._buffers.items() if TRACED_CONSTANT.fullmatch(name)]
 
 
-def _users_constants(trace: nn.Module) -> list[str]:
+def _user_constants(trace: nn.Module) -> list[str]:
     """A trace's constants, except those that TorchRec's modules made, such as DLRM's indices."""
-    torchrecs = set()
+    from_torchrec = set()
     for node in trace.graph.nodes if isinstance(trace, torch.fx.GraphModule) else ():
         stack = list(node.meta.get("nn_module_stack", {}).values())
         if stack and getattr(stack[-1][1], "__module__", "").startswith("torchrec."):
-            torchrecs.add(node.target)
-    return [name for name in _constants(trace) if name not in torchrecs]
+            from_torchrec.add(node.target)
+    return [name for name in _constants(trace) if name not in from_torchrec]

@@ -76,14 +76,14 @@ def _connect_to_cluster(url: str, options: dict[str, Any]) -> Any:
 
 def raise_if_lasting(error: Exception) -> None:
     """Raise our own error for a failure that trying again cannot mend."""
-    said = str(error)[:200]
-    if isinstance(error, _DENIED_ERRORS) or any(words in said for words in _DENIED_WORDS):
+    message = str(error)[:200]
+    if isinstance(error, _DENIED_ERRORS) or any(words in message for words in _DENIED_WORDS):
         raise AccessDeniedError(
-            f"Valkey refused access: {said}; check the user, its password and its ACL"
+            f"Valkey refused access: {message}; check the user, its password and its ACL"
         ) from None
-    if any(words in said for words in _UNFIT_WORDS):
-        raise InvalidInputError(f"Valkey refused a command: {said}; check the --url") from None
-    if "WRONGTYPE" in said:
+    if any(words in message for words in _UNFIT_WORDS):
+        raise InvalidInputError(f"Valkey refused a command: {message}; check the --url") from None
+    if "WRONGTYPE" in message:
         raise ConflictError(
             "one of the namespace's keys is not a hash; remove it, or give another --namespace"
         ) from None

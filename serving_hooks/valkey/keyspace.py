@@ -54,7 +54,7 @@ class LostWritesError(PSError):
 
 @dataclass(frozen=True)
 class Edits:
-    """Of the hashes of one name. An empty value deletes its field, an empty field the hash."""
+    """Edits to the hashes of one name. An empty value deletes a field, an empty field the hash."""
 
     name: str
     partitions: Ids
@@ -113,7 +113,7 @@ class Keyspace:
         cursor = min(cursors)[1] if cursors else None
         # Counts of different sessions do not say which cursor is older.
         whole = len(sessions) == 1 and all(state[3] == self._selection.encode() for state in states)
-        # The way from one snapshot to another undoes nothing that a partition got beside that way.
+        # A switch sends only the difference between two snapshots, so all must be at the first.
         whole &= self._live or len({cursor for _, cursor in cursors}) == 1
 
         self._session = max(time.time_ns() // 1000, max(sessions) + 1)

@@ -19,8 +19,8 @@ class Retrier:
     def __init__(self, keyspace: Keyspace, connect: Callable[[], Any], status: Status) -> None:
         self._keyspace, self._connect, self._status = keyspace, connect, status
 
-    def insist(self, call: Callable[[], _Result]) -> _Result:
-        """Meanwhile the server keeps our place in its log."""
+    def run(self, call: Callable[[], _Result]) -> _Result:
+        """Repeat the call until Valkey takes it. The server keeps our place in its log."""
         for attempt, pause in enumerate(backoff(first=0.1)):
             # A cluster's pipeline repeats each unanswered command by itself, for as long as hours.
             overdue = threading.Timer(
@@ -29,8 +29,8 @@ class Retrier:
             overdue.daemon = True
             overdue.start()
             try:
-                # By turns: the old client knows nodes that the URLs do not name, and a new one
-                # finds a cluster whose addresses have all changed.
+                # Alternate, since the old client knows nodes that the URLs do not name,
+                # and a new client finds a cluster whose addresses have all changed.
                 if self._keyspace.valkey is None or attempt % 2:
                     fresh = self._connect()
                     self.disconnect()

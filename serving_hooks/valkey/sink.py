@@ -37,19 +37,19 @@ class ValkeySink(Sink):
         scheme: KeyScheme,
         tables: Sequence[str] = (),
         *,
-        live: bool = True,
+        live: bool,
     ) -> None:
         self._client, self._status, self._scheme, self._live = client, status, scheme, live
         self._tables = sorted(set(tables)) or None
         self._keyspace = Keyspace(scheme, json.dumps(self._tables), live)
         self._retrier = Retrier(self._keyspace, connect, status)
-        self._insist = self._retrier.insist
-        self._place: Resumption | None = None
-        """Up to where Valkey has all. None until it has been asked."""
+        self._retry = self._retrier.run
+        self._resumption: Resumption | None = None
+        """The point up to which Valkey has every change, or None before Valkey has been asked."""
         self._began_with_copy = False
         self._caught_up = False
         self._snapshot: str | None = None
-        """The one that Valkey equals, if any."""
+        """The snapshot that Valkey equals, if any."""
         self._saved_at = 0.0
         self._reported: Progress | None = None
         self._seen: dict[tuple[str, int], SeenIds] = {}
@@ -59,18 +59,18 @@ class ValkeySink(Sink):
         return self._status.stats(recoveries=self._keyspace.losses)
 
     def begin(self, snapshot: SnapshotInfo | None) -> Request:
-        place = self._recovered()
-        self._began_with_copy = place.copy
-        _log.info("taking a full copy" if place.copy else "resuming from the saved cursor")
+        resumption = self._recovered()
+        self._began_with_copy = resumption.copy
+        _log.info("taking a full copy" if resumption.copy else "resuming from the saved cursor")
         if snapshot is not None:
-            self._snapshot, self._place = None, Resumption(place.cursor, copy=True)
+            self._snapshot, self._resumption = None, Resumption(resumption.cursor, copy=True)
             self._save()
-        if place.copy:
+        if resumption.copy:
             self._caught_up = False
             self._report(ready=False)
         elif snapshot is not None:
             self._report(ready=True)
-        return Request(self._tables, self._scheme.encoding, place.cursor, place.copy)
+        return Request(self._tables, self._scheme.encoding, resumption.cursor, resumption.copy)
 
     def write(self, changes: Sequence[events.Changes]) -> None:
         edits = []
@@ -85,7 +85,7 @@ class ValkeySink(Sink):
     def handle(self, event: TableEvent, placement: Placement) -> None:
         match event:
             case events.CopyStarted(table=table, shard=shard):
-                self._forget(table.name, shard)
+                self._end_copy(table.name, shard)
                 self._dropped.get(table.name, set()).discard(shard)
                 self._seen[table.name, shard] = SeenIds()
                 self._describe([table])
@@ -94,14 +94,14 @@ class ValkeySink(Sink):
             case events.CopyFinished(table=name, shard=shard, complete=complete):
                 if complete:
                     self._sweep(name, shard, placement, self._seen[name, shard])
-                self._forget(name, shard)
+                self._end_copy(name, shard)
             case events.TableDropped(table=name, shard=shard):
                 self._drop(name, shard, placement)
             case events.Resynced(tables=tables, shard=shard, complete=complete):
                 for name, _ in list(self._seen):
-                    self._forget(name, shard)
+                    self._end_copy(name, shard)
                 if complete:
-                    for name in set(self._insist(self._keyspace.tables)) - set(tables):
+                    for name in set(self._retry(self._keyspace.tables)) - set(tables):
                         if self._follows(name):
                             self._drop(name, shard, placement)
 
@@ -109,7 +109,7 @@ class ValkeySink(Sink):
         self, snapshot: SnapshotInfo | None, cursor: str | None, wanted: Callable[[], bool]
     ) -> bool:
         self._review_tables(snapshot.name if snapshot else None)
-        self._place, self._caught_up = Resumption(cursor, copy=False), True
+        self._resumption, self._caught_up = Resumption(cursor, copy=False), True
         if snapshot is None:
             _log.info("caught up, at step %s", self._status.progress.step)
             return True
@@ -122,33 +122,33 @@ class ValkeySink(Sink):
         """A cursor from the middle of a switch covers the rows of both its ends."""
         self.abandon()
         if not self._began_with_copy:
-            self._place = Resumption(cursor, copy=False)
+            self._resumption = Resumption(cursor, copy=False)
 
     def checkpoint(self, cursor: str | None) -> None:
-        place = self._recovered()
+        resumption = self._recovered()
         if cursor is not None:
-            self._place = Resumption(cursor, place.copy)
+            self._resumption = Resumption(cursor, resumption.copy)
         due = self._status.stopping.is_set() or time.monotonic() - self._saved_at >= _SAVE_SECONDS
         if due:
             self._save()
-        news = due or self._status.progress != self._reported
-        if news and self._caught_up and self._status.ready:
+        has_news = due or self._status.progress != self._reported
+        if has_news and self._caught_up and self._status.ready:
             self._report(ready=True)
 
     def abandon(self) -> None:
-        self._place, self._caught_up = None, False
+        self._resumption, self._caught_up = None, False
         while self._seen:
             self._seen.popitem()[1].close()
         if self._status.stopping.is_set():
             self._retrier.disconnect()
 
     def _recovered(self) -> Resumption:
-        self._place = self._place or self._insist(self._keyspace.recover)
-        return self._place
+        self._resumption = self._resumption or self._retry(self._keyspace.recover)
+        return self._resumption
 
     def _save(self) -> None:
-        place = self._recovered()
-        self._insist(partial(self._keyspace.save, place.cursor, whole=not place.copy))
+        resumption = self._recovered()
+        self._retry(partial(self._keyspace.save, resumption.cursor, whole=not resumption.copy))
         self._saved_at = time.monotonic()
 
     def _describe(self, tables: Sequence[TableSchema]) -> None:
@@ -157,7 +157,7 @@ class ValkeySink(Sink):
 
     def _drop(self, table: str, shard: int, placement: Placement) -> None:
         """One shard at a time: another may already have sent rows of a new table of this name."""
-        self._forget(table, shard)
+        self._end_copy(table, shard)
         self._sweep(table, shard, placement, None)
         self._dropped.setdefault(table, set()).add(shard)
         if len(self._dropped[table]) == len(placement):
@@ -172,17 +172,20 @@ class ValkeySink(Sink):
         if keep is None and len(placement) == 1:
             self._write([self._keyspace.removal(name)])
             return
-        for group in self._insist(partial(self._keyspace.groups, name)):
-            ids = self._insist(partial(self._keyspace.ids, name, group))
+        for group in self._retry(partial(self._keyspace.groups, name)):
+            ids = self._retry(partial(self._keyspace.ids, name, group))
             ids = ids[placement.shard_of(ids) == shard]
             self._write([self._keyspace.deletes(name, ids[~keep.holds(ids)] if keep else ids)])
 
-    def _forget(self, table: str, shard: int) -> None:
+    def _end_copy(self, table: str, shard: int) -> None:
         if seen := self._seen.pop((table, shard), None):
             seen.close()
 
     def _review_tables(self, snapshot: str | None) -> None:
-        """Others stay: a mistyped --table, or a new and empty server, must not empty Valkey."""
+        """Warn of tables that the server lacks or that are not followed.
+
+        They are not deleted, since a mistyped --table or an empty server must not empty Valkey.
+        """
         try:
             tables = self._client.tables(snapshot=snapshot)
         except PSError as error:
@@ -194,7 +197,7 @@ class ValkeySink(Sink):
         tables = [table for table in tables if self._follows(table.name)]
         if snapshot is not None:  # a switch back may shrink one
             self._describe(tables)
-        if left := sorted(set(self._insist(self._keyspace.tables)) - {t.name for t in tables}):
+        if left := sorted(set(self._retry(self._keyspace.tables)) - {t.name for t in tables}):
             _log.warning("Valkey keeps %d tables that are not followed: %r", len(left), left[:10])
 
     def _report(self, ready: bool) -> None:
@@ -209,4 +212,4 @@ class ValkeySink(Sink):
 
     def _write(self, edits: list[Edits]) -> None:
         if edits:
-            self._insist(partial(self._keyspace.write, edits))
+            self._retry(partial(self._keyspace.write, edits))
