@@ -20,6 +20,7 @@ from tests.trainer_hooks.resume.plain_jobs import (
     loss_of,
     net,
 )
+from trainer_hooks.stream.step_ends import gap_snapshots
 
 EPOCH, TOTAL = 3, 9
 NAMES_THE_CURE = r".*stream\.steps\("
@@ -339,3 +340,31 @@ def test_a_break_is_passed_over_in_a_loop_that_evaluates_between_draw_and_traini
     job = Job(FromTorch, {"drawn": evaluate_the_draw})
     job.run(to, {(step, "drawn"): [stop]}, snapshot_every=4)
     job.assert_goes_on_at(4, to)
+
+
+def shrink_through_data(job, step):
+    job.model[0].weight.data = job.model[0].weight.data * 0.9
+
+
+def shrink_as_an_epoch_begins(job, step):
+    if step % EPOCH == 0:
+        shrink(job, step)
+
+
+@pytest.mark.parametrize(
+    "write", [shrink, slow(shrink_through_data), slow(shrink_as_an_epoch_begins)]
+)
+def test_a_loop_that_writes_parameters_as_a_step_begins_goes_on_exactly(to, write):
+    job = Job(work={"start": write})
+    job.run(to, {(2, "end"): [crash]}, snapshot_every=2)
+    job.run(to, {(6, "end"): [crash]}, snapshot_every=2, first_seed=2)
+    job.assert_goes_on_at(6, to)
+
+
+@pytest.mark.slow
+def test_such_a_loop_is_refused_if_those_parameters_are_too_large_to_copy(to, monkeypatch):
+    monkeypatch.setattr(gap_snapshots, "_MOST_COPIED_BYTES", 900)
+    job = Job(work={"start": shrink_through_data})
+    job.run(to, {(2, "end"): [crash]}, snapshot_every=2)
+    with pytest.raises(errors.ConflictError, match=r"parameter '0\.weight'" + NAMES_THE_CURE):
+        job.run(to)

@@ -2,14 +2,15 @@
 
 A snapshot is taken at the end of the gap between two steps, and so holds all that followed the
 optimizer. The gap also holds the start of the next step, which a resumed run repeats. So an object
-that is drawn from, such as a loader, is saved as it was at the start of the gap. Those objects show
-themselves by changing before a run's first forward pass.
+that is drawn from, such as a loader, is saved as it was at the start of the gap, and so is a
+parameter that the loop writes before each forward pass. Both show themselves by changing before a
+run's first forward pass.
 
 That is a guess, and the resumed run checks it: at its first forward pass, each object must be as it
 was at that forward pass in the run that took the snapshot.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,8 @@ from trainer_hooks.stream.trainer_state import BUFFERS, LOOP, Job
 
 _CURE = "write the loop as `for step in stream.steps(total):`, or call stream.end_step()"
 _WRITTEN = "parameters that were written"
+_MOST_COPIED_BYTES = 1 << 30
+"""Larger parameters are saved as the gap leaves them, so a resumed run must not write them."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class _Moment:
     parameters: Reading
     drawn: dict[str, Any]
     """Copies of the state of the objects that are drawn from."""
+    drawn_parameters: dict[str, torch.Tensor]
+    """Copies of the parameters that the loop writes before a forward pass."""
 
 
 class GapSnapshots:
@@ -68,7 +73,7 @@ class GapSnapshots:
         self._checks = dict(loaded.get(LOOP, {}).get("checks", {}))
         self._drawn = set(loaded.get(LOOP, {}).get("drawn", ()))
         self._generators = {name: loaded[name] for name in GENERATORS.keys() & loaded.keys()}
-        self._beginning = self._now(sums=bool(self._checks))
+        self._beginning = self._now(sums=True)
         self._written = self._writes.digests(self._checks.get(_WRITTEN, ()))
         self._await_forward()
 
@@ -136,12 +141,15 @@ class GapSnapshots:
         changed = _changed(gap, now)
         # A loader that was not drawn from in the gap may mean that the gap lay inside a step.
         checked = changed | {name for name in gap.drawn if name.startswith("stateful[")}
+        digests = {name: now.digests[name] for name in sorted(checked & now.digests.keys())}
+        earlier = self._writes.differing_from(gap.drawn_parameters)
+        written = self._writes.counted_since(gap.parameters) - earlier.keys()
         checks = {
-            "digests": {name: now.digests[name] for name in sorted(checked & now.digests.keys())},
+            "digests": digests | self._writes.digests(earlier),
             "unused generators": sorted(GENERATORS.keys() - changed),
-            _WRITTEN: sorted(self._writes.counted_since(gap.parameters)),
+            _WRITTEN: sorted(written),
         }
-        with ExitStack() as cleanup:
+        with self._writes.set_to(earlier), ExitStack() as cleanup:
             if BUFFERS in gap.drawn and BUFFERS in changed:  # by a forward pass that went unseen
                 buffers = self._job.objects()[BUFFERS]
                 cleanup.callback(buffers.load_state_dict, copy_of(BUFFERS, buffers.state_dict()))
@@ -154,10 +162,12 @@ class GapSnapshots:
         unused = set(checks.get("unused generators", ()))
         set_generators({name: state for name, state in self._generators.items() if name in unused})
         now = self._now()
-        self._drawn |= _changed(beginning, now)
+        self._drawn |= _changed(beginning, now) | self._writes.since(beginning.parameters)
         expected = checks.get("digests", {})
-        wrong = [name for name in expected if now.digests.get(name) not in (None, expected[name])]
-        wrong += sorted(self._written_again(beginning.parameters))[:1]
+        found = now.digests | self._writes.digests(expected)
+        wrong = [name for name in expected if found.get(name) not in (None, expected[name])]
+        if checks:
+            wrong += sorted(self._written_again(beginning.parameters) - expected.keys())[:1]
         if wrong:
             raise ConflictError(
                 f"this run would differ from an unbroken one in {', '.join(wrong)}, since the loop "
@@ -174,7 +184,7 @@ class GapSnapshots:
         unseen = self._writes.changed_since(loaded) - self._writes.counted_since(loaded)
         return unseen | {name for name in found if found[name] != self._written[name]}
 
-    def _now(self, copied: Iterable[str] = (), *, sums: bool = False) -> _Moment:
+    def _now(self, copied: Collection[str] = (), *, sums: bool = False) -> _Moment:
         states, digests = {}, {}
         for name, each in self._job.objects().items():
             with suppress(InvalidInputError):  # which the snapshot itself reports
@@ -184,6 +194,7 @@ class GapSnapshots:
             digests,
             self._writes.read_all() if sums else self._writes.read_counts(),
             {name: copy_of(name, states[name]) for name in copied if name in states},
+            self._writes.copies(copied, _MOST_COPIED_BYTES),
         )
 
 

@@ -6,9 +6,11 @@ are known to be written. The others are summed at a save, and in a run's steps 0
 so on.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from trainer_hooks.stream.state_codec import digest
@@ -66,6 +68,32 @@ class ParameterWrites:
         """Unlike sums, these are alike in every process."""
         found = sorted(self._parameters.keys() & set(names))
         return {name: digest(name, self._parameters[name].detach()) for name in found}
+
+    def copies(self, names: Collection[str], most_bytes: int) -> dict[str, torch.Tensor]:
+        """These parameters' values in host memory, or nothing if they are larger than that."""
+        chosen = {n: p for n, p in self._parameters.items() if n in names and _has_data(p)}
+        if sum(each.nbytes for each in chosen.values()) > most_bytes:
+            return {}
+        return {name: each.detach().to("cpu", copy=True) for name, each in chosen.items()}
+
+    def differing_from(self, copies: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Those of the copies whose parameters have other values now."""
+        now = ((name, self._parameters[name].detach()) for name in copies)
+        return {
+            name: copies[name]
+            for name, values in now
+            if values.shape == copies[name].shape and not values.cpu().equal(copies[name])
+        }
+
+    @contextmanager
+    def set_to(self, copies: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        """Give the parameters these values for a while, unseen by autograd."""
+        with ExitStack() as cleanup:
+            for name, values in copies.items():
+                data = self._parameters[name].data
+                cleanup.callback(data.copy_, data.to("cpu", copy=True))
+                data.copy_(values)
+            yield
 
     def _read(self, summed: Iterable[str]) -> Reading:
         return Reading([each._version for each in self._parameters.values()], self._sums(summed))
