@@ -39,6 +39,10 @@ class SavedState:
             return SavedState(source, first.world_size)
         return None
 
+    def differs_from(self, other: Source) -> bool:
+        ranks = list(range(self.world_size))
+        return _headers(self.source, ranks) != _headers(other, ranks)
+
     def of_rank(self, rank: int) -> dict[str, Any]:
         (header,) = _headers(self.source, [rank])
         small = self._read(rank, 1, header.length)

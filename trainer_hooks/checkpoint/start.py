@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from ps_client import Client
+from ps_client import Client, SnapshotInfo
 from ps_client.backup.archive import Archive, NoBackupError
 from ps_client.backup.combined import with_backup
 from ps_client.backup.manifest import Backup
@@ -18,6 +18,7 @@ from ps_client.sources.fleet import FleetSource, open_fleet
 from ps_client.sources.source import Source
 from ps_core.errors import CorruptionError, InvalidInputError, NotFoundError, NotReadyError, PSError
 from trainer_hooks.checkpoint.saved_state import SavedState
+from trainer_hooks.stream.step_ends.expectations import was_followed_by_work
 
 _log = logging.getLogger(__name__)
 
@@ -175,9 +176,18 @@ def _finished_steps(client: Client, history: History, live: FleetSource) -> Iter
     complete = not any(table.loading and not table.leftover for table in live.tables.values())
     # A snapshot of the same step is better, since what has changed after it is known.
     is_saved = snapshots and snapshots[0].progress == live.progress and not live.edited
-    if live.progress.settled and complete and not history.lost and not is_saved:
+    is_whole = live.progress.settled and complete and not history.lost
+    if is_whole and (not is_saved or _was_saved_again(client, snapshots[0], live)):
         yield live
     yield from (FleetSource.of(client, each.name) for each in snapshots)
+
+
+def _was_saved_again(client: Client, snapshot: SnapshotInfo, live: FleetSource) -> bool:
+    """Whether work followed the snapshot in its own step, and a flush then saved that work."""
+    if not was_followed_by_work(snapshot) or not SavedState.is_kept(live):
+        return False
+    later = SavedState.find(live, snapshot.progress.step or 0)
+    return later is not None and later.differs_from(FleetSource.of(client, snapshot.name))
 
 
 def _check_nothing_newer_is_lost(client: Client, history: History) -> None:

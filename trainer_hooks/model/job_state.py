@@ -103,6 +103,10 @@ class JobState(Job):
         stepped = {name: each for name, each in companions if not isinstance(each, KeyedState)}
         return stepped | super().driven_by_loop()
 
+    def settings(self) -> dict[str, Stateful]:
+        optimizers = self.optimizers.items()
+        return {f"the settings of {name}": _Settings(each.optimizer) for name, each in optimizers}
+
     def state_dict(self) -> dict[str, Any]:
         needed = [
             name
@@ -222,6 +226,18 @@ class JobState(Job):
             outside = filter(self.parameters.is_outside, stepped)
             trained |= {f"#{number} of {name}": p for number, p in enumerate(outside)}
         return trained
+
+
+class _Settings:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"groups": [settings_of(group) for group in self._optimizer.param_groups]}
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None:
+        for group, settings in zip(self._optimizer.param_groups, state["groups"], strict=True):
+            update_group(group, settings)
 
 
 class _Scheduler:

@@ -19,6 +19,7 @@ from trainer_hooks.stream.preemption import Preemption
 from trainer_hooks.stream.schedule import SnapshotSchedule
 from trainer_hooks.stream.step_ends.between_loops import IN_LOOP, MARKED, BetweenLoops
 from trainer_hooks.stream.step_ends.expectations import Expectations
+from trainer_hooks.stream.step_ends.fingerprints import steady_views
 from trainer_hooks.stream.step_ends.save_check import Save
 from trainer_hooks.stream.step_ends.unmarked_loop import UnmarkedLoop
 from trainer_hooks.stream.trainer_state import LOOP, Job, StatePart
@@ -89,6 +90,7 @@ class Steps:
         if notes and (expected := self._expectations.expected_by(snapshot)):
             notes["expected"] = expected
         if self._options._resumable:
+            job.steady_views = steady_views(job.driven_by_loop())
             self._between_loops = BetweenLoops(job, self._clock, notes, self._expect_after_loop)
         self._loaded = {name: loaded[name] for name in GENERATORS if name in loaded} | {LOOP: notes}
         self._unmarked.begin(job, modules, self._loaded)
@@ -137,13 +139,12 @@ class Steps:
         notes = self._unmarked.notes(save)
         if self._between_loops:
             notes |= self._between_loops.notes(at_last_step=self._clock.step == self._total)
-        notes[MARKED] = self._clock.marks_steps or self._was("explicit")
+        notes[MARKED] = self._clock.marks_steps or self._was(MARKED)
         notes[IN_LOOP] = self._was(IN_LOOP) or (
             self._total is not None and self._clock.step < self._total
         )
-        self.state.capture(
-            self._clock.step, self.job.state_dict() | {LOOP: notes} | self._overrides
-        )
+        state = self.job.state_dict() | self._overrides
+        self.state.capture(self._clock.step, state | {LOOP: notes | state.get(LOOP, {})})
 
     def _was(self, note: str) -> bool:
         """Whether the state from which this run resumed says so, and no step has followed."""
@@ -250,7 +251,7 @@ class Steps:
             self.job.catch_up()
         try:
             if self._between_loops and first < total:
-                self._between_loops.loop_begins()
+                self._begin_loop(self._between_loops)
             elif self._between_loops:
                 self._between_loops.loop_is_empty(total)
             while (step := self._clock.step) < total:
@@ -272,9 +273,15 @@ class Steps:
         if self._between_loops and self._clock.step != first:
             self._between_loops.check_schedulers()
 
+    def _begin_loop(self, between_loops: BetweenLoops) -> None:
+        """A snapshot that lacks the work between two loops is soon followed by one that has it."""
+        lacks_work = between_loops.loop_begins()
+        if self._options.snapshot_every and self.schedule.was_taken_at(self._clock.step):
+            self._owes_snapshot |= bool(self._ranks.vote(lacks_work)())
+
     def _expect_after_loop(self, digests: dict[str, int]) -> None:
-        if self._asked_at == self._clock.step:
-            self._expect(Save.SNAPSHOT, digests)
+        if self._asked_for and self._asked_at == self._clock.step:
+            self._expectations.record(self._asked_for, digests)
 
     def end(self) -> None:
         """End the step on the clock. `save_if_due` comes next."""
@@ -305,7 +312,7 @@ class Steps:
         """
         if self._put_off or not self._between_loops or self._clock.step != self._total:
             return False
-        self._put_off = bool(self._ranks.vote(bool(self._between_loops.idle()))())
+        self._put_off = bool(self._ranks.vote(self._between_loops.may_have_work())())
         return self._put_off
 
     def _all_can_save(self) -> bool:

@@ -40,6 +40,8 @@ class Job:
 
     def __init__(self, stateful: Mapping[str, Stateful] | None) -> None:
         self._stateful = {stateful_key(name): each for name, each in (stateful or {}).items()}
+        self.steady_views: dict[str, Stateful] = {}
+        """To be watched in place of objects whose state changes by itself, as a timer's does."""
 
     def objects(self) -> dict[str, Stateful]:
         """By the names under which they are stored, which error messages show too."""
@@ -47,7 +49,11 @@ class Job:
 
     def driven_by_loop(self) -> dict[str, Stateful]:
         """Those of `objects` that the loop advances by calls of its own, such as schedulers."""
-        return self._stateful
+        return self._stateful | self.steady_views
+
+    def settings(self) -> dict[str, Stateful]:
+        """Each optimizer's learning rates and other settings, which a loop may set by hand."""
+        return {}
 
     def schedulers(self) -> dict[str, Stateful]:
         """Those of `driven_by_loop` that have a method `step`, or stand for an object that has."""
@@ -55,6 +61,13 @@ class Job:
             name: each
             for name, each in self.driven_by_loop().items()
             if callable(getattr(getattr(each, "scheduler", each), "step", None))
+        }
+
+    def rate_schedulers(self) -> set[str]:
+        """The names of the `schedulers` that belong to an optimizer, unlike an early stopper."""
+        schedulers = self.schedulers().items()
+        return {
+            n for n, each in schedulers if hasattr(getattr(each, "scheduler", each), "optimizer")
         }
 
     def state_dict(self) -> dict[str, Any]:

@@ -182,3 +182,78 @@ def test_a_run_that_resumes_in_mid_epoch_and_rewinds_its_data_is_refused(to):
     train(Job(to, snapshot_every=2))
     with pytest.raises(errors.ConflictError, match=r"stateful\['data'\].*loop's body"):
         train(Job(to))
+
+
+def validate(model, adam, averaged):
+    list(torch.utils.data.DataLoader(range(4)))  # which draws a seed
+
+
+def average(model, adam, averaged):
+    averaged.update_parameters(model)
+
+
+def halve_the_rate(model, adam, averaged):
+    adam.param_groups[0]["lr"] /= 2
+
+
+def train_and_then(work, to, crash_at=None, asks_at=None, **options):
+    """Four epochs of three steps, each followed by `work`. Gives the first step and the state."""
+    torch.manual_seed(0)
+    adam = adam_for(model := net())
+    averaged = torch.optim.swa_utils.AveragedModel(model)
+    stateful = {"averaged": averaged} if work is average else {}
+    stream = trainer_hooks.resume(model, **to, stateful=stateful, **options)
+    first = stream.step
+    with suppress(CrashError), stream:
+        for epoch in range(first // 3, 4):
+            for step in stream.steps(3 * epoch + 3):
+                await_snapshot(stream)
+                fit(model, adam)
+                if step == crash_at:
+                    raise CrashError
+                if step == asks_at:
+                    stream.async_snapshot()
+            work(model, adam, averaged)
+    return first, model.state_dict() | (averaged.state_dict() if stateful else {})
+
+
+@pytest.mark.parametrize("work", [validate, average, halve_the_rate])
+@pytest.mark.parametrize("crash_at", [4, 7], ids=["in the second epoch", "in the third"])
+def test_a_scheduled_snapshot_comes_after_any_work_between_two_loops(to, work, crash_at):
+    train_and_then(work, to, crash_at, snapshot_every=3)
+    first, state = train_and_then(work, to)
+    assert first == crash_at
+    twin = to | {"model_name": to["model_name"] + "-twin"}
+    assert_same_bits(state, train_and_then(work, twin)[1])
+
+
+@pytest.mark.parametrize(
+    ("work", "named"),
+    [(validate, "torch's random"), (average, "averaged"), (halve_the_rate, "settings of the Adam")],
+)
+def test_a_run_that_has_missed_any_work_between_two_loops_is_refused(to, work, named):
+    train_and_then(work, to, crash_at=4, asks_at=2)
+    with pytest.raises(errors.ConflictError, match=rf"{named}.*loop's body"):
+        train_and_then(work, to)
+
+
+def test_a_run_may_count_its_restarts_before_its_loop(to):
+    def train(crash_at):
+        with suppress(CrashError), (job := Job(to, snapshot_every=2)).stream as stream:
+            job.data.at += 100
+            for step in stream.steps(4):
+                job.step()
+                if step == crash_at:
+                    raise CrashError
+        return job.data.at
+
+    assert [train(2), train(None)] == [103, 204]
+
+
+def test_a_longer_run_goes_on_from_what_followed_the_last_loop(to):
+    with (job := Job(to, snapshot_every=2)).stream as stream:
+        for _ in stream.steps(2):
+            job.step()
+        job.data.at = 50
+    with (job := Job(to)).stream as stream:
+        assert (stream.step, job.data.at) == (2, 50)

@@ -1,6 +1,7 @@
 """A loop that marks no steps, and saves anywhere in one, is exact or refused. Needs torch alone."""
 
 import random
+import time
 from contextlib import suppress
 
 import pytest
@@ -180,7 +181,6 @@ def test_a_save_before_the_scheduler_in_the_first_step_is_passed_over(to, save):
     [
         (async_snapshot, (4, "end"), crash),
         slow(snapshot, (4, "end"), crash),
-        slow(snapshot, (2, "end"), stop),
     ],
 )
 def test_a_snapshot_before_an_epochs_scheduler_is_refused(to, save, place, ending):
@@ -368,3 +368,62 @@ def test_such_a_loop_is_refused_if_those_parameters_are_too_large_to_copy(to, mo
     job.run(to, {(2, "end"): [crash]}, snapshot_every=2)
     with pytest.raises(errors.ConflictError, match=r"parameter '0\.weight'" + NAMES_THE_CURE):
         job.run(to)
+
+
+@pytest.mark.slow
+def test_a_close_after_the_scheduler_is_preferred_to_a_snapshot_before_it(to):
+    Job().run(to, {(2, "before the epoch's end"): [snapshot], (2, "end"): [stop]})
+    Job().assert_goes_on_at(3, to)
+
+
+@pytest.mark.slow
+def test_a_restart_does_not_get_past_a_missed_turn_of_a_scheduler(to):
+    job = Job(work={"after the end": decay_in_odd_steps})
+    job.run(to, {(5, "end"): [stop]})
+    for _ in range(2):
+        with pytest.raises(errors.ConflictError, match="regular intervals"):
+            job.run(to, snapshot_every=4)
+
+
+class TimedPosition(Position):
+    def state_dict(self):
+        return super().state_dict() | {"seconds": time.perf_counter()}
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [({(5, "end"): [crash]}, {"snapshot_every": 4}), ({(3, "end"): [snapshot, kill]}, {})],
+    ids=["scheduled", "asked for"],
+)
+@pytest.mark.slow
+def test_a_timer_in_an_objects_state_is_no_work_of_the_loop(to, script, options):
+    Job(TimedPosition).run(to, script, **options)
+    Job(TimedPosition).assert_goes_on_at(4, to)
+
+
+def evaluate_other_weights(job, step):
+    if step % 2:
+        weight, position = job.model[2].weight.detach(), torch.get_rng_state()
+        kept = weight.clone()
+        weight.zero_()
+        with torch.no_grad():
+            loss_of(job.model)
+        weight.copy_(kept)
+        torch.set_rng_state(position)
+
+
+@pytest.mark.slow
+def test_weights_that_are_swapped_in_for_an_evaluation_are_no_missed_work(to):
+    job = Job(work={"after the end": evaluate_other_weights})
+    job.run(to, {(5, "end"): [snapshot, kill]})
+    job.assert_goes_on_at(6, to)
+
+
+@pytest.mark.slow
+def test_a_parameter_that_was_made_in_inference_mode_does_not_keep_a_job_from_starting(to):
+    model = net()
+    with torch.inference_mode():
+        model.frozen = torch.nn.Parameter(torch.ones(2), requires_grad=False)
+    with trainer_hooks.resume(model, **to, dense=False) as stream:
+        fit(model, adam_for(model[0]))
+    assert stream.step == 1

@@ -1,8 +1,9 @@
 """`BetweenLoops`: watches a job that runs one `stream.steps` loop for each epoch or phase.
 
-Such a job may change an object between two loops, as by stepping a scheduler. A snapshot at the end
-of the first loop lacks that change, and a run that resumes with the second loop never makes it. A
-run that resumes in a later epoch and passes through the empty loops before it makes it too often.
+Such a job may work between two loops, as by stepping a scheduler or by an evaluation that moves a
+random generator. A snapshot at the end of the first loop lacks that work, and a run that resumes
+with the second loop never does it. A run that resumes in a later epoch and passes through the empty
+loops before it does the work too often.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -12,11 +13,14 @@ from torch import nn
 
 from ps_core.errors import ConflictError
 from trainer_hooks.base.clock import StepClock
+from trainer_hooks.base.generators import GENERATORS
+from trainer_hooks.base.options import Stateful
 from trainer_hooks.stream.step_ends.fingerprints import (
     Fingerprints,
     changed,
     digests_of,
     fingerprints_of,
+    fingerprints_of_generators,
 )
 from trainer_hooks.stream.step_ends.periods import Periods
 from trainer_hooks.stream.trainer_state import Job
@@ -30,6 +34,7 @@ _SUSPECTS = "objects that may lack a change"
 _BETWEEN = "objects that change between loops"
 _INSIDE = "objects that change inside loops"
 _SINCE_LOOP = "objects that have changed since the last loop"
+_AT_FIRST_LOOP = "digests at the first loop"
 _PERIODS = "periods of work between loops"
 
 
@@ -45,15 +50,16 @@ class BetweenLoops:
     ) -> None:
         """`notes` are those of the state from which the run has resumed, if any.
 
-        `expect` hears of the objects that have changed between two loops, with the digests that a
-        run which resumes from the end of the first loop must find when the second begins.
+        `expect` hears that work has followed this step's snapshot, with the digests that a run
+        which resumes from that snapshot must find when its loop begins.
         """
         self._job, self._clock, self._expect, self._loaded = job, clock, expect, notes
         self._suspects = set(notes.get(_SUSPECTS, ()))
         self._between, self._inside = set(notes.get(_BETWEEN, ())), set(notes.get(_INSIDE, ()))
+        self._at_first_loop: dict[str, int] | None = notes.get(_AT_FIRST_LOOP)
         self._periods = Periods(notes.get(_PERIODS, {}), None if notes.get(IN_LOOP) else clock.step)
         self._before = self._now()  # from the start of the run, or a loop's beginning or end
-        self._has_begun = self._in_loop = False
+        self._has_begun = self._in_loop = self._saved_at_last_step = False
         self._changed_by_last_empty_loop: set[str] | None = None  # None if no loop was empty
 
     def loop_is_empty(self, total: int) -> None:
@@ -63,29 +69,47 @@ class BetweenLoops:
             if total == self._clock.step:  # so the program goes on just where it was saved
                 self._suspects.clear()
 
-    def loop_begins(self) -> None:
+    def loop_begins(self) -> bool:
+        """True if work has followed a snapshot of the last loop's last step."""
         stepped, self._before = self._changed(), self._now()
         is_first, self._has_begun, self._in_loop = not self._has_begun, True, True
+        was_saved, self._saved_at_last_step = self._saved_at_last_step, False
         if is_first:
             self._suspects -= stepped  # the program has made up for the change by itself
             self._check_start(stepped)
         else:
             self._between |= stepped
-            self._expect(digests_of(self._job.driven_by_loop(), stepped))
-        _refuse(self._suspects & self._between)
-        _refuse(self._periods.record(self._clock.step, stepped & self._job.schedulers().keys()))
+            if stepped:
+                self._expect(self._digests(stepped))
+        _refuse(self._relevant(self._suspects & self._between))
+        _refuse(self._periods.record(self._clock.step, self._of_rates(stepped)))
+        if not is_first:
+            self._suspects.clear()
+        if self._at_first_loop is None:
+            self._at_first_loop = digests_of(self._objects(), self._plain_objects())
+        return was_saved and bool(stepped)
 
     def _check_start(self, stepped: set[str]) -> None:
         """`stepped` names what the program has changed between `resume` and its first step."""
-        loaded, schedulers = self._loaded, self._job.schedulers().keys()
+        loaded = self._loaded
         expected = loaded.get("expected", {}) if loaded.get(MARKED) else {}
-        found = digests_of(self._job.driven_by_loop(), expected)
-        _refuse([name for name in found if found[name] != expected[name]])
-        if loaded.get(IN_LOOP):  # a scheduler may get new settings, as for a longer run
-            _refuse(stepped - (schedulers - self._between))
-        if self._changed_by_last_empty_loop is not None:
-            _refuse(self._changed_by_last_empty_loop & self._between & schedulers)
-            _refuse(stepped.intersection(loaded.get(_SINCE_LOOP, ())))
+        found = self._digests(expected)
+        wrong = {name for name in found if found[name] != expected[name]}
+        _refuse(self._relevant(wrong) | (wrong & stepped))
+        repeated = stepped & self._between
+        if loaded.get(IN_LOOP):  # for which the stream puts the generators back
+            # In the first epoch, only a return to its first state shows that an object is rewound.
+            first, found = self._at_first_loop or {}, self._digests(stepped)
+            rewound = {name for name in found if found[name] == first.get(name)}
+            repeated -= GENERATORS.keys()
+            _refuse((rewound | repeated) - self._job.settings().keys())  # which a user may change
+        if self._changed_by_last_empty_loop is None:
+            return
+        if loaded.get(IN_LOOP):
+            _refuse(repeated)
+        else:
+            _refuse(self._relevant(self._changed_by_last_empty_loop & repeated))
+            _refuse(self._relevant(stepped.intersection(loaded.get(_SINCE_LOOP, ()))))
 
     def loop_ended(self) -> None:
         self._inside |= self._changed()
@@ -93,48 +117,75 @@ class BetweenLoops:
 
     def check_schedulers(self) -> None:
         """After a loop: a scheduler that no loop has ever stepped must be stepped between them."""
-        _refuse(self._suspects & self._job.schedulers().keys() - self._inside)
+        _refuse(self._of_rates(self._suspects - self._inside))
 
     def check_end(self) -> None:
-        """At the close: what has followed the run's last loop has followed its earlier ones too."""
+        """At the close: what has followed the run's only loop may have followed the saved one."""
         if self._has_begun and not self._in_loop and self._suspects:
-            _refuse(self._suspects & self._changed())
+            _refuse((self._suspects - self._inside - GENERATORS.keys()) & self._changed())
 
-    def idle(self) -> set[str]:
-        """The objects that the running loop has not changed, and that may change after it."""
-        return self._before.keys() - self._changed()
+    def may_have_work(self) -> bool:
+        """Whether work may follow the running loop, as for an object that it has left alone."""
+        return bool(self._between or self._plain_objects() - self._changed())
 
     def notes(self, *, at_last_step: bool) -> dict[str, Any]:
-        """To keep with the trainer's state."""
+        """The trainer's state is being saved. Gives the notes to keep with it."""
         since_loop = set[str]()
         if self._in_loop:
             self._inside |= self._changed()
+            self._saved_at_last_step = at_last_step
         elif self._has_begun:
             since_loop = self._changed()
+            if since_loop and self._saved_at_last_step:
+                self._expect({})  # so that `resume` prefers this later save
         else:
             since_loop = set(self._loaded.get(_SINCE_LOOP, ()))
         found = {
-            _SUSPECTS: self._suspects | (self.idle() if at_last_step else set()),
+            _SUSPECTS: self._suspects | (set(self._before) if at_last_step else set()),
             _BETWEEN: self._between,
             _INSIDE: self._inside,
             _SINCE_LOOP: since_loop,
         }
-        periods = self._periods.notes(self._clock.step, since_loop & self._job.schedulers().keys())
-        return {note: sorted(names) for note, names in found.items()} | {_PERIODS: periods}
+        return {note: sorted(names) for note, names in found.items()} | {
+            _AT_FIRST_LOOP: self._at_first_loop,
+            _PERIODS: self._periods.notes(self._clock.step, self._of_rates(since_loop)),
+        }
+
+    # Reading the job
+
+    def _objects(self) -> dict[str, Stateful]:
+        """It leaves out modules without parameters, such as metrics, which evaluations change."""
+        return self._job.settings() | {
+            name: each
+            for name, each in self._job.driven_by_loop().items()
+            if not isinstance(each, nn.Module) or any(True for _ in each.parameters())
+        }
+
+    def _plain_objects(self) -> set[str]:
+        return self._objects().keys() - self._job.settings().keys()
+
+    def _relevant(self, names: set[str]) -> set[str]:
+        """A generator from which no step has drawn makes no difference."""
+        return names - (GENERATORS.keys() - self._inside)
+
+    def _of_rates(self, names: set[str]) -> set[str]:
+        return names & self._job.rate_schedulers()
 
     def _changed(self) -> set[str]:
         return changed(self._before, self._now())
 
     def _now(self) -> Fingerprints:
-        """It leaves out modules, such as metrics, which an evaluation between loops changes."""
-        objects = self._job.driven_by_loop().items()
-        return fingerprints_of({n: each for n, each in objects if not isinstance(each, nn.Module)})
+        return fingerprints_of(self._objects()) | fingerprints_of_generators()
+
+    def _digests(self, names: Collection[str]) -> dict[str, int]:
+        return digests_of(self._objects() | dict(GENERATORS), names)
 
 
 def _refuse(names: Collection[str]) -> None:
     if names:
         raise ConflictError(
             f"this job changes {min(names)} outside its stream.steps() loops, so the resumed run "
-            "has missed or repeated such a change; move that call into the loop's body, and if "
-            "the change was missed, roll back to a snapshot from the middle of a loop"
+            "has missed or repeated such a change; move that call into the loop's body. If the "
+            "change was missed, make it once before the loop, or roll back to a snapshot from the "
+            "middle of a loop"
         )

@@ -21,6 +21,11 @@ _log = logging.getLogger(__name__)
 _TAG = "resume_expects"
 
 
+def was_followed_by_work(snapshot: SnapshotInfo) -> bool:
+    """Whether the snapshot's run did more after it, and before its next step."""
+    return _TAG in snapshot.tags
+
+
 class Expectations:
     """It belongs to the training thread, which it never keeps waiting for the network."""
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
@@ -52,6 +53,30 @@ def digests_of(objects: Mapping[str, Stateful], names: Collection[str]) -> dict[
         with suppress(InvalidInputError):  # which saving the state reports
             digests[name] = digest(name, _state_of(objects[name]))
     return digests
+
+
+def steady_views(objects: Mapping[str, Stateful]) -> dict[str, Stateful]:
+    """For each object whose state differs between two readings, a view of the rest of it."""
+    first, second = fingerprints_of(objects), fingerprints_of(objects)
+    return {
+        name: _SteadyView(
+            objects[name], {at for at, leaf in first[name].items() if second[name].get(at) != leaf}
+        )
+        for name in changed(first, second)
+    }
+
+
+@dataclass(frozen=True)
+class _SteadyView:
+    original: Stateful
+    restless: set[Path]
+
+    def state_dict(self) -> list[object]:
+        leaves = _leaves(_state_of(self.original), ())
+        return [leaf for path, leaf in leaves if path not in self.restless]
+
+    def load_state_dict(self, state: Any, /) -> None:
+        raise TypeError("a view holds only part of its object's state")
 
 
 def _state_of(each: Stateful) -> object:

@@ -66,6 +66,7 @@ class GapSnapshots:
         self._gap: _Moment | None = None  # from the last optimizer of a step that is due
         self._generators: dict[str, Any] = {}  # as they were loaded
         self._checks: dict[str, Any] = {}  # for that first forward pass
+        self._at_first_pass: dict[str, int] = {}  # digests, which a count of restarts keeps
         self._written: dict[str, int] = {}  # digests of the loaded parameters that the loop writes
 
     def begin(self, loaded: Mapping[str, Any]) -> None:
@@ -73,7 +74,7 @@ class GapSnapshots:
         self._checks = dict(loaded.get(LOOP, {}).get("checks", {}))
         self._drawn = set(loaded.get(LOOP, {}).get("drawn", ()))
         self._generators = {name: loaded[name] for name in GENERATORS.keys() & loaded.keys()}
-        self._beginning = self._now(sums=True)
+        self._beginning = self._now(checksums=True)
         self._written = self._writes.digests(self._checks.get(_WRITTEN, ()))
         self._await_forward()
 
@@ -140,7 +141,8 @@ class GapSnapshots:
         now = self._now()
         changed = _changed(gap, now)
         # A loader that was not drawn from in the gap may mean that the gap lay inside a step.
-        checked = changed | {name for name in gap.drawn if name.startswith("stateful[")}
+        loaders = {name for name in gap.drawn if name.startswith("stateful[")}
+        checked = changed | {n for n in loaders if now.digests.get(n) != self._at_first_pass.get(n)}
         digests = {name: now.digests[name] for name in sorted(checked & now.digests.keys())}
         earlier = self._writes.differing_from(gap.drawn_parameters)
         written = self._writes.counted_since(gap.parameters) - earlier.keys()
@@ -162,6 +164,7 @@ class GapSnapshots:
         unused = set(checks.get("unused generators", ()))
         set_generators({name: state for name, state in self._generators.items() if name in unused})
         now = self._now()
+        self._at_first_pass = now.digests
         self._drawn |= _changed(beginning, now) | self._writes.since(beginning.parameters)
         expected = checks.get("digests", {})
         found = now.digests | self._writes.digests(expected)
@@ -184,15 +187,16 @@ class GapSnapshots:
         unseen = self._writes.changed_since(loaded) - self._writes.counted_since(loaded)
         return unseen | {name for name in found if found[name] != self._written[name]}
 
-    def _now(self, copied: Collection[str] = (), *, sums: bool = False) -> _Moment:
+    def _now(self, copied: Collection[str] = (), *, checksums: bool = False) -> _Moment:
         states, digests = {}, {}
         for name, each in self._job.objects().items():
             with suppress(InvalidInputError):  # which the snapshot itself reports
-                digests[name] = digest(name, state := each.state_dict())
+                state, view = each.state_dict(), self._job.steady_views.get(name)
+                digests[name] = digest(name, view.state_dict() if view else state)
                 states[name] = state
         return _Moment(
             digests,
-            self._writes.read_all() if sums else self._writes.read_counts(),
+            self._writes.read_all() if checksums else self._writes.read_counts(),
             {name: copy_of(name, states[name]) for name in copied if name in states},
             self._writes.copies(copied, _MOST_COPIED_BYTES),
         )

@@ -1,9 +1,8 @@
 """`ParameterWrites`: notices that a loop writes the model's parameters by hand, as to clip them.
 
-torch counts writes in place, but not those through `.data`. A parameter's sum shows these too, but
-summing the whole model costs too much for every step. So each step sums only the parameters that
-are known to be written. The others are summed at a save, and in a run's steps 0, 1, 2, 4, 8 and
-so on.
+torch counts writes in place, but not those through `.data`. A checksum shows these too, but reading
+the whole model costs too much for every step. So each step reads only the parameters that are known
+to be written that way. The others are read at a save, and in a run's steps 0, 1, 2, 4, 8 and so on.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -20,8 +19,7 @@ from trainer_hooks.stream.state_codec import digest
 class Reading:
     counts: list[int]
     """torch's count of the writes to each parameter."""
-    sums: dict[str, str]
-    """As text, so that NaN equals itself."""
+    checksums: dict[str, int]
 
 
 class ParameterWrites:
@@ -30,6 +28,8 @@ class ParameterWrites:
             f"the parameter {name!r}": each
             for name, each in model.named_parameters()
             if type(each) is nn.Parameter
+            and each.layout == torch.strided
+            and not each.is_inference()
         }
         self._written_unseen: set[str] = set()  # without torch counting it
 
@@ -60,12 +60,12 @@ class ParameterWrites:
         return {name for (name, each), count in pairs if each._version != count}
 
     def changed_since(self, before: Reading) -> set[str]:
-        """Those whose sums differ from the ones in that reading."""
-        now = self._sums(before.sums)
-        return {name for name in now if now[name] != before.sums[name]}
+        """Those whose checksums differ from the ones in that reading."""
+        now = self._checksums(before.checksums)
+        return {name for name in now if now[name] != before.checksums[name]}
 
     def digests(self, names: Collection[str]) -> dict[str, int]:
-        """Unlike sums, these are alike in every process."""
+        """Unlike checksums, these are alike on every device."""
         found = sorted(self._parameters.keys() & set(names))
         return {name: digest(name, self._parameters[name].detach()) for name in found}
 
@@ -96,14 +96,23 @@ class ParameterWrites:
             yield
 
     def _read(self, summed: Iterable[str]) -> Reading:
-        return Reading([each._version for each in self._parameters.values()], self._sums(summed))
+        return Reading(
+            [each._version for each in self._parameters.values()], self._checksums(summed)
+        )
 
-    def _sums(self, names: Iterable[str]) -> dict[str, str]:
+    def _checksums(self, names: Iterable[str]) -> dict[str, int]:
         chosen = ((name, self._parameters[name]) for name in names)
-        return {name: repr(each.detach().sum().item()) for name, each in chosen if _has_data(each)}
+        return {name: _checksum(each.detach()) for name, each in chosen if _has_data(each)}
+
+
+def _checksum(values: torch.Tensor) -> int:
+    """A hash on the host, and on a device the sum of the values' bits, which copies nothing."""
+    if values.is_cpu:
+        return digest("", values)
+    words = {1: torch.int8, 2: torch.int16}.get(values.itemsize, torch.int32)
+    return int(values.flatten().view(words).sum(dtype=words))
 
 
 def _has_data(parameter: nn.Parameter) -> bool:
     """FSDP frees the storage of a parameter that it has gathered."""
-    is_dense = not (parameter.is_meta or parameter.is_sparse)
-    return is_dense and parameter.untyped_storage().nbytes() > 0
+    return not parameter.is_meta and parameter.untyped_storage().nbytes() > 0

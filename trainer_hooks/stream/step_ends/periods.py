@@ -21,10 +21,13 @@ class Periods:
         self._resumes: list[int] = resumes[-_RESUMES_KEPT:]
 
     def record(self, step: int, names: Iterable[str]) -> set[str]:
-        """These objects have changed after this step. Gives those that have missed a change."""
-        latest = self._with(step, names)
-        self._changes |= latest
-        return {name for name, steps in latest.items() if self._has_hole(steps)}
+        """These objects have changed after this step. Gives all that have missed a change."""
+        self._changes |= self._with(step, names)
+        return {name for name, steps in self._changes.items() if self._has_hole(steps)}
+
+    def forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._changes.pop(name, None)
 
     def notes(self, step: int, names: Iterable[str]) -> dict[str, Any]:
         """To keep with a state of this step, in which these objects have changed already."""

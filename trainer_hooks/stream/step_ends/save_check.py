@@ -86,6 +86,7 @@ class SaveCheck:
         self._draws: Draws | None = None  # until the first backward pass
         self._opening: set[str] = set()
         self._closing: set[str] | None = None  # until the first pass that follows an optimizer
+        self._swapped: set[str] = set()  # parameters that are written around an evaluation
         self._gaps = 0  # that have ended
         self._at_start = self._now()
         self._gap: _Gap | None = _Gap(_Moment(self._at_start, self._writes.read_all()))
@@ -124,21 +125,22 @@ class SaveCheck:
 
     def saved(self, save: Save) -> dict[str, Any]:
         """The trainer's state is being saved. Gives the notes to keep with it."""
-        done = set[str]()
         if gap := self._gap:
             now = self._now()
-            # Of a snapshot and a later flush of the same step, `resume` takes the snapshot.
+            # Of a snapshot and a later flush of the same step, `resume` prefers the snapshot.
             if (snapshot := gap.saves.get(Save.SNAPSHOT)) and (late := self._late(snapshot, now)):
                 self._expect(Save.SNAPSHOT, self._digests(late))
-            done = self._changed_since(gap.start, now)
             if save is not Save.CLOSE:
                 gap.saves[save] = _Moment(now, self._writes.read_all())
-        periods = {_PERIODS: self._periods.notes(self._clock.step, self._regular(done))}
-        return periods | ({"saved by": save.value} if self._draws else {})
+        return {"saved by": save.value} if self._draws else {}
 
     def notes(self) -> dict[str, Any]:
-        """What a state must carry on if it is saved before the run's first backward pass."""
-        return {} if self._draws else {"expected": self._expected, "saved by": self._resumed_from}
+        """To keep with any state. One from before the first backward pass carries the checks on."""
+        gap, done = self._gap, set[str]()
+        if gap:
+            done = self._regular(gap, self._changed_since(gap.start, self._now()))
+        checks = {} if self._draws else {"expected": self._expected, "saved by": self._resumed_from}
+        return checks | {_PERIODS: self._periods.notes(self._clock.step, done)}
 
     def _drawn(self, gap: _Gap, now: Fingerprints, save: Save) -> set[str]:
         """It leaves out modules, such as metrics, which an evaluation between steps changes too."""
@@ -184,7 +186,7 @@ class SaveCheck:
             self._closing = closing if self._closing is None else closing & self._closing
         for save, moment in gap.saves.items():
             self._judge(save, moment, now, self._draws.names - changed(moment.objects, at_forward))
-        if missed := self._periods.record(self._clock.step, self._regular(moved)):
+        if missed := self._periods.record(self._clock.step, self._regular(gap, moved)):
             raise ConflictError(
                 f"this loop changes {min(missed)} at regular intervals, but not at the step at "
                 f"which the job resumed, so that step was saved before it had ended; {_CURE}"
@@ -217,17 +219,26 @@ class SaveCheck:
 
     def _late(self, saved: _Moment, now: Fingerprints) -> set[str]:
         """What has changed since a save, and is not known to open a step."""
-        return self._changed_since(saved, now) - self._opening
+        # An evaluation writes parameters too, if they have a `max_norm`.
+        opening = self._opening.difference(self._writes.names if saved.evaluated else ())
+        return self._changed_since(saved, now) - opening
 
     def _changed_since(self, moment: _Moment, now: Fingerprints) -> set[str]:
         """The objects and parameters, but not the generators, which `Draws` judges."""
         objects = changed(moment.objects, now) - GENERATORS.keys()
         return objects | self._writes.since(moment.parameters)
 
-    def _regular(self, names: set[str]) -> set[str]:
-        """Leaves out objects that may skip a turn by right, such as a record of the best loss."""
-        schedulers = self._job.schedulers() if names else {}
-        return {name for name in names if name in schedulers or name in self._writes.names}
+    def _regular(self, gap: _Gap, names: set[str]) -> set[str]:
+        """Those of these names whose changes in the gap may be regular work.
+
+        Other objects may skip a turn by right, such as a record of the best loss. And a parameter
+        that is written around an evaluation may get its values back, as from an averaged model.
+        """
+        parameters = names.intersection(self._writes.names)
+        if gap.start.evaluated:
+            self._swapped |= parameters
+            self._periods.forget(parameters)
+        return (parameters - self._swapped) | (names and names & self._job.rate_schedulers())
 
     def _digests(self, names: Collection[str]) -> dict[str, int]:
         objects = self._job.driven_by_loop() | dict(GENERATORS)
