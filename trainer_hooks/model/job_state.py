@@ -37,6 +37,7 @@ HISTORIES = "the ids that MCH has seen"
 DDP = "the state of DDP"
 GRADIENTS = "the gradients"
 SCALER = "the GradScaler"
+_FROZEN = "which parameters are frozen"
 ROSTER = "roster"
 """The key of three lists of names: the optimizers that `resume` must be given or find, the objects
 that the program built after the stream, and the optimizers whose state was not saved."""
@@ -54,7 +55,7 @@ class JobState(Job):
         self.ddp = DDPState(model)
         self._of_model: dict[str, Stateful] = {
             DDP: self.ddp,
-            "which parameters are frozen": FrozenParameters(self.parameters),
+            _FROZEN: FrozenParameters(self.parameters),
             FUSED: self.fused,
             HISTORIES: CollisionHistories(model),
         }
@@ -105,7 +106,8 @@ class JobState(Job):
 
     def settings(self) -> dict[str, Stateful]:
         optimizers = self.optimizers.items()
-        return {f"the settings of {name}": _Settings(each.optimizer) for name, each in optimizers}
+        rates = {f"the settings of {name}": _Settings(each.optimizer) for name, each in optimizers}
+        return {**rates, _FROZEN: self._of_model[_FROZEN]}
 
     def state_dict(self) -> dict[str, Any]:
         needed = [

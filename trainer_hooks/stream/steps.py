@@ -12,7 +12,7 @@ from ps_client import SnapshotInfo, Writer
 from ps_core.errors import NotReadyError
 from ps_core.logs import Throttle
 from trainer_hooks.base.clock import StepClock
-from trainer_hooks.base.generators import GENERATORS, set_generators
+from trainer_hooks.base.generators import GENERATORS, get_generators, set_generators
 from trainer_hooks.base.options import StreamOptions
 from trainer_hooks.base.ranks import Ranks
 from trainer_hooks.stream.preemption import Preemption
@@ -28,6 +28,9 @@ _log = logging.getLogger(__name__)
 
 _PASSES_IN_A_STEP = 256
 """The most backward passes that a resumed run's first `end_step` is waited for."""
+_RETAKE_SECONDS = 2.0
+"""How long training waits for a snapshot that has turned out to lack work, to take it again."""
+_AT_LOOP_START = "generators as the loop began"
 
 
 class Steps:
@@ -91,7 +94,9 @@ class Steps:
             notes["expected"] = expected
         if self._options._resumable:
             job.steady_views = steady_views(job.driven_by_loop())
-            self._between_loops = BetweenLoops(job, self._clock, notes, self._expect_after_loop)
+            self._between_loops = BetweenLoops(
+                job, modules[0], self._clock, notes, self._expect_after_loop
+            )
         self._loaded = {name: loaded[name] for name in GENERATORS if name in loaded} | {LOOP: notes}
         self._unmarked.begin(job, modules, self._loaded)
 
@@ -143,6 +148,8 @@ class Steps:
         notes[IN_LOOP] = self._was(IN_LOOP) or (
             self._total is not None and self._clock.step < self._total
         )
+        if self._was(_AT_LOOP_START):
+            notes[_AT_LOOP_START] = self._loaded[LOOP][_AT_LOOP_START]
         state = self.job.state_dict() | self._overrides
         self.state.capture(self._clock.step, state | {LOOP: notes | state.get(LOOP, {})})
 
@@ -242,7 +249,8 @@ class Steps:
     def iterate(self, total: int, end_step: Callable[[], None]) -> Generator[int, None, None]:
         if self._was(IN_LOOP):
             # The unbroken run did nothing here, and this one may have drawn a seed for a loader.
-            set_generators(self._loaded)
+            later = self._loaded[LOOP].get(_AT_LOOP_START) if self._clock.step < total else None
+            set_generators(later or self._loaded)
         self._begin_marking()
         if self._clock.has_open_step:  # an earlier loop left it by an error
             self._clock.end_step()
@@ -274,10 +282,20 @@ class Steps:
             self._between_loops.check_schedulers()
 
     def _begin_loop(self, between_loops: BetweenLoops) -> None:
-        """A snapshot that lacks the work between two loops is soon followed by one that has it."""
-        lacks_work = between_loops.loop_begins()
-        if self._options.snapshot_every and self.schedule.was_taken_at(self._clock.step):
-            self._owes_snapshot |= bool(self._ranks.vote(lacks_work)())
+        """Take the snapshot of the last loop's last step, now that it holds the work in between.
+
+        A resumed run repeats the end of that work, such as making a loader's iterator. So it loads
+        the generators as the last loop left them, and gets the later ones when its loop begins.
+        """
+        found_work, schedule = between_loops.loop_begins(), self.schedule
+        if not self._options.snapshot_every:
+            return
+        if schedule.was_taken_at(self._clock.step) and self._ranks.vote(found_work)():
+            wait(schedule.unfinished, _RETAKE_SECONDS)
+            self._put_off = not self._ranks.vote(bool(schedule.unfinished))()
+        if self._put_off and self._all_can_save():
+            notes = {_AT_LOOP_START: get_generators()}
+            self._take_with(between_loops.generators_after_loop | {LOOP: notes})
 
     def _expect_after_loop(self, digests: dict[str, int]) -> None:
         if self._asked_for and self._asked_at == self._clock.step:
@@ -306,7 +324,7 @@ class Steps:
             self._preemption.act(self._clock.step)
 
     def _waits(self) -> bool:
-        """Whether a due snapshot is put off by one step, since more work may follow this loop.
+        """Whether a due snapshot waits for the next loop, since more work may follow this one.
 
         A collective, since only some ranks may have a scheduler that is stepped there.
         """

@@ -52,7 +52,7 @@ class Job:
         return self._stateful | self.steady_views
 
     def settings(self) -> dict[str, Stateful]:
-        """Each optimizer's learning rates and other settings, which a loop may set by hand."""
+        """What a loop may set by hand: each optimizer's settings, and which parameters train."""
         return {}
 
     def schedulers(self) -> dict[str, Stateful]:

@@ -37,7 +37,7 @@ def train_by_epochs(to, crash_at=None, asks_at=None, skips=True, **options):
 def test_a_scheduled_snapshot_waits_for_a_scheduler_between_two_loops(to):
     train_by_epochs(to, crash_at=3, snapshot_every=2)
     first, state = train_by_epochs(to)
-    assert first == 3
+    assert first == 2
     assert_same_bits(state, train_by_epochs(to | {"model_name": to["model_name"] + "-twin"})[1])
 
 
@@ -196,6 +196,14 @@ def halve_the_rate(model, adam, averaged):
     adam.param_groups[0]["lr"] /= 2
 
 
+def shrink(model, adam, averaged):
+    model[2].weight.detach().mul_(0.9)
+
+
+def freeze(model, adam, averaged):
+    model[2].bias.requires_grad_(not model[2].bias.requires_grad)
+
+
 def train_and_then(work, to, crash_at=None, asks_at=None, **options):
     """Four epochs of three steps, each followed by `work`. Gives the first step and the state."""
     torch.manual_seed(0)
@@ -213,23 +221,29 @@ def train_and_then(work, to, crash_at=None, asks_at=None, **options):
                     raise CrashError
                 if step == asks_at:
                     stream.async_snapshot()
+            await_snapshot(stream)
             work(model, adam, averaged)
     return first, model.state_dict() | (averaged.state_dict() if stateful else {})
 
 
-@pytest.mark.parametrize("work", [validate, average, halve_the_rate])
+@pytest.mark.parametrize("work", [validate, average, halve_the_rate, shrink, freeze])
 @pytest.mark.parametrize("crash_at", [4, 7], ids=["in the second epoch", "in the third"])
 def test_a_scheduled_snapshot_comes_after_any_work_between_two_loops(to, work, crash_at):
     train_and_then(work, to, crash_at, snapshot_every=3)
     first, state = train_and_then(work, to)
-    assert first == crash_at
+    assert first == crash_at - 1
     twin = to | {"model_name": to["model_name"] + "-twin"}
     assert_same_bits(state, train_and_then(work, twin)[1])
 
 
 @pytest.mark.parametrize(
     ("work", "named"),
-    [(validate, "torch's random"), (average, "averaged"), (halve_the_rate, "settings of the Adam")],
+    [
+        (validate, "torch's random"),
+        (average, "averaged"),
+        (halve_the_rate, "settings of the Adam"),
+        (shrink, "parameters"),
+    ],
 )
 def test_a_run_that_has_missed_any_work_between_two_loops_is_refused(to, work, named):
     train_and_then(work, to, crash_at=4, asks_at=2)
@@ -257,3 +271,38 @@ def test_a_longer_run_goes_on_from_what_followed_the_last_loop(to):
         job.data.at = 50
     with (job := Job(to)).stream as stream:
         assert (stream.step, job.data.at) == (2, 50)
+
+
+@pytest.mark.parametrize("crash_at", [4, 7], ids=["in the second epoch", "in the third"])
+def test_a_snapshot_at_each_epochs_end_needs_no_place_in_a_plain_loader(to, crash_at):
+    def train(to, crash_at=None):
+        torch.manual_seed(0)
+        adam = adam_for(model := net())
+        loader = torch.utils.data.DataLoader(range(12), 4, shuffle=True)
+        with suppress(CrashError), trainer_hooks.resume(model, **to, snapshot_every=3) as stream:
+            for epoch in range(stream.step // 3, 4):
+                for step, ids in zip(stream.steps(3 * epoch + 3), loader, strict=False):
+                    await_snapshot(stream)
+                    fit(model, adam, ids)
+                    if step == crash_at:
+                        raise CrashError
+        return model.state_dict()
+
+    train(to, crash_at)
+    assert_same_bits(train(to), train(to | {"model_name": to["model_name"] + "-twin"}))
+
+
+def test_a_close_is_preferred_to_a_snapshot_that_came_before_the_work_after_a_loop(to):
+    with (job := Job(to)).stream as stream:
+        for _ in stream.steps(2):
+            job.step()
+        stream.snapshot("first-epoch")
+        job.data.at = 50
+    with (job := Job(to)).stream as stream:
+        assert (stream.step, job.data.at) == (2, 50)
+
+
+def test_a_run_that_has_no_step_left_and_has_missed_the_last_work_is_refused(to):
+    train_with_work_between(to, 2, "counter", dies=("in the loop", 4))
+    with pytest.raises(errors.ConflictError, match=r"stateful\['counter'\].*loop's body"):
+        train_with_work_between(to, 2, "counter")

@@ -179,20 +179,10 @@ def count(job):
     job.data.at += 1
 
 
-def shrink(job):
-    job.model[0].weight.detach().mul_(0.9)
-
-
-def shrink_through_data(job):
-    job.model[0].weight.data.mul_(0.9)
-
-
 @pytest.mark.parametrize(
     ("work", "named"),
     [
         (count, r"stateful\['data'\]"),
-        (shrink, r"parameter '0\.weight'"),
-        (shrink_through_data, r"parameter '0\.weight'"),
         (lambda _: torch.rand(1), "torch's"),
     ],
 )

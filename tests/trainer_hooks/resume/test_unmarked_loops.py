@@ -2,35 +2,32 @@
 
 import random
 import time
-from contextlib import suppress
 
 import pytest
 import torch
-from torch.optim.lr_scheduler import ExponentialLR
 
-import trainer_hooks
 from ps_client import errors
-from tests.support.resuming import CrashError, await_snapshot, seed
-from tests.support.state_dicts import assert_same_bits
 from tests.trainer_hooks.resume.plain_jobs import (
     ROWS,
     Counter,
     Sampled,
-    adam_for,
-    fit,
     loss_of,
-    net,
 )
-from trainer_hooks.stream.step_ends import gap_snapshots
-
-EPOCH, TOTAL = 3, 9
-NAMES_THE_CURE = r".*stream\.steps\("
-
-
-class Position(Counter):
-    def draw(self):
-        self.at += 1
-        return torch.arange(4) * self.at % ROWS
+from tests.trainer_hooks.resume.unmarked_job import (
+    EPOCH,
+    NAMES_THE_CURE,
+    TOTAL,
+    Job,
+    Position,
+    async_snapshot,
+    crash,
+    flush,
+    kill,
+    shrink,
+    slow,
+    snapshot,
+    stop,
+)
 
 
 class FromTorch(Counter):
@@ -41,96 +38,6 @@ class FromTorch(Counter):
 class FromPython(Counter):
     def draw(self):
         return torch.tensor(random.sample(range(ROWS), 4))
-
-
-class Job:
-    """`script` maps a step and a place in it to what the loop does there besides training."""
-
-    def __init__(self, data=Position, work=None):
-        self._kind, self._work = data, work or {}
-
-    def run(self, to, script=None, *, first_seed=0, **options):
-        """Gives the step at which it began, and the model's last state."""
-        seed(first_seed)
-        self.model, self.data, self.epochs = net(), self._kind(), Counter()
-        self.adam = adam_for(self.model)
-        self.decay, self.rare = ExponentialLR(self.adam, 0.9), ExponentialLR(self.adam, 0.5)
-        self.halving = ExponentialLR(self.adam, 0.5)
-        self.stream, self._script = None, script or {}
-        if to is None:
-            return self._train(0)
-        stateful = {
-            "data": self.data,
-            "epochs": self.epochs,
-            "decay": self.decay,
-            "rare": self.rare,
-            "halving": self.halving,
-        }
-        self.stream = trainer_hooks.resume(
-            self.model, **to, optimizers=[self.adam], stateful=stateful, takeover=True, **options
-        )
-        with suppress(CrashError), self.stream:
-            return self._train(self.stream.step)
-
-    def _train(self, first):
-        for step in range(first, TOTAL):
-            self._reach(step, "start")
-            ids = self.data.draw()
-            if self._reach(step, "drawn"):
-                break
-            fit(self.model, self.adam, ids)
-            if self._reach(step, "before the scheduler"):
-                break
-            self.decay.step()
-            self._reach(step, "before the epoch's end")
-            if step % EPOCH == EPOCH - 1:
-                self.rare.step()
-            if self._reach(step, "end"):
-                break
-            self._reach(step, "after the end")
-        return first, self.model.state_dict()
-
-    def _reach(self, step, place):
-        """True if the loop is to end here."""
-        if self.stream:
-            await_snapshot(self.stream)
-        self._work.get(place, lambda *_: None)(self, step)
-        return stop in [action(self) for action in self._script.get((step, place), ())]
-
-    def assert_goes_on_at(self, step, to):
-        first, state = self.run(to, first_seed=1)
-        assert first == step
-        assert_same_bits(state, self.run(None)[1])
-
-
-def stop(job):
-    return stop
-
-
-def crash(job):
-    raise CrashError
-
-
-def kill(job):
-    """Nothing more is sent."""
-    job.stream._writer.close(60, settle=False)
-    raise CrashError
-
-
-def flush(job):
-    job.stream.flush()
-
-
-def snapshot(job):
-    job.stream.snapshot(f"at-{job.stream.step}")
-
-
-def async_snapshot(job):
-    job.stream.async_snapshot().result(60)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=[pytest.mark.slow, pytest.mark.thorough])
 
 
 @pytest.mark.parametrize(
@@ -198,24 +105,6 @@ def test_such_a_loop_is_refused_even_if_it_died_before_that_scheduler(to, save):
         Job().run(to, script)
 
 
-def shrink(job, step):
-    with torch.no_grad():
-        job.model[2].weight.mul_(0.9)
-
-
-def clip_through_data(job, step):
-    job.model[2].weight.data.clamp_(-0.1, 0.1)
-
-
-@pytest.mark.parametrize("write", [shrink, clip_through_data])
-@pytest.mark.parametrize("save", [flush, snapshot])
-@pytest.mark.slow
-def test_a_save_before_the_loop_writes_parameters_by_hand_is_passed_over(to, save, write):
-    job = Job(work={"end": write})
-    job.run(to, {(5, "before the epoch's end"): [save, kill]}, snapshot_every=4)
-    job.assert_goes_on_at(4, to)
-
-
 def evaluate(job, step):
     if step % EPOCH == EPOCH - 1:
         with torch.no_grad():
@@ -269,42 +158,6 @@ def test_a_break_after_an_evaluation_and_a_draw_is_passed_over(to):
     job.assert_goes_on_at(4, to)
 
 
-def clip(job, step):
-    job.model[2].weight.detach().clamp_(-0.1, 0.1)
-
-
-@pytest.mark.parametrize("write", [clip, clip_through_data])
-@pytest.mark.slow
-def test_a_loop_that_clips_before_each_forward_pass_goes_on_from_a_scheduled_snapshot(to, write):
-    job = Job(work={"start": write})
-    job.run(to, {(5, "end"): [crash]}, snapshot_every=4)
-    job.assert_goes_on_at(4, to)
-
-
-def shrink_through_data_in(*steps):
-    def write(job, step):
-        if step in steps:
-            job.model[2].weight.data.mul_(0.9)
-
-    return {"end": write}
-
-
-@pytest.mark.parametrize(
-    ("steps", "script"),
-    [
-        ([5], {(5, "before the epoch's end"): [snapshot], (7, "end"): [crash]}),
-        (range(3, TOTAL), {(5, "before the epoch's end"): [snapshot, kill]}),
-    ],
-    ids=["once, and the run went on", "after a warm-up, and the run died"],
-)
-@pytest.mark.slow
-def test_a_snapshot_before_writes_that_the_first_step_lacked_is_refused(to, steps, script):
-    job = Job(work=shrink_through_data_in(*steps))
-    job.run(to, script)
-    with pytest.raises(errors.ConflictError, match=r"parameter '2\.weight'" + NAMES_THE_CURE):
-        job.run(to)
-
-
 def decay_in_odd_steps(job, step):
     if step % 2:
         job.halving.step()
@@ -342,34 +195,6 @@ def test_a_break_is_passed_over_in_a_loop_that_evaluates_between_draw_and_traini
     job.assert_goes_on_at(4, to)
 
 
-def shrink_through_data(job, step):
-    job.model[0].weight.data = job.model[0].weight.data * 0.9
-
-
-def shrink_as_an_epoch_begins(job, step):
-    if step % EPOCH == 0:
-        shrink(job, step)
-
-
-@pytest.mark.parametrize(
-    "write", [shrink, slow(shrink_through_data), slow(shrink_as_an_epoch_begins)]
-)
-def test_a_loop_that_writes_parameters_as_a_step_begins_goes_on_exactly(to, write):
-    job = Job(work={"start": write})
-    job.run(to, {(2, "end"): [crash]}, snapshot_every=2)
-    job.run(to, {(6, "end"): [crash]}, snapshot_every=2, first_seed=2)
-    job.assert_goes_on_at(6, to)
-
-
-@pytest.mark.slow
-def test_such_a_loop_is_refused_if_those_parameters_are_too_large_to_copy(to, monkeypatch):
-    monkeypatch.setattr(gap_snapshots, "_MOST_COPIED_BYTES", 900)
-    job = Job(work={"start": shrink_through_data})
-    job.run(to, {(2, "end"): [crash]}, snapshot_every=2)
-    with pytest.raises(errors.ConflictError, match=r"parameter '0\.weight'" + NAMES_THE_CURE):
-        job.run(to)
-
-
 @pytest.mark.slow
 def test_a_close_after_the_scheduler_is_preferred_to_a_snapshot_before_it(to):
     Job().run(to, {(2, "before the epoch's end"): [snapshot], (2, "end"): [stop]})
@@ -399,31 +224,3 @@ class TimedPosition(Position):
 def test_a_timer_in_an_objects_state_is_no_work_of_the_loop(to, script, options):
     Job(TimedPosition).run(to, script, **options)
     Job(TimedPosition).assert_goes_on_at(4, to)
-
-
-def evaluate_other_weights(job, step):
-    if step % 2:
-        weight, position = job.model[2].weight.detach(), torch.get_rng_state()
-        kept = weight.clone()
-        weight.zero_()
-        with torch.no_grad():
-            loss_of(job.model)
-        weight.copy_(kept)
-        torch.set_rng_state(position)
-
-
-@pytest.mark.slow
-def test_weights_that_are_swapped_in_for_an_evaluation_are_no_missed_work(to):
-    job = Job(work={"after the end": evaluate_other_weights})
-    job.run(to, {(5, "end"): [snapshot, kill]})
-    job.assert_goes_on_at(6, to)
-
-
-@pytest.mark.slow
-def test_a_parameter_that_was_made_in_inference_mode_does_not_keep_a_job_from_starting(to):
-    model = net()
-    with torch.inference_mode():
-        model.frozen = torch.nn.Parameter(torch.ones(2), requires_grad=False)
-    with trainer_hooks.resume(model, **to, dense=False) as stream:
-        fit(model, adam_for(model[0]))
-    assert stream.step == 1

@@ -13,7 +13,7 @@ from torch import nn
 
 from ps_core.errors import ConflictError
 from trainer_hooks.base.clock import StepClock
-from trainer_hooks.base.generators import GENERATORS
+from trainer_hooks.base.generators import GENERATORS, get_generators
 from trainer_hooks.base.options import Stateful
 from trainer_hooks.stream.step_ends.fingerprints import (
     Fingerprints,
@@ -22,6 +22,7 @@ from trainer_hooks.stream.step_ends.fingerprints import (
     fingerprints_of,
     fingerprints_of_generators,
 )
+from trainer_hooks.stream.step_ends.parameter_writes import ParameterWrites, Reading
 from trainer_hooks.stream.step_ends.periods import Periods
 from trainer_hooks.stream.trainer_state import Job
 
@@ -30,6 +31,7 @@ MARKED = "explicit"
 IN_LOOP = "inside steps()"
 """The note on a state that was saved in a loop which had steps left."""
 
+_PARAMETERS = "the model's parameters"
 _SUSPECTS = "objects that may lack a change"
 _BETWEEN = "objects that change between loops"
 _INSIDE = "objects that change inside loops"
@@ -44,6 +46,7 @@ class BetweenLoops:
     def __init__(
         self,
         job: Job,
+        model: nn.Module,
         clock: StepClock,
         notes: Mapping[str, Any],
         expect: Callable[[dict[str, int]], None],
@@ -59,7 +62,11 @@ class BetweenLoops:
         self._at_first_loop: dict[str, int] | None = notes.get(_AT_FIRST_LOOP)
         self._periods = Periods(notes.get(_PERIODS, {}), None if notes.get(IN_LOOP) else clock.step)
         self._before = self._now()  # from the start of the run, or a loop's beginning or end
-        self._has_begun = self._in_loop = self._saved_at_last_step = False
+        self._writes, self._loops = ParameterWrites(model), 0
+        self._parameters: Reading | None = self._writes.read_all()  # outside loops
+        self._at_save: Fingerprints | None = None  # of a save since a loop's last step
+        self._has_begun = self._in_loop = False
+        self.generators_after_loop: dict[str, Any] = {}
         self._changed_by_last_empty_loop: set[str] | None = None  # None if no loop was empty
 
     def loop_is_empty(self, total: int) -> None:
@@ -70,10 +77,11 @@ class BetweenLoops:
                 self._suspects.clear()
 
     def loop_begins(self) -> bool:
-        """True if work has followed a snapshot of the last loop's last step."""
+        """True if work that the job had not shown before has followed this run's last loop."""
         stepped, self._before = self._changed(), self._now()
         is_first, self._has_begun, self._in_loop = not self._has_begun, True, True
-        was_saved, self._saved_at_last_step = self._saved_at_last_step, False
+        self._at_save = self._parameters = None
+        is_new = not (is_first or stepped <= self._between)
         if is_first:
             self._suspects -= stepped  # the program has made up for the change by itself
             self._check_start(stepped)
@@ -87,7 +95,7 @@ class BetweenLoops:
             self._suspects.clear()
         if self._at_first_loop is None:
             self._at_first_loop = digests_of(self._objects(), self._plain_objects())
-        return was_saved and bool(stepped)
+        return is_new
 
     def _check_start(self, stepped: set[str]) -> None:
         """`stepped` names what the program has changed between `resume` and its first step."""
@@ -112,17 +120,25 @@ class BetweenLoops:
             _refuse(self._relevant(stepped.intersection(loaded.get(_SINCE_LOOP, ()))))
 
     def loop_ended(self) -> None:
-        self._inside |= self._changed()
+        self._inside |= self._changed() | {_PARAMETERS}
         self._before, self._in_loop = self._now(), False
+        self._parameters, self._loops = self._writes.read_in(self._loops), self._loops + 1
+        self.generators_after_loop = get_generators()
 
     def check_schedulers(self) -> None:
         """After a loop: a scheduler that no loop has ever stepped must be stepped between them."""
         _refuse(self._of_rates(self._suspects - self._inside))
 
     def check_end(self) -> None:
-        """At the close: what has followed the run's only loop may have followed the saved one."""
-        if self._has_begun and not self._in_loop and self._suspects:
-            _refuse((self._suspects - self._inside - GENERATORS.keys()) & self._changed())
+        """At the close, for a resumed run that has had one loop or none."""
+        if self._in_loop or not (self._suspects or self._changed_by_last_empty_loop):
+            return
+        outside = self._before.keys() - self._inside - GENERATORS.keys()
+        if self._has_begun:  # what has followed this loop may have followed the saved one
+            _refuse(outside & self._suspects & self._changed())
+        else:
+            missed = self._suspects - self._changed()
+            _refuse(outside & self._between & missed.union(self._changed_by_last_empty_loop or ()))
 
     def may_have_work(self) -> bool:
         """Whether work may follow the running loop, as for an object that it has left alone."""
@@ -132,16 +148,17 @@ class BetweenLoops:
         """The trainer's state is being saved. Gives the notes to keep with it."""
         since_loop = set[str]()
         if self._in_loop:
-            self._inside |= self._changed()
-            self._saved_at_last_step = at_last_step
+            self._inside |= self._changed() | {_PARAMETERS}
+            self._at_save = self._now() if at_last_step else None
         elif self._has_begun:
-            since_loop = self._changed()
-            if since_loop and self._saved_at_last_step:
-                self._expect({})  # so that `resume` prefers this later save
+            since_loop, now = self._changed(), self._now()
+            if later := changed(self._at_save or {}, now):  # `resume` then prefers this save
+                self._expect(self._digests(later))
+            self._at_save = now
         else:
             since_loop = set(self._loaded.get(_SINCE_LOOP, ()))
         found = {
-            _SUSPECTS: self._suspects | (set(self._before) if at_last_step else set()),
+            _SUSPECTS: self._suspects | ({*self._before, _PARAMETERS} if at_last_step else set()),
             _BETWEEN: self._between,
             _INSIDE: self._inside,
             _SINCE_LOOP: since_loop,
@@ -172,7 +189,8 @@ class BetweenLoops:
         return names & self._job.rate_schedulers()
 
     def _changed(self) -> set[str]:
-        return changed(self._before, self._now())
+        written = self._parameters and self._writes.values_changed_since(self._parameters)
+        return changed(self._before, self._now()) | ({_PARAMETERS} if written else set())
 
     def _now(self) -> Fingerprints:
         return fingerprints_of(self._objects()) | fingerprints_of_generators()
@@ -187,5 +205,5 @@ def _refuse(names: Collection[str]) -> None:
             f"this job changes {min(names)} outside its stream.steps() loops, so the resumed run "
             "has missed or repeated such a change; move that call into the loop's body. If the "
             "change was missed, make it once before the loop, or roll back to a snapshot from the "
-            "middle of a loop"
+            "middle of a loop. If it was repeated, skip the loops that are finished"
         )

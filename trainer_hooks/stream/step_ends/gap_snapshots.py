@@ -2,9 +2,9 @@
 
 A snapshot is taken at the end of the gap between two steps, and so holds all that followed the
 optimizer. The gap also holds the start of the next step, which a resumed run repeats. So an object
-that is drawn from, such as a loader, is saved as it was at the start of the gap, and so is a
-parameter that the loop writes before each forward pass. Both show themselves by changing before a
-run's first forward pass.
+that is drawn from, such as a loader, is saved as it was at the start of the gap. Those objects show
+themselves by changing before a run's first forward pass. So does a parameter that the loop writes
+before each forward pass. The resumed run writes it once too often, and gets the loaded values back.
 
 That is a guess, and the resumed run checks it: at its first forward pass, each object must be as it
 was at that forward pass in the run that took the snapshot.
@@ -29,8 +29,9 @@ from trainer_hooks.stream.trainer_state import BUFFERS, LOOP, Job
 
 _CURE = "write the loop as `for step in stream.steps(total):`, or call stream.end_step()"
 _WRITTEN = "parameters that were written"
+_REPEATED = "parameters that a resumed run writes again"
 _MOST_COPIED_BYTES = 1 << 30
-"""Larger parameters are saved as the gap leaves them, so a resumed run must not write them."""
+"""A resumed run keeps no copy of larger parameters, and so raises if it writes them again."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,6 @@ class _Moment:
     parameters: Reading
     drawn: dict[str, Any]
     """Copies of the state of the objects that are drawn from."""
-    drawn_parameters: dict[str, torch.Tensor]
-    """Copies of the parameters that the loop writes before a forward pass."""
 
 
 class GapSnapshots:
@@ -68,6 +67,7 @@ class GapSnapshots:
         self._checks: dict[str, Any] = {}  # for that first forward pass
         self._at_first_pass: dict[str, int] = {}  # digests, which a count of restarts keeps
         self._written: dict[str, int] = {}  # digests of the loaded parameters that the loop writes
+        self._copies: dict[str, torch.Tensor] = {}  # of those that it writes as a step begins
 
     def begin(self, loaded: Mapping[str, Any]) -> None:
         """The run is about to start, from this state if it has resumed."""
@@ -76,6 +76,7 @@ class GapSnapshots:
         self._generators = {name: loaded[name] for name in GENERATORS.keys() & loaded.keys()}
         self._beginning = self._now(checksums=True)
         self._written = self._writes.digests(self._checks.get(_WRITTEN, ()))
+        self._copies = self._writes.copies(self._checks.get(_REPEATED, ()), _MOST_COPIED_BYTES)
         self._await_forward()
 
     def assume_drawn(self, names: Iterable[str]) -> None:
@@ -102,7 +103,7 @@ class GapSnapshots:
             self._hooks.close()
 
     def stop(self) -> None:
-        self._beginning, self._checks = None, {}
+        self._beginning, self._checks, self._copies = None, {}, {}
         self.forget_snapshot()
 
     def before_backward(self) -> None:
@@ -111,6 +112,7 @@ class GapSnapshots:
             raise InvalidInputError(
                 f"snapshot_every cannot see where the steps of this compiled model end; {_CURE}"
             )
+        self._copies = {}  # since the forward pass has used the parameters as they are
         self.end_gap()
 
     def _await_forward(self) -> None:
@@ -144,14 +146,13 @@ class GapSnapshots:
         loaders = {name for name in gap.drawn if name.startswith("stateful[")}
         checked = changed | {n for n in loaders if now.digests.get(n) != self._at_first_pass.get(n)}
         digests = {name: now.digests[name] for name in sorted(checked & now.digests.keys())}
-        earlier = self._writes.differing_from(gap.drawn_parameters)
-        written = self._writes.counted_since(gap.parameters) - earlier.keys()
         checks = {
-            "digests": digests | self._writes.digests(earlier),
+            "digests": digests,
             "unused generators": sorted(GENERATORS.keys() - changed),
-            _WRITTEN: sorted(written),
+            _WRITTEN: sorted(self._writes.counted_since(gap.parameters)),
+            _REPEATED: sorted(self._writes.changed_since(gap.parameters)),
         }
-        with self._writes.set_to(earlier), ExitStack() as cleanup:
+        with ExitStack() as cleanup:
             if BUFFERS in gap.drawn and BUFFERS in changed:  # by a forward pass that went unseen
                 buffers = self._job.objects()[BUFFERS]
                 cleanup.callback(buffers.load_state_dict, copy_of(BUFFERS, buffers.state_dict()))
@@ -166,11 +167,12 @@ class GapSnapshots:
         now = self._now()
         self._at_first_pass = now.digests
         self._drawn |= _changed(beginning, now) | self._writes.since(beginning.parameters)
+        copies, self._copies = self._copies, {}
+        self._writes.put_back(copies)
         expected = checks.get("digests", {})
-        found = now.digests | self._writes.digests(expected)
-        wrong = [name for name in expected if found.get(name) not in (None, expected[name])]
+        wrong = [name for name in expected if now.digests.get(name) not in (None, expected[name])]
         if checks:
-            wrong += sorted(self._written_again(beginning.parameters) - expected.keys())[:1]
+            wrong += sorted(self._written_again(beginning.parameters))[:1]
         if wrong:
             raise ConflictError(
                 f"this run would differ from an unbroken one in {', '.join(wrong)}, since the loop "
@@ -196,9 +198,8 @@ class GapSnapshots:
                 states[name] = state
         return _Moment(
             digests,
-            self._writes.read_all() if checksums else self._writes.read_counts(),
+            self._writes.read_all() if checksums else self._writes.read(copied),
             {name: copy_of(name, states[name]) for name in copied if name in states},
-            self._writes.copies(copied, _MOST_COPIED_BYTES),
         )
 
 

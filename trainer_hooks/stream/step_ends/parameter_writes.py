@@ -5,8 +5,7 @@ the whole model costs too much for every step. So each step reads only the param
 to be written that way. The others are read at a save, and in a run's steps 0, 1, 2, 4, 8 and so on.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -31,7 +30,7 @@ class ParameterWrites:
             and each.layout == torch.strided
             and not each.is_inference()
         }
-        self._written_unseen: set[str] = set()  # without torch counting it
+        self._always_read: set[str] = set()
 
     @property
     def names(self) -> Collection[str]:
@@ -40,19 +39,29 @@ class ParameterWrites:
     def read_all(self) -> Reading:
         return self._read(self._parameters)
 
-    def read_counts(self) -> Reading:
-        return self._read(())
+    def read(self, names: Collection[str]) -> Reading:
+        """With checksums of those of these names that are parameters."""
+        return self._read(self._parameters.keys() & set(names))
 
     def read_in(self, step_of_run: int) -> Reading:
         is_power_of_two = step_of_run.bit_count() <= 1
-        return self.read_all() if is_power_of_two else self._read(self._written_unseen)
+        return self.read_all() if is_power_of_two else self._read(self._always_read)
 
     def since(self, before: Reading) -> set[str]:
         """The names of the parameters that have been written since that reading."""
         counted = self.counted_since(before)
         unseen = self.changed_since(before) - counted
-        self._written_unseen |= unseen
+        self._always_read |= unseen
         return counted | unseen
+
+    def values_changed_since(self, before: Reading) -> set[str]:
+        """Like `since`, without those whose checksums show that they have their values back.
+
+        From now on, each reading has checksums of all that were written.
+        """
+        counted, differing = self.counted_since(before), self.changed_since(before)
+        self._always_read |= counted | differing
+        return differing | (counted - before.checksums.keys())
 
     def counted_since(self, before: Reading) -> set[str]:
         """Those that torch has seen written, whether or not their values differ."""
@@ -76,24 +85,10 @@ class ParameterWrites:
             return {}
         return {name: each.detach().to("cpu", copy=True) for name, each in chosen.items()}
 
-    def differing_from(self, copies: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Those of the copies whose parameters have other values now."""
-        now = ((name, self._parameters[name].detach()) for name in copies)
-        return {
-            name: copies[name]
-            for name, values in now
-            if values.shape == copies[name].shape and not values.cpu().equal(copies[name])
-        }
-
-    @contextmanager
-    def set_to(self, copies: Mapping[str, torch.Tensor]) -> Iterator[None]:
-        """Give the parameters these values for a while, unseen by autograd."""
-        with ExitStack() as cleanup:
-            for name, values in copies.items():
-                data = self._parameters[name].data
-                cleanup.callback(data.copy_, data.to("cpu", copy=True))
-                data.copy_(values)
-            yield
+    def put_back(self, copies: Mapping[str, torch.Tensor]) -> None:
+        for name, values in copies.items():
+            if self._parameters[name].shape == values.shape:
+                self._parameters[name].detach().copy_(values)
 
     def _read(self, summed: Iterable[str]) -> Reading:
         return Reading(
