@@ -3,6 +3,7 @@
 import contextlib
 import re
 import runpy
+from pathlib import Path
 
 import psutil
 import pytest
@@ -23,6 +24,17 @@ from tests.support.state_dicts import assert_server_has, stored_state
 pytestmark = pytest.mark.slow
 
 COMMANDS = commands_by_section("frameworks.md")
+HOLD = """
+import itertools, threading
+
+def held(self, *inputs, forward=Model.forward, passes=itertools.count()):
+    if next(passes) == 150:
+        threading.Event().wait()
+    return forward(self, *inputs)
+
+Model.forward = held
+"""
+"""Keeps a job from finishing before it is killed, however late its first snapshot is."""
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +49,8 @@ def terminal(server, tmp_path, monkeypatch):
 )
 def test_a_framework_that_is_killed_ends_like_an_unbroken_run(framework):
     (command,) = COMMANDS[framework]
+    program = Path("model.py").read_text()
+    Path("model.py").write_text(program + HOLD)
     with Client(model=framework.lower()) as client, Client(model="unbroken") as unbroken:
         with running(command) as shell:
             wait_until(lambda: any(s.whole and s.progress.step for s in client.snapshots()), 200)
@@ -44,6 +58,7 @@ def test_a_framework_that_is_killed_ends_like_an_unbroken_run(framework):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     rank.kill()  # torchrun gives each a session of its own
         assert client.progress().step < 200
+        Path("model.py").write_text(program)
         run(command)
         assert len({snapshot.lineage for snapshot in client.snapshots()}) == 1
         run(re.sub(r"PS_MODEL=\w+", "PS_MODEL=unbroken", command))
