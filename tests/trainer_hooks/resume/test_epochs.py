@@ -4,9 +4,12 @@ from contextlib import suppress
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import trainer_hooks
 from ps_client import errors
+from tests.support.ranks import RankPool
 from tests.support.resuming import CrashError, await_snapshot
 from tests.support.state_dicts import assert_same_bits
 from tests.trainer_hooks.resume.plain_jobs import Counter, adam_for, fit, net
@@ -249,6 +252,35 @@ def test_a_run_that_has_missed_any_work_between_two_loops_is_refused(to, work, n
     train_and_then(work, to, crash_at=4, asks_at=2)
     with pytest.raises(errors.ConflictError, match=rf"{named}.*loop's body"):
         train_and_then(work, to)
+
+
+def train_and_validate_on_the_first_rank(to, crash_at=None):
+    torch.manual_seed(dist.get_rank())
+    adam = adam_for(model := DistributedDataParallel(net()))
+    with suppress(CrashError), trainer_hooks.resume(model, **to, snapshot_every=3) as stream:
+        first = stream.step
+        for epoch in range(first // 3, 4):
+            for step in stream.steps(3 * epoch + 3):
+                await_snapshot(stream)
+                fit(model, adam)
+                if step == crash_at:
+                    raise CrashError
+            await_snapshot(stream)
+            if dist.get_rank() == 0:
+                validate(model, adam, None)
+    return first, {key: value.numpy() for key, value in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("crash_at", [4, 7], ids=["in the second epoch", "in the third"])
+def test_all_ranks_snapshot_after_the_work_that_one_does_between_two_loops(to, crash_at):
+    twin = to | {"model_name": to["model_name"] + "-twin"}
+    with RankPool(2) as ranks:
+        ranks.run(train_and_validate_on_the_first_rank, to, crash_at)
+        resumed = ranks.run(train_and_validate_on_the_first_rank, to)
+        unbroken = ranks.run(train_and_validate_on_the_first_rank, twin)
+    for (first, state), (_, expected) in zip(resumed, unbroken, strict=True):
+        assert first == crash_at - 1
+        assert_same_bits(state, expected)
 
 
 def test_a_run_may_count_its_restarts_before_its_loop(to):
