@@ -88,7 +88,9 @@ def test_costly_dense_tensors_hold_the_step_back_but_not_the_tables(to, client, 
         assert (client.progress().step, least(client, "top.weight")) == (flushed, flushed)
         assert "dense tensors" in stream.stats().waiting_for
         stream.flush()
-        assert (client.progress().step, stream.stats().lag_seconds) == (flushed + 2, 0)
+        lags = []  # read on the streaming thread, since a search that is under way counts as lag
+        stream._loop.call(lambda: lags.append(stream.stats().lag_seconds), timeout=10)
+        assert (client.progress().step, lags) == (flushed + 2, [0])
 
 
 def test_dense_interval_bounds_their_wait(to, client, monkeypatch):
