@@ -79,6 +79,17 @@ def test_a_pass_that_fails_lets_readers_in_again():
     assert read_step(clock) == 1
 
 
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_pass_that_fails_finishes_no_step_until_training_goes_on(paused):
+    clock = StepClock()
+    loss_that_calls(clock.backward).backward()
+    with pytest.raises(ZeroDivisionError):  # as between the updates of two fused tables
+        loss_that_calls(clock.backward, lambda: 1 / 0, clock.backward).backward()
+    assert clock.finished(paused=paused) == 1
+    loss_that_calls(clock.backward).backward()
+    assert clock.finished(paused=paused) == 3
+
+
 def test_a_flush_drops_the_hold_of_an_optimizer_that_raised():
     clock = StepClock()
     clock.turnstile.hold("optimizer", "a step", lambda: True)

@@ -94,6 +94,32 @@ def test_steps_count_under_accumulation_mixed_precision_and_checkpointing(ranks,
     ranks.run(accumulate_without_a_flush, to)
 
 
+def interrupt_a_backward_pass(to):
+    model = fsdp.sharded()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    def arm(_module, _inputs, output):
+        output.register_hook(interrupt)  # after `top` has its gradient, and before any is reduced
+
+    with pytest.raises(KeyboardInterrupt), trainer_hooks.attach(model, **to):
+        fsdp.train(model, optimizer, range(3))
+        expected = fsdp.whole(model)
+        model.wide.register_forward_hook(arm)
+        fsdp.train(model, optimizer, [3])
+    return expected["items.weight"]
+
+
+def test_a_step_that_is_interrupted_before_any_gradient_is_reduced_is_not_reported(
+    ranks, to, client
+):
+    after_three_steps, _ = ranks.run(interrupt_a_backward_pass, to)
+    assert (client.progress().step, client.progress().settled) == (3, False)
+    assert client.get("items", range(11)).rows.tobytes() == after_three_steps.tobytes()
+
+
 def attach_on_one_rank(to):
     model = fsdp.Tower()
     fully_shard(model.wide, mesh=init_device_mesh("cpu", (2,)))

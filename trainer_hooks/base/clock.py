@@ -64,7 +64,7 @@ class StepClock:
         step, state = self.step, self.open_step
         surely = paused and state.knows_optimizers
         # In a pass, the gradients that wait are already those of the next step.
-        waits = self._counting and self._pass is None and state.awaits_optimizer(surely=surely)
+        waits = self._counting and self._pass is None and state.lacks_updates(surely=surely)
         return max(step - waits, 0)
 
     def rests_at(self, step: int) -> bool:

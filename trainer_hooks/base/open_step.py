@@ -99,6 +99,13 @@ class OpenStep:
         self._progressed_at = time.monotonic()
         self._versions = self._buffer_versions()
 
+    def lacks_updates(self, *, surely: bool) -> bool:
+        """True if the last backward pass has failed, or if a gradient awaits an optimizer.
+
+        A pass that fails may leave no gradient to show for the updates that it never made.
+        """
+        return self._pass_failed or self.awaits_optimizer(surely=surely)
+
     def awaits_optimizer(self, *, surely: bool) -> bool:
         """True if a gradient has been neither applied nor dropped.
 
@@ -133,7 +140,7 @@ class OpenStep:
     @property
     def is_between_steps(self) -> bool:
         """True only if no gradient is left, not even one that no known optimizer would apply."""
-        return not (self.in_pass or self._pass_failed or self.awaits_optimizer(surely=False))
+        return not (self.in_pass or self.lacks_updates(surely=False))
 
     @property
     def is_as_flushed(self) -> bool:
